@@ -1,14 +1,13 @@
-"""Building a run's module and loss from its config."""
+"""Building a run's module from its config, and trying it on the data."""
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from hydra.utils import get_object
 from torch import Tensor, nn
-from torch.nn import functional
 
 from .config.schema import Config
 from .data.dataset import Dataset
@@ -17,7 +16,7 @@ from .engine.streams import torch_seed
 from .errors import UserError, nearest
 from .own.importing import explain, own_digest, own_object
 from .own.losses import ExampleLoss
-from .own.modules import check_arguments, prepare, trial_outputs
+from .own.modules import prepare, trial_outputs
 from .own.randomness import own_randomness
 
 _TRIAL_EXAMPLES = 5
@@ -47,7 +46,7 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
     named = inspect.signature(constructor).parameters
     arguments = {key: value for key, value in offered.items() if key in named}
     arguments |= copy.deepcopy(given)  # a constructor may change a list that it is given
-    check_arguments(constructor, arguments, name)
+    _check_arguments(constructor, arguments, name)
     draws = torch_seed("initial weights", *(() if config.train.shared_init else (seed,)))
     try:
         if not is_custom(config):
@@ -70,25 +69,6 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
             f"Building {name} for inputs of shape {dataset.input_shape} raised {explain(error)} "
             f"Check the model against the data{f', and the keys{keys}' if keys else ''}."
         ) from error
-
-
-def build_loss(config: Config) -> Loss:
-    """The loss of each example."""
-    name = config.train.loss
-    if "." in name:
-        return ExampleLoss(_own_loss(name), name)
-    if name == "auto":
-        name = "cross_entropy" if config.data.task == "classification" else "squared_error"
-    if name not in _LOSSES:
-        raise UserError(
-            f"There is no train.loss '{name}'. {nearest(name, _LOSSES)} A loss of your own is "
-            "named with its module, as in my_losses.huber."
-        )
-    if name == "cross_entropy" and config.data.task == "regression":
-        raise UserError(
-            "train.loss=cross_entropy needs classes, but the task is regression. Remove train.loss."
-        )
-    return _LOSSES[name]
 
 
 def trial_examples(dataset: Dataset) -> tuple[Tensor, Tensor]:
@@ -140,34 +120,22 @@ def _constructor(config: Config) -> Callable[..., Any]:
     return get_object(target)
 
 
-def _own_loss(name: str) -> Callable[..., Any]:
-    function = own_object(name, "train.loss")
-    if inspect.isclass(function):
-        try:
-            function = function()
-        except Exception as error:
-            raise UserError(
-                f"Building train.loss={name} raised {explain(error)} Give its arguments defaults, "
-                "or name an instance of it."
-            ) from error
-    if isinstance(function, nn.Module) and any(p.requires_grad for p in function.parameters()):
+def _check_arguments(constructor: Callable[..., Any], given: Mapping[str, Any], name: str) -> None:
+    """Raise an error for a `model.` key that the constructor lacks, or one that it needs."""
+    parameters = inspect.signature(constructor).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [p.name for p in named]
+    # A class without a constructor of its own inherits nn.Module's, which pretends to take any.
+    inherited = getattr(constructor, "__init__", None) is nn.Module.__init__
+    if inherited or not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for key in given:
+            if key not in names:
+                free = [each for each in names if each not in ("input_shape", "num_outputs")]
+                hint = nearest(key, free) if free else "It takes none."
+                raise UserError(f"model.{key} is not an argument of {name}. {hint}")
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in given]:
         raise UserError(
-            f"train.loss={name} has trainable parameters, which would not be trained. Move them "
-            "into the model."
+            f"{name} needs {' and '.join(missing)}. Add "
+            f"{' '.join(f'model.{key}=VALUE' for key in missing)}. Only arguments called "
+            "input_shape and num_outputs are filled in from the data."
         )
-    return function
-
-
-def _cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
-    # With the classes on a slow axis, the softmax is vectorized over examples.
-    return functional.cross_entropy(outputs.T[None], labels[None], reduction="none")[0]
-
-
-def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The mean over outputs. Class labels count as one-hot targets."""
-    if not targets.is_floating_point():
-        targets = functional.one_hot(targets, outputs.shape[1])
-    return (outputs.view(targets.shape) - targets).square().mean(1)
-
-
-_LOSSES: dict[str, Loss] = {"cross_entropy": _cross_entropy, "squared_error": _squared_error}

@@ -16,7 +16,7 @@ from .errors import UserError
 from .limits import check_model_size, check_run_size
 from .measures import families_of
 from .own import importing
-from .own.modules import describe
+from .own.description import describe
 from .own.plugins import resolve_plugins
 from .probes import probe_class
 from .probes.base import Probe

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..analysis.record import Facts
-from .architectures import build_loss, build_module, check_fit, code_identity, trial_examples
+from .architectures import build_module, check_fit, code_identity, trial_examples
 from .config.schema import Config
 from .data.dataset import Dataset
 from .data.loading import load_dataset
@@ -21,6 +21,7 @@ from .engine.samples import Samples, draw_samples
 from .engine.state import Home, State
 from .engine.survey import survey, tensors_of
 from .errors import UserError
+from .losses import build_loss
 from .store.tensors import read_tensors
 
 # Surveys by model and data, since the runs of a sweep share a few between them.

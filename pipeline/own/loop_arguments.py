@@ -12,8 +12,8 @@ from ..errors import UserError
 from ..measures import families_of
 from ..run_setup import Setup
 from ..terminal import say
+from .description import gradient_path
 from .loop_study import LOOP
-from .modules import gradient_path
 
 _said: set[tuple[Path, str]] = set()
 

@@ -1,38 +1,14 @@
 """Making any module fit for the engine, and naming its faults before training."""
 
 import copy
-import inspect
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..engine.network import Traits
-from ..errors import UserError, nearest
+from ..errors import UserError
 from .importing import explain
 from .layers import STAND_INS
-
-
-def check_arguments(constructor: Callable[..., Any], given: Mapping[str, Any], name: str) -> None:
-    """Raise an error for a `model.` key that the constructor lacks, or one that it needs."""
-    parameters = inspect.signature(constructor).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    names = [p.name for p in named]
-    # A class without a constructor of its own inherits nn.Module's, which pretends to take any.
-    inherited = getattr(constructor, "__init__", None) is nn.Module.__init__
-    if inherited or not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        for key in given:
-            if key not in names:
-                free = [each for each in names if each not in ("input_shape", "num_outputs")]
-                hint = nearest(key, free) if free else "It takes none."
-                raise UserError(f"model.{key} is not an argument of {name}. {hint}")
-    if missing := [p.name for p in named if p.default is p.empty and p.name not in given]:
-        raise UserError(
-            f"{name} needs {' and '.join(missing)}. Add "
-            f"{' '.join(f'model.{key}=VALUE' for key in missing)}. Only arguments called "
-            "input_shape and num_outputs are filled in from the data."
-        )
 
 
 def prepare(module: nn.Module, x: Tensor) -> nn.Module:
@@ -98,30 +74,3 @@ def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
                 f"{tuple(x.shape)}. Return one row for each example, with the batch axis first."
             )
     return outputs.detach()
-
-
-def describe(name: str, traits: Traits) -> str:
-    """The path that the engine takes for a module, in a few sentences."""
-    stacking = "Its seeds can be stacked."
-    if not traits.stackable:
-        why = "it draws random numbers" if traits.stochastic else "torch.vmap cannot run it"
-        stacking = f"It runs one seed at a time, since {why}."
-    size = f"{traits.size:,} trainable parameters"
-    return f"Model: {name} has {size}. {stacking} {gradient_path(traits)}"
-
-
-def gradient_path(traits: Traits) -> str:
-    ruled = [key for key in traits.shapes if key in traits.linear | traits.convolutional]
-    others = [key for key in traits.shapes if key not in ruled]
-    if traits.coupled:
-        examples = "none, since an example's output depends on the rest of its batch"
-    elif traits.examples == "loop":
-        examples = "a loop over the examples, which is slow, since torch.func cannot map over them"
-    else:
-        ways = (("Gram rules", ruled), ("torch.func", others))
-        examples = "; ".join(f"{way} for {_some(keys)}" for way, keys in ways if keys)
-    return f"Per-example gradients: {examples}."
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

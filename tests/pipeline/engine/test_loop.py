@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import load, run
-from gapscope.pipeline.architectures import build_loss
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import memory
 from gapscope.pipeline.engine.network import Network
 from gapscope.pipeline.engine.optimizers import learning_rate
 from gapscope.pipeline.engine.samples import epoch_order
+from gapscope.pipeline.losses import build_loss
 from gapscope.pipeline.planning import plan_sweep
 from gapscope.pipeline.reference.training import train
 from gapscope.pipeline.run_setup import Setup

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gapscope.pipeline.architectures import build_loss
 from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.losses import build_loss
 from gapscope.pipeline.probes.gap import Gap
 from torch.nn import functional
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from gapscope.analysis.record import Record
-from gapscope.pipeline.architectures import build_loss
 from gapscope.pipeline.config.schema import Config
 from gapscope.pipeline.data.dataset import Dataset
 from gapscope.pipeline.engine.network import Network, Traits
 from gapscope.pipeline.engine.numerics import numerics
 from gapscope.pipeline.engine.stack import Stack
 from gapscope.pipeline.engine.survey import tensors_of
+from gapscope.pipeline.losses import build_loss
 from gapscope.pipeline.probes import probe_class
 from gapscope.pipeline.run_setup import Setup
 from gapscope.pipeline.store.tensors import write_tensors
