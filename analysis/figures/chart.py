@@ -8,6 +8,7 @@ from typing import Literal
 import pandas as pd
 
 from ..status import Status
+from ..wording import listed
 
 # The series of a panel's upper limit on useful bounds. It is drawn as a guide, not as data.
 VACUOUS = "vacuous above this line"
@@ -67,8 +68,7 @@ class Chart:
         absent = self.numbers[self.numbers.y.isna()]
         sentences = []
         for status, rows in absent.groupby("status", sort=False):
-            names = list(dict.fromkeys(rows.measure))
-            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+            names = listed(list(rows.measure.unique()), 4)
             cause = "undefined" if status in (Status.OK, Status.AT_NULL) else status
-            sentences.append(f"Points left out as {cause}: {', '.join(names[:4])}{more}.")
+            sentences.append(f"Points left out as {cause}: {names}.")
         return " ".join(sentences)

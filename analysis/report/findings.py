@@ -8,10 +8,10 @@ import pandas as pd
 
 from ..results import STANDARD
 from ..status import Status
+from ..wording import counted, listed, number, share
 from .content import GAPS, Content
 from .tightness import tightness
 from .trends import trends
-from .wording import counted, listed, number, share
 
 _LEVEL = 0.05
 

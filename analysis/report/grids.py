@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import isfinite, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pandas as pd
 
 from ..results import STANDARD
 from ..status import Status
+from ..wording import with_error
 from .content import GAPS, Content
-from .wording import setting, with_error
 
 VACUOUS, AT_NULL = "*", "°"
 MARKS = f"{VACUOUS} vacuous, {AT_NULL} at its null (no more than chance), n/a not applicable"
@@ -65,6 +67,13 @@ def grid(content: Content, variant: str, measures: Sequence[str], keys: Sequence
         {key: [setting(value) for value in runs[key]] for key in keys},
         {name: [cells.get((run, name), blank) for run in ids] for name in measures},
     )
+
+
+def setting(value: Any) -> str:
+    """A config value, in full, so that two runs never look alike."""
+    if pd.isna(value):
+        return "none"
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
 def cell(mean: float, stderr: float, status: str, note: str) -> Cell:

@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
+from ..wording import counted, number
 from .content import GAPS, Content, Picture
 from .findings import findings
-from .grids import MARKS, Cell, cell, grid, measured, variants
-from .wording import counted, number, setting
+from .grids import MARKS, Cell, cell, grid, measured, setting, variants
 
 # Beyond these a browser slows and the file no longer fits an email. The CSV files hold the rest.
 MOST_CELLS = 12_000

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from ..results import STANDARD
+from ..wording import counted, listed, number, share
 from .content import Content
-from .wording import counted, listed, number, share
 
 _GAPS = {"loss": "loss gap", "error": "error gap", "squared_loss": "mean squared loss gap"}
 _CLEAR = 2  # standard errors

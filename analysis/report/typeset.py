@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from ..wording import counted
 from .content import Content
 from .findings import seed_warnings
 from .grids import AT_NULL, MARKS, VACUOUS, Cell, Grid, grid, measured, split, variants
-from .wording import counted
 
 # What a page of LaTeX's article class holds in \footnotesize.
 _WIDTH, _ROWS = 84, 45

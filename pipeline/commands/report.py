@@ -106,7 +106,7 @@ def _stacked(name: str) -> str:
 
 def _brief(cell: "Cell", is_gap: bool) -> "Cell":
     """Only a gap keeps its error, so that gaps and bounds fit in 80 columns."""
-    from ...analysis.report.wording import number
+    from ...analysis.wording import number
 
     if not cell.error:
         return cell

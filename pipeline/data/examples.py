@@ -56,7 +56,3 @@ def check_size(values: int, what: str, remedy: str) -> None:
             f"{what} would take {4 * values / 2**30:,.0f} GiB of memory, and the limit on this "
             f"machine is {limit / 2**30:.0f} GiB. {remedy}"
         )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import unicodedata
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from ...analysis.wording import counted
 from ..errors import UserError, nearest
+from ..store.files import replacing
 from .config import DataConfig, data_root
-from .examples import Examples, counted
+from .examples import Examples
 from .resizing import check_image_size
 from .splitting import keep_apart, split_off
 
@@ -156,14 +157,8 @@ def _cached_images(files: list[str], size: int | None, cache: Path) -> tuple[np.
     with contextlib.suppress(Exception), stored.open("rb") as stream, np.load(stream) as archive:
         return archive["images"], bool(archive["mixed"])
     images, mixed = _decode(files, size)
-    partial = cache / f".{uuid.uuid4().hex}.npz"
-    with contextlib.suppress(OSError):
-        cache.mkdir(parents=True, exist_ok=True)
-        try:
-            np.savez(partial, images=images, mixed=mixed)
-            partial.replace(stored)
-        finally:
-            partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError), replacing(stored, durable=False) as temporary:
+        np.savez(temporary, images=images, mixed=mixed)
     return images, mixed
 
 

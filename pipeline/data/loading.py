@@ -117,7 +117,7 @@ def _examples(config: DataConfig) -> Examples:
 def _read(config: DataConfig, path: Path) -> Examples:
     # Imported on demand: pandas alone takes longer to import than most data takes to read.
     if config.name == "table":
-        from .table import read_table
+        from .table.reading import read_table
 
         return read_table(config, path)
     if config.name == "npz":

@@ -4,8 +4,9 @@ import hashlib
 
 import numpy as np
 
+from ...analysis.wording import counted
 from ..errors import UserError
-from .examples import Examples, counted
+from .examples import Examples
 
 
 def fixed_order(size: int) -> np.ndarray:

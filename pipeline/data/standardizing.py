@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from ...analysis.wording import counted
 from .dataset import Dataset
-from .examples import Examples, counted
+from .examples import Examples
 from .splitting import fixed_order
 
 _CHUNK_VALUES = 2**18

@@ -3,7 +3,7 @@ import pytest
 from gapscope.analysis.report.findings import findings
 from gapscope.analysis.report.tightness import tightness
 from gapscope.analysis.report.trends import trends
-from gapscope.analysis.report.wording import with_error
+from gapscope.analysis.wording import with_error
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats

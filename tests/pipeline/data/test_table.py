@@ -6,7 +6,7 @@ import pytest
 import torch
 from gapscope.pipeline.data.config import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset
-from gapscope.pipeline.data.numerals import parse_numbers
+from gapscope.pipeline.data.table.numerals import parse_numbers
 from gapscope.pipeline.errors import UserError
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,12 +1,7 @@
-"""Numbers, settings and lists as a reader sees them."""
+"""Numbers, counts and lists as a reader sees them."""
 
 from collections.abc import Sequence
 from math import floor, isfinite, log10
-from typing import Any
-
-import pandas as pd
-
-MOST_LISTED = 8
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -32,25 +27,19 @@ def with_error(mean: float, stderr: float) -> tuple[str, str]:
     return f"{mean:z.{places}f}", f"{stderr:.{places}f}"
 
 
-def setting(value: Any) -> str:
-    """A config value, in full, so that two runs never look alike."""
-    if pd.isna(value):
-        return "none"
-    return f"{value:.15g}" if isinstance(value, float) else str(value)
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def share(count: int, total: int, noun: str = "run") -> str:
+def share(count: int, total: int) -> str:
+    """`count` of `total` runs."""
     if count == total:
-        return {1: f"the one {noun}", 2: f"both {noun}s"}.get(total, f"all {counted(total, noun)}")
-    return f"{count:,} of {counted(total, noun)}"
+        return {1: "the one run", 2: "both runs"}.get(total, f"all {counted(total, 'run')}")
+    return f"{count:,} of {counted(total, 'run')}"
 
 
-def listed(items: Sequence[str]) -> str:
+def listed(items: Sequence[str], most: int = 8) -> str:
     """'a, b and c', cut short where a sentence would become a table."""
-    if len(items) > MOST_LISTED + 1:
-        items = [*items[:MOST_LISTED], f"{len(items) - MOST_LISTED} more"]
+    if len(items) > most + 1:
+        items = [*items[:most], f"{len(items) - most} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
