@@ -1,0 +1,108 @@
+"""Runs of other sizes, of every model, and with every family of measures."""
+
+import tempfile
+import time
+from dataclasses import replace
+from functools import cache, partial
+
+from gapscope.pipeline.analysing import analyse
+from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.config.schema import Config
+from gapscope.pipeline.runner import Unattended, complete
+
+from ..training import work_seconds
+from .case import Case, Stopwatch, Times
+from .plain import AFTER_TRAINING, WAYS
+from .plain.run import Run
+
+BASE = (
+    "data=mnist data.resize=14 data.n_train=5000 optimizer=sgld seeds=3 train.epochs=10 "
+    "measures=[information]"
+)
+_SIZES = {
+    "1 seed": "seeds=1",
+    "3 seeds": "",
+    "300 seeds": "seeds=300 train.epochs=2",
+    "batches of 8": "train.batch_size=8 train.epochs=3",
+    "batches of 2,048": "train.batch_size=2048 train.epochs=3",
+    "batches of 2,048, linear": "train.batch_size=2048 train.epochs=3 model.depth=0",
+    "width 16": "model.width=16",
+    "width 2,048": "model.width=2048 train.epochs=2",
+    "28x28": "data.resize=28",
+    "32x32": "data.resize=32",
+    "500 examples": "data.n_train=500",
+    "50,000 examples": "data.n_train=50000 train.epochs=1",
+}
+_CNN = "model=cnn model.width=8 data.n_train=1000 data.n_test=1000"
+# Batch norm rules out `information`.
+_NORMED = "data.resize=32 data.n_train=1000 data.n_test=500 train.epochs=3 measures=[]"
+_MODELS = {
+    "mlp": "model.width=32 model.depth=3",
+    "cnn": _CNN,
+    "nin": f"model=nin model.width=32 {_NORMED}",
+    "resnet18": f"model=resnet18 model.width=8 {_NORMED}",
+    "vgg16": f"model=vgg16 model.width=8 {_NORMED}",
+    "custom": "model=custom model._target_=benchmarks.custom_model.Net",
+}
+_INPUTS = {
+    "small": "data.resize=8 model.width=16 data.n_train=200 data.n_test=1000",
+    "large": "data.resize=28 train.epochs=2",
+    "cnn": f"{_CNN} train.epochs=3",
+}
+_NEEDS = {"kernel": "seeds=10", "supersample": "seeds=10 train.supersample=true"}
+
+
+def config_of(changes: str) -> Config:
+    return compose_sweep([*BASE.split(), *changes.split()]).configs[0]
+
+
+@cache
+def _warm_up() -> None:
+    """Load what all runs then share."""
+    tiny = "data.n_train=100 data.n_test=100 model.width=2 train.epochs=1"
+    steps = [f"probes.{name}.steps=8" for name in ("gradient_series", "frozen_series", "iterates")]
+    families = ",".join(name for name in WAYS if name != "gap")
+    work_seconds(config_of(f"{tiny} {' '.join(steps)} measures=[{families}]"))
+
+
+def _whole_run(changes: str) -> Times:
+    """Training, the gaps and the families."""
+    _warm_up()
+    config = config_of(changes)
+    with tempfile.TemporaryDirectory() as store:
+        own, run = work_seconds(config, store), Run.stored(config, store)
+        plain = Stopwatch(bare := run.training_seconds())
+        for name in ("gap", *config.measures):
+            WAYS[name](run, plain)
+    return Times(own, plain.seconds, bare)
+
+
+def _family(name: str, changes: str) -> Times:
+    """One that starts from the final weights is timed as what it adds to a run, tables included."""
+    changes = f"{changes} {_NEEDS.get(name, '')} measures=[{name}]"
+    if name not in AFTER_TRAINING:
+        return replace(_whole_run(changes), bare=None)
+    _warm_up()
+    config, plain = config_of(changes), Stopwatch()
+    with tempfile.TemporaryDirectory() as store:
+        work_seconds(replace(config, measures=[]), store)
+        without = work_seconds(replace(config, measures=[]), store)  # now only its tables
+        run = Run.stored(config, store)
+        started = time.perf_counter()
+        complete(run.study.index.jobs[0], Unattended(), run.surveys)
+        analyse(run.study.index)
+        own = time.perf_counter() - started - without
+        WAYS[name](run, plain)
+    return Times(own, plain.seconds)
+
+
+CASES: dict[str, Case] = {
+    **{f"size: {name}": partial(_whole_run, changes) for name, changes in _SIZES.items()},
+    **{f"model: {name}": partial(_whole_run, changes) for name, changes in _MODELS.items()},
+    **{
+        f"family: {name}, {size}": partial(_family, name, changes)
+        for name in WAYS
+        for size, changes in _INPUTS.items()
+        if name != "gap"
+    },
+}

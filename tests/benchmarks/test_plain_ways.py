@@ -1,0 +1,52 @@
+"""The plain ways that `make bench ARGS=wide` times must find gapscope's numbers."""
+
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gapscope.analysis import diameter, enclosing_ball, hurst, kernel_mi
+from gapscope.pipeline.config.compose import compose_sweep
+from pytest import approx
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    """Imports a module of the benchmarks, which are not installed."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    return lambda name: import_module(f"benchmarks.{name}")
+
+
+class Untimed:
+    def times(self, count, work, *arguments):
+        return work(*arguments)
+
+
+@pytest.mark.parametrize("model", ["model.width=64", "model=cnn model.width=2"])
+def test_the_plain_ways_find_the_measures_of_a_run(benchmarks, model, tmp_path):
+    plain = benchmarks("wide.plain")
+    series = ("gradient_series", "frozen_series", "projections", "iterates")
+    overrides = [
+        *f"{model} seeds=4 data.n_train=60 data.n_test=60 train.epochs=2 optimizer=sgld".split(),
+        *("train.supersample=true", "probes.hessian.vectors=2", "probes.perturbation.draws=2"),
+        *(f"probes.{name}.steps=32" for name in series),
+        f"measures=[{','.join(plain.WAYS).removeprefix('gap,').replace('kernel,', '')}]",
+    ]
+    config = compose_sweep(overrides).configs[0]
+    benchmarks("training").work_seconds(config, str(tmp_path))
+    run, found = plain.Run.stored(config, str(tmp_path)), {}
+    for name in ("gap", *config.measures):
+        found |= plain.WAYS[name](run, Untimed())
+    ours = run.study.seeds.query("seed == 0 and variant == 'standard'").set_index("measure").value
+    assert len(found) >= 11
+    assert found == approx(ours[list(found)].to_dict(), rel=2e-3, abs=1e-6)
+
+
+def test_the_plain_estimators_agree_with_the_library(benchmarks):
+    plain = benchmarks("wide.plain.estimators")
+    x, noise = np.random.default_rng(0).standard_normal((2, 20, 201))
+    found = kernel_mi(x, x + noise, shuffles=10)
+    assert plain.mutual_information(x, x + noise, 10) == approx((found.value, found.null))
+    assert [way(x) for way in plain.DIAMETERS] == approx([diameter(x)] * 2)
+    assert plain.ball_radius(x) == approx(enclosing_ball(x).radius)
+    assert plain.whittle(x.T) == approx(hurst(x.T).value, abs=0.005)
