@@ -13,6 +13,10 @@ from .status import Status
 
 STANDARD = "standard"
 PUBLISHED = "published"
+GAPS = ("loss_gap", "error_gap")
+BASELINE = "baseline_sqrt_n"
+# How the note of a vacuous bound says so.
+VACUOUS_NOTE = "Vacuous:"
 # The reason that gives a single seed the status `diverged`.
 DIVERGED = "The loss or the weights blew up in the steps after training. Lower optimizer.lr."
 

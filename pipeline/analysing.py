@@ -1,19 +1,21 @@
 """From a study's records to its tables."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from ..analysis.record import Record
-from ..analysis.tables import RunInput, TableBuilder, Tables
+from ..analysis.rows import Rows, failure_rows, rows_of
+from ..analysis.run_results import RunInput
+from ..analysis.settings import AnalysisSettings
+from ..analysis.tables import Tables, join_rows
 from .errors import UserError
 from .launch.standing import standing_of
 from .launch.submissions import Queue
 from .measures import families_of
 from .outcome import Outcome
-from .store.arrays import SeedArrays, read_about, read_arrays
+from .store.arrays import SeedArrays, diverged_seeds, read_about, read_arrays
 from .store.files import DamagedFile, read_versioned
 from .store.job import Job
 from .store.status import State
@@ -33,26 +35,28 @@ class Problem:
 
 def analyse(study: StudyIndex) -> tuple[Tables, list[Problem]]:
     """The tables of what is done, and what is missing from them."""
-    builder, problems = TableBuilder(list(study.labels[0])), []
+    rows: list[list[Rows]] = []
+    problems = []
     queue = cache(lambda: Queue(study.folder))
     for job, labels in zip(study.jobs, study.labels, strict=True):
-        problem = None if job.is_done() else _unfinished(job, labels["run"], queue())
+        name = labels["run"]
+        problem = None if job.is_done() else _unfinished(job, name, queue())
         try:
             if job.is_trained():
-                run, damage = _read(job, labels, study.analysis)
-                builder.add(run)
-                problem = Problem(labels["run"], True, damage) if damage else problem
-            elif problem is not None and problem.failed:
-                builder.add_failure(labels, problem.reason)
+                run, damage = _read(job, study.analysis_of(job))
+                rows.append(rows_of(run))
+                problem = Problem(name, True, damage) if damage else problem
+            else:
+                rows.append(failure_rows(problem.reason) if problem and problem.failed else [])
         except Exception as error:  # one run must not cost the study its tables
             reason = (
                 str(error) if isinstance(error, UserError) else f"Its analysis failed: {error!r}"
             )
-            problem = Problem(labels["run"], True, reason)
-            builder.add_failure(labels, problem.reason)
+            problem = Problem(name, True, reason)
+            rows.append(failure_rows(reason))
         if problem is not None:
             problems.append(problem)
-    return builder.tables(), problems
+    return join_rows(study.labels, rows), problems
 
 
 def _unfinished(job: Job, run: str, queue: Queue) -> Problem:
@@ -68,12 +72,12 @@ def _unfinished(job: Job, run: str, queue: Queue) -> Problem:
     return Problem(run, False, "It has not finished: it is waiting to start.")
 
 
-def _read(job: Job, labels: dict[str, Any], analysis: dict[str, Any]) -> tuple[RunInput, str]:
+def _read(job: Job, settings: AnalysisSettings) -> tuple[RunInput, str]:
     """The run as the analysis takes it, and what is wrong with any of its probes' files."""
     folder, config = job.folder, job.config
     read_versioned(folder.manifest)
     progress = read_arrays(folder.final, "progress.")
-    kept = progress["outcome"] != Outcome.DIVERGED
+    kept = ~diverged_seeds(folder)
     families = families_of(config)
     paths, notes, damage = {}, {}, ""
     for name in {name for family in families for name in family.probes(job.facts)}:
@@ -92,5 +96,4 @@ def _read(job: Job, labels: dict[str, Any], analysis: dict[str, Any]) -> tuple[R
     seeds = np.array(config.seed_numbers)
     reached = (progress["outcome"] == Outcome.REACHED_LOSS) | (config.train.stop_loss is None)
     record = Record(job.facts, kept, seeds[kept], progress["step"][kept], probes)
-    settings = replace(config.analysis, **analysis)
-    return RunInput(labels, record, seeds, reached, families, settings, notes), damage
+    return RunInput(record, seeds, reached, families, settings, notes), damage

@@ -1,37 +1,21 @@
 """Writing a study's figures."""
 
-import re
-import shlex
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
-from ..analysis.arrays import Array
-from ..analysis.figures import papers, sweep
 from ..analysis.figures.chart import Chart
-from ..analysis.figures.labels import DATA_SETS
-from ..analysis.figures.ranking import ranking_charts
-from ..analysis.figures.study import Study
 from ..analysis.report.exports import write_csv
-from ..analysis.results import STANDARD
-from ..analysis.status import Status
 from ..analysis.tables import Tables
-from .config.schema import Config
-from .outcome import Outcome
-from .store.arrays import read_arrays
+from .charting import charts_of
 from .store.files import DamagedFile, read_json, replacing, write_json
-from .store.job import Job
 from .store.study import StudyIndex
 
 # Raise it when the same numbers would be drawn differently.
 STYLE_VERSION = 1
 # Each figure that was drawn here, with the fingerprint of its numbers and labels.
 _LEDGER = ".drawn.json"
-_CHANGES_RUNS = re.compile(
-    r"\+*(data\.(?!root|path)|data=|(model|optimizer|train|task|seeds|first_seed|probes)\b)"
-)
 _SUFFIXES = (".pdf", ".png", ".csv")
 
 
@@ -48,7 +32,7 @@ class Drawn:
 def draw_figures(study: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Drawn]:
     """Bring the study's figures up to date. A figure that would not change is not drawn again."""
     folder = study.folder.figures
-    charts = [] if tables.summary.empty else _charts(study, tables, ranking)
+    charts = charts_of(study, tables, ranking)
     try:
         earlier = read_json(folder / _LEDGER)
     except DamagedFile:
@@ -70,21 +54,6 @@ def draw_figures(study: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> li
     return [Drawn(c.name, c.title, c.caption, folder / f"{c.name}.png") for c in charts]
 
 
-def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:
-    study = _study(index, tables)
-    origins = dict.fromkeys(origin for job in index.jobs for origin in job.config.origins)
-    # If a study holds one experiment at two scales, the figure is of the one that came later.
-    scales = dict(origin.rsplit(":", 1) for origin in origins)
-    charts = []
-    for name in filter(papers.FIGURES.__contains__, scales):
-        own = _study(index, tables, f"{name}:{scales[name]}")
-        if own.tables.summary.run.isin(own.runs.index).any():
-            charts.append(papers.paper_chart(name, own, _scale(index, scales[name])))
-    charts += [sweep.gap_and_bounds(study), sweep.curves(study)]
-    charts += ranking_charts(ranking, study.footer)
-    return [chart for chart in charts if chart.panels]
-
-
 def _write(chart: Chart, pdf: Path, png: Path, csv: Path) -> None:
     from ..analysis.figures.render import save
 
@@ -92,81 +61,3 @@ def _write(chart: Chart, pdf: Path, png: Path, csv: Path) -> None:
         save(chart, new_pdf, new_png)
     with replacing(csv, False) as new_csv:
         write_csv(chart.numbers, new_csv)
-
-
-def _study(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study:
-    """All runs, or those of one experiment."""
-    chosen = [
-        (label, job)
-        for label, job in zip(index.labels, index.jobs, strict=True)
-        if origin is None or origin in job.config.origins
-    ]
-    jobs = {label["run"]: job for label, job in chosen}
-    runs = pd.DataFrame(label for label, _ in chosen).set_index("run")
-    runs["data"] = [_data_name(job.config) for job in jobs.values()]
-    for key, values in pd.DataFrame(_axis_values(job.config) for job in jobs.values()).items():
-        runs[str(key)] = values.to_numpy()
-    unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
-    footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
-    method = replace(chosen[-1][1].config.analysis, **index.analysis).hurst_method
-    return Study(runs, tables, footer, unit, partial(_gradient_series, jobs), method)
-
-
-def _loss_unit(job: Job) -> str:
-    if job.config.train.loss != "auto":
-        return "loss units"
-    if job.facts.task == "classification":
-        return "nats"
-    return "target variances" if job.config.data.standardize else "squared target units"
-
-
-def _axis_values(config: Config) -> dict[str, object]:
-    """The keys that the papers' figures are drawn against, even if a study holds one value."""
-    return {
-        "data.n_train": config.data.n_train,
-        "optimizer.lr": config.optimizer.lr,
-        "optimizer.momentum": config.optimizer.momentum,
-        "optimizer.weight_decay": config.optimizer.weight_decay,
-        "train.batch_size": config.train.batch_size,
-    }
-
-
-def _gradient_series(jobs: dict[str, Job], run: str, probe: str) -> Array:
-    job = jobs[run]
-    arrays = read_arrays(job.folder.probe(job.probes[probe]))
-    kept = read_arrays(job.folder.final, "progress.")["outcome"] != Outcome.DIVERGED
-    return arrays["series"][kept & arrays["measured"]]
-
-
-def _scale(index: StudyIndex, scale: str) -> str:
-    """The scale, with the overrides that moved the study's runs away from it."""
-    words = dict.fromkeys(word for command in index.commands for word in shlex.split(command))
-    changes = [word for word in words if _CHANGES_RUNS.match(word)]
-    name = "quick (smaller than the paper's)" if scale == "quick" else scale
-    return f"Scale: {name}" + (f", changed by {' '.join(changes)}." if changes else ".")
-
-
-def _data_name(config: Config) -> str:
-    data = config.data
-    if data.path:
-        return f"{Path(data.path).name} ({data.name})"
-    return DATA_SETS.get(data.name, data.name) + " (stand-in)" * bool(config.stand_in)
-
-
-def _footer(seeds_of_runs: list[int], runs: pd.DataFrame, tables: Tables) -> str:
-    """The data and the seeds, and whatever the means leave out."""
-    counts = " to ".join(dict.fromkeys(str(end(seeds_of_runs)) for end in (min, max)))
-    sentences = [
-        f"Data: {', '.join(runs.data.unique())}.",
-        f"{counts} seed{'s' * (counts != '1')} per run.",
-    ]
-    seeds = tables.seeds[tables.seeds.run.isin(runs.index)]
-    gaps = seeds[(seeds.measure == "loss_gap") & (seeds.variant == STANDARD)]
-    diverged = gaps.status == Status.DIVERGED
-    if diverged.any():
-        sentences.append(f"{diverged.sum()} of {len(gaps)} seeds diverged and are left out.")
-    if missed := (~diverged & ~gaps.reached_stop.astype(bool)).sum():
-        sentences.append(f"{missed} of {len(gaps)} seeds never reached train.stop_loss.")
-    if absent := len(runs) - gaps.run.nunique():
-        sentences.append(f"{absent} of {len(runs)} runs failed or have not finished.")
-    return " ".join(sentences)

@@ -1,6 +1,6 @@
 """A study opened from Python."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,7 +39,7 @@ class Study:
 
     @property
     def runs(self) -> list[str]:
-        return [label["run"] for label in self.index.labels]
+        return list(self._jobs)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -79,8 +79,6 @@ class Study:
 
     def data(self, run: str, seed: int) -> SeedData:
         """One seed's training and test sets, on the CPU."""
-        from dataclasses import replace
-
         import torch
 
         from .data.loading import load_dataset
@@ -93,6 +91,11 @@ class Study:
         return SeedData(
             train.inputs()[0], train.labels[0], test.inputs()[0], test.labels[0].clone()
         )
+
+    @cached_property
+    def _jobs(self) -> dict[str, Job]:
+        names = (label["run"] for label in self.index.labels)
+        return dict(zip(names, self.index.jobs, strict=True))
 
     @cached_property
     def _tables(self) -> Tables:
@@ -122,9 +125,9 @@ class Study:
         return job
 
     def _job(self, run: str, seed: int | None = None) -> Job:
-        if run not in self.runs:
+        if run not in self._jobs:
             raise UserError(f"The study has no run '{run}'. {nearest(str(run), self.runs)}")
-        job = self.index.jobs[self.runs.index(run)]
+        job = self._jobs[run]
         seeds = job.config.seed_numbers
         if seed is not None and seed not in seeds:
             choices = f"{seeds[0]} to {seeds[-1]}" if isinstance(seeds, range) else seeds

@@ -2,14 +2,13 @@
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from .architectures import code_identity, is_custom, model_name
 from .config.checks import check_sizes, check_values
 from .config.compose import Sweep
-from .config.schema import Config, flatten
+from .config.schema import Config, differing, flatten, scales_of
 from .data import loading
 from .data.config import absolute
 from .errors import UserError
@@ -45,14 +44,15 @@ def plan_sweep(sweep: Sweep) -> Plan:
     loading.refresh()
     importing.refresh()
     surveys: Surveys = {}
-    swept_probes = _differing([flatten({"probes": asdict(c.probes)}) for c in sweep.configs])
+    probe_settings = [flatten(asdict(config.probes), "probes.") for config in sweep.configs]
+    swept = differing(probe_settings)
     jobs: dict[tuple[str, str], Job] = {}
     notices: dict[str, int] = {}
-    for config in sweep.configs:
+    for config, settings in zip(sweep.configs, probe_settings, strict=True):
         setup = _checked_setup(config, surveys)
         probes = probes_of(setup)
         check_run_size(setup, probes)
-        view = {key: flatten({"probes": asdict(config.probes)})[key] for key in swept_probes}
+        view = {key: settings[key] for key in swept}
         if config.optimizer.name == "sgd":
             view["optimizer.noise_var"] = config.optimizer.noise_var
         keys = {probe.name: probe_key(probe) for probe in probes}
@@ -150,13 +150,10 @@ def _study_folder(sweep: Sweep) -> Path:
     if first.out is not None:
         return Path(first.out).expanduser()
     settings = digest(sorted({settings_digest(config) for config in sweep.configs}), 6)
-    if not sweep.experiments:
+    scales = scales_of(sweep.configs)
+    if not scales:
         return OUTPUTS / f"{first.data.name}-{first.model['name']}-{settings}"
-    name = "+".join(sweep.experiments) + "".join(f"-{s}" for s in sweep.scales if s != "quick")
+    name = "+".join(scales) + "".join(f"-{s}" for s in set(scales.values()) - {"quick"})
     training = ("data", "model", "optimizer", "train", "seeds", "first_seed", "task", "stand_in")
     changed = any(key.partition(".")[0] in training and key != "data.root" for key in sweep.typed)
     return OUTPUTS / (f"{name}-{settings}" if changed else name)
-
-
-def _differing(rows: list[dict[str, Any]]) -> list[str]:
-    return [key for key in rows[0] if any(row[key] != rows[0][key] for row in rows)]

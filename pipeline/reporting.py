@@ -85,8 +85,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
 def _rank(study: StudyIndex, tables: Tables) -> pd.DataFrame:
     if tables.seeds.empty:
         return pd.DataFrame(columns=list(_NO_RANKING))
-    settings = replace(study.jobs[-1].config.analysis, **study.analysis)
-    return rank_measures(tables.seeds, bootstrap=settings.bootstrap)
+    return rank_measures(tables.seeds, bootstrap=study.analysis_of(study.jobs[-1]).bootstrap)
 
 
 def _write_tables(study: StudyIndex, content: Content) -> None:
@@ -130,7 +129,7 @@ def _measures(study: StudyIndex) -> dict[str, Measure]:
 
 def _settings(study: StudyIndex) -> dict[str, Any]:
     """Each setting's value, or its values where experiments give their runs different ones."""
-    found = [vars(job.config.analysis) | study.analysis for job in study.jobs]
+    found = [vars(study.analysis_of(job)) for job in study.jobs]
     values = {key: list(dict.fromkeys(each[key] for each in found)) for key in found[0]}
     return {
         key: own[0] if len(own) == 1 else ", ".join(map(str, own)) for key, own in values.items()

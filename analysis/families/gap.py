@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..record import Record
-from ..results import PUBLISHED, STANDARD, Family, Measure, Result
+from ..results import BASELINE, PUBLISHED, STANDARD, Family, Measure, Result
 from ..settings import AnalysisSettings
 
 _DEFINITION = "definition"
@@ -22,7 +22,7 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
             note = _shared_error(record, kind) if variant == STANDARD else ""
             results.append(Result(f"test_{kind}", test, variant, steps, note=note))
             results.append(Result(f"{kind}_gap", test - train, variant, steps, note=note))
-    results.append(Result("baseline_sqrt_n", np.full(len(record.seeds), facts.n_train**-0.5)))
+    results.append(Result(BASELINE, np.full(len(record.seeds), facts.n_train**-0.5)))
     if facts.stop_loss is not None:
         results.append(Result("epochs_trained", record.steps / facts.steps_per_epoch))
     return results
@@ -48,7 +48,7 @@ FAMILY = Family(
         Measure("train_error", "share of training examples misclassified", _DEFINITION),
         Measure("test_error", "share of test examples misclassified", _DEFINITION, held_out=True),
         Measure("error_gap", "test_error − train_error", _DEFINITION, held_out=True),
-        Measure("baseline_sqrt_n", "1/√n, what knowing n alone earns", _DEFINITION),
+        Measure(BASELINE, "1/√n, what knowing n alone earns", _DEFINITION),
         Measure("epochs_trained", "epochs until train.stop_loss or the cap", _DEFINITION),
     ),
     probes=lambda facts: ("gap",),

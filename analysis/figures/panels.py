@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 
-from ..results import PUBLISHED
+from ..results import GAPS, PUBLISHED
 from ..status import Status
 from .chart import VACUOUS, Panel
 from .study import is_numeric
@@ -27,7 +27,7 @@ def log_range(rows: pd.DataFrame) -> tuple[float, float] | None:
     with no bound beside them stay linear, since they may be negative.
     """
     positive = rows[rows.y > 0]
-    if positive.measure.isin(["loss_gap", "error_gap"]).all():
+    if positive.measure.isin(GAPS).all():
         return None
     finals = positive.groupby(["series", "variant"]).y.last() if "step" in rows else positive.y
     if positive.y.max() < _WIDE * finals.min():

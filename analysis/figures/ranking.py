@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from ..results import BASELINE
 from .chart import COLUMNS, Chart, Panel
 from .labels import key_name, measure_name
 
@@ -36,7 +37,7 @@ def _ranking(ranked: pd.DataFrame, gap: str, footer: str) -> Chart:
     panels = []
     for title, part in _by_access(ranked):
         rows = part.assign(
-            series=np.where(part.measure == "baseline_sqrt_n", "baseline 1/√n", "measure"),
+            series=np.where(part.measure == BASELINE, "baseline 1/√n", "measure"),
             y=part.kendall,
             low=part.kendall_low,
             high=part.kendall_high,

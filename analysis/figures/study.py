@@ -10,13 +10,12 @@ from ..tables import Tables
 from .chart import COLUMNS
 from .labels import measure_name, setting, value_name
 
-NAMES = ("data", "model", "optimizer")
 BANDS = "Bands are ± one standard error over seeds."
 
 
 @dataclass(frozen=True)
 class Study:
-    """`runs` is indexed by run. It has the columns `NAMES` and dotted config keys.
+    """`runs` is indexed by run. It has the columns `GROUPS` and dotted config keys.
 
     `footer` states the data and the seeds, and `loss_unit` is such as `nats`.
     `gradient_series(run, probe)` reads that probe's (seeds, steps, coordinates) array.

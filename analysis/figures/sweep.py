@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from ..results import STANDARD
+from ..results import GAPS, STANDARD
 from ..status import Status
+from ..tables import GROUPS
 from .chart import COLUMNS, VACUOUS, Chart, Panel
 from .labels import ERROR_UNIT, key_axis
-from .study import BANDS, NAMES, Study, curve_rows, final_rows, is_numeric, split, swept
+from .study import BANDS, Study, curve_rows, final_rows, is_numeric, split, swept
 
 LOSS = (
     "loss_gap",
@@ -34,7 +35,9 @@ def gap_and_bounds(study: Study) -> Chart:
     pooled = len(facets) > _MOST_FACETS
     if pooled:
         # In a random search the first key tells all runs apart, but the others matter as much.
-        free = [k for k in runs if k in keys or (k not in NAMES and k in swept(runs[[*NAMES, k]]))]
+        free = [
+            k for k in runs if k in keys or (k not in GROUPS and k in swept(runs[[*GROUPS, k]]))
+        ]
         facets = [("", runs, each) for each in free[:_MOST_KEYS]]
         caption = (
             "The final gap and the main bounds against each swept key. A point is the median over "
@@ -81,7 +84,7 @@ def _gaps(study: Study) -> list[tuple[tuple[str, ...], str]]:
 
 def _bounded(rows: pd.DataFrame) -> pd.DataFrame:
     """Without the gaps on clean test labels: under label noise no theorem speaks of those."""
-    return rows[~rows.measure.isin([LOSS[0], ERROR[0]]) | (rows.variant == STANDARD)]
+    return rows[~rows.measure.isin(GAPS) | (rows.variant == STANDARD)]
 
 
 def _with_limit(study: Study, rows: pd.DataFrame, measures: tuple[str, ...]) -> pd.DataFrame:

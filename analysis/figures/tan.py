@@ -73,9 +73,7 @@ def architecture_correlations(study: Study) -> tuple[list[Panel], int]:
                 at_null = (part.status == Status.AT_NULL).any()
                 name, status = f"{measure} ({variant})", "at_null" if at_null else "ok"
                 rows.append([line, measure, variant, name, r, r - stderr, r + stderr, status])
-        frame = pd.DataFrame(rows, columns=COLUMNS).astype(
-            dict.fromkeys(["y", "low", "high"], float)
-        )
+        frame = _frame(rows)
         frame = frame.sort_values("measure", key=lambda m: m.map(measures.index), kind="stable")
         frame[["low", "high"]] = frame[["low", "high"]].clip(-1, 1)
         xlabel = f"Pearson correlation with the {key_name(key)}"
@@ -119,9 +117,7 @@ def hurst_by_coordinates(study: Study) -> tuple[list[Panel], int]:
             for count, mean, stderr in points:
                 band = mean - stderr, mean + stderr
                 rows.append([lines[run], "hurst", variant, count, mean, *band, status])
-        frame = pd.DataFrame(rows, columns=COLUMNS).astype(
-            dict.fromkeys(["y", "low", "high"], float)
-        )
+        frame = _frame(rows)
         ylabel = f"{measure_name('hurst')} (no unit)"
         panels.append(Panel("points", title, "number of coordinates", ylabel, frame))
     return panels, len(panels)
@@ -135,6 +131,10 @@ def prefix_medians(series: Array, kind: str, method: str) -> list[tuple[float, f
     counts = [total >> shift for shift in range(0, max(1, total.bit_length() - 2), 2)][::-1]
     medians = np.stack([values.iloc[:, :count].median(axis=1) for count in counts], axis=1)
     return list(zip(counts, *mean_and_stderr(medians), strict=True))
+
+
+def _frame(rows: list[list]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(["y", "low", "high"], float))
 
 
 def _unit(study: Study, measure: str) -> str:

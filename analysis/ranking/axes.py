@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
+from ..tables import GROUPS
 
 TRAINING_SIZE = "data.n_train"
-_NAMES = ("data", "model", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def joint_levels(levels: list[Array], runs: int) -> Array:
 
 def find_axes(configs: pd.DataFrame) -> tuple[Axis, ...]:
     """The axes of `configs`, which has one row per run. A missing value is a level of its own."""
-    leading = [key for key in (*_NAMES, TRAINING_SIZE) if key in configs]
+    leading = [key for key in (*GROUPS, TRAINING_SIZE) if key in configs]
     dotted = [key for key in configs if "." in str(key) and key not in leading]
     # Levels are numbered in order of appearance, so one-to-one columns get the same numbers.
     together: dict[tuple[int, ...], list[str]] = {}
@@ -68,8 +68,8 @@ def find_axes(configs: pd.DataFrame) -> tuple[Axis, ...]:
 def _groups(level: Array, others: list[Array]) -> tuple[Array, ...]:
     context = joint_levels(others, len(level))
     by_size: dict[int, list[Array]] = {}
-    for group in range(context.max() + 1):
-        members = np.flatnonzero(context == group)
+    order = np.argsort(context, kind="stable")
+    for members in np.split(order, np.cumsum(np.bincount(context))[:-1]):
         if np.ptp(level[members]):
             by_size.setdefault(len(members), []).append(members)
     return tuple(np.stack(groups, axis=1) for groups in by_size.values())

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from math import isnan
 from typing import Any
 
+from ..results import BASELINE
 from ..status import Status
 from .sign_error import MIN_EFFECTIVE_PAIRS
-from .sweep import BASELINE, Sweep
+from .sweep import Sweep
 
 VERDICT_SEEDS = 3
 _STEADY_SEEDS = 5

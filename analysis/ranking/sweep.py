@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
+from ..results import BASELINE, GAPS, STANDARD
 from ..status import Status
 from .axes import TRAINING_SIZE, Axis, find_axes
 
-BASELINE = "baseline_sqrt_n"
-OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", "loss_gap", "error_gap")
+OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", *GAPS)
 _REQUIRED = ("run", "seed", "measure", "value")
 _DEFAULTS: dict[str, Any] = {
-    "variant": "standard",
+    "variant": STANDARD,
     "status": Status.OK.value,
     "note": "",
     "n_test": np.nan,
@@ -62,7 +62,7 @@ def read_sweep(seeds: pd.DataFrame, gap: str) -> Sweep:
     stopped = networks["reached_stop"].all().to_numpy()[network]
     usable = rows["usable"].to_numpy() & stopped
 
-    is_gap = (rows["measure"] == gap).to_numpy() & (rows["variant"] == "standard").to_numpy()
+    is_gap = (rows["measure"] == gap).to_numpy() & (rows["variant"] == STANDARD).to_numpy()
     gaps = np.full(seed_ids.shape, np.nan)
     gaps[run[is_gap], slot[is_gap]] = np.where(usable, rows["value"], np.nan)[is_gap]
     used = usable & np.isfinite(gaps[run, slot])
@@ -124,7 +124,7 @@ def _complete(seeds: pd.DataFrame) -> pd.DataFrame:
 
 def _choose_gap(rows: pd.DataFrame, gap: str) -> str:
     names = ["error_gap", "loss_gap"] if gap == "auto" else [gap]
-    found = rows[rows["measure"].isin(names) & (rows["variant"] == "standard")]
+    found = rows[rows["measure"].isin(names) & (rows["variant"] == STANDARD)]
     if found.empty:
         raise ValueError(
             f"The table has no rows of the measure {' or '.join(names)} to rank against. "

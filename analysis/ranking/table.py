@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
+from ..results import BASELINE
 from . import notes
 from .agreement import agreement, paired_means
 from .correlation import finite_mean, midranks
@@ -11,7 +12,7 @@ from .independence import independence_score, resampled_scores
 from .resampling import interval, quantiles, seed_weights
 from .sign_error import environment_errors, is_weighted, resampled_maximum
 from .significance import holm, kendall_p
-from .sweep import BASELINE, Sweep, read_sweep
+from .sweep import Sweep, read_sweep
 
 _RANGES = {
     "pearson": (-1, 1),

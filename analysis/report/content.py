@@ -8,11 +8,10 @@ from typing import Any
 import pandas as pd
 
 from ..ranking.axes import Axis, find_axes
-from ..results import STANDARD, Measure
+from ..results import VACUOUS_NOTE, Measure
 from ..status import Status
 from ..tables import Tables
 
-GAPS = ("loss_gap", "error_gap")
 MISSING_COLUMNS = ("run", "state", "reason")
 
 
@@ -55,15 +54,9 @@ class Content:
         """The summary's rows that have a number, with the marks `vacuous` and `at_null`."""
         rows = self.tables.summary[self.tables.summary["mean"].notna()]
         return rows.assign(
-            vacuous=rows["note"].astype(str).str.contains("Vacuous:", regex=False),
+            vacuous=rows["note"].astype(str).str.contains(VACUOUS_NOTE, regex=False),
             at_null=rows["status"] == Status.AT_NULL,
         )
-
-    @cached_property
-    def networks(self) -> pd.DataFrame:
-        """One row for each seed of each trained run."""
-        seeds = self.tables.seeds
-        return seeds[(seeds["measure"] == "loss_gap") & (seeds["variant"] == STANDARD)]
 
     def bounded_gap(self, measure: str) -> str | None:
         return self.measures[measure].bounds if measure in self.measures else None

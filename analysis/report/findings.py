@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from ..results import STANDARD
+from ..results import GAPS, STANDARD
 from ..status import Status
 from ..wording import counted, listed, number, share
-from .content import GAPS, Content
+from .content import Content
 from .tightness import tightness
 from .trends import trends
 
@@ -47,9 +47,8 @@ def findings(content: Content) -> list[Finding]:
 
 
 def seed_warnings(content: Content) -> list[str]:
-    networks = content.networks
-    diverged = networks["status"] == Status.DIVERGED
-    missed = ~diverged & ~networks["reached_stop"].astype(bool)
+    networks = content.tables.networks()
+    diverged, missed = networks["diverged"], networks["missed_stop"]
     return [
         f"{marked.sum():,} of {counted(len(networks), 'seed')}, "
         f"in {counted(networks['run'][marked].nunique(), 'run')}, {what}"

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..results import STANDARD
+from ..results import GAPS, STANDARD, VACUOUS_NOTE
 from ..status import Status
 from ..wording import with_error
-from .content import GAPS, Content
+from .content import Content
 
 VACUOUS, AT_NULL = "*", "°"
 MARKS = f"{VACUOUS} vacuous, {AT_NULL} at its null (no more than chance), n/a not applicable"
@@ -79,7 +79,7 @@ def setting(value: Any) -> str:
 def cell(mean: float, stderr: float, status: str, note: str) -> Cell:
     if not isfinite(mean):
         return Cell("n/a" if status == Status.NOT_APPLICABLE else status, note=note)
-    marks = VACUOUS * ("Vacuous:" in note) + AT_NULL * (status == Status.AT_NULL)
+    marks = VACUOUS * (VACUOUS_NOTE in note) + AT_NULL * (status == Status.AT_NULL)
     return Cell(*with_error(mean, stderr), marks, mean, note)
 
 

@@ -10,8 +10,10 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
+from ..results import GAPS
+from ..tables import GROUPS
 from ..wording import counted, number
-from .content import GAPS, Content, Picture
+from .content import Content, Picture
 from .findings import findings
 from .grids import MARKS, Cell, cell, grid, measured, setting, variants
 
@@ -75,8 +77,9 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
 
 
 def _about(content: Content) -> str:
-    parts = [counted(len(content.runs), "run"), f"{counted(len(content.networks), 'seed')} trained"]
-    for key in ("data", "model", "optimizer"):
+    seeds = counted(len(content.tables.networks()), "seed")
+    parts = [counted(len(content.runs), "run"), f"{seeds} trained"]
+    for key in GROUPS:
         parts.append(f"{key}: {', '.join(map(setting, content.runs[key].unique()))}")
     return " · ".join(parts)
 

@@ -14,9 +14,9 @@ import pandas as pd
 
 from ..arrays import Array
 from ..ranking.axes import Axis, joint_levels
-from ..results import STANDARD, mean_and_stderr
+from ..results import GAPS, STANDARD, mean_and_stderr
 from ..wording import listed, number, with_error
-from .content import GAPS, Content
+from .content import Content
 from .grids import setting
 
 _LEVEL = 0.05

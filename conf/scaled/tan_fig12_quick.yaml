@@ -1,11 +1,3 @@
 # @package _global_
 defaults:
-  - tan_quick
-
-model:
-  width: 4
-
-hydra:
-  sweeper:
-    params:
-      optimizer.lr: 0.01,0.03,0.1
+  - tan_fig6_quick

@@ -1,11 +1,3 @@
 # @package _global_
 defaults:
-  - tan_quick
-
-model:
-  width: 4
-
-hydra:
-  sweeper:
-    params:
-      train.batch_size: 16,32,64
+  - tan_fig7_quick

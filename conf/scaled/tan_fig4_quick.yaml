@@ -1,11 +1,3 @@
 # @package _global_
 defaults:
-  - tan_quick
-
-model:
-  width: 4
-
-hydra:
-  sweeper:
-    params:
-      data.n_train: 64,128,256
+  - tan_fig3_quick

@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from .options import add_overrides
-from .report import show_report
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,7 +21,11 @@ def main(arguments: Namespace) -> int:
     from ..sweeping import run_sweep
 
     report = run_sweep(arguments.overrides, arguments.multirun, arguments.config_dir)
-    return 0 if report is None else show_report(report)
+    if report is None:
+        return 0
+    from ..printing import show_report
+
+    return show_report(report)
 
 
 def _show_config(arguments: Namespace) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ...analysis.wording import listed
 from .options import add_study
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
+    from ..config.schema import differing
     from ..launch.standing import standing_of
     from ..launch.submissions import Queue
     from ..store.status import State
@@ -29,8 +31,7 @@ def main(arguments: Namespace) -> int:
     queue = Queue(study.folder)
     standings = [_checked(job, standing_of(job, queue.ticket(job))) for job in study.jobs]
     labels = study.labels
-    keys = [key for key in labels[0] if len({str(each[key]) for each in labels}) > 1][1:]
-    keys = keys or ["data", "model", "optimizer"]
+    keys = [key for key in differing(labels) if key != "run"] or ["data", "model", "optimizer"]
     rows = [["run", *keys, "state", "progress", "job", "note"]]
     troubled: dict[tuple[str, str], list[tuple[str, Standing]]] = {}
     for label, standing in zip(labels, standings, strict=True):
@@ -84,8 +85,7 @@ def _print_columns(rows: list[list[str]]) -> None:
 
 def _explain(names: list[str], standing: "Standing") -> None:
     """Runs that ended the same way are explained once, by the first of them."""
-    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-    print(f"\n{standing.state.capitalize()}: {', '.join(names[:_MOST_NAMES])}{more}")
+    print(f"\n{standing.state.capitalize()}: {listed(names, _MOST_NAMES)}")
     print(f"  {standing.reason}")
     if standing.detail:
         print(f"  From {standing.log}:")

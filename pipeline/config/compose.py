@@ -28,6 +28,8 @@ from .schema import Config, from_dict
 from .stand_ins import with_stand_ins
 
 SITE_FOLDER = Path("~/.config/gapscope")
+# The groups in config.yaml's defaults that are no key of `Config`.
+_OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,8 @@ class _Composer:
         except OmegaConfBaseException as error:
             raise UserError(_one_paragraph(error)) from error
         groups = {axis.key: value for axis, value in choice}
-        if groups.get("experiment"):
-            values["origins"] = [f"{groups['experiment']}:{groups.get('scale', 'quick')}"]
+        experiment, scale = groups.get("experiment"), groups.get("scale", "quick")
+        values["origins"] = [f"{experiment}:{scale}"] if experiment else []
         return from_dict(Config, values)
 
     def _group_choices(self, typed: list[Axis]) -> Iterator[list[tuple[Axis, Any]]]:
@@ -157,9 +159,6 @@ class _Composer:
             raise UserError(f"There is no {axis.key} '{value}'. {hint}")
         in_defaults = axis.key in Config.__annotations__ or axis.key in _OTHER_DEFAULTS
         return f"{'' if in_defaults else axis.prefix}{axis.key}={value}"
-
-
-_OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
 
 
 def _tenths(size: int | None) -> str:

@@ -1,6 +1,6 @@
 """The typed config of one run. docs/configuration.md describes each key."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
@@ -62,6 +62,12 @@ class Config:
         return range(self.first_seed, self.first_seed + self.seeds)
 
 
+def scales_of(configs: Iterable[Config]) -> dict[str, str]:
+    """The experiments that asked for these runs, each with the last scale that it asked at."""
+    origins = dict.fromkeys(origin for config in configs for origin in config.origins)
+    return dict(origin.rsplit(":", 1) for origin in origins)
+
+
 def from_dict(schema: type[T], values: Mapping[str, Any]) -> T:
     """Rebuild nested dataclasses from plain values. Keys that are absent take their defaults."""
     arguments = {}
@@ -83,3 +89,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values differ among the runs that have them, in order of appearance."""
+    keys = dict.fromkeys(key for run in runs for key in run)
+    return [key for key in keys if len({repr(run[key]) for run in runs if key in run}) > 1]

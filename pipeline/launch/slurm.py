@@ -12,6 +12,7 @@ from pathlib import Path
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from ...analysis.wording import counted
 from ..errors import UserError
 from ..store.claim import wait_for
 from ..store.job import Job
@@ -121,7 +122,7 @@ def _submit(
             submission.probes[run[0].id] = sorted({k for job in run for k in job.probes.values()})
         submission.write(folder)
         ids += scheduler.whole(sent)
-        say(f"Submitted job {ids[-1]}: {len(sent)} run{'s' * (len(sent) > 1)}.")
+        say(f"Submitted job {ids[-1]}: {counted(len(sent), 'run')}.")
     options = batch.following(batch.analysis_options(launcher), scheduler.whole(earlier) + ids)
     try:
         (submission.analysis,) = send([partial(tasks.analyse, str(out), *place)], options, 1)

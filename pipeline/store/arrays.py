@@ -9,7 +9,9 @@ from safetensors import safe_open
 
 from ...analysis.arrays import Array
 from ...analysis.record import SHARED
+from ..outcome import Outcome
 from .files import reading
+from .layout import RunFolder
 
 
 def read_arrays(path: Path, prefix: str = "") -> dict[str, Array]:
@@ -17,6 +19,11 @@ def read_arrays(path: Path, prefix: str = "") -> dict[str, Array]:
     with reading(path), safe_open(path, "numpy") as file:
         names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
         return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+
+
+def diverged_seeds(folder: RunFolder) -> Array:
+    """(seeds,) whether each blew up in training."""
+    return read_arrays(folder.final, "progress.outcome")[""] == Outcome.DIVERGED
 
 
 class SeedArrays(Mapping[str, Array]):

@@ -14,10 +14,6 @@ class RunFolder:
     path: Path
 
     @property
-    def id(self) -> str:
-        return self.path.name
-
-    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 

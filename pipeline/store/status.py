@@ -55,9 +55,8 @@ _TRAINING = "training"
 
 def lacking(job: Job) -> list[str]:
     """The keys of the probes that the job lacks, and `training` if it has no record."""
-    return [job.probes[name] for name in job.missing_probes()] + [_TRAINING] * (
-        not job.is_trained()
-    )
+    keys = [job.probes[name] for name in job.missing_probes()]
+    return keys if job.is_trained() else [*keys, _TRAINING]
 
 
 def read_status(folder: RunFolder) -> RunStatus:

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..config.schema import Config, flatten
+from ...analysis.settings import AnalysisSettings
+from ..config.schema import Config, differing, flatten
 from ..errors import UserError
 from ..own.recorded import RecordedConfig
 from .claim import wait_for
@@ -36,8 +37,7 @@ class StudyIndex:
     def labels(self) -> list[dict[str, Any]]:
         """Each job's leading columns: its name, its groups, and the keys that differ."""
         settings = [_shown_settings(job) for job in self.jobs]
-        keys = dict.fromkeys(key for each in settings for key in each)
-        differing = [k for k in keys if len({repr(each[k]) for each in settings if k in each}) > 1]
+        keys = differing(settings)
         seen: Counter[str] = Counter()
         labels = []
         for job, own in zip(self.jobs, settings, strict=True):
@@ -49,8 +49,12 @@ class StudyIndex:
                 "model": config.model["name"],
                 "optimizer": config.optimizer.name,
             }
-            labels.append(label | {key: own.get(key) for key in differing})
+            labels.append(label | {key: own.get(key) for key in keys})
         return labels
+
+    def analysis_of(self, job: Job) -> AnalysisSettings:
+        """The job's own settings, overruled by those that commands have given."""
+        return replace(job.config.analysis, **self.analysis)
 
 
 def open_study(out: str | Path | None) -> StudyIndex:

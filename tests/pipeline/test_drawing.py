@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from gapscope.analysis.tables import TableBuilder
+from gapscope.analysis.tables import join_rows
 from gapscope.pipeline import run
 from gapscope.pipeline.drawing import draw_figures
 from gapscope.pipeline.reporting import report
@@ -57,7 +57,7 @@ def test_only_a_changed_or_missing_figure_is_drawn_again(analysed, study):
 def test_stale_figures_go_and_the_users_files_stay(analysed, study):
     draw_figures(study, analysed.tables, pd.DataFrame())
     Path("study/figures/mine.png").touch()
-    assert draw_figures(study, TableBuilder(["run"]).tables(), pd.DataFrame()) == []
+    assert draw_figures(study, join_rows([{"run": "r"}], [[]]), pd.DataFrame()) == []
     assert [path.name for path in Path("study/figures").glob("[!.]*")] == ["mine.png"]
 
 

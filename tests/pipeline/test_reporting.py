@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from gapscope.pipeline import cli, report_cache, reporting, run, terminal
+from gapscope.pipeline import cli, printing, report_cache, reporting, run, terminal
 from gapscope.pipeline.reporting import report
 from rich.console import Console
 
@@ -112,7 +112,8 @@ def test_a_run_whose_seeds_all_diverge_has_a_report(capsys):
 
 
 def test_gaps_and_bounds_share_one_table_in_80_columns(study, capsys, monkeypatch):
-    monkeypatch.setattr(terminal, "console", lambda stderr=False: Console(width=80, markup=False))
+    for module in (terminal, printing):
+        monkeypatch.setattr(module, "console", lambda stderr=False: Console(width=80, markup=False))
     cli.main(["report", "study"])
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines if line.startswith("sgld")]

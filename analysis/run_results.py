@@ -1,0 +1,64 @@
+"""The results of one run: each family's own, or the reason that it has none."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .arrays import Array
+from .record import Facts, Record
+from .results import Family, Measure, Result, join_notes, not_applicable
+from .settings import AnalysisSettings
+from .status import Status
+
+
+@dataclass(frozen=True)
+class RunInput:
+    """One run of a study.
+
+    `seeds` and `reached_stop` cover all its seeds, diverged or not. `probe_notes` hold what a
+    reader must know about a probe's output, or why it is missing.
+    """
+
+    record: Record
+    seeds: Array
+    reached_stop: Array
+    families: Sequence[Family]
+    settings: AnalysisSettings
+    probe_notes: Mapping[str, str]
+
+
+def results_of(run: RunInput) -> list[tuple[Measure, Result]]:
+    """Each measure and variant once. Where two families offer one, a number beats none."""
+    found: dict[tuple[str, str], tuple[Measure, Result]] = {}
+    for family in run.families:
+        measures = {measure.name: measure for measure in family.measures}
+        for result in _family_results(family, run):
+            key = result.measure, result.variant
+            if key not in found or found[key][1].values is None:
+                found[key] = measures[result.measure], result
+    return list(found.values())
+
+
+def _family_results(family: Family, run: RunInput) -> list[Result]:
+    record, names = run.record, _names(family, run.record.facts)
+    if obstacle := family.obstacle(record.facts):
+        return [not_applicable(name, obstacle) for name in names]
+    if not record.kept.any():
+        note = "Every seed diverged. Lower optimizer.lr."
+        return [Result(name, None, status=Status.DIVERGED, note=note) for name in names]
+    probes = family.probes(record.facts)
+    note = join_notes(*(run.probe_notes.get(probe) for probe in probes))
+    if any(probe not in record.probes for probe in probes):
+        return [Result(name, None, status=Status.FAILED, note=note) for name in names]
+    with np.errstate(all="ignore"):  # what is not finite gets a status below
+        results = family.compute(record, run.settings)
+    return [replace(result, note=join_notes(result.note, note)) for result in results]
+
+
+def _names(family: Family, facts: Facts) -> list[str]:
+    """The measures that get a row when a family has no numbers."""
+    absent = set() if facts.task == "classification" else {"train_error", "test_error", "error_gap"}
+    if facts.stop_loss is None:
+        absent.add("epochs_trained")
+    return [measure.name for measure in family.measures if measure.name not in absent]

@@ -1,0 +1,114 @@
+"""The charts that a study gets, and what they need to know about its runs."""
+
+import re
+import shlex
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from ..analysis.arrays import Array
+from ..analysis.figures import papers, sweep
+from ..analysis.figures.chart import Chart
+from ..analysis.figures.labels import DATA_SETS
+from ..analysis.figures.ranking import ranking_charts
+from ..analysis.figures.study import Study
+from ..analysis.tables import Tables
+from .config.schema import Config, scales_of
+from .store.arrays import diverged_seeds, read_arrays
+from .store.job import Job
+from .store.study import StudyIndex
+
+_CHANGES_RUNS = re.compile(
+    r"\+*(data\.(?!root|path)|data=|(model|optimizer|train|task|seeds|first_seed|probes)\b)"
+)
+
+
+def charts_of(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:
+    if tables.summary.empty:
+        return []
+    study, scales = _study(index, tables), scales_of(job.config for job in index.jobs)
+    charts = []
+    for name in filter(papers.FIGURES.__contains__, scales):
+        own = _study(index, tables, f"{name}:{scales[name]}")
+        if own.tables.summary.run.isin(own.runs.index).any():
+            charts.append(papers.paper_chart(name, own, _scale(index, scales[name])))
+    charts += [sweep.gap_and_bounds(study), sweep.curves(study)]
+    charts += ranking_charts(ranking, study.footer)
+    return [chart for chart in charts if chart.panels]
+
+
+def _study(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study:
+    """All runs, or those of one experiment."""
+    chosen = [
+        (label, job)
+        for label, job in zip(index.labels, index.jobs, strict=True)
+        if origin is None or origin in job.config.origins
+    ]
+    jobs = {label["run"]: job for label, job in chosen}
+    runs = pd.DataFrame(label for label, _ in chosen).set_index("run")
+    runs["data"] = [_data_name(job.config) for job in jobs.values()]
+    for key, values in pd.DataFrame(_axis_values(job.config) for job in jobs.values()).items():
+        runs[str(key)] = values.to_numpy()
+    unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
+    footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
+    method = index.analysis_of(chosen[-1][1]).hurst_method
+    return Study(runs, tables, footer, unit, partial(_gradient_series, jobs), method)
+
+
+def _loss_unit(job: Job) -> str:
+    if job.config.train.loss != "auto":
+        return "loss units"
+    if job.facts.task == "classification":
+        return "nats"
+    return "target variances" if job.config.data.standardize else "squared target units"
+
+
+def _axis_values(config: Config) -> dict[str, object]:
+    """The keys that the papers' figures are drawn against, even if a study holds one value."""
+    return {
+        "data.n_train": config.data.n_train,
+        "optimizer.lr": config.optimizer.lr,
+        "optimizer.momentum": config.optimizer.momentum,
+        "optimizer.weight_decay": config.optimizer.weight_decay,
+        "train.batch_size": config.train.batch_size,
+    }
+
+
+def _gradient_series(jobs: dict[str, Job], run: str, probe: str) -> Array:
+    job = jobs[run]
+    arrays = read_arrays(job.folder.probe(job.probes[probe]))
+    return arrays["series"][~diverged_seeds(job.folder) & arrays["measured"]]
+
+
+def _scale(index: StudyIndex, scale: str) -> str:
+    """The scale, with the overrides that moved the study's runs away from it."""
+    words = dict.fromkeys(word for command in index.commands for word in shlex.split(command))
+    changes = [word for word in words if _CHANGES_RUNS.match(word)]
+    name = "quick (smaller than the paper's)" if scale == "quick" else scale
+    return f"Scale: {name}" + (f", changed by {' '.join(changes)}." if changes else ".")
+
+
+def _data_name(config: Config) -> str:
+    data = config.data
+    if data.path:
+        return f"{Path(data.path).name} ({data.name})"
+    return DATA_SETS.get(data.name, data.name) + " (stand-in)" * bool(config.stand_in)
+
+
+def _footer(seeds_of_runs: list[int], runs: pd.DataFrame, tables: Tables) -> str:
+    """The data and the seeds, and whatever the means leave out."""
+    counts = " to ".join(dict.fromkeys(str(end(seeds_of_runs)) for end in (min, max)))
+    sentences = [
+        f"Data: {', '.join(runs.data.unique())}.",
+        f"{counts} seed{'s' * (counts != '1')} per run.",
+    ]
+    networks = tables.networks()
+    networks = networks[networks.run.isin(runs.index)]
+    if diverged := networks.diverged.sum():
+        sentences.append(f"{diverged} of {len(networks)} seeds diverged and are left out.")
+    if missed := networks.missed_stop.sum():
+        sentences.append(f"{missed} of {len(networks)} seeds never reached train.stop_loss.")
+    if absent := len(runs) - networks.run.nunique():
+        sentences.append(f"{absent} of {len(runs)} runs failed or have not finished.")
+    return " ".join(sentences)
