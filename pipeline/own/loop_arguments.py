@@ -1,21 +1,16 @@
-"""Checking a Recorder's arguments, and saying what they rule out."""
+"""Checking a Recorder's arguments and batches."""
 
 import numbers
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
 
+from ..data.dataset import Dataset
 from ..errors import UserError
-from ..measures import families_of
-from ..run_setup import Setup
-from ..terminal import say
-from .description import gradient_path
 from .loop_study import LOOP
-
-_said: set[tuple[Path, str]] = set()
 
 
 def check_arguments(
@@ -54,16 +49,12 @@ def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
     return view
 
 
-def announce(out: Path, setup: Setup) -> None:
-    """Say what does not apply, once for each study."""
-    notices = [
-        f"The family {family.name} does not apply. {reason}"
-        for family in families_of(setup.config)
-        if (reason := family.obstacle(setup.facts))
-    ]
-    if setup.facts.steps and not setup.traits.coupled and setup.traits.examples == "loop":
-        notices.append(gradient_path(setup.traits))
-    for notice in notices:
-        if (out, notice) not in _said:
-            _said.add((out, notice))
-            say(notice)
+def check_batch(x: Tensor, y: Tensor, data: Dataset, batch_size: int) -> None:
+    alike = x.shape[1:] == data.x.shape[1:] and y.shape == x.shape[:1] + data.y.shape[1:]
+    if not alike or not x.dim() or not 0 < x.shape[0] <= batch_size:
+        raise UserError(
+            f"The batch has the shapes {tuple(x.shape)} and {tuple(y.shape)}, but the Recorder "
+            f"expects at most {batch_size} examples out of data of the shapes "
+            f"{tuple(data.x.shape)} and {tuple(data.y.shape)}. Give it the batch_size, and the "
+            "data as the model and the loss get it."
+        )

@@ -1,39 +1,36 @@
 """A user's model, loss, data and optimizer as the `Setup` of a run with one seed."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...analysis.families import ALWAYS
 from ..architectures import trial_examples
 from ..config.checks import check_values
 from ..config.compose import compose_sweep
-from ..config.schema import Config
+from ..config.schema import Config, TrainConfig
+from ..data.config import DataConfig
 from ..data.dataset import Dataset
-from ..engine.network import Network, Tensors
+from ..engine.network import Network
 from ..engine.samples import Samples, Split
-from ..engine.state import in_layout
-from ..engine.survey import survey, tensors_of
+from ..engine.survey import survey
 from ..errors import UserError
-from ..measures import families_of
-from ..probes import probe_class
 from ..run_setup import Setup
-from .loop_optimizer import cannot_continue, has_one_rate
+from .loop_optimizer import optimizer_config
 from .losses import ExampleLoss
 from .modules import prepare, trial_outputs
-from .recorded import RecordedFacts
+from .plugins import resolve_plugins
+from .recorded import RECORDED, RecordedConfig, RecordedFacts
 
 _KEYS = ("probes.", "analysis.", "plugins", "optimizer.noise_var")
 # A run shares its series out among its seeds, but a loop cannot know how many more will come.
 _DEFAULTS = ("probes.gradient_series.series=512", "probes.frozen_series.series=512")
-_LOCKSTEP = "It compares all seeds at each step, and a Recorder sees one at a time."
-_PAIRED = "It needs the paired sampling of `gapscope run train.supersample=true`."
 
 
 @dataclass(frozen=True)
@@ -122,55 +119,27 @@ def _input_type(model: nn.Module, x: Tensor) -> torch.dtype:
     return next(model.parameters(), x).dtype if x.is_floating_point() else x.dtype
 
 
-def copied_tensors(
-    model: nn.Module, network: Network, given: Mapping[str, Tensor] | None = None
-) -> tuple[Tensors, Tensors]:
-    """The weights and buffers of the live `model`, or of its state_dict `given`, as one seed."""
-    saved = model.state_dict().keys() if given is not None else ()
-    groups: tuple[Tensors, Tensors] = {}, {}
-    for group, templates in zip(groups, tensors_of(network.module), strict=True):
-        for name, like in templates.items():
-            path, _, leaf = name.rpartition(".")
-            value = getattr(model.get_submodule(path), leaf)
-            if given is not None and name in saved:
-                if name not in given or given[name].shape != like.shape:
-                    raise UserError(
-                        f"`initial` has no tensor {name} of shape {tuple(like.shape)}. Give a copy "
-                        "of this model's state_dict() from before training."
-                    )
-                if value.requires_grad and given[name].data_ptr() == value.data_ptr():
-                    raise UserError(
-                        "`initial` shares its memory with the model, so it holds the trained "
-                        "weights. Take copy.deepcopy(model.state_dict()) before training."
-                    )
-                value = given[name]
-            group[name] = in_layout(name, value.detach().to(like)[None], network.traits)
-    return groups
-
-
-def obstacles(setup: LoopSetup, optimizer: Optimizer | None) -> dict[str, str]:
-    """Why a loop like this cannot have a family, for each such family."""
-    found = {"kernel": _LOCKSTEP, "supersample": _PAIRED}
-    for family in families_of(setup.config):
-        if family.name == ALWAYS or family.name in found:
-            continue
-        names = family.probes(setup.facts)
-        courses = [probe_class(name)(setup).course() for name in names]
-        rules = [each.optimizer for each in courses if each and each.optimizer]
-        if None in courses and not setup.facts.steps:
-            found[family.name] = "It needs to watch training, and the model was already trained."
-        elif not (rules or "batch_gradients" in names) or family.obstacle(setup.facts):
-            continue
-        elif optimizer is None:
-            found[family.name] = "It takes further steps. Give the Recorder an optimizer."
-        elif not has_one_rate(optimizer):
-            found[family.name] = (
-                "It needs one learning rate, and the parameter groups have several."
-            )
-        elif (what := cannot_continue(optimizer)) and any(
-            rule.name != "sgd" or rule.momentum for rule in rules
-        ):
-            found[family.name] = (
-                f"It takes further steps with the loop's optimizer, and gapscope has no {what}."
-            )
-    return found
+def loop_config(
+    base: Config,
+    name: str,
+    dataset: Dataset,
+    optimizer: Optimizer | None,
+    train: TrainConfig,
+    seed: int,
+    out: Path,
+) -> RecordedConfig:
+    """The config of one seed of the model called `name`."""
+    return RecordedConfig(
+        DataConfig(RECORDED, n_train=len(dataset.x), n_test=len(dataset.x_test), task=dataset.task),
+        {"name": name, "_target_": None},
+        optimizer_config(optimizer, base.optimizer.noise_var),
+        train,
+        seeds=1,
+        first_seed=seed,
+        numbers=[seed],
+        measures=base.measures,
+        plugins=resolve_plugins(base.plugins),
+        probes=base.probes,
+        analysis=base.analysis,
+        store=str(out / "runs"),
+    )

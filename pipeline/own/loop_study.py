@@ -44,6 +44,11 @@ def join_study(out: Path, loop: Job) -> Job:
             loops |= zip(_config(earlier).numbers, _config(earlier).loops, strict=True)
         number = len(alike) + 1 if earlier is None else earlier.view[LOOP]
         run = _joined(loop, dict(sorted(loops.items())), number)
+        parts = [(RunFolder(Path(config.store, name)), [seed]) for seed, name in loops.items()]
+        # Reading every loop again for each new seed would be quadratic in the seeds.
+        if earlier is not None and earlier.is_done():
+            parts[1:] = [(earlier.folder, _config(earlier).numbers)]
+        _write(run, parts)
         add_to_study(out, [run], "# Recorded in a training loop of your own")
         if earlier is not None and earlier.id != run.id:
             shutil.rmtree(earlier.folder.path, ignore_errors=True)
@@ -72,28 +77,33 @@ def _joined(last: Job, loops: dict[int, str], number: int) -> Job:
         loops=list(loops.values()),
     )
     facts, view = replace(last.facts, seeds=len(loops)), last.view | {LOOP: number}
-    run = Job(
+    return Job(
         "r" + digest(config.loops), config, facts, last.probes, view, f"{config.setting}-{number}"
     )
-    parts = [RunFolder(Path(config.store, name)) for name in config.loops]
+
+
+def _write(run: Job, sources: list[tuple[RunFolder, list[int]]]) -> None:
+    """`sources` are folders with their seeds' numbers. The first gives the manifest."""
+    parts = [folder for folder, _ in sources]
+    order = torch.tensor([seed for _, seeds in sources for seed in seeds]).argsort()
     for key in run.probes.values():
         paths = [part.probe(key) for part in parts]
         abouts = [read_about(path) for path in paths]
         about = next((each for each in abouts if "note" in each), abouts[0])
-        write_tensors(run.folder.probe(key), _side_by_side(paths, ""), about)
+        write_tensors(run.folder.probe(key), _side_by_side(paths, order), about)
     write_tensors(run.folder.initial, {})
-    write_tensors(run.folder.final, _side_by_side([part.final for part in parts], "progress."))
-    manifest = read_json(last.folder.manifest)
+    finals = [part.final for part in parts]
+    write_tensors(run.folder.final, _side_by_side(finals, order, "progress."))
+    manifest = read_json(parts[0].manifest)
     seconds = sum(read_json(part.manifest)["training_seconds"] for part in parts)
-    manifest |= {"id": run.id, "loops": config.loops, "training_seconds": seconds}
-    write_json(run.folder.manifest, manifest | {"facts": vars(facts)})
-    return run
+    manifest |= {"id": run.id, "loops": _config(run).loops, "training_seconds": seconds}
+    write_json(run.folder.manifest, manifest | {"facts": vars(run.facts)})
 
 
-def _side_by_side(paths: list[Path], prefix: str) -> Tensors:
+def _side_by_side(paths: list[Path], order: torch.Tensor, prefix: str = "") -> Tensors:
     files = [read_tensors(path) for path in paths]
     return {
-        name: value if name.startswith(SHARED) else torch.cat([each[name] for each in files])
+        name: value if name.startswith(SHARED) else torch.cat([each[name] for each in files])[order]
         for name, value in files[0].items()
         if name.startswith(prefix)
     }

@@ -58,8 +58,10 @@ class ExampleLoss:
 
     def sums(self, outputs: Tensor, targets: Tensor) -> bool:
         """Whether the function as given adds the examples' losses up, instead of averaging them."""
-        whole = self.given(outputs, targets)
-        return whole.dim() == 0 and len(outputs) > 1 and _close(whole, self(outputs, targets).sum())
+        # Comparing with the sum itself would be fooled by class weights, and by losses near zero.
+        once = self.given(outputs, targets)
+        twice = self.given(torch.cat([outputs, outputs]), torch.cat([targets, targets]))
+        return once.dim() == 0 and bool(twice.abs() > 1.5 * once.abs())
 
     def _choose(self, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         if isinstance(self.function, nn.Module):

@@ -1,12 +1,8 @@
 """The probes, attached to a user's own training loop."""
 
-import copy
 import inspect
-import shutil
 import time
-import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,34 +13,28 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..config.schema import TrainConfig
-from ..data.config import DataConfig, absolute
+from ..data.config import absolute
 from ..engine.loop import loss_limit
-from ..engine.network import Network, Tensors
-from ..engine.numerics import numerics
 from ..engine.stack import Stack
 from ..engine.state import State
 from ..errors import UserError
 from ..outcome import Outcome
 from ..planning import probe_key, probes_of
-from ..probes.base import ScheduledProbe
-from ..runner import Unattended, device_name, probe_final_state, write_manifest, write_probe
 from ..store.files import digest
-from ..store.job import Job
-from ..store.layout import RunFolder
-from ..store.tensors import write_tensors
 from ..terminal import say
 from . import importing, loop_optimizer
-from .loop_arguments import announce, check_arguments, columns
+from .loop_arguments import check_arguments, check_batch, columns
+from .loop_backlog import Step
 from .loop_data import plain, read_examples
-from .loop_identity import contents, loop_code
-from .loop_setup import LoopSetup, base_config, copied_tensors, network_and_dataset, obstacles
+from .loop_identity import loop_code
+from .loop_obstacles import announce, obstacles
+from .loop_record import FinishedLoop, write_record
+from .loop_setup import LoopSetup, base_config, loop_config, network_and_dataset
 from .loop_study import LOOP, join_study
+from .loop_tensors import copied_tensors
+from .loop_watch import Watch, apart
 from .losses import ExampleLoss
-from .plugins import resolve_plugins
 from .randomness import own_randomness
-from .recorded import RECORDED, RecordedConfig
-
-_PARTIAL = "The whole-set log-dets count steps on a smaller batch as steps on a full one."
 
 
 class Recorder:
@@ -80,90 +70,65 @@ class Recorder:
         check_arguments(optimizer, initial, epochs, batch_size, steps_per_epoch, seed)
         if measures is None:
             measures = ["information", "trajectory"] if epochs else ["norms", "flatness"]
-        self._step, self._peak_rate, self._partial = 0, 0.0, False
-        self._view = columns(settings or {})
+        self._view, seed = columns(settings or {}), int(seed)
         device = next(model.parameters(), torch.zeros(())).device
-        with own_randomness(int(seed), device), torch.enable_grad():
+        with own_randomness(seed, device), torch.enable_grad():
             base = base_config(overrides, measures)
             importing.refresh()
             parts = read_examples(train, "training"), read_examples(test, "test")
             network, dataset = network_and_dataset(model, loss, optimizer, *parts, device)
-            plugins = resolve_plugins(base.plugins)
-        size, example_loss = len(dataset.x), network.loss
-        assert isinstance(example_loss, ExampleLoss)
-        batch_size = min(int(batch_size or base.train.batch_size), size)
+            size, example_loss = len(dataset.x), network.loss
+            assert isinstance(example_loss, ExampleLoss)
+            batch_size = min(int(batch_size or base.train.batch_size), size)
+            training = TrainConfig(batch_size, int(epochs or 0), loss=example_loss.name)
+            name = type(model).__name__
+            config = loop_config(base, name, dataset, optimizer, training, seed, self._out)
         batches = len(train) if isinstance(train, DataLoader) else -(-size // batch_size)
-        config = RecordedConfig(
-            DataConfig(RECORDED, n_train=size, n_test=len(dataset.x_test), task=dataset.task),
-            {"name": type(model).__name__, "_target_": None},
-            loop_optimizer.optimizer_config(optimizer, base.optimizer.noise_var),
-            TrainConfig(batch_size, int(epochs or 0), loss=example_loss.name),
-            seeds=1,
-            first_seed=int(seed),
-            numbers=[int(seed)],
-            measures=base.measures,
-            plugins=plugins,
-            probes=base.probes,
-            analysis=base.analysis,
-            store=str(self._out / "runs"),
-        )
-        self._setup = LoopSetup(
+        self._setup = setup = LoopSetup(
             config, dataset, network, device, batches=int(steps_per_epoch or batches)
         )
-        # A copy, since a module that has run may keep activations, and then cannot be copied.
-        self._network = Network(copy.deepcopy(network.module), network.loss, network.traits)
-        with self._apart():
-            config.obstacles = obstacles(self._setup, optimizer)
-            probes = probes_of(self._setup)
-            self._watching = [probe for probe in probes if probe.course() is None]
-            for probe in self._watching:
-                probe.start()
-            self._initial = self._tensors() if epochs else initial and self._tensors(initial)
-            x, y = dataset.x[:2].to(device), dataset.y[:2].to(device)
-            outputs = self._network.outputs(*self._tensors(), x[None], False)[0]
-            self._summed = example_loss.sums(outputs, y)
-            self._loss_limit = float(loss_limit(self._stack()))
+        with apart(setup):
+            config.obstacles = obstacles(setup, optimizer)
+            probes = probes_of(setup)
+            self._watch = Watch(setup, model, probes)
+            self._initial = copied_tensors(model, network, initial) if epochs or initial else None
+            stack = self._watch.stack(0)
+            self._loss_limit = float(loss_limit(stack))
+            some = stack.samples.train.part(slice(64))
+            summed = example_loss.sums(stack.outputs(some)[0], some.labels[0])
+        # Adam and its kin take the same step for a multiple of the loss.
+        self._rate_grows_with_batch = summed and isinstance(optimizer, torch.optim.SGD)
         caller = inspect.currentframe().f_back.f_globals  # type: ignore[union-attr]
         config.setting = digest(
             [
                 [asdict(replace(config, first_seed=0, numbers=[], store="")), self._view],
-                [asdict(self._setup.facts), network.traits.shapes, bool(self._initial)],
+                [asdict(setup.facts), network.traits.shapes, bool(self._initial)],
                 [loop_optimizer.hyperparameters(optimizer), loop_code(caller, model, loss)],
                 [probe_key(probe) for probe in probes],
             ]
         )
+        announce(self._out, setup)
+        self._step = self._updates = 0
+        self._peak_rate, self._had_smaller_batch = 0.0, False
         self._started, self._finished = time.perf_counter(), False
-        announce(self._out, self._setup)
-        self._updates = 0
         if epochs and optimizer is not None:
             self._hook = optimizer.register_step_post_hook(self._count_update)
 
     def observe(self, x: Tensor, y: Tensor) -> None:
         """Show the probes the batch of the coming update, at the weights before it."""
-        setup, device = self._setup, self._setup.device
-        x, y = plain(x).to(device), plain(y).to(device)
-        self._check_batch(x, y)
-        self._check_nothing_missed()
-        rate = self._rate(len(x))
-        self._peak_rate = max(self._peak_rate, self._rate(setup.facts.batch_size))
-        self._partial |= len(x) < setup.facts.batch_size
-        if len(x) == 1:  # one example has no covariance, so it gets a companion
-            other = setup.samples.train.part(slice(self._step % len(setup.dataset.x), None))
-            other = other.part(slice(1))
-            x, y = torch.cat([x, other.inputs()[0]]), torch.cat([y, other.labels[0]])
-        with self._apart():
-            stack = self._stack()
-            for probe in self._watching:
-                probe.prepare(stack, rate)
-            if not all(isinstance(probe, ScheduledProbe) for probe in self._watching):
-                examples = any(probe.needs_examples for probe in self._watching)
-                buffers = {name: value.clone() for name, value in stack.buffers.items()}
-                stack.seed_randomness("training", self._step)
-                gradients = stack.network.gradients(
-                    stack.weights, buffers, x[None], y[None], examples
-                )
-                for probe in self._watching:
-                    probe.observe(stack, gradients, rate)
+        setup, batch_size = self._setup, self._setup.facts.batch_size
+        x, y = plain(x), plain(y)
+        self._check_turn()
+        check_batch(x, y, setup.dataset, batch_size)
+        size = x.shape[0]
+        self._peak_rate = max(self._peak_rate, full_rate := self._rate(batch_size))
+        self._had_smaller_batch |= size < batch_size
+        if size == 1:  # one example has no covariance, so it gets a companion
+            other = [self._step % len(setup.dataset.x)]
+            x = torch.cat([x, setup.dataset.x[other].to(x.device)])
+            y = torch.cat([y, setup.dataset.y[other].to(y.device)])
+        rate = full_rate if size == batch_size else self._rate(size)
+        self._watch.show(Step(self._step, rate, x, y))
         self._step += 1
 
     def finish(self) -> None:
@@ -176,18 +141,21 @@ class Recorder:
                 "leave out epochs for a model that is already trained."
             )
         self._check_nothing_missed()
-        store = Path(self._setup.config.store)
-        draft = RunFolder(store / f".tmp{uuid.uuid4().hex[:8]}")
-        try:
-            with self._apart():
-                job = self._write(draft)
-            try:
-                draft.path.rename(job.folder.path)
-            except OSError:
-                if not job.is_trained():  # or else this very loop has been recorded before
-                    raise
-        finally:
-            shutil.rmtree(draft.path, ignore_errors=True)
+        with apart(self._setup):
+            stack = self._watch.stack(self._step)
+            state = self._final_state(stack)
+            self._watch.close(stack, state)
+            loop = FinishedLoop(
+                self._setup,
+                self._view,
+                self._initial,
+                state,
+                self._watch.probes,
+                self._peak_rate or self._rate(self._setup.facts.batch_size),
+                self._had_smaller_batch,
+                time.perf_counter() - self._started,
+            )
+            job = write_record(loop)
         run = join_study(self._out, job)
         self._finished = True
         if self._setup.facts.steps:
@@ -197,41 +165,6 @@ class Recorder:
                 f"{self._out} has another loop with these settings, so this one is {LOOP}="
                 f"{run.view[LOOP]}. Give `settings` or `seed` to say how they differ."
             )
-
-    def _write(self, folder: RunFolder) -> Job:
-        """Write the whole record into `folder`, and name it by what was trained."""
-        config, stack = self._setup.config, self._stack()
-        assert isinstance(config, RecordedConfig)
-        state = self._final_state(stack)
-        for probe in self._watching:
-            probe.flush(stack)
-            if state.progress["closed"]:
-                probe.finish(stack)
-            probe.conclude(state)
-        seconds = time.perf_counter() - self._started
-        for probe in self._watching:
-            about = {"device": device_name(stack.device), "course": "training"}
-            about |= {"note": _PARTIAL} if self._partial and probe.needs_examples else {}
-            write_probe(folder, probe, state.progress["closed"], seconds, about)
-        first = State(*self._initial, {}, {}).flat() if self._initial else {}
-        write_tensors(folder.initial, first)
-        write_tensors(folder.final, state.flat())
-
-        rate = self._peak_rate or self._rate(config.train.batch_size)
-        setup = replace(
-            self._setup,
-            config=replace(config, optimizer=replace(config.optimizer, lr=rate)),
-            spill=folder.path,
-            initial_file=folder.initial if first else None,
-        )
-        probes = probes_of(setup)
-        probe_final_state(folder, setup, probes, Unattended())
-        data = setup.dataset
-        seen = [*first.values(), *state.flat().values(), data.x, data.y, data.x_test, data.y_test]
-        name = f"loop-{digest([config.setting, config.first_seed, contents(seen)])}"
-        job = Job(name, config, setup.facts, {p.name: probe_key(p) for p in probes}, self._view)
-        write_manifest(job, setup.device, seconds, folder)
-        return job
 
     def _final_state(self, stack: Stack) -> State:
         optimizer, moments = self._optimizer, {}
@@ -258,8 +191,8 @@ class Recorder:
                 "every optimizer.step()."
             )
 
-    def _check_batch(self, x: Tensor, y: Tensor) -> None:
-        facts, data = self._setup.facts, self._setup.dataset
+    def _check_turn(self) -> None:
+        facts = self._setup.facts
         if self._finished:
             raise UserError("This Recorder has finished. Make a new one for each seed.")
         if self._step >= facts.steps:
@@ -268,47 +201,16 @@ class Recorder:
                 f"this is step {self._step + 1}. Raise its epochs or steps_per_epoch: ending "
                 "earlier is fine."
             )
-        alike = x.shape[1:] == data.x.shape[1:] and y.shape == (len(x), *data.y.shape[1:])
-        if not alike or not 0 < len(x) <= facts.batch_size:
-            raise UserError(
-                f"The batch has the shapes {tuple(x.shape)} and {tuple(y.shape)}, but the Recorder "
-                f"expects at most {facts.batch_size} examples out of data of the shapes "
-                f"{tuple(data.x.shape)} and {tuple(data.y.shape)}. Give it the batch_size, and the "
-                "data as the model and the loss get it."
-            )
         if self._step == 0 and self._initial:
-            weights = self._tensors()[0]
+            weights = self._watch.stack(0).weights
             if not all(torch.equal(weights[name], self._initial[0][name]) for name in weights):
                 raise UserError(
                     "The weights changed before the first recorder.observe(x, y). Call it before "
                     "optimizer.step(), and make the Recorder after the weights are initialized."
                 )
+        self._check_nothing_missed()
 
     def _rate(self, batch: int) -> float:
         """The learning rate on the batch's mean loss."""
         rate = 0.0 if self._optimizer is None else loop_optimizer.current_rate(self._optimizer)
-        return (
-            rate * batch if self._summed and isinstance(self._optimizer, torch.optim.SGD) else rate
-        )
-
-    def _tensors(self, given: Mapping[str, Tensor] | None = None) -> tuple[Tensors, Tensors]:
-        return copied_tensors(self._model, self._network, given)
-
-    def _stack(self) -> Stack:
-        setup = self._setup
-        seeds = [setup.config.first_seed]
-        return Stack(
-            torch.arange(1), seeds, self._step, *self._tensors(), setup.samples, self._network
-        )
-
-    @contextmanager
-    def _apart(self) -> Iterator[None]:
-        """The engine's settings, with the caller's random state and modes restored afterwards."""
-        setup = self._setup
-        with (
-            own_randomness(setup.config.first_seed, setup.device),
-            numerics(setup.device, setup.network.module, exact=not setup.traits.coupled),
-            torch.autocast(setup.device.type, enabled=False),
-            torch.no_grad(),
-        ):
-            yield
+        return rate * batch if self._rate_grows_with_batch else rate

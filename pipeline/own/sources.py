@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
@@ -71,19 +71,30 @@ def read_code(*modules: str) -> Code:
 
 def imports_of(source: Source, package: str) -> Iterator[str]:
     """The dotted names that a file may import. `a.*` stands for every module in the package a."""
-    try:
-        tree = ast.parse(source.text)
-    except (SyntaxError, ValueError):  # importing it reports this, with the line
-        return
-    for node in ast.walk(tree):
+    for node in _import_nodes(source.text):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".")):
             if package or not node.level:
                 base = resolve_name("." * node.level + (node.module or ""), package)
                 yield from (f"{base}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and node.args and _is_import(node.func):
+        elif isinstance(node, ast.Call):
             yield from _computed_imports(node.args[0], source, package)
+
+
+@lru_cache(maxsize=1024)
+def _import_nodes(text: bytes) -> tuple[ast.AST, ...]:
+    """Kept, since each seed of a user's loop reads the same files."""
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):  # importing it reports this, with the line
+        return ()
+    return tuple(
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        or (isinstance(node, ast.Call) and node.args and _is_import(node.func))
+    )
 
 
 def _is_import(function: ast.expr) -> bool:

@@ -20,7 +20,7 @@ from ..store.job import Job
 
 SERIES = 32
 VECTORS = 64
-STEPS_PER_EPOCH = 8
+_STEPS_PER_EPOCH = 8
 _EXAMPLES = 500
 _SKIPPED_PROBES = ("perturbation", "frozen_series")
 
@@ -37,7 +37,7 @@ def short_jobs(config: Config, store: Path) -> list[Job]:
     config = replace(config, store=str(store), seeds=2, plugins=[], launcher=Config().launcher)
     data, batch = planned(replace(config, measures=[])).config.data, config.train.batch_size
     assert data.n_train and data.n_test
-    n_train = min(data.n_train, STEPS_PER_EPOCH * batch, max(_EXAMPLES, batch))
+    n_train = min(data.n_train, _STEPS_PER_EPOCH * batch, max(_EXAMPLES, batch))
     config = replace(
         config,
         data=replace(data, n_train=n_train, n_test=min(data.n_test, _EXAMPLES)),
@@ -45,7 +45,7 @@ def short_jobs(config: Config, store: Path) -> list[Job]:
         measures=["information", "trajectory", "flatness"],
     )
     probes = sizes.ProbeSettings(
-        snapshots=sizes.SnapshotSettings(2 * STEPS_PER_EPOCH + 1),
+        snapshots=sizes.SnapshotSettings(2 * _STEPS_PER_EPOCH + 1),
         gradient_series=sizes.GradientSeriesSettings(128, SERIES),
         hessian=sizes.HessianSettings(VECTORS),
     )

@@ -1,5 +1,6 @@
 import copy
 import random
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -130,6 +131,15 @@ def test_seeds_join_into_runs_that_are_reported_and_ranked():
     assert seeds.run.nunique() == 4 and found == pytest.approx(gaps, abs=1e-5)
     assert "settings.width" in Path("study/tables/ranking.csv").read_text()
     assert len(list(Path("study/runs").glob("[!.]*"))) == 8 + 4
+
+
+def test_seeds_keep_their_values_in_any_order_and_after_their_run_is_deleted():
+    models = {seed: fit(seed) for seed in (5, 1, 9, 3)}
+    shutil.rmtree(load("study").index.jobs[0].folder.path)
+    models |= {seed: fit(seed) for seed in (4, 0)}
+    found = load("study").seeds.query("measure == 'train_loss'").set_index("seed").value.to_dict()
+    expected = {seed: LOSS(model(X[:41]), Y[:41]).item() for seed, model in models.items()}
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_different_loops_are_neither_overwritten_nor_confused():
