@@ -9,7 +9,6 @@ a cell holds the pairs that share the first network's values on S and the second
 import itertools
 
 import numpy as np
-from scipy import sparse
 
 from ..arrays import Array
 from .axes import joint_levels
@@ -102,10 +101,7 @@ def _tables(ranks: Array, gaps: Array, partitions: list[Array]) -> list[Array]:
     """For each partition, the (cells, 3, 3, measures) counts of all ordered pairs."""
     runs, seeds, measures = ranks.shape
     sizes = [groups.max() + 1 for groups in partitions]
-    # (groups of all partitions, runs). A dense one would cost a further factor of the groups.
-    members = sparse.vstack(
-        [sparse.eye_array(g.max() + 1, format="csc")[:, g] for g in partitions], "csc", np.float32
-    )
+    members = np.vstack([np.eye(g.max() + 1, dtype=np.float32)[:, g] for g in partitions])
     tables = [np.zeros((n, n, 3, 3, measures)) for n in sizes]
     step = max(1, _BLOCK // (seeds**2 * measures))
     for run in range(runs):
