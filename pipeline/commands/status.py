@@ -58,21 +58,26 @@ def main(arguments: Namespace) -> int:
 
 
 def _checked(job: "Job", standing: "Standing") -> "Standing":
-    """A run is done only if its files are whole."""
+    """A run is done only if its files are whole, and its note counts the seeds that diverged."""
     from ..errors import UserError
-    from ..store.arrays import read_about
+    from ..store.arrays import diverged_seeds, read_about
     from ..store.files import read_versioned
     from ..store.status import State
 
-    if standing.state == State.DONE:
-        folder = job.folder
-        try:
-            read_versioned(folder.manifest)
-            for path in (folder.initial, folder.final, *map(folder.probe, job.probes.values())):
-                read_about(path)
-        except UserError as error:
-            return replace(standing, state=State.FAILED, reason=str(error))
-    return standing
+    if standing.state != State.DONE:
+        return standing
+    folder = job.folder
+    try:
+        read_versioned(folder.manifest)
+        diverged = diverged_seeds(folder)
+        for path in (folder.initial, *map(folder.probe, job.probes.values())):
+            read_about(path)
+    except UserError as error:
+        return replace(standing, state=State.FAILED, reason=str(error))
+    if not diverged.any():
+        return standing
+    how_many = "Every seed" if diverged.all() else f"{diverged.sum()} of {len(diverged)} seeds"
+    return replace(standing, reason=f"{how_many} diverged.")
 
 
 def _print_columns(rows: list[list[str]]) -> None:

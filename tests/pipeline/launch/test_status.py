@@ -11,9 +11,11 @@ from gapscope.pipeline.launch import dispatch
 from gapscope.pipeline.launch.scheduler import Entry
 from gapscope.pipeline.launch.standing import standing_of
 from gapscope.pipeline.launch.submissions import Ticket
+from gapscope.pipeline.outcome import Outcome
 from gapscope.pipeline.store.claim import Holder
 from gapscope.pipeline.store.status import Failure, RunStatus, lacking, write_status
 from gapscope.pipeline.store.study import open_study
+from gapscope.pipeline.store.tensors import read_tensors, write_tensors
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,21 @@ def test_a_truncated_record_is_named_and_harms_no_other_run(lab, capsys):
     cut.folder.final.unlink()
     dispatch.launch(study, [cut, sound])
     assert cli.main(["status"]) == 0
+
+
+def test_a_done_run_says_how_many_of_its_seeds_diverged(lab, capsys):
+    study, (sound, mixed, lost) = lab.plan("optimizer.lr=0.125,0.25,1e30")
+    dispatch.launch(study, [sound, mixed, lost])
+    final = read_tensors(mixed.folder.final)
+    final["progress.outcome"][0] = Outcome.DIVERGED
+    write_tensors(mixed.folder.final, final)
+    assert cli.main(["status"]) == 0
+    rows = capsys.readouterr().out.splitlines()[1:4]
+    assert [" ".join(row.split()[2:]) for row in rows] == [
+        "done",
+        "done 1 of 2 seeds diverged.",
+        "done Every seed diverged.",
+    ]
 
 
 def test_status_and_cancel_import_neither_torch_nor_pandas(lab):
