@@ -13,7 +13,7 @@ from .store.files import DamagedFile, read_json, replacing, write_json
 from .store.study import StudyIndex
 
 # Raise it when the same numbers would be drawn differently.
-STYLE_VERSION = 1
+STYLE_VERSION = 2
 # Each figure that was drawn here, with the fingerprint of its numbers and labels.
 _LEDGER = ".drawn.json"
 _SUFFIXES = (".pdf", ".png", ".csv")

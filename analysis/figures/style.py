@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from ..results import PUBLISHED, STANDARD
 from ..status import Status
 from .chart import VACUOUS, Chart
+from .labels import measure_name
 
 # Okabe and Ito's colour-blind-safe palette, with Paul Tol's wine and indigo for its faint yellow.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288")
@@ -33,7 +34,6 @@ RC: dict[Any, Any] = {
     "pdf.fonttype": 42,  # publishers reject Type 3
 }
 _MARKERS = "os^DPX<>"
-_GAPS = ("loss gap", "error gap")
 _MOST_ENTRIES = 24
 
 
@@ -43,16 +43,23 @@ class Look:
     marker: str
 
 
+# These look the same in every figure, and like no other series.
+_FIXED = {
+    measure_name("loss_gap"): Look("black", "o"),
+    measure_name("error_gap"): Look("#7F4F24", "*"),
+    VACUOUS: Look(GREY, "none"),
+}
+
+
 def looks(chart: Chart) -> dict[str, Look]:
-    """A look for each series that has a value. Gaps are black."""
+    """A look for each series that has a value."""
     shown = [p.rows for p in chart.panels if p.kind in ("points", "curves", "correlations")]
     names = list(dict.fromkeys(name for rows in shown for name in rows.series[rows.y.notna()]))
-    fixed = {name: Look("black", "o") for name in _GAPS} | {VACUOUS: Look(GREY, "none")}
-    free = [name for name in names if name not in fixed]
+    free = [name for name in names if name not in _FIXED]
     many = len(free) > len(PALETTE)
     colours = colormaps["viridis"](np.linspace(0, 0.9, len(free))) if many else PALETTE
     found = {name: Look(colours[i], _MARKERS[i % len(_MARKERS)]) for i, name in enumerate(free)}
-    return {name: (found | fixed)[name] for name in sorted(names, key=VACUOUS.__eq__)}
+    return {name: (found | _FIXED)[name] for name in sorted(names, key=VACUOUS.__eq__)}
 
 
 def legend_entries(

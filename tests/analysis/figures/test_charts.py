@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,17 @@ def test_the_legend_tells_the_variants_apart_and_explains_the_null():
     dashes = [entries[f"{variant} variant"].is_dashed() for variant in ("standard", "published")]
     assert dashes == [False, True]
     assert "hollow: at its null (chance)" in entries
+
+
+def test_the_two_gaps_differ_in_colour_and_marker_from_each_other_and_from_the_bounds():
+    study = study_of({"model.width": [1, 2]})
+    summary = study.tables.summary
+    errors = summary[summary.measure == "loss_gap"].assign(measure="error_gap")
+    tables = replace(study.tables, summary=pd.concat([summary, errors], ignore_index=True))
+    looks = style.looks(sweep.gap_and_bounds(replace(study, tables=tables)))
+    loss, error, bound = looks["loss gap"], looks["error gap"], looks["log-det bound"]
+    assert len({loss.colour, error.colour, bound.colour}) == 3
+    assert error.marker not in (loss.marker, bound.marker)
 
 
 def test_a_measure_with_no_value_is_named_on_the_figure():
