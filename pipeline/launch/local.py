@@ -29,7 +29,7 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
     slots = divide(jobs, first_runs)[:runs]
     say(_describe(jobs, left, len(slots)), stderr=True)
     requests, mark = Requests(), _cancellation(study)
-    with listening(requests), Display(len(left)) as display:
+    with listening(requests), Display(left) as display:
         pool = Pool(left, requests, display)
         pool.run(slots, lambda: _cancellation(study) != mark)
     if requests.stop == "SIGTERM":

@@ -1,28 +1,35 @@
 """A sweep's progress on standard error: bars on a terminal, plain lines in a log."""
 
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from ..store.job import Job
 from ..store.status import RunStatus
 from ..terminal import console
 
 _LINE_SECONDS = 60.0
 _MOST_BARS = 8
+_ESTIMATE = " About {} left."
+_UPPER_LIMIT = " Up to {} left, and less as seeds reach train.stop_loss."
 # The share of a run that training is taken to be. Its probes' lengths are not known beforehand.
 _TRAINING_SHARE = 0.8
 
 
 class Display:
-    """A context that shows how many of `total` jobs have ended, and where the active ones stand."""
+    """A context that shows how many of the jobs have ended, and where the active ones stand."""
 
-    def __init__(self, total: int) -> None:
-        self._console, self._total = console(stderr=True), total
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._console, self._total = console(stderr=True), len(jobs)
+        # Progress is a share of train.epochs, which train.stop_loss turns into a mere cap.
+        self._capped = any(job.config.train.stop_loss is not None for job in jobs)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             TextColumn("{task.percentage:3.0f}%"),
+            TextColumn("up to" if self._capped else "about"),
             TimeRemainingColumn(),
             console=self._console,
             auto_refresh=False,
@@ -30,7 +37,7 @@ class Display:
             redirect_stdout=False,
             speed_estimate_period=3600,
         )
-        self._whole = self._bars.add_task("", total=total, visible=total > 1)
+        self._whole = self._bars.add_task("", total=self._total, visible=self._total > 1)
         self._shown: dict[str, TaskID] = {}
         self._started = self._last_line = time.monotonic()
 
@@ -68,8 +75,8 @@ class Display:
             self._last_line = now
             line = f"{headline} have ended."
             if done:
-                left = (now - self._started) * (self._total - done) / done
-                line += f" About {timedelta(seconds=round(left))} left."
+                left = timedelta(seconds=round((now - self._started) * (self._total - done) / done))
+                line += (_UPPER_LIMIT if self._capped else _ESTIMATE).format(left)
             self.say(line + "".join(f" {name} {part:.0%}." for name, part in stages.items()))
 
 

@@ -170,7 +170,7 @@ def _sbatch(
 def _wait(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
     say("Waiting. Ctrl-C ends the wait and leaves the jobs running; `gapscope cancel` stops them.")
     started, left, unfinished = time.monotonic(), jobs, []
-    with Display(len(jobs)) as display:
+    with Display(jobs) as display:
         while True:
             queue = Queue(study)
             # A scheduler that is silent for a while has not lost the jobs.

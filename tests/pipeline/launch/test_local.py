@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from gapscope.pipeline import cli, runner
 from gapscope.pipeline.launch import attempt, dispatch, progress
@@ -179,12 +180,20 @@ def test_a_sweep_leaves_the_process_as_it_was(lab):
     assert state() == before
 
 
-def test_a_log_gets_plain_lines_with_a_time_estimate(monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("stop_loss", "estimate"),
+    [
+        ("null", "About 0:03:20 left."),
+        ("0.1", "Up to 0:03:20 left, and less as seeds reach train.stop_loss."),
+    ],
+)
+def test_a_log_gets_a_time_estimate_that_is_an_upper_limit_under_a_stopping_rule(
+    lab, monkeypatch, capsys, stop_loss, estimate
+):
+    _, jobs = lab.plan("first_seed=range(6)", f"train.stop_loss={stop_loss}")
     clock = iter([0.0, 1.0, 100.0])
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    with progress.Display(6) as display:
+    with progress.Display(jobs) as display:
         display.update(0, {})
         display.update(2, {"abc": RunStatus(stage="training")})
-    assert (
-        capsys.readouterr().err == "2 of 6 runs have ended. About 0:03:20 left. abc training 0%.\n"
-    )
+    assert capsys.readouterr().err == f"2 of 6 runs have ended. {estimate} abc training 0%.\n"
