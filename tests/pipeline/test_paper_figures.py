@@ -92,9 +92,8 @@ def test_make_passes_paths_to_hydra_whole():
     variables = [f"OUT={out}", f"DATA={data}", "SCALE=paper", "ARGS=seeds=2 train.epochs=3"]
     command = ["make", "-s", "-f", rules, "dong-fig2", r"GAPSCOPE=printf '%s\n'", *variables]
     words = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    sweep = compose_sweep(words[2:])
-    config = sweep.configs[0]
-    assert (words[:2], sweep.experiments, sweep.scales) == (["run", "-m"], ["dong_fig2"], ["paper"])
+    config = compose_sweep(words[2:]).configs[0]
+    assert (words[:2], config.origins) == (["run", "-m"], ["dong_fig2:paper"])
     assert (config.out, config.data.root, config.seeds, config.train.epochs) == (out, data, 2, 3)
 
 

@@ -5,6 +5,7 @@ import pytest
 from gapscope.analysis.figures.papers import FIGURES
 from gapscope.pipeline.config.checks import check_values
 from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.config.schema import scales_of
 from gapscope.pipeline.errors import UserError
 
 RUNS_AT_PAPER_SCALE = {
@@ -112,3 +113,9 @@ def test_an_experiment_that_is_not_yaml_is_an_error_that_names_its_file(tmp_path
     (tmp_path / "experiment/mine.yaml").write_text("seeds: 3\n  train: 4\n")
     with pytest.raises(UserError, match=r"mine\.yaml"):
         compose_sweep(["experiment=mine"], config_dir=str(tmp_path))
+
+
+def test_only_a_chosen_experiment_sets_a_runs_origins():
+    assert compose_sweep(["origins=[mine]"]).configs[0].origins == []
+    both = compose_sweep(["experiment=dong_fig2,demo", "scale=paper"]).configs
+    assert list(scales_of(both).items()) == [("dong_fig2", "paper"), ("demo", "paper")]
