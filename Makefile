@@ -29,8 +29,8 @@ demo: $(ENV) ## sweep label noise on the digits, print the gaps beside their bou
 test: $(ENV) ## run the tests (ARGS= goes to pytest)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
 
-test-cuda: $(ENV) ## run the tests that need a GPU
-	$(BIN)/pytest tests/pipeline/engine/test_cuda.py $(ARGS)
+test-cuda: $(ENV) ## check the CUDA path, on a GPU if there is one and on a simulated one
+	$(BIN)/pytest tests/pipeline/cuda $(ARGS)
 
 # mypy finds the four source folders under their installed name through a link.
 lint: $(ENV) ## run ruff on all code and mypy on the source

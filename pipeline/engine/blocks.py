@@ -35,6 +35,10 @@ class Dense:
         """J Jᵀ, (seeds, batch, batch)."""
         return product(self.values, self.values.mT)
 
+    def total(self) -> Tensor:
+        """The sum over examples, (seeds, size)."""
+        return self.values.sum(1)
+
     def combine(self, weights: Tensor) -> Tensor:
         """weights J: (seeds, vectors, batch) to (seeds, vectors, size)."""
         return product(weights, self.values)
@@ -80,6 +84,9 @@ class Factored:
             return gram
         by_example = (-1, self.positions)
         return gram.unflatten(1, by_example).sum(2).unflatten(2, by_example).sum(3)
+
+    def total(self) -> Tensor:
+        return product(self.inputs.mT, self.outputs.values).flatten(1)
 
     def combine(self, weights: Tensor) -> Tensor:
         weights = weights.repeat_interleave(self.positions, dim=2)

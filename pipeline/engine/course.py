@@ -39,7 +39,10 @@ class Watcher:
         """Called before each step's pass, which moves batch-norm statistics."""
 
     def observe(self, stack: Stack, gradients: Gradients, lr: float) -> None:
-        """Called for each update, at the weights before it: `stack.step` is 0, 1, 2 and so on."""
+        """Called for each update, at the weights before it: `stack.step` is 0, 1, 2 and so on.
+
+        The next step may overwrite the tensors of `gradients`, other than its losses.
+        """
 
     def flush(self, stack: Stack) -> None:
         """Called when a stack is put aside. Whatever `observe` held back must be written now."""

@@ -142,8 +142,8 @@ class Loop:
         if self.course.name == TRAINING and (outcome != Outcome.RUNNING).any():
             # No batch will see what the last update did.
             sound &= _sample_loss(stack) < progress["loss_limit"][rows]
-        for weight in stack.weights.values():
-            sound &= weight.reshape(len(rows), -1).sum(1).isfinite().cpu()
+        sums = [weight.reshape(len(rows), -1).sum(1) for weight in stack.weights.values()]
+        sound &= torch.stack(sums).isfinite().all(0).cpu()
         outcome[~sound] = Outcome.DIVERGED
         self.state.outcome[rows] = outcome
 

@@ -4,7 +4,9 @@ The answers depend on the machine and the config, never on the probes or on what
 moment, so that a repeated or resumed run rounds exactly as the first did.
 """
 
+import ctypes
 import os
+import platform
 from functools import cache
 from pathlib import Path
 
@@ -34,6 +36,15 @@ def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return _host_memory()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc keep what one step frees for the next, which would else fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def pass_values(device: torch.device) -> int:

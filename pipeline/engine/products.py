@@ -16,9 +16,13 @@ def _by_numpy(tensor: Tensor) -> bool:
 @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`"""
-    if _by_numpy(left):
-        return torch.from_numpy(np.matmul(left.numpy(), right.numpy()))
-    return left @ right
+    if not _by_numpy(left):
+        return left @ right
+    first, second = left.numpy(), right.numpy()
+    if first.shape[-2] == 2:
+        # Row by row, since for two rows BLAS spends longer on packing `right` than on using it.
+        return torch.from_numpy((first[..., None, :] @ second[..., None, :, :])[..., 0, :])
+    return torch.from_numpy(first @ second)
 
 
 def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:

@@ -89,10 +89,8 @@ def mean_and_diagonal(batches: Iterable[tuple[Sequence[Block], int]]) -> tuple[T
     squares: Tensor | int = 0
     count = 0
     for blocks, examples in batches:
-        own = [block.squares() for block in blocks]
-        ones = own[0].new_ones(len(own[0]), 1, examples)
-        total = torch.cat([block.combine(ones)[:, 0] for block in blocks], 1).add_(total)
-        squares = torch.cat(own, 1).add_(squares)
+        total = torch.cat([block.total() for block in blocks], 1).add_(total)
+        squares = torch.cat([block.squares() for block in blocks], 1).add_(squares)
         count += examples
     assert isinstance(total, Tensor) and isinstance(squares, Tensor)
     return total / count, squares.addcmul_(total, total, value=-1 / count).clamp_(min=0)

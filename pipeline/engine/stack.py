@@ -52,9 +52,12 @@ class Stack:
     def outputs(self, split: Split, weights: Tensors | None = None) -> Tensor:
         """(seeds, examples, outputs) in evaluation mode, at the stack's own or other weights."""
         self.seed_randomness("evaluation", self.step)
+        # Nothing is kept for a backward pass, so a large net may take more examples at a time.
+        values = self.network.traits.activations
+        values = max(1 + values // 4, min(values, pass_values(self.device) // 64))
         parts = [
             self.network.outputs(weights or self.weights, self.buffers, part.inputs(), False)
-            for part in self.chunks(split)
+            for part in self.chunks(split, values)
         ]
         return torch.cat(parts, 1)
 

@@ -15,27 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .blocks import Block, Dense, weight_block
-
-Pair = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Window:
-    """The geometry of a 2-D convolution."""
-
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-
-    def patches(self, images: Tensor) -> Tensor:
-        """(images, channels, height, width) to (images, rows, columns, kernel..., channels)."""
-        (top, left), patches = self.padding, images.permute(0, 2, 3, 1)
-        patches = functional.pad(patches, (0, 0, left, left, top, top))
-        for axis in (0, 1):
-            span = self.dilation[axis] * (self.kernel[axis] - 1) + 1
-            patches = patches.unfold(1 + axis, span, self.stride[axis])
-        return patches[..., :: self.dilation[0], :: self.dilation[1]].permute(0, 1, 2, 4, 5, 3)
+from .window import Window
 
 
 @dataclass(frozen=True)
@@ -104,7 +84,7 @@ class Taps(TorchFunctionMode):
         if self.zeros is None:
             self.calls.append(Call(*names, window, tuple(output.shape)))
             return output
-        return output + self.zeros[len(self.inputs) - 1]
+        return output.add_(self.zeros[len(self.inputs) - 1])
 
     def _note_uses(self, values: Sequence[Any]) -> None:
         for value in values:

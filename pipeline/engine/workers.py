@@ -15,7 +15,8 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from .memory import stack_size, step_values, total_memory
+from .graphs import GraphedNetwork, can_be_graphed
+from .memory import keep_freed_memory, stack_size, step_values, total_memory
 from .network import Network
 
 # Below this many values a step, threads mostly wait for the interpreter's lock.
@@ -30,17 +31,23 @@ class Workers:
         traits, self.cores = network.traits, torch.get_num_threads()
         self.size = stack_size(traits, batch, device)
         values = step_values(traits, batch)
-        self.count = 1
+        self.count = busy = 1
         # Dropout draws from torch's one global generator, which threads cannot share.
         if device.type == "cpu" and not traits.stochastic:
             fitting = total_memory(device) // 16 // (values * self.size)
             worthwhile = (seeds if traits.stackable else 1) * values // _VALUES_PER_WORKER
-            self.count = max(1, min(self.cores, seeds, fitting, worthwhile, _MOST_WORKERS))
+            self.count = busy = max(1, min(self.cores, seeds, fitting, worthwhile, _MOST_WORKERS))
+            # Three seeds on two cores end sooner by sharing the cores than by taking turns.
+            if self.size == 1 or seeds < 2 * busy:
+                self.count = max(busy, min(busy + seeds % busy, fitting))
         self._network, self._local = network, threading.local()
+        graphed = device.type == "cuda" and can_be_graphed(network)
+        self._kind = GraphedNetwork if graphed else Network
         small = values * min(seeds, self.size) < _VALUES_PER_WORKER
-        self._threads_each = 1 if small else self.cores // self.count
+        self._threads_each = 1 if small else self.cores // busy
 
     def __enter__(self) -> "Workers":
+        keep_freed_memory()
         self._limits = threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1})
         self._pool = ThreadPoolExecutor(self.count, initializer=self._start_thread)
         return self
@@ -66,4 +73,5 @@ class Workers:
         torch.set_flush_denormal(True)
         torch.set_grad_enabled(False)
         network = self._network
-        self._local.network = Network(copy.deepcopy(network.module), network.loss, network.traits)
+        module = copy.deepcopy(network.module)
+        self._local.network = self._kind(module, network.loss, network.traits)

@@ -5,7 +5,7 @@ step. The log-dets by tensor and of the diagonal are taken at the first step of 
 """
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,33 +14,35 @@ from torch import Tensor
 
 from ...analysis.arrays import Array
 from ...analysis.estimators.information_bounds import variance_term
-from ..engine.blocks import Block
-from ..engine.network import Gradients, Tensors
-from ..engine.scatter import (
-    Products,
-    half_logdet,
-    half_logdet_by_tensor,
-    half_logdet_of_diagonal,
-    mean_and_diagonal,
-)
+from ..engine.network import Gradients
+from ..engine.scatter import Products, half_logdet, half_logdet_of_diagonal, mean_and_diagonal
 from ..engine.stack import Stack
 from ..run_setup import Setup
 from .base import Probe, Slot, spaced_steps
 
 _SUMS = ("steps", "scale", "trace", "logdet", "variance", "batch_trace", "batch_variance")
 _FIRSTS = ("first_logdet", "first_variance", "first_layers", "first_diagonal")
-_MAXIMA = ("max_squared_norm",)
 # How many matrix entries wait to be factored together.
 _PENDING_VALUES = {"cpu": 2**18, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
 class _Step:
-    number: int
+    bin: int
     scale: float
     products: Products
-    # The log-dets by tensor and of the diagonal, at a bin's first step.
-    finer: tuple[Tensor, Tensor] | None
+    # At a bin's first step: each tensor's products, and the diagonal's log-det.
+    by_tensor: list[Products]
+    of_diagonal: Tensor | None
+
+
+@dataclass
+class _Pending:
+    """A stack's steps that wait to be factored together."""
+
+    batch: int
+    steps: list[_Step] = field(default_factory=list)
+    values: int = 0
 
 
 class BatchGradients(Probe):
@@ -51,14 +53,15 @@ class BatchGradients(Probe):
         super().__init__(setup)
         facts, bins = setup.facts, setup.config.probes.batch_gradients.bins
         self.edges = spaced_steps(facts.steps, bins + 1, 3 if facts.stop_loss else 2)
-        self._starts = set(self.edges)
-        self._pending: dict[int, list[_Step]] = {}
+        self._pending: dict[int, _Pending] = {}
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"noise_var": self.setup.facts.noise_var}
 
     def slots(self) -> dict[str, Slot]:
-        return dict.fromkeys(_SUMS + _FIRSTS + _MAXIMA, Slot((len(self.edges) - 1,), fill=0))
+        return dict.fromkeys(
+            _SUMS + _FIRSTS + ("max_squared_norm",), Slot((len(self.edges) - 1,), fill=0)
+        )
 
     def shared(self) -> dict[str, Tensor | Slot]:
         return {"edges": torch.tensor(self.edges)}
@@ -67,65 +70,76 @@ class BatchGradients(Probe):
         assert gradients.examples is not None
         blocks, batch = list(gradients.examples.values()), gradients.losses.shape[1]
         scale = lr**2 / self.setup.facts.noise_var
-        finer = _finer(blocks, batch, scale) if stack.step in self._starts else None
-        step = _Step(stack.step, scale, Products.of(blocks, batch), finer)
-        pending = self._pending.setdefault(stack.seeds[0], [])
-        if pending and pending[0].products.squared_norms.shape[1] != batch:  # a smaller last one
+        place = bisect.bisect_right(self.edges, stack.step) - 1
+        by_tensor, of_diagonal = [], None
+        if stack.step == self.edges[place]:
+            by_tensor = [Products.of([block], batch) for block in blocks]
+            diagonal = mean_and_diagonal([(blocks, batch)])[1]
+            of_diagonal = half_logdet_of_diagonal(diagonal, scale / (batch - 1))
+        step = _Step(place, scale, Products.of(blocks, batch), by_tensor, of_diagonal)
+        key = stack.seeds[0]
+        if key in self._pending and self._pending[key].batch != batch:  # a smaller last batch
             self.flush(stack)
-            pending = self._pending.setdefault(stack.seeds[0], [])
-        pending.append(step)
-        if len(pending) * step.products.matrix.numel() >= _PENDING_VALUES[stack.device.type]:
+        pending = self._pending.setdefault(key, _Pending(batch))
+        pending.steps.append(step)
+        pending.values += sum(each.matrix.numel() for each in (step.products, *by_tensor))
+        if pending.values >= _PENDING_VALUES[stack.device.type]:
             self.flush(stack)
 
+    @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
     def flush(self, stack: Stack) -> None:
-        steps = self._pending.pop(stack.seeds[0], [])
-        if not steps:
+        if (pending := self._pending.pop(stack.seeds[0], None)) is None:
             return
-        terms = self._terms(steps)
-        rows = stack.rows.numpy()
-        bins = [bisect.bisect_right(self.edges, step.number) - 1 for step in steps]
-        _accumulate(self.arrays, terms, rows, bins)
-        for place, step in enumerate(steps):
-            if step.finer is not None:
-                values = terms["logdet"][place], terms["variance"][place], *step.finer
-                for name, value in zip(_FIRSTS, values, strict=True):
-                    self.write(name, stack.rows, torch.as_tensor(value), bins[place])
-
-    def _terms(self, steps: list[_Step]) -> dict[str, Array]:
-        """Each quantity of the pending steps, (steps, seeds)."""
-        products = Products.stack([step.products for step in steps])
-        batch, size = products.squared_norms.shape[2], self.setup.facts.parameters
-        scatter, scales = products.scatter(), np.array([[step.scale] for step in steps])
-        trace = scatter.diagonal(dim1=2, dim2=3).sum(2)
-        logdet = half_logdet(scatter, scatter.new_tensor(scales / (batch - 1))[..., None, None])
-        with np.errstate(all="ignore"):  # a diverged seed is marked, not warned about
-            # Rounded, so that where a pause happens to cut the bulk leaves no mark in the sums.
-            trace, logdet = torch.stack([trace, logdet]).float().double().cpu().numpy()
-            trace = np.maximum(trace, 0) * scales / (batch - 1)
-            return {
-                "steps": np.ones_like(trace),
-                "scale": np.broadcast_to(scales, trace.shape),
-                "trace": trace,
-                "logdet": np.maximum(logdet, 0),
-                "variance": variance_term(trace, size),
-                "batch_trace": trace / batch,
-                "batch_variance": variance_term(trace / batch, size),
-                "max_squared_norm": products.squared_norms.amax(2).cpu().numpy(),
-            }
+        steps, batch = pending.steps, pending.batch
+        terms = _terms(steps, batch, self.setup.facts.parameters)
+        rows, bins = stack.rows.numpy()[None], np.array([[step.bin] for step in steps])
+        for name, values in terms.items():
+            merge = np.add if name in _SUMS else np.maximum
+            merge.at(self.arrays[name].numpy(), (rows, bins), values)
+        if first := [place for place, step in enumerate(steps) if step.by_tensor]:
+            finer = _finer_terms([steps[place] for place in first], batch)
+            found = terms["logdet"][first], terms["variance"][first], *finer
+            for name, values in zip(_FIRSTS, found, strict=True):
+                self.arrays[name].numpy()[rows, bins[first]] = values
 
 
-def _finer(blocks: list[Block], batch: int, scale: float) -> tuple[Tensor, Tensor]:
-    scale /= batch - 1
-    diagonal = mean_and_diagonal([(blocks, batch)])[1]
-    return half_logdet_by_tensor(blocks, batch, scale), half_logdet_of_diagonal(diagonal, scale)
+def _terms(steps: list[_Step], batch: int, parameters: int) -> dict[str, Array]:
+    """Each quantity that is gathered in bins, (steps, seeds)."""
+    products = Products.stack([step.products for step in steps])
+    scatter, scales = products.scatter(), np.array([[step.scale] for step in steps])
+    trace = scatter.diagonal(dim1=2, dim2=3).sum(2)
+    logdet = half_logdet(scatter, _covariance_scales(steps, batch, scatter))
+    trace, logdet = np.maximum(_rounded(torch.stack([trace, logdet])), 0)
+    trace = trace * scales / (batch - 1)
+    return {
+        "steps": np.ones_like(trace),
+        "scale": np.broadcast_to(scales, trace.shape),
+        "trace": trace,
+        "logdet": logdet,
+        "variance": variance_term(trace, parameters),
+        "batch_trace": trace / batch,
+        "batch_variance": variance_term(trace / batch, parameters),
+        "max_squared_norm": products.squared_norms.amax(2).cpu().numpy(),
+    }
 
 
-def _accumulate(arrays: Tensors, terms: dict[str, Array], rows: Array, bins: list[int]) -> None:
-    places = rows[None], np.array(bins)[:, None]
-    with np.errstate(all="ignore"):
-        for names, merge in ((_SUMS, np.add), (_MAXIMA, np.maximum)):
-            for name in names:
-                merge.at(arrays[name].numpy(), places, terms[name])
+def _finer_terms(steps: list[_Step], batch: int) -> Array:
+    """The log-dets by tensor and of the diagonal, (2, steps, seeds)."""
+    diagonal = torch.stack([step.of_diagonal for step in steps if step.of_diagonal is not None])
+    scales = _covariance_scales(steps, batch, diagonal)
+    tensors = zip(*(step.by_tensor for step in steps), strict=True)
+    terms = [half_logdet(Products.stack(parts).scatter(), scales) for parts in tensors]
+    return _rounded(torch.stack([torch.stack(terms).sum(0), diagonal]))
+
+
+def _covariance_scales(steps: list[_Step], batch: int, like: Tensor) -> Tensor:
+    """What turns (steps, seeds, m, m) scatter matrices into cC."""
+    return like.new_tensor([step.scale / (batch - 1) for step in steps]).view(-1, 1, 1, 1)
+
+
+def _rounded(values: Tensor) -> Array:
+    """To float32's precision, so that where a pause happens to cut the bulk leaves no mark."""
+    return values.float().double().cpu().numpy()
 
 
 PROBE = BatchGradients

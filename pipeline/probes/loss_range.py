@@ -1,8 +1,8 @@
 """The smallest and largest losses seen in training, of examples and of batches."""
 
-import bisect
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +21,8 @@ class LossRange(Probe):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.edges = spaced_steps(setup.facts.steps, _BINS + 1, 3)
-        self._pending: dict[int, tuple[int, list[Tensor]]] = {}
+        # By each running stack's first seed, the losses of its latest steps.
+        self._pending: dict[int, dict[int, Tensor]] = {}
 
     def slots(self) -> dict[str, Slot]:
         """The last axis holds examples, then batch means."""
@@ -32,23 +33,22 @@ class LossRange(Probe):
         return {"edges": torch.tensor(self.edges)}
 
     def observe(self, stack: Stack, gradients: Gradients, lr: float) -> None:
-        key, place = stack.seeds[0], bisect.bisect_right(self.edges, stack.step) - 1
-        if key in self._pending:
-            earlier, losses = self._pending[key]
-            alike = earlier == place and losses[0].shape == gradients.losses.shape
-            if not alike or len(losses) == _MOST_PENDING:
-                self.flush(stack)
-        self._pending.setdefault(key, (place, []))[1].append(gradients.losses)
+        held = self._pending.get(stack.seeds[0])
+        if held and (
+            len(held) == _MOST_PENDING or next(iter(held.values())).shape != gradients.losses.shape
+        ):
+            self.flush(stack)
+        self._pending.setdefault(stack.seeds[0], {})[stack.step] = gradients.losses
 
+    @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
     def flush(self, stack: Stack) -> None:
-        if stack.seeds[0] not in self._pending:
+        if (held := self._pending.pop(stack.seeds[0], None)) is None:
             return
-        place, pending = self._pending.pop(stack.seeds[0])
-        losses = torch.stack(pending, 1).double()
-        for name, extreme in (("lowest", torch.amin), ("highest", torch.amax)):
-            new = torch.stack([extreme(losses, (1, 2)), extreme(losses.mean(2), 1)], 1).cpu()
-            both = torch.stack([self.arrays[name][stack.rows, place], new])
-            self.write(name, stack.rows, extreme(both, 0), place)
+        losses = torch.stack(list(held.values()), 1).cpu().double().numpy()
+        places = stack.rows.numpy()[:, None], np.searchsorted(self.edges, list(held), "right") - 1
+        for name, extreme in (("lowest", np.minimum), ("highest", np.maximum)):
+            values = np.stack([extreme.reduce(losses, 2), losses.mean(2)], 2)
+            extreme.at(self.arrays[name].numpy(), places, values)
 
 
 PROBE = LossRange

@@ -1,0 +1,176 @@
+"""`make test-cuda` runs these. Each runs on a real GPU, if there is one, and on a simulated one."""
+
+import numpy as np
+import pytest
+import torch
+from gapscope.analysis.families import NAMES
+from gapscope.pipeline import Recorder, load, run
+from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.engine import graphs
+from gapscope.pipeline.planning import plan_sweep
+from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.store.arrays import read_arrays
+from gapscope.pipeline.verification.checks import verify
+from torch import nn
+
+SMALL = [
+    *("data.n_train=100", "data.n_test=100", "model.width=4", "train.batch_size=20"),
+    *("train.epochs=2", "probes.covariance.points=2", "probes.gap.points=3"),
+    *("probes.gradient_series.steps=100", "probes.frozen_series.steps=100"),
+    *("probes.projections.steps=100", "probes.iterates.steps=100", "probes.hessian.vectors=4"),
+    *("probes.perturbation.draws=2", "probes.seed_distances.points=3"),
+]
+WATCHED = ["seeds=10", "measures=[information,kernel]"]
+
+
+def recorded(*overrides, control=None):
+    """Every array of one run's record."""
+    job = plan_sweep(compose_sweep([*SMALL, *overrides])).jobs[0]
+    job.folder.path.mkdir(parents=True, exist_ok=True)
+    complete(job, control or Unattended())
+    arrays = read_arrays(job.folder.final)
+    for name, key in job.probes.items():
+        arrays |= {f"{name}.{k}": v for k, v in read_arrays(job.folder.probe(key)).items()}
+    return arrays
+
+
+def assert_close(found, expected, tolerance):
+    """Each array to within a share of its largest value."""
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        scale = np.abs(values[np.isfinite(values)].astype(float)).max(initial=0)
+        np.testing.assert_allclose(found[name], values, 0, tolerance * scale + 1e-6, err_msg=name)
+
+
+class PausedMidway(Unattended):
+    asked = 0
+
+    def pausing(self):
+        self.asked += 1
+        return self.asked > 20
+
+    def paused(self):
+        raise InterruptedError
+
+
+@pytest.fixture
+def captures(gpu, monkeypatch):
+    """The graphs captured so far. They start after two plain passes."""
+    made, capture = [], graphs.capture
+    monkeypatch.setattr(graphs, "_PLAIN_PASSES", 2)
+    monkeypatch.setattr(graphs, "capture", lambda *given: made.append(capture(*given)) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_the_gpu_agrees_with_the_reference_libraries(gpu, model):
+    checks = verify(compose_sweep([*SMALL, f"model={model}", "device=cuda"]).configs[0])
+    assert [check for check in checks if not check.passed and not check.skipped] == []
+
+
+@pytest.mark.parametrize(
+    "overrides", [["model=mlp"], ["model=cnn", "probes.covariance.exact_up_to=0"]], ids=" ".join
+)
+def test_the_gpu_agrees_with_the_cpu(captures, overrides):
+    cpu, cuda = (
+        recorded(*WATCHED, *overrides, f"device={name}", f"store={name}")
+        for name in ("cpu", "cuda")
+    )
+    assert captures
+    assert_close(cuda, cpu, 0.01)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["optimizer=sgld", "optimizer.schedule=cosine", *WATCHED],
+        ["model=cnn", "optimizer.momentum=0.9", "seeds=1", "measures=[trajectory]"],
+        ["model=nin", "model.depth=1", "optimizer=adam", "seeds=2", "measures=[]"],
+    ],
+    ids=["sgld", "one seed", "batch norm"],
+)
+def test_graphs_change_no_number(captures, monkeypatch, overrides):
+    graphed = recorded(*overrides, "device=cuda", "store=graphed")
+    assert captures
+    captures.clear()
+    monkeypatch.setattr(graphs, "_PLAIN_PASSES", 10**9)
+    plain = recorded(*overrides, "device=cuda", "store=plain")
+    assert not captures
+    assert_close(graphed, plain, 1e-4)
+
+
+def test_a_loss_that_waits_for_the_gpu_runs_without_a_graph(captures, tmp_path):
+    (tmp_path / "work/waiting_loss.py").write_text(
+        "from torch.nn.functional import cross_entropy\n"
+        "def loss(outputs, labels):\n"
+        "    assert labels.min() >= 0\n"
+        "    return cross_entropy(outputs, labels, reduction='none')\n"
+    )
+    common = ["seeds=2", "measures=[]", "device=cuda"]
+    waiting = recorded(*common, "train.loss=waiting_loss.loss")
+    assert not captures
+    assert_close(waiting, recorded(*common), 1e-4)
+
+
+@pytest.mark.parametrize("overrides", [["optimizer=sgld"], ["model=cnn"]], ids=" ".join)
+def test_more_steps_wait_no_more_often_for_the_gpu(waits, overrides):
+    counts = []
+    for batch in (16, 4):
+        with waits() as found:
+            steps = f"train.batch_size={batch}", "data.n_train=400", "train.epochs=1"
+            recorded(*WATCHED, *overrides, *steps, "device=cuda")
+        counts.append(len(found))
+    assert 0 < counts[1] < counts[0] + 10
+
+
+@pytest.mark.parametrize(("first", "then"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_checkpoint_resumes_on_the_gpu_and_across_devices(captures, first, then):
+    # SGLD's noise differs between devices.
+    common = [*WATCHED, "train.epochs=6", f"optimizer={'sgld' if first == then else 'sgd'}"]
+    with pytest.raises(InterruptedError):
+        recorded(*common, f"device={first}", "store=pieced", control=PausedMidway())
+    pieced = recorded(*common, f"device={then}", "store=pieced")
+    whole = recorded(*common, f"device={then}", "store=whole")
+    assert_close(pieced, whole, 1e-4 if first == then else 0.01)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [["optimizer=sgld", "train.stop_loss=0.1"], ["model=nin", "model.depth=1", "optimizer=adam"]],
+    ids=" ".join,
+)
+def test_every_family_s_probes_run_on_the_gpu(gpu, overrides):
+    measures = f"measures=[{','.join(NAMES)}]"
+    arrays = recorded(*overrides, "seeds=2", "train.supersample=true", measures, "device=cuda")
+    measured = [values for name, values in arrays.items() if name.endswith(".measured")]
+    assert len(measured) > 8 and np.all(measured)
+
+
+def test_a_recorder_follows_a_loop_on_the_gpu(gpu):
+    summaries = {}
+    for device in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        x = torch.randn(120, 6).to(device)
+        y, loss = (x[:, 0] > 0).long(), nn.CrossEntropyLoss()
+        model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        data = (x[:60], y[:60]), (x[60:], y[60:])
+        recorder = Recorder(
+            device, model, loss, *data, optimizer, epochs=2, batch_size=20, measures=["information"]
+        )
+        for batch in torch.arange(60).view(3, 20).repeat(2, 1):
+            recorder.observe(x[batch], y[batch])
+            optimizer.zero_grad()
+            loss(model(x[batch]), y[batch]).backward()
+            optimizer.step()
+        recorder.finish()
+        summaries[device] = load(device).summary["mean"]
+    np.testing.assert_allclose(summaries["cuda"], summaries["cpu"], rtol=0.01, atol=2e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("overrides", [["optimizer=sgld"], ["model=resnet18", "optimizer=adam"]])
+def test_a_whole_command_runs_every_family_on_the_gpu(overrides):
+    measures = f"measures=[{','.join(NAMES)}]"
+    summary = run([*SMALL, *overrides, "train.supersample=true", measures, "device=cuda"])
+    assert not summary.status.isin(["failed", "diverged"]).any()
