@@ -9,8 +9,8 @@ _MODULES = {
     "hurst": ".estimators.hurst_exponent",
     "fractional_noise": ".estimators.fbm",
     "fractional_brownian_motion": ".estimators.fbm",
-    "diameter": ".estimators.geometry",
-    "enclosing_ball": ".estimators.geometry",
+    "diameter": ".estimators.diameter",
+    "enclosing_ball": ".estimators.ball",
     "rank_measures": ".ranking.table",
 }
 __all__ = list(_MODULES)

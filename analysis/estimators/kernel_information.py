@@ -1,9 +1,4 @@
-"""Kernelized Rényi entropy and mutual information (Dong et al. 2023, Section 3).
-
-For m samples, K_ij = exp(−‖x_i − x_j‖²/2s²)/m, and the entropy of order α is log tr(K^α)/(1 − α),
-or −tr(K log K) at α = 1. A joint entropy takes the elementwise product of the kernels. The paper's
-constant C_κ is left out, so no value exceeds log m.
-"""
+"""Kernelized Rényi entropy and mutual information of samples, as `kernels.py` defines them."""
 
 import math
 from collections.abc import Callable
@@ -14,9 +9,12 @@ import numpy as np
 
 from ..arrays import Array, as_float64
 from ..status import Status
+from .kernels import entropy, gaussian_kernel, information_with, shuffle_test
+from .offsets import offsets_of
 
-AT_NULL_REASON = "It does not exceed 99% of the shuffles."
-_SHUFFLES_AT_ONCE = 25
+_AT_NULL = "It does not exceed 99% of the shuffles."
+# With more features, inner products give the distances sooner than differences do.
+_FEW_FEATURES = 64
 
 
 @dataclass(frozen=True)
@@ -60,12 +58,11 @@ def kernel_entropy(
     >>> round(kernel_entropy([[0.0], [0.0], [9.0], [9.0]], width=0.1).value, 4)  # log 2
     0.6931
     """
-    squared = _squared_distances(x, "x")
     if width is not None and not width > 0:
         raise ValueError(f"The kernel width must be above 0, not {width}.")
-    chosen = percentile_width(squared, percentile) if width is None else np.asarray(width)
-    value = float(entropy(gaussian_kernel(squared, chosen), order))
-    return KernelEntropy(value, float(chosen), _radius(len(squared), order, confidence, 1))
+    kernel, width = _kernel(_samples(x, "x"), percentile, width)
+    value = float(entropy(kernel, order))
+    return KernelEntropy(value, width, _radius(len(kernel), order, confidence, 1))
 
 
 def kernel_mi(
@@ -81,17 +78,20 @@ def kernel_mi(
 ) -> KernelInformation:
     """I(X;Y) = S(X) + S(Y) − S(X,Y) of (samples, features) arrays, with its shuffled null."""
     named = {"x": x, "y": y} | ({} if given is None else {"the condition": given})
-    squared = [_squared_distances(values, name) for name, values in named.items()]
-    if len({len(each) for each in squared}) > 1:
-        counts = " and ".join(str(len(each)) for each in squared)
+    samples = [_samples(values, name) for name, values in named.items()]
+    if len({len(each) for each in samples}) > 1:
+        counts = " and ".join(str(len(each)) for each in samples)
         raise ValueError(f"The variables need the same number of samples (rows), not {counts}.")
     if shuffles < 1:
         raise ValueError(f"The null needs at least one shuffle, not {shuffles}.")
-    kernels = [gaussian_kernel(each, percentile_width(each, percentile)) for each in squared]
-    of_y = information_with(kernels[0], None if given is None else kernels[2], order)
+    kernels = [_kernel(each, percentile)[0] for each in samples]
+    if given is None:
+        of_y = _information_of_shuffles(kernels[0], kernels[1], order)
+    else:
+        of_y = information_with(kernels[0], kernels[2], order)
     value = float(of_y(kernels[1]))
     null, above = shuffle_test(of_y, kernels[1], shuffles, seed)
-    status, reason = (Status.OK, "") if above else (Status.AT_NULL, AT_NULL_REASON)
+    status, reason = (Status.OK, "") if above else (Status.AT_NULL, _AT_NULL)
     radius = _radius(len(kernels[0]), order, confidence, len(kernels) + 1)
     return KernelInformation(value, null, status, reason, radius)
 
@@ -105,79 +105,44 @@ def kernel_cmi(x: Any, y: Any, z: Any, **settings: Any) -> KernelInformation:
     return kernel_mi(x, y, given=z, **settings)
 
 
-def percentile_width(squared: Array, percentile: float) -> Array:
-    """The percentile of the distances between distinct samples, for (..., m, m) squared ones.
-
-    Pairs marked NaN are left out.
-    """
-    rows, columns = np.triu_indices(squared.shape[-1], 1)
-    distances = np.sqrt(squared[..., rows, columns])
-    of = np.nanpercentile if np.isnan(distances).any() else np.percentile
-    return np.asarray(of(distances, percentile, axis=-1))
+def _information_of_shuffles(x: Array, y: Array, order: float) -> Callable[[Array], Array]:
+    """I(X;Y) as a function of Y's shuffled kernel. No shuffle changes S(Y)."""
+    apart = entropy(x, order) + entropy(y, order)
+    return lambda shuffled: apart - entropy(x * shuffled, order)
 
 
-def gaussian_kernel(squared: Array, width: Array) -> Array:
-    """Unit-diagonal kernels. A width of 0 is the limit, in which only equal samples are alike."""
-    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        kernel = np.exp(squared / (-2 * np.square(width))[..., None, None])
-    return np.where(squared == 0, 1.0, kernel)
-
-
-def entropy(kernel: Array, order: float = 1.0) -> Array:
-    """The entropy of (..., m, m) kernels with a unit diagonal."""
-    if not 0 < order < math.inf:
-        raise ValueError(f"The Rényi order must be above 0 and finite, not {order}.")
-    size = kernel.shape[-1]
-    spectrum = np.linalg.eigvalsh(kernel) / size
-    present = spectrum > 1e-14 * size  # below this is rounding, which low orders would magnify
-    spectrum = np.where(present, spectrum, 1)
-    if order == 1:
-        return np.maximum(-(spectrum * np.log(spectrum)).sum(-1), 0)
-    top = np.where(present, spectrum, 0).max(-1, keepdims=True)
-    powers = (np.where(present, spectrum / top, 0) ** order).sum(-1)
-    return np.maximum((order * np.log(top[..., 0]) + np.log(powers)) / (1 - order), 0)
-
-
-def information_with(x: Array, given: Array | None, order: float) -> Callable[[Array], Array]:
-    """I(X;Y|Z) as a function of Y's kernel, with what does not depend on Y worked out once."""
-    joint = x if given is None else x * given
-    fixed = entropy(joint, order) - (0 if given is None else entropy(given, order))
-    return lambda y: (
-        fixed + entropy(y if given is None else y * given, order) - entropy(joint * y, order)
-    )
-
-
-def shuffle_test(
-    statistic: Callable[[Array], Array], kernel: Array, shuffles: int, seed: int
-) -> tuple[float, bool]:
-    """The mean of `statistic` over shuffles of the samples, and whether it beats 99% of them.
-
-    A (steps, m, m) kernel is shuffled alike at every step, and its values are averaged. Shuffling
-    ends early once the answer can only be no.
-    """
-    generator, value = np.random.default_rng(seed), float(np.mean(statistic(kernel)))
-    at_once = max(1, min(_SHUFFLES_AT_ONCE, 2**22 // kernel.size))
-    nulls: list[float] = []
-    reached = 0
-    while len(nulls) < shuffles and (reached <= shuffles / 100 or len(nulls) < _SHUFFLES_AT_ONCE):
-        count = min(at_once, shuffles - len(nulls))
-        orders = [generator.permutation(kernel.shape[-1]) for _ in range(count)]
-        shuffled = np.stack([kernel[..., order[:, None], order] for order in orders])
-        values = statistic(shuffled).reshape(count, -1).mean(1)
-        reached += int((values >= value - 1e-12).sum())
-        nulls.extend(values)
-    return float(np.mean(nulls)), reached <= shuffles / 100
-
-
-def _squared_distances(values: Any, name: str) -> Array:
-    from scipy.spatial.distance import pdist, squareform
-
+def _samples(values: Any, name: str) -> Array:
     array = np.atleast_1d(as_float64(values))
     if len(array) < 2 or array.size == 0:
         raise ValueError(f"{name} needs two or more samples as rows, but has shape {array.shape}.")
     if not np.isfinite(array).all():
         raise ValueError(f"{name} holds NaN or infinity. Remove those samples.")
-    return squareform(pdist(array.reshape(len(array), -1), "sqeuclidean"))
+    return array.reshape(len(array), -1)
+
+
+def _kernel(samples: Array, percentile: float, width: float | None = None) -> tuple[Array, float]:
+    """The unit-diagonal kernel and its width. Each pair is worked out once."""
+    from scipy.spatial.distance import squareform
+
+    squared = _squared_distances(samples)
+    width = float(np.percentile(np.sqrt(squared), percentile) if width is None else width)
+    kernel = squareform(gaussian_kernel(squared[None], np.asarray(width))[0], checks=False)
+    np.fill_diagonal(kernel, 1)
+    return kernel, width
+
+
+def _squared_distances(samples: Array) -> Array:
+    """Condensed, as `pdist` gives them."""
+    from scipy.spatial.distance import pdist, squareform
+
+    if samples.shape[1] > _FEW_FEATURES:
+        _, offsets, norms, scale = offsets_of(samples)
+        sums = squareform(norms + norms[:, None], checks=False)
+        squared = sums - 2 * squareform(offsets @ offsets.T, checks=False)
+        # Close pairs would lose digits, and equal samples must lie at exactly 0.
+        if (squared > sums / 1000).all():
+            return squared * scale * scale
+    return pdist(samples, "sqeuclidean")
 
 
 def _radius(samples: int, order: float, confidence: float, entropies: int) -> float | None:

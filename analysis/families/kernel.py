@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..estimators.information_bounds import expected_gap_bound
-from ..estimators.kernel_information import (
+from ..estimators.kernels import (
     gaussian_kernel,
     information_with,
     percentile_width,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
-from ..estimators.kernel_information import entropy
+from ..estimators.kernels import entropy
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Array
+from ..estimators.ball import enclosing_ball
+from ..estimators.diameter import running_diameter
 from ..estimators.fbm_bounds import bound_fbm, bound_fbm_full, rademacher_fbm
-from ..estimators.geometry import enclosing_ball
 from ..estimators.hurst_exponent import MIN_LENGTH
 from ..estimators.hurst_null import LEVEL, MedianHurst, median_hurst, null_p_value
-from ..estimators.running_diameter import running_diameter
 from ..record import Record
 from ..results import PUBLISHED, STANDARD, Family, Measure, Result, join_notes, not_applicable
 from ..settings import AnalysisSettings

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...analysis.estimators.geometry import enclosing_ball
+from ...analysis.estimators.ball import enclosing_ball
 from ...analysis.estimators.hurst_exponent import hurst
 from ...analysis.families import family
 from ..config.schema import Config

@@ -5,18 +5,13 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from gapscope.analysis.estimators.geometry import (
-    ball_from_gram,
-    centred_gram,
-    diameter,
-    diameter_from_gram,
-    enclosing_ball,
-)
+from gapscope.analysis.estimators.ball import enclosing_ball, solve_dual
+from gapscope.analysis.estimators.diameter import diameter, running_diameter
 from gapscope.pipeline.reference.trajectory import ball_radius
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from scipy.spatial.distance import pdist
+from scipy.spatial.distance import pdist, squareform
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -29,7 +24,8 @@ def assert_smallest(points):
     """Weak duality: a weighted variance of the points is at most the true squared radius."""
     ball = enclosing_ball(points)
     reach = np.linalg.norm(points - ball.center, axis=1).max()
-    weights = ball_from_gram(centred_gram(points)).weights
+    gram = (points - points[0]) @ (points - points[0]).T
+    weights, _ = solve_dual(gram.diagonal(), gram.__getitem__)
     assert weights.min() >= 0
     assert weights.sum() == pytest.approx(1, abs=1e-12)
     spread = math.sqrt(weights @ np.square(points - weights @ points).sum(axis=1))
@@ -113,18 +109,22 @@ def test_sizes_follow_the_units_and_ignore_an_offset(scale, shift):
     assert enclosing_ball(moved).radius / scale == pytest.approx(enclosing_ball(points).radius)
 
 
-def test_a_corner_of_the_gram_matrix_serves_even_a_tiny_prefix():
+@settings(max_examples=25)
+@given(st.integers(1, 1200), st.integers(0, 100))
+def test_each_entry_of_the_running_diameter_is_that_of_the_points_so_far(count, seed):
+    points = 1e3 + np.random.default_rng(seed).normal(size=(count, 3)).cumsum(0)
+    distances = squareform(pdist(points))
+    expected = [distances[:k, :k].max() for k in range(1, count + 1)]
+    np.testing.assert_allclose(running_diameter(points), expected, rtol=1e-9)
+
+
+def test_the_running_diameter_keeps_the_digits_of_a_tiny_start():
     points = 5 + gaussian(24, 100) * np.geomspace(1e-9, 1, 24)[:, None]
-    gram = centred_gram(points)
-    for count in range(1, 25):
-        corner, prefix = gram[:count, :count], points[:count]
-        np.testing.assert_allclose(diameter_from_gram(corner), pdist(prefix).max(initial=0))
-        np.testing.assert_allclose(ball_from_gram(corner).radius, enclosing_ball(prefix).radius)
+    expected = [pdist(points[:count]).max(initial=0) for count in range(1, 25)]
+    np.testing.assert_allclose(running_diameter(points), expected)
 
 
-@pytest.mark.parametrize(
-    "function", [diameter, enclosing_ball, centred_gram, diameter_from_gram, ball_from_gram]
-)
+@pytest.mark.parametrize("function", [diameter, enclosing_ball])
 @pytest.mark.parametrize(
     ("points", "message"),
     [

@@ -72,3 +72,10 @@ def test_the_radius_is_that_of_proposition_2():
 def test_bad_input_is_named(x, y, message):
     with pytest.raises(ValueError, match=message):
         kernel_mi(x, y)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-9, 1])
+def test_features_of_zeros_change_nothing_however_close_the_samples_lie(spread):
+    x = np.repeat(100 + normal(0, 4, 5), 5, axis=0) + spread * normal(1, 20, 5)
+    few, many = kernel_entropy(x), kernel_entropy(np.pad(x, ((0, 0), (0, 500))))
+    assert (many.value, many.width) == pytest.approx((few.value, few.width), rel=1e-10, abs=0)

@@ -1,0 +1,79 @@
+"""Gaussian kernels of squared distances, their Rényi entropies, and a shuffle test.
+
+For m samples, K_ij = exp(−‖x_i − x_j‖²/2s²)/m, and the entropy of order α is log tr(K^α)/(1 − α),
+or −tr(K log K) at α = 1. A joint entropy takes the elementwise product of the kernels (Dong et al.
+2023, Section 3). The paper's constant C_κ is left out, so no value exceeds log m.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..arrays import Array
+
+_SHUFFLES_AT_ONCE = 25
+
+
+def percentile_width(squared: Array, percentile: float) -> Array:
+    """The percentile of the distances between distinct samples, for (..., m, m) squared ones.
+
+    Pairs marked NaN are left out.
+    """
+    rows, columns = np.triu_indices(squared.shape[-1], 1)
+    distances = np.sqrt(squared[..., rows, columns])
+    of = np.nanpercentile if np.isnan(distances).any() else np.percentile
+    return np.asarray(of(distances, percentile, axis=-1))
+
+
+def gaussian_kernel(squared: Array, width: Array) -> Array:
+    """Unit-diagonal kernels. A width of 0 is the limit, in which only equal samples are alike."""
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        kernel = np.exp(squared / (-2 * np.square(width))[..., None, None])
+    return np.where(squared == 0, 1.0, kernel)
+
+
+def entropy(kernel: Array, order: float = 1.0) -> Array:
+    """The entropy of (..., m, m) kernels with a unit diagonal."""
+    if not 0 < order < math.inf:
+        raise ValueError(f"The Rényi order must be above 0 and finite, not {order}.")
+    size = kernel.shape[-1]
+    spectrum = np.linalg.eigvalsh(kernel) / size
+    present = spectrum > 1e-14 * size  # below this is rounding, which low orders would magnify
+    spectrum = np.where(present, spectrum, 1)
+    if order == 1:
+        return np.maximum(-(spectrum * np.log(spectrum)).sum(-1), 0)
+    top = np.where(present, spectrum, 0).max(-1, keepdims=True)
+    powers = (np.where(present, spectrum / top, 0) ** order).sum(-1)
+    return np.maximum((order * np.log(top[..., 0]) + np.log(powers)) / (1 - order), 0)
+
+
+def information_with(x: Array, given: Array | None, order: float) -> Callable[[Array], Array]:
+    """I(X;Y|Z) as a function of Y's kernel, with what does not depend on Y worked out once."""
+    joint = x if given is None else x * given
+    fixed = entropy(joint, order) - (0 if given is None else entropy(given, order))
+    return lambda y: (
+        fixed + entropy(y if given is None else y * given, order) - entropy(joint * y, order)
+    )
+
+
+def shuffle_test(
+    statistic: Callable[[Array], Array], kernel: Array, shuffles: int, seed: int
+) -> tuple[float, bool]:
+    """The mean of `statistic` over shuffles of the samples, and whether it beats 99% of them.
+
+    A (steps, m, m) kernel is shuffled alike at every step, and its values are averaged. Shuffling
+    ends early once the answer can only be no.
+    """
+    generator, value = np.random.default_rng(seed), float(np.mean(statistic(kernel)))
+    at_once = max(1, min(_SHUFFLES_AT_ONCE, 2**22 // kernel.size))
+    nulls: list[float] = []
+    reached = 0
+    while len(nulls) < shuffles and (reached <= shuffles / 100 or len(nulls) < _SHUFFLES_AT_ONCE):
+        count = min(at_once, shuffles - len(nulls))
+        orders = [generator.permutation(kernel.shape[-1]) for _ in range(count)]
+        shuffled = np.stack([kernel.take(order, -2).take(order, -1) for order in orders])
+        values = statistic(shuffled).reshape(count, -1).mean(1)
+        reached += int((values >= value - 1e-12).sum())
+        nulls.extend(values)
+    return float(np.mean(nulls)), reached <= shuffles / 100
