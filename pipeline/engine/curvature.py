@@ -13,15 +13,10 @@ from .memory import total_memory
 from .network import Tensors
 from .samples import Split
 from .stack import Stack
+from .vectors import split_vector
 
 # A pass that is differentiated twice keeps about this many times the values of a plain one.
 _GRAPH_FACTOR = 3
-
-
-def split_vector(vector: Tensor, like: Tensors) -> Tensors:
-    """A (seeds, parameters) vector as tensors of the shapes in `like`."""
-    parts = vector.split([value[0].numel() for value in like.values()], 1)
-    return {name: part.view(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 
 def hessian_product(stack: Stack, split: Split) -> Callable[[Tensor], Tensor]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .anatomy import Layer
+from .layers import Layer
 from .network import Tensors
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .anatomy import Layer
+from .layers import Layer
 from .memory import pass_values
 
 

@@ -1,5 +1,6 @@
 """Distances between the iterates of plain SGD after training, and their spanning trees."""
 
+import copy
 import math
 from pathlib import Path
 
@@ -10,39 +11,22 @@ from torch import Tensor
 from ...analysis.estimators.persistence import subset_edges, tree_sizes
 from ...analysis.families.topology import METRICS
 from ..engine.memory import total_memory
-from ..engine.network import Tensors
+from ..engine.network import Network, Tensors
 from ..engine.products import product
 from ..engine.samples import random_part
 from ..engine.stack import Stack
 from ..engine.state import Home
-from ..engine.streams import signs, stream
+from ..engine.streams import stream
 from ..run_setup import Setup
 from .base import Slot
 from .series import MoveProbe, Moves, Reader
+from .sketch import Sketch
 
 # The limits on the default, a tenth of the training set. Every step evaluates that many.
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 50, 200
 # Above this many dimensions the moves are kept in bfloat16. That halves the memory, and the
 # coordinates' rounding errors average out in a distance.
 _FULL_PRECISION_UP_TO = 4096
-
-
-class Sketch:
-    """A count sketch: coordinates get random signs, and are summed in `width` random groups.
-
-    Squared lengths are unbiased, and a length has a relative deviation of at most 1/√(2·width).
-    """
-
-    def __init__(self, size: int, width: int, device: torch.device) -> None:
-        generator, padded = stream("iterate sketch"), math.ceil(size / width) * width
-        order = torch.from_numpy(generator.permutation(padded))
-        self._signs = (signs([generator], padded) * (order < size)).view(-1, width).to(device)
-        self._order = order.clamp(max=size - 1).to(device)
-
-    def __call__(self, vectors: Tensor) -> Tensor:
-        """(seeds, size) to (seeds, width)."""
-        grouped = vectors.index_select(1, self._order).unflatten(1, self._signs.shape)
-        return grouped.mul_(self._signs).sum(1)
 
 
 def path_distances(moves: Tensor) -> Tensor:
@@ -102,7 +86,9 @@ class Iterates(MoveProbe):
         self._sketch = None if exact else Sketch(setup.traits.size, self.width, setup.device)
 
     def reader(self, stack: Stack) -> Reader:
-        moves, network = Moves(list(stack.weights.values())), stack.network
+        moves, trained = Moves(list(stack.weights.values())), stack.network
+        # A copy can stay in evaluation mode. Switching at every step would slow small nets.
+        network = Network(copy.deepcopy(trained.module), trained.loss, trained.traits)
         subset = random_part(stack.samples.train, self.examples, "iterate examples", stack.seeds)
         inputs = [part.inputs() for part in stack.chunks(subset)]
         # When a step is read, the next batch may already have moved the running statistics.

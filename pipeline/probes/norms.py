@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..engine.anatomy import Layer
 from ..engine.folding import Folded
+from ..engine.layers import Layer
 from ..engine.network import Tensors
+from ..engine.products import product
 from ..engine.spectral_norms import circular_norm, spectral_norm
 from ..engine.stack import Stack
 from .base import Slot
@@ -96,7 +97,7 @@ def _data_terms(stack: Stack, first: Folded | None) -> Tensors:
         lengths.append(x.norm(dim=2))
         if first is not None:
             layer = first.layers[0]
-            units, bias = x @ first.parameters[layer.weight].mT, first.bias(layer)
+            units, bias = product(x, first.parameters[layer.weight].mT), first.bias(layer)
             hidden.append((units if bias is None else units + bias[:, None]).relu_().norm(dim=2))
     terms = {
         "input_rms": _root_mean_square(lengths),

@@ -1,6 +1,6 @@
 """The σ and σ′ of the PAC-Bayes measures, and the sums over weights that go with them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ...analysis.estimators.pac_bayes import EPSILON
 from ...analysis.estimators.sigma_search import Ending, search_sigma
-from ..engine.curvature import split_vector
 from ..engine.folding import Folded, fold
 from ..engine.memory import total_memory
 from ..engine.network import Tensors
 from ..engine.samples import Split, random_part
 from ..engine.stack import Stack
+from ..engine.state import in_layout
 from ..engine.streams import stream
+from ..engine.vectors import join_vector, split_vector
 from .base import Slot
 from .layered import LayeredProbe
 
@@ -69,7 +70,7 @@ def weight_sums(last: Folded, first: Folded | None, sigma: Tensor) -> Tensors:
     """‖w‖², ‖w − w⁰‖² and Σ_j ln(ε² + σ′²(w_j − w⁰_j)²), over the layers' weights."""
 
     def weights(net: Folded) -> Tensor:
-        return _joined(net.parameters[layer.weight] for layer in net.layers)
+        return join_vector(net.parameters[layer.weight] for layer in net.layers)
 
     values = weights(last)
     sums = {"squared_norm": values.square().sum(1)}
@@ -85,7 +86,7 @@ class _Trial:
 
     def __init__(self, stack: Stack, split: Split, net: Folded) -> None:
         self.stack, self.split, self.net = stack, split, net
-        self.values = _joined(net.parameters.values())
+        self.values = join_vector(net.parameters.values())
         self.parts = list(stack.chunks(split))
         small = _fits(split.rows.numel() * split.pool[0].numel(), stack)
         self.inputs = [part.inputs() for part in self.parts] if small else None
@@ -102,6 +103,9 @@ class _Trial:
     def accuracies(self, values: Tensor) -> list[float]:
         """Each seed's accuracy at the parameters `values` (seeds, parameters)."""
         stack, tensors = self.stack, self.net.tensors(split_vector(values, self.net.parameters))
+        # The kernels' layout sets the images', and pooling is far slower in the wrong one.
+        kernels = {name: value for name, value in tensors.items() if value.dim() == 5}
+        tensors |= {name: in_layout(name, kernels[name], stack.network.traits) for name in kernels}
         stack.seed_randomness("evaluation", stack.step)
         inputs = self.inputs or (part.inputs() for part in self.parts)
         correct = [
@@ -132,10 +136,6 @@ def _search(
                 found[seed] = end.value
                 del asked[seed]
     return [found[seed] for seed in seeds]
-
-
-def _joined(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([value.reshape(len(value), -1) for value in tensors], 1)
 
 
 def _fits(values: int, stack: Stack) -> bool:

@@ -19,9 +19,8 @@ from .run import Run, losses, outputs
 def norms(run: Run, watch: Stopwatch) -> dict[str, float]:
     last, first = run.module(), run.module(initial=True)
     watch.times(run.seeds, _margins, last, run.x, run.y.cpu())
-    watch.times(run.seeds, lambda x: (x.norm(dim=1).max().item(), x.abs().max()), run.x.flatten(1))
-    if isinstance(first[1], nn.Linear):
-        watch.times(run.seeds, lambda: outputs(first[1], run.x.flatten(1)).relu().norm(dim=1))
+    hidden = copy.deepcopy(first[1]).double() if isinstance(first[1], nn.Linear) else None
+    watch.times(run.seeds, _data_norms, run.x.flatten(1), hidden)
     spectral, x = 0.0, run.x[:1]
     for now, then in zip(last, first, strict=True):
         if isinstance(now, nn.Linear | nn.Conv2d):
@@ -36,6 +35,15 @@ def norms(run: Run, watch: Stopwatch) -> dict[str, float]:
 def _margins(module: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     logits = outputs(module, x)
     return logits[torch.arange(len(y)), y] - logits.scatter(1, y[:, None], -torch.inf).amax(1)
+
+
+def _data_norms(x: Tensor, layer: nn.Module | None) -> list[Tensor]:
+    """Of the inputs and of a first linear layer's output, in float64 as gapscope takes them."""
+    found = []
+    for part in map(Tensor.double, x.split(500)):
+        found += [part.norm(dim=1), part.abs().amax(1)]
+        found += [] if layer is None else [layer(part).relu().norm(dim=1)]
+    return [each.cpu() for each in found]
 
 
 def _layer_norms(weight: Tensor, image: torch.Size) -> list[float]:

@@ -33,7 +33,7 @@ class Run:
 
     @classmethod
     def stored(cls, config: Config, store: str) -> "Run":
-        job = plan_sweep(Sweep([replace(config, store=store)], [], [], {})).jobs[0]
+        job = plan_sweep(Sweep([replace(config, store=store)], {})).jobs[0]
         study = Study(StudyIndex(StudyFolder(Path(store)), [job]))
         surveys: Surveys = {}
         setup = Setup.of(job.config, choose_device(config.device), surveys)
