@@ -15,6 +15,7 @@ import yaml
 
 from .engine.course import Control, Course
 from .engine.loop import Loop
+from .engine.memory import keep_freed_memory
 from .engine.network import Tensors
 from .engine.numerics import numerics
 from .engine.optimizers import moments_of
@@ -70,6 +71,7 @@ def _is_still_needed(path: Path, folder: RunFolder) -> bool:
 
 
 def _compute(job: Job, control: Control, surveys: Surveys | None) -> None:
+    keep_freed_memory()
     folder, config = job.folder, job.config
     setup = Setup.of(config, choose_device(config.device), surveys)
     setup = replace(setup, spill=folder.path, initial_file=folder.initial)

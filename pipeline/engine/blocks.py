@@ -73,6 +73,8 @@ class Factored:
         return self.inputs.numel() + self.outputs.stored
 
     def dense(self) -> Tensor:
+        if self.positions == 1:
+            return (self.inputs[..., None] * self.outputs.values[:, :, None]).flatten(2)
         by_example = (-1, self.positions)
         inputs = self.inputs.unflatten(1, by_example)
         return product(inputs.mT, self.outputs.values.unflatten(1, by_example)).flatten(2)
@@ -89,14 +91,25 @@ class Factored:
         return product(self.inputs.mT, self.outputs.values).flatten(1)
 
     def combine(self, weights: Tensor) -> Tensor:
-        weights = weights.repeat_interleave(self.positions, dim=2)
-        weighted = weights[..., None] * self.outputs.values[:, None]
-        return product(self.inputs.mT[:, None], weighted).flatten(2)
+        weights = weights.repeat_interleave(self.positions, dim=2)[..., None]
+        inputs, outputs = self.inputs[:, None], self.outputs.values[:, None]
+        if self._has_fewer_inputs:
+            return product((weights * inputs).mT, outputs).flatten(2)
+        return product(inputs.mT, weights * outputs).flatten(2)
 
     def project(self, vectors: Tensor) -> Tensor:
-        moved = product(self.inputs[:, None], vectors.unflatten(2, (-1, self.outputs.size)))
-        moved = moved.mul_(self.outputs.values[:, None])
-        return moved.view(*vectors.shape[:2], -1, self.positions * self.outputs.size).sum(3)
+        inputs, outputs = self.inputs[:, None], self.outputs.values[:, None]
+        matrices = vectors.unflatten(2, (-1, self.outputs.size))
+        if self._has_fewer_inputs:
+            terms = product(outputs, matrices.mT).mul_(inputs)
+        else:
+            terms = product(inputs, matrices).mul_(outputs)
+        return terms.view(*vectors.shape[:2], -1, self.positions * terms.shape[3]).sum(3)
+
+    @property
+    def _has_fewer_inputs(self) -> bool:
+        """The work outside the matrix product is done on the narrower side."""
+        return self.inputs.shape[2] < self.outputs.size
 
     def squares(self) -> Tensor:
         if self.positions > 1:

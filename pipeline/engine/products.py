@@ -4,6 +4,8 @@ On one CPU thread it goes through NumPy. Its BLAS is up to twice as fast as torc
 processors, halves the work of A Aᵀ and broadcasts without a copy, and its log1p is vectorized.
 """
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,6 +34,17 @@ def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> No
         target.add_(product(left, right), alpha=alpha)
     else:
         target.baddbmm_(left, right, alpha=alpha)
+
+
+@np.errstate(all="ignore")
+def cholesky_diagonal(matrices: Tensor) -> Tensor:
+    """The diagonals of symmetric (..., m, m) matrices' factors. NaN where there is none."""
+    matrices = matrices.mT  # the same, in the order that LAPACK wants
+    if _by_numpy(matrices):
+        with suppress(np.linalg.LinAlgError):  # it does not say which matrix failed
+            return torch.from_numpy(np.linalg.cholesky(matrices.numpy())).diagonal(0, -2, -1)
+    factors, failed = torch.linalg.cholesky_ex(matrices)
+    return factors.diagonal(0, -2, -1).where(failed[..., None] == 0, torch.nan)
 
 
 @np.errstate(all="ignore")

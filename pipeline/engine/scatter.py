@@ -5,20 +5,21 @@ matrices is cheaper stands for both. The covariance is the scatter over (example
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from .blocks import Block
-from .products import log1p
+from .products import cholesky_diagonal, log1p, product
 
 _SMALL = 512
 
 
 @dataclass(frozen=True)
 class Products:
-    """The cheaper side's inner products, (..., m, m), and the squared norms, (..., examples)."""
+    """The cheaper side's inner products, (seeds, m, m), and squared norms, (seeds, examples)."""
 
     matrix: Tensor
     squared_norms: Tensor
@@ -34,26 +35,34 @@ class Products:
                 gram += block.gram
             return cls(gram, gram.diagonal(dim1=1, dim2=2), centred=False)
         dense = torch.cat([block.dense() for block in blocks], 2).double()
-        centred = dense - dense.mean(1, keepdim=True)
-        return cls(centred.mT @ centred, dense.square().sum(2), centred=True)
+        squared_norms = torch.linalg.vector_norm(dense, dim=2).square_()
+        dense -= dense.mean(1, keepdim=True)
+        return cls(product(dense.mT, dense), squared_norms, centred=True)
 
-    @classmethod
-    def stack(cls, parts: Sequence["Products"]) -> "Products":
-        """Several steps' products along a new first axis, to be factored in bulk."""
-        first = parts[0].matrix
-        matrix = first.new_empty((len(parts), *first.shape), dtype=torch.float64)
-        for place, part in zip(matrix, parts, strict=True):
-            place.copy_(part.matrix)
-        return cls(matrix, torch.stack([part.squared_norms for part in parts]), parts[0].centred)
+    def by_tensor(self, blocks: Sequence[Block], examples: int) -> list["Products"]:
+        """The products of each of the blocks that these are of. Only their matrices hold."""
+        if not self.centred:
+            return [Products.of([block], examples) for block in blocks]
+        ends = accumulate((block.size for block in blocks), initial=0)
+        return [replace(self, matrix=self.matrix[:, a:b, a:b]) for a, b in pairwise(ends)]
 
-    def scatter(self) -> Tensor:
-        """A new float64 matrix with the scatter matrix's nonzero eigenvalues."""
-        if self.centred:
-            return self.matrix.clone()
-        matrix = self.matrix.double()
-        means = matrix.mean(-1, keepdim=True)
+
+def scatter_matrices(parts: Sequence[Products]) -> Tensor:
+    """New float64 matrices with the scatter matrices' nonzero eigenvalues, (parts, seeds, m, m)."""
+    first = parts[0].matrix
+    seeds, side = first.shape[:2]
+    # Rows a large power of two apart evict each other from the cache. Zeros change no log-det.
+    padded = side + (side % 128 == 0)
+    whole = first.new_empty((len(parts), seeds, padded, padded), dtype=torch.float64)
+    whole[..., side:, :] = whole[..., side:] = 0
+    matrices = whole[..., :side, :side]
+    for place, part in zip(matrices, parts, strict=True):
+        place.copy_(part.matrix)
+    if not parts[0].centred:
+        means = matrices.mean(-1, keepdim=True)
         means -= means.mean(-2, keepdim=True) / 2
-        return (matrix - means).sub_(means.mT)
+        matrices.sub_(means).sub_(means.mT)
+    return whole
 
 
 def half_logdet(scatter: Tensor, scale: Tensor | float) -> Tensor:
@@ -63,20 +72,17 @@ def half_logdet(scatter: Tensor, scale: Tensor | float) -> Tensor:
     """
     matrix = scatter.mul_(scale)
     matrix.diagonal(dim1=-2, dim2=-1).add_(1)
-    # The transpose is the same matrix, already in the order that LAPACK wants.
-    factor, failed = torch.linalg.cholesky_ex(matrix.mT)
-    value = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    if failed.any():
-        value[failed > 0] = torch.nan
+    value = cholesky_diagonal(matrix).log().sum(-1)
+    if (failed := value.isnan()).any():
         # Rounding in a huge, nearly singular Gram matrix can push an eigenvalue below zero.
-        retry = (failed > 0) & matrix.isfinite().flatten(-2).all(-1)
+        retry = failed & matrix.isfinite().flatten(-2).all(-1)
         value[retry] = torch.linalg.eigvalsh(matrix[retry]).clamp_(min=1).log().sum(-1) / 2
     return value
 
 
-def half_logdet_by_tensor(blocks: Sequence[Block], examples: int, scale: float) -> Tensor:
-    """The sum of `half_logdet` over one diagonal block for each tensor, (seeds,)."""
-    terms = [half_logdet(Products.of([block], examples).scatter(), scale) for block in blocks]
+def half_logdet_by_tensor(parts: Sequence[Sequence[Products]], scale: Tensor | float) -> Tensor:
+    """The sum of `half_logdet` over each part's products `by_tensor`, (parts, seeds)."""
+    terms = [half_logdet(scatter_matrices(same), scale) for same in zip(*parts, strict=True)]
     return torch.stack(terms).sum(0)
 
 

@@ -9,7 +9,7 @@ from .blocks import Block, concatenate
 from .memory import total_memory
 from .quadrature import Bracket, half_logdet_bracket
 from .samples import Split
-from .scatter import Products, half_logdet, half_logdet_by_tensor
+from .scatter import Products, half_logdet, half_logdet_by_tensor, scatter_matrices
 from .stack import Stack
 from .streams import signs, stream
 
@@ -41,8 +41,10 @@ class SetGradients:
     def exact_half_logdets(self, scale: float) -> Tensor:
         """½ log det(I + scale · scatter), whole and summed over tensors: (seeds, 2)."""
         blocks = [concatenate(list(same)) for same in zip(*(part for part, _ in self), strict=True)]
-        whole = half_logdet(Products.of(blocks, len(self.split)).scatter(), scale)
-        return torch.stack([whole, half_logdet_by_tensor(blocks, len(self.split), scale)], 1)
+        products = Products.of(blocks, len(self.split))
+        whole = half_logdet(scatter_matrices([products]), scale)
+        layers = half_logdet_by_tensor([products.by_tensor(blocks, len(self.split))], scale)
+        return torch.cat([whole, layers]).T
 
     def lanczos_half_logdets(
         self, scale: float, diagonal: Tensor, tolerance: float, scatter: float

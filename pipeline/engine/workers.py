@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from .graphs import GraphedNetwork, can_be_graphed
-from .memory import keep_freed_memory, stack_size, step_values, total_memory
+from .memory import stack_size, step_values, total_memory
 from .network import Network
 
 # Below this many values a step, threads mostly wait for the interpreter's lock.
@@ -47,7 +47,6 @@ class Workers:
         self._threads_each = 1 if small else self.cores // busy
 
     def __enter__(self) -> "Workers":
-        keep_freed_memory()
         self._limits = threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1})
         self._pool = ThreadPoolExecutor(self.count, initializer=self._start_thread)
         return self

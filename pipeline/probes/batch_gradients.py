@@ -15,7 +15,14 @@ from torch import Tensor
 from ...analysis.arrays import Array
 from ...analysis.estimators.information_bounds import variance_term
 from ..engine.network import Gradients
-from ..engine.scatter import Products, half_logdet, half_logdet_of_diagonal, mean_and_diagonal
+from ..engine.scatter import (
+    Products,
+    half_logdet,
+    half_logdet_by_tensor,
+    half_logdet_of_diagonal,
+    mean_and_diagonal,
+    scatter_matrices,
+)
 from ..engine.stack import Stack
 from ..run_setup import Setup
 from .base import Probe, Slot, spaced_steps
@@ -71,18 +78,18 @@ class BatchGradients(Probe):
         blocks, batch = list(gradients.examples.values()), gradients.losses.shape[1]
         scale = lr**2 / self.setup.facts.noise_var
         place = bisect.bisect_right(self.edges, stack.step) - 1
-        by_tensor, of_diagonal = [], None
+        products, by_tensor, of_diagonal = Products.of(blocks, batch), [], None
         if stack.step == self.edges[place]:
-            by_tensor = [Products.of([block], batch) for block in blocks]
+            by_tensor = products.by_tensor(blocks, batch)
             diagonal = mean_and_diagonal([(blocks, batch)])[1]
             of_diagonal = half_logdet_of_diagonal(diagonal, scale / (batch - 1))
-        step = _Step(place, scale, Products.of(blocks, batch), by_tensor, of_diagonal)
+        step = _Step(place, scale, products, by_tensor, of_diagonal)
         key = stack.seeds[0]
         if key in self._pending and self._pending[key].batch != batch:  # a smaller last batch
             self.flush(stack)
         pending = self._pending.setdefault(key, _Pending(batch))
         pending.steps.append(step)
-        pending.values += sum(each.matrix.numel() for each in (step.products, *by_tensor))
+        pending.values += sum(each.matrix.numel() for each in (products, *by_tensor))
         if pending.values >= _PENDING_VALUES[stack.device.type]:
             self.flush(stack)
 
@@ -105,8 +112,9 @@ class BatchGradients(Probe):
 
 def _terms(steps: list[_Step], batch: int, parameters: int) -> dict[str, Array]:
     """Each quantity that is gathered in bins, (steps, seeds)."""
-    products = Products.stack([step.products for step in steps])
-    scatter, scales = products.scatter(), np.array([[step.scale] for step in steps])
+    scatter = scatter_matrices([step.products for step in steps])
+    scales = np.array([[step.scale] for step in steps])
+    squared_norms = torch.stack([step.products.squared_norms for step in steps])
     trace = scatter.diagonal(dim1=2, dim2=3).sum(2)
     logdet = half_logdet(scatter, _covariance_scales(steps, batch, scatter))
     trace, logdet = np.maximum(_rounded(torch.stack([trace, logdet])), 0)
@@ -119,7 +127,7 @@ def _terms(steps: list[_Step], batch: int, parameters: int) -> dict[str, Array]:
         "variance": variance_term(trace, parameters),
         "batch_trace": trace / batch,
         "batch_variance": variance_term(trace / batch, parameters),
-        "max_squared_norm": products.squared_norms.amax(2).cpu().numpy(),
+        "max_squared_norm": squared_norms.amax(2).cpu().numpy(),
     }
 
 
@@ -127,9 +135,8 @@ def _finer_terms(steps: list[_Step], batch: int) -> Array:
     """The log-dets by tensor and of the diagonal, (2, steps, seeds)."""
     diagonal = torch.stack([step.of_diagonal for step in steps if step.of_diagonal is not None])
     scales = _covariance_scales(steps, batch, diagonal)
-    tensors = zip(*(step.by_tensor for step in steps), strict=True)
-    terms = [half_logdet(Products.stack(parts).scatter(), scales) for parts in tensors]
-    return _rounded(torch.stack([torch.stack(terms).sum(0), diagonal]))
+    layers = half_logdet_by_tensor([step.by_tensor for step in steps], scales)
+    return _rounded(torch.stack([layers, diagonal]))
 
 
 def _covariance_scales(steps: list[_Step], batch: int, like: Tensor) -> Tensor:

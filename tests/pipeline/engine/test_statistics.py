@@ -9,7 +9,9 @@ from gapscope.pipeline.engine.scatter import (
     half_logdet_by_tensor,
     half_logdet_of_diagonal,
     mean_and_diagonal,
+    scatter_matrices,
 )
+from gapscope.pipeline.engine.window import Window
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,30 +32,53 @@ def random_layer(seed, batch, positions, inputs, outputs):
 @given(st.integers(0, 99), SIZES, SIZES, SIZES, SIZES)
 def test_a_factored_block_acts_as_its_dense_matrix(seed, batch, positions, inputs, outputs):
     block, dense = random_layer(seed, batch, positions, inputs, outputs)
-    weights = dense[:, :, :1].mT.repeat(1, 3, 1)
+    weights = dense[:, :, :1].mT.repeat(1, 1 + seed % 3, 1)
     torch.testing.assert_close(block.dense(), dense)
     torch.testing.assert_close(block.gram, dense @ dense.mT)
     torch.testing.assert_close(block.combine(weights), weights @ dense)
     torch.testing.assert_close(block.project(dense), dense @ dense.mT)
+    torch.testing.assert_close(block.total(), dense.sum(1))
     torch.testing.assert_close(block.squares(), dense.square().sum(1))
 
 
-@given(st.integers(0, 99), st.integers(2, 40), SIZES, SIZES, st.floats(1e-3, 1e3))
+@given(st.integers(0, 99), st.integers(2, 40) | st.just(128), SIZES, SIZES, st.floats(1e-3, 1e3))
 def test_log_dets_equal_the_covariances_and_rise_in_order(seed, batch, inputs, outputs, c):
     (first, a), (second, b) = (random_layer(seed + k, batch, 1, inputs, outputs) for k in (0, 1))
     blocks, scale = [first, second], c / (batch - 1)
     covariance = np.cov(torch.cat([a, b], 2)[0].T)
     size, trace = len(covariance), c * np.trace(covariance)
+    products = Products.of(blocks, batch)
     chain = [
-        half_logdet(Products.of(blocks, batch).scatter(), scale)[0],
-        half_logdet_by_tensor(blocks, batch, scale)[0],
+        half_logdet(scatter_matrices([products]), scale)[0, 0],
+        half_logdet_by_tensor([products.by_tensor(blocks, batch)], scale)[0, 0],
         half_logdet_of_diagonal(mean_and_diagonal([(blocks, batch)])[1], scale)[0],
         size / 2 * np.log1p(trace / size),
         trace / 2,
     ]
     assert chain[0] == pytest.approx(np.linalg.slogdet(np.eye(size) + c * covariance)[1] / 2)
+    own = [np.atleast_2d(np.cov(each[0].T)) for each in (a, b)]
+    layers = sum(np.linalg.slogdet(np.eye(len(each)) + c * each)[1] for each in own) / 2
+    assert chain[1] == pytest.approx(layers)
     assert chain[2] == pytest.approx(np.log1p(c * np.diag(covariance)).sum() / 2)
     assert (np.diff(chain) > -1e-9).all()
+
+
+@pytest.mark.parametrize("batch", [127, 128])
+def test_a_padded_gram_matrix_has_the_same_log_det(batch):
+    block, dense = random_layer(0, batch, 1, 20, 10)
+    found = half_logdet(scatter_matrices([Products.of([block], batch)]), 1 / (batch - 1))
+    assert found[0, 1] == pytest.approx(np.linalg.slogdet(np.eye(200) + np.cov(dense[1].T))[1] / 2)
+
+
+PAIRS = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@given(PAIRS, PAIRS, PAIRS, PAIRS, st.integers(1, 3))
+def test_patches_equal_torch_s_unfold(kernel, stride, padding, dilation, channels):
+    images, padding = torch.randn(2, channels, 7, 8), tuple(each - 1 for each in padding)
+    expected = torch.nn.functional.unfold(images, kernel, dilation, padding, stride)
+    expected = expected.unflatten(1, (channels, -1)).permute(0, 3, 2, 1).flatten(2)
+    assert torch.equal(Window(kernel, stride, padding, dilation).patches(images), expected)
 
 
 def test_one_bad_matrix_leaves_the_others_log_dets_alone():
