@@ -43,7 +43,7 @@ def baseline_seconds(setup: Setup, measure: bool, sample: float = 3.0) -> float:
 def work_seconds(config: Config, store: str | None = None) -> float:
     """One run's training, probes and tables in this process, so without start-up."""
     with tempfile.TemporaryDirectory() as folder:
-        job = plan_sweep(Sweep([replace(config, store=store or folder)], [], [], {})).jobs[0]
+        job = plan_sweep(Sweep([replace(config, store=store or folder)], {})).jobs[0]
         started = time.perf_counter()
         complete(job, Unattended())
         analyse(StudyIndex(StudyFolder(Path(folder)), [job]))

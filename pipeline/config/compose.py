@@ -37,9 +37,7 @@ class Sweep:
     """The configs that a command asks for, before any check against the data."""
 
     configs: list[Config]
-    # The experiments and scales that were chosen, and each override's key with its value count.
-    experiments: list[str]
-    scales: list[str]
+    # Each override's key, with its number of values.
     typed: dict[str, int]
 
 
@@ -59,12 +57,7 @@ def compose_sweep(
                 + other
             )
     configs = with_stand_ins([composer.config(choice) for choice in composer.expand(typed)])
-
-    def chosen(group: str) -> list[str]:
-        return [str(name) for name in typed[group].values if name] if group in typed else []
-
-    counts = {key: len(axis.values) for key, axis in typed.items()}
-    return Sweep(configs, chosen("experiment"), chosen("scale"), counts)
+    return Sweep(configs, {key: len(axis.values) for key, axis in typed.items()})
 
 
 def config_groups(config_dir: str | None = None) -> dict[str, list[str]]:

@@ -29,7 +29,7 @@ def short_jobs(config: Config, store: Path) -> list[Job]:
     """One finished run, once with the exact whole-set log-det and once with Lanczos's."""
 
     def planned(config: Config) -> Job:
-        job = plan_sweep(Sweep([config], [], [], {})).jobs[0]
+        job = plan_sweep(Sweep([config], {})).jobs[0]
         return replace(
             job, probes={n: k for n, k in job.probes.items() if n not in _SKIPPED_PROBES}
         )
