@@ -5,15 +5,18 @@ import json
 import os
 import platform
 
+import threadpoolctl
 import torch
+from gapscope.pipeline.run_setup import choose_device
 
-from . import estimators, families, launching, training, wide
+from . import estimators, families, growth, launching, machine, recording, training, wide
 
 _DONG = [
     *("data.n_train=5000", "optimizer=sgld", "optimizer.lr=0.01", "optimizer.noise_var=1e-5"),
     *("train.batch_size=50", "measures=[information,kernel]"),
 ]
 _DEFAULT = ("A", "B", "C", "D", "E")
+_OTHERS = ("B-full", "slurm", "families", "wide", "recorder", "growth")
 
 
 def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
@@ -27,8 +30,16 @@ def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
     return {
         "A": [*a, "train.epochs=100", "seeds=100"],
         "B": [*b, *(["train.epochs=100", "seeds=100"] if gpu else ["train.epochs=10", "seeds=20"])],
+        "B-full": [*b, "train.epochs=100", f"seeds={100 if gpu else 20}"],
         "C": [*c, "train.epochs=20", *(["data.n_train=50000"] if gpu else small)],
     }
+
+
+def _describe_limits(device: torch.device) -> None:
+    kernels = {each.get("architecture") for each in threadpoolctl.threadpool_info()} - {None}
+    print(f"Matrix products run at {machine.product_rate(device) / 1e9:,.0f} GFLOP/s", end=", ")
+    print(f"and memory is read at {machine.bandwidth(device) / 1e9:,.0f} GB/s.")
+    print(f"OpenBLAS's kernels: {', '.join(kernels) or 'none'}.")
 
 
 def main() -> None:
@@ -36,8 +47,9 @@ def main() -> None:
     parser.add_argument(
         "workloads",
         nargs="*",
-        help=f"of {', '.join(_DEFAULT)} (the default), slurm, families, wide",
+        help=f"of {', '.join(_DEFAULT)} (the default), {', '.join(_OTHERS)}",
     )
+    parser.add_argument("--only", help="the cases of `wide` whose name contains this")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cifar-folder", help="a folder of CIFAR-10 images, instead of a download")
     arguments = parser.parse_args()
@@ -48,6 +60,7 @@ def main() -> None:
     gpu, repeats = torch.cuda.is_available(), arguments.repeats
     device = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU cores"
     print(f"{device}, {platform.machine()}, torch {torch.__version__}, {repeats} repeats.")
+    _describe_limits(choose_device("auto"))
     print("Training baselines are timed on one seed for a few seconds, and scaled up.")
     workloads = {
         name: lambda overrides=overrides: training.compare(overrides, repeats)
@@ -58,7 +71,9 @@ def main() -> None:
         "E": lambda: launching.local_pool(repeats),
         "slurm": launching.submission,
         "families": families.costs,
-        "wide": wide.compare,
+        "wide": lambda: wide.compare(arguments.only),
+        "recorder": recording.compare,
+        "growth": growth.compare,
     }
     if unknown := set(arguments.workloads) - set(workloads):
         parser.error(f"unknown workloads {sorted(unknown)}. Choose from {', '.join(workloads)}.")

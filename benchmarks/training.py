@@ -1,5 +1,6 @@
 """A whole `gapscope run` against plain PyTorch and BackPACK loops over its seeds."""
 
+import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from gapscope.pipeline.runner import Unattended, complete
 from gapscope.pipeline.store.layout import StudyFolder
 from gapscope.pipeline.store.study import StudyIndex
 
+from .machine import product_rate
+from .operations import operations
 from .timing import gapscope, spread
 
 _LOSS = torch.nn.CrossEntropyLoss()
@@ -52,7 +55,8 @@ def work_seconds(config: Config, store: str | None = None) -> float:
 
 def compare(overrides: Sequence[str], repeats: int) -> None:
     print("  gapscope run", *overrides, flush=True)
-    config = plan_sweep(compose_sweep(overrides)).jobs[0].config
+    job = plan_sweep(compose_sweep(overrides)).jobs[0]
+    config = job.config
     setup = Setup.of(config, choose_device(config.device))
     baselines = {"plain": False} | ({"BackPACK": True} if "information" in config.measures else {})
     ours: list[float] = []
@@ -70,3 +74,6 @@ def compare(overrides: Sequence[str], repeats: int) -> None:
     for name, seconds in theirs.items():
         ratios = [baseline / own for baseline, own in zip(seconds, ours, strict=True)]
         print(f"  {name} loop: {spread(seconds, ' s')}; gapscope is {spread(ratios, 'x')} as fast")
+    work = operations(job, setup)
+    share = work / statistics.median(ours) / product_rate(setup.device)
+    print(f"  {work / 1e12:.1f} TFLOP in products: {share:.0%} of the machine's rate")
