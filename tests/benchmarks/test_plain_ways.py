@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gapscope.analysis import diameter, enclosing_ball, hurst, kernel_mi
 from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.reference.gradients import half_logdet, looped_gradients
 from pytest import approx
 
 
@@ -18,6 +20,8 @@ def benchmarks(monkeypatch):
 
 
 class Untimed:
+    seconds = 0
+
     def times(self, count, work, *arguments):
         return work(*arguments)
 
@@ -50,3 +54,15 @@ def test_the_plain_estimators_agree_with_the_library(benchmarks):
     assert [way(x) for way in plain.DIAMETERS] == approx([diameter(x)] * 2)
     assert plain.ball_radius(x) == approx(enclosing_ball(x).radius)
     assert plain.whittle(x.T) == approx(hurst(x.T).value, abs=0.005)
+
+
+def test_both_plain_quadratures_estimate_the_exact_log_det(benchmarks):
+    lanczos = benchmarks("wide.plain.lanczos")
+    torch.manual_seed(0)
+    module = benchmarks("custom_model").Net((100,), 10, 16)
+    x, y = torch.randn(300, 100), torch.randint(10, (300,))
+    tensors = looped_gradients(module, lanczos.losses, x, y)
+    parts = [torch.cat(tensors, 1), *tensors]
+    stored = [lanczos.stored_half_logdet(part, 2.0) for part in parts]
+    assert lanczos.half_logdets_by_passes(module, x, y, 2.0) == approx(stored, rel=1e-3)
+    assert stored[0] == approx(float(half_logdet(parts[0], 2.0)), rel=0.1)

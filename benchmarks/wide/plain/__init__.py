@@ -8,13 +8,13 @@ full. The training itself is `Run.training_seconds`.
 from collections.abc import Callable
 
 from ..case import Stopwatch
-from . import across_seeds, along_training, final_weights, further_steps
+from . import across_seeds, final_weights, further_steps, gap, information
 from .run import Run
 
 AFTER_TRAINING = ("norms", "flatness", "tails", "topology", "supersample")
 WAYS: dict[str, Callable[[Run, Stopwatch], dict[str, float]]] = {
-    "gap": along_training.gap,
-    "information": along_training.information,
+    "gap": gap.gap,
+    "information": information.information,
     "kernel": across_seeds.kernel,
     "trajectory": further_steps.trajectory,
     "norms": final_weights.norms,

@@ -1,4 +1,4 @@
-"""The gaps and the family `information`, which are taken at points along training."""
+"""The family `information` for SGLD, beyond the batch log-dets of the BackPACK loop."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,35 +6,24 @@ from functools import partial
 
 import numpy as np
 import torch
+from backpack import backpack
+from backpack.extensions import Variance
 from gapscope.pipeline.reference.gradients import backpack_gradients, extended, half_logdet
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from ..case import Stopwatch
-from .run import Run, losses, outputs
+from .lanczos import half_logdets_by_passes, stored_half_logdet
+from .run import Run, losses
 
-_LANCZOS_STEPS = 16
 _SAMPLED_VALUES = 2**25
 _TEST_EXAMPLES = 1000
 
 
-def gap(run: Run, watch: Stopwatch) -> dict[str, float]:
-    module = run.module()
-
-    def loss_and_error(x: Tensor, y: Tensor) -> Tensor:
-        logits = outputs(module, x)
-        return torch.stack([losses(logits, y), logits.argmax(1) != y.cpu()]).mean(1)
-
-    count = run.seeds * len(run.probe("gap")["steps"])
-    train = watch.times(count, loss_and_error, run.x, run.y)
-    test = watch.times(count, loss_and_error, run.x_test, run.y_test)
-    return dict(zip(("loss_gap", "error_gap"), (test - train).tolist(), strict=True))
-
-
 def information(run: Run, watch: Stopwatch) -> dict[str, float]:
-    """For SGLD, beyond the batch log-dets of the BackPACK loop.
+    """A whole set's log-dets are exact where gapscope's are, and otherwise by Lanczos quadrature.
 
-    A whole set's log-dets are exact where gapscope's are, and otherwise by Lanczos quadrature.
+    That runs on stored per-example gradients or by passes through the net, whichever is faster.
     """
     facts, bins = run.setup.facts, len(run.probe("batch_gradients")["edges"]) - 1
     scale = run.config.optimizer.lr**2 / facts.noise_var
@@ -42,17 +31,26 @@ def information(run: Run, watch: Stopwatch) -> dict[str, float]:
     exact = min(facts.n_train, facts.parameters) <= run.config.probes.covariance.exact_up_to
     # All but the exact log-dets take time in proportion to the examples.
     sampled = facts.n_train if exact else min(facts.n_train, _SAMPLED_VALUES // facts.parameters)
-    share = facts.n_train / sampled
+    tested, stored, passes = min(facts.n_test, _TEST_EXAMPLES), Stopwatch(), Stopwatch()
     with _example_gradients(run) as gradients_of:
         if not run.uses_backpack:
             count = run.seeds * facts.steps
             watch.times(count, lambda: _whole(gradients_of(facts.batch_size), half_logdet, scale))
         watch.times(run.seeds * bins, _finer, gradients_of(facts.batch_size), half_logdet, scale)
-        tested = min(facts.n_test, _TEST_EXAMPLES) / sampled
-        gradients = watch.times(points * (share + tested), gradients_of, sampled)
+        gradients = stored.times((facts.n_train + tested) / sampled, gradients_of, sampled)
+    moments, scale = stored.seconds, scale / facts.batch_size
+    logdet = half_logdet if exact else stored_half_logdet
     for statistic in (_whole, _finer):
-        logdet = half_logdet if exact else _lanczos_half_logdet
-        watch.times(points * share, statistic, gradients, logdet, scale / facts.batch_size)
+        stored.times(facts.n_train / sampled, statistic, gradients, logdet, scale)
+    if not exact:
+        module, x, y = run.module(), run.x[:_TEST_EXAMPLES], run.y[:_TEST_EXAMPLES]
+        passes.times(facts.n_train / len(x), half_logdets_by_passes, module, x, y, scale)
+        if run.uses_backpack:
+            with extended(module) as module:
+                passes.times((facts.n_train + tested) / len(x), _variances, module, x, y)
+        else:
+            passes.seconds += moments
+    watch.seconds += points * (stored.seconds if exact else min(stored.seconds, passes.seconds))
     return {}
 
 
@@ -86,15 +84,7 @@ def _finer(
     return float(by_tensor), float((scale * variances).log1p().sum() / 2)
 
 
-def _lanczos_half_logdet(gradients: Tensor, scale: float) -> Tensor:
-    """`half_logdet` from one Rademacher vector."""
-    count, centred = len(gradients), gradients - gradients.mean(0)
-    basis = gradients.new_zeros(_LANCZOS_STEPS + 1, count)
-    images = torch.empty_like(basis[1:])
-    basis[0] = torch.randn(count).sign() / count**0.5
-    for step in range(_LANCZOS_STEPS):
-        images[step] = centred @ (basis[step] @ centred) * (scale / (count - 1))
-        rest = images[step] - basis @ images[step] @ basis
-        basis[step + 1] = rest / rest.norm().clamp(min=1e-30)
-    nodes, vectors = torch.linalg.eigh(basis[:-1] @ images.T)
-    return count * (vectors[0].square() * nodes.clamp(min=0).log1p()).sum() / 2
+def _variances(module: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
+    with backpack(Variance()):
+        losses(module(x), y).mean().backward()
+    return [weight.variance.cpu() for weight in module.parameters()]
