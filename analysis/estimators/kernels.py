@@ -12,7 +12,8 @@ import numpy as np
 
 from ..arrays import Array
 
-_SHUFFLES_AT_ONCE = 25
+_ROUND = 25  # shuffles between two looks at whether to go on
+_CACHED_VALUES = 2**17
 
 
 def percentile_width(squared: Array, percentile: float) -> Array:
@@ -66,14 +67,16 @@ def shuffle_test(
     ends early once the answer can only be no.
     """
     generator, value = np.random.default_rng(seed), float(np.mean(statistic(kernel)))
-    at_once = max(1, min(_SHUFFLES_AT_ONCE, 2**22 // kernel.size))
+    at_once = max(1, _CACHED_VALUES // kernel.size)
     nulls: list[float] = []
     reached = 0
-    while len(nulls) < shuffles and (reached <= shuffles / 100 or len(nulls) < _SHUFFLES_AT_ONCE):
-        count = min(at_once, shuffles - len(nulls))
-        orders = [generator.permutation(kernel.shape[-1]) for _ in range(count)]
-        shuffled = np.stack([kernel.take(order, -2).take(order, -1) for order in orders])
-        values = statistic(shuffled).reshape(count, -1).mean(1)
-        reached += int((values >= value - 1e-12).sum())
-        nulls.extend(values)
+    while len(nulls) < shuffles and reached <= shuffles / 100:
+        count = min(_ROUND, shuffles - len(nulls))
+        for start in range(0, count, at_once):
+            orders = [
+                generator.permutation(kernel.shape[-1]) for _ in range(min(at_once, count - start))
+            ]
+            shuffled = np.stack([kernel.take(order, -2).take(order, -1) for order in orders])
+            nulls.extend(statistic(shuffled).reshape(len(orders), -1).mean(1))
+        reached = int((np.array(nulls) >= value - 1e-12).sum())
     return float(np.mean(nulls)), reached <= shuffles / 100
