@@ -1,11 +1,11 @@
 """Per-example gradients, one block for each parameter tensor.
 
 A block stands for the matrix J of shape (seeds, batch, size), whose rows are the examples'
-gradients. The order of its columns is the block's own.
+gradients. The order of its columns is the block's own. A block remembers its Gram matrix, but not
+through `cached_property`, which in Python 3.11 lets only one thread compute at a time.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from torch import Tensor
 from .products import column_squares, product
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dense:
     """J itself."""
 
     values: Tensor
+    known_gram: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -30,10 +31,12 @@ class Dense:
     def dense(self) -> Tensor:
         return self.values
 
-    @cached_property
+    @property
     def gram(self) -> Tensor:
         """J Jᵀ, (seeds, batch, batch)."""
-        return product(self.values, self.values.mT)
+        if self.known_gram is None:
+            self.known_gram = product(self.values, self.values.mT)
+        return self.known_gram
 
     def total(self) -> Tensor:
         """The sum over examples, (seeds, size)."""
@@ -52,7 +55,7 @@ class Dense:
         return column_squares(self.values)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Factored:
     """The weight gradient of a linear map, Σ_p inputs[p] ⊗ outputs[p], never multiplied out.
 
@@ -63,6 +66,7 @@ class Factored:
     inputs: Tensor
     outputs: Dense
     positions: int
+    known_gram: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -79,13 +83,15 @@ class Factored:
         inputs = self.inputs.unflatten(1, by_example)
         return product(inputs.mT, self.outputs.values.unflatten(1, by_example)).flatten(2)
 
-    @cached_property
+    @property
     def gram(self) -> Tensor:
-        gram = product(self.inputs, self.inputs.mT).mul_(self.outputs.gram)
-        if self.positions == 1:
-            return gram
-        by_example = (-1, self.positions)
-        return gram.unflatten(1, by_example).sum(2).unflatten(2, by_example).sum(3)
+        if self.known_gram is None:
+            gram = product(self.inputs, self.inputs.mT).mul_(self.outputs.gram)
+            if self.positions > 1:
+                by_example = (-1, self.positions)
+                gram = gram.unflatten(1, by_example).sum(2).unflatten(2, by_example).sum(3)
+            self.known_gram = gram
+        return self.known_gram
 
     def total(self) -> Tensor:
         return product(self.inputs.mT, self.outputs.values).flatten(1)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ... import models
 from .blocks import Block, Dense
+from .chain import has_hooks
 from .network import Gradients, Loss, Network, Tensors, Traits
 
 log = logging.getLogger("gapscope")
@@ -31,11 +32,8 @@ Replay = Callable[[Tensors, Tensors, Tensor, Tensor], Gradients]
 def can_be_graphed(network: Network) -> bool:
     """A graph skips Python, so the module must have no code but torch's and gapscope's."""
     known = ("torch.nn.modules.", f"{models.__name__}.")
-    return network.traits.stackable and all(
-        type(layer).__module__.startswith(known)
-        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
-        for layer in network.module.modules()
-    )
+    plain = all(type(layer).__module__.startswith(known) for layer in network.module.modules())
+    return network.traits.stackable and plain and not has_hooks(network.module)
 
 
 class GraphedNetwork(Network):

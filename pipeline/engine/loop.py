@@ -13,10 +13,10 @@ from ..outcome import Outcome
 from .course import TRAINING, Control, Course, Watcher
 from .network import Network
 from .noise import GaussianNoise
-from .optimizers import add_noise, learning_rate, update
+from .optimizers import learning_rate, update
 from .samples import Samples, epoch_order
 from .stack import Stack
-from .state import State, in_layout
+from .state import State, as_stored, in_layout
 from .workers import Workers
 
 # Steps between two looks for diverged seeds, where no stopping rule sets the pace.
@@ -73,7 +73,7 @@ class Loop:
         stack = self._stack(network, rows)
         moments = {name: value[rows].to(stack.device) for name, value in state.optimizer.items()}
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
-        noise = None
+        noise, stored = None, [as_stored(weight) for weight in stack.weights.values()]
         if optimizer is not None and optimizer.name == "sgld":
             noise = GaussianNoise(course.name, stack.seeds, network.traits.size, stack.device)
         examples = any(watcher.needs_examples for watcher in self.watchers)
@@ -100,7 +100,7 @@ class Loop:
             if optimizer is not None:
                 update(optimizer, lr, stack.weights, moments, gradients)
                 if noise is not None:
-                    add_noise(stack.weights, noise.at(stack.step), math.sqrt(optimizer.noise_var))
+                    noise.add(stack.step, stored, math.sqrt(optimizer.noise_var))
             stack.step += 1
             if self.control.pausing():
                 break

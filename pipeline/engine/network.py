@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from . import perceptron
 from .blocks import Block, Dense, Factored
+from .chain import Chain
 from .products import product
 from .taps import Call, Taps, blocks_of_calls
 
@@ -37,7 +37,7 @@ class Traits:
     # How per-example gradients are found: "batch" (from the training step's own pass), "vmap"
     # (a pass that maps over examples) or "loop".
     examples: str = "loop"
-    perceptron: tuple[str, ...] = ()  # its linear layers, if it is a plain ReLU perceptron
+    chain: Chain | None = None  # its layers, if its passes can be written out
     activations: int = 0  # values that one example keeps for the backward pass
     gradient_size: int = 0  # values in one example's blocks
 
@@ -74,8 +74,8 @@ class Network:
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
         """(seeds, batch, outputs), differentiable in `weights`. Training updates `buffers`."""
-        if self.traits.perceptron and not torch.is_grad_enabled():
-            return perceptron.activations(self.traits.perceptron, weights, x)[-1]
+        if (chain := self.traits.chain) and chain.takes(x) and not torch.is_grad_enabled():
+            return chain.outputs(weights, x)
         self._set_mode(training)
         return _over_seeds(self._call, len(x))(weights | buffers, x)
 
@@ -144,9 +144,9 @@ class Network:
         With `apart`, each example runs as a batch of one with its own view of the plain tensors,
         whose gradients are then (seeds, batch, ...).
         """
-        if layers := self.traits.perceptron:
-            losses, blocks = perceptron.backward(layers, weights, x, partial(self.losses, y=y))
-            return losses, {}, blocks
+        if (chain := self.traits.chain) and chain.takes(x):
+            examples = watched >= self.traits.convolutional
+            return chain.backward(weights, x, partial(self.losses, y=y), bool(plain), examples)
         seeds, batch = x.shape[:2]
         shared = {name: value for name, value in (weights | buffers).items() if name not in plain}
         leaves = {name: value.detach() for name, value in weights.items() if name in plain}

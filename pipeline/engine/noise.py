@@ -32,6 +32,11 @@ class GaussianNoise:
             self.block = block
         return self.values[:, offset * self.size : (offset + 1) * self.size]
 
+    def add(self, step: int, parts: list[Tensor], deviation: float) -> None:
+        """Add a step's draws, scaled, to (seeds, size) tensors that share them out in turn."""
+        draws = self.at(step).split_with_sizes([part.shape[1] for part in parts], 1)
+        torch._foreach_add_(parts, draws, alpha=deviation)
+
     def _draw_on_cuda(self, block: int) -> None:
         generator = torch.Generator(self.values.device)
         for row, seed in zip(self.values, self.seeds, strict=True):

@@ -49,28 +49,38 @@ def initial_moments(config: OptimizerConfig, weights: Tensors, home: Home) -> Te
 def update(
     config: OptimizerConfig, lr: float, weights: Tensors, moments: Tensors, gradients: Gradients
 ) -> None:
-    """Take one step in place. SGLD's noise is added apart, by `add_noise`."""
-    batch = gradients.losses.shape[1]
+    """Take one step in place. SGLD's noise is added apart, by `noise.py`."""
+    batch, values, decay = gradients.losses.shape[1], list(weights.values()), config.weight_decay
+    if decay and (config.name == "adamw" or not moments_of(config)):
+        torch._foreach_mul_(values, 1 - lr * decay)
+    if not moments_of(config):
+        _descend(weights, gradients, -lr / batch)
+        return
+    means = torch._foreach_div([gradients.sum(name) for name in weights], batch)
+    if decay and config.name != "adamw":
+        torch._foreach_add_(means, values, alpha=decay)
     if "count" in moments:
         moments["count"] += 1
+        pairs = zip(weights, means, strict=True)
+        directions = [_adam_direction(mean, name, moments) for name, mean in pairs]
+    else:
+        directions = [moments[f"velocity.{name}"] for name in weights]
+        torch._foreach_mul_(directions, config.momentum)
+        torch._foreach_add_(directions, means)
+    torch._foreach_add_(values, directions, alpha=-lr)
+
+
+def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
+    """A factored gradient is multiplied out straight into its weight."""
+    targets, sums = [], []
     for name, weight in weights.items():
-        if config.weight_decay and (config.name == "adamw" or not moments_of(config)):
-            weight.mul_(1 - lr * config.weight_decay)
-        if not moments_of(config):
-            total = gradients.sums[name]
-            if isinstance(total, Factored):
-                add_product(weight.mT, total.inputs.mT, total.outputs.values, -lr / batch)
-            else:
-                weight.add_(total, alpha=-lr / batch)
-            continue
-        gradient = gradients.sum(name) / batch
-        if config.weight_decay and config.name != "adamw":
-            gradient.add_(weight, alpha=config.weight_decay)
-        if "count" in moments:
-            direction = _adam_direction(gradient, name, moments)
+        if isinstance(total := gradients.sums[name], Factored):
+            add_product(weight.mT, total.inputs.mT, total.outputs.values, alpha)
         else:
-            direction = moments[f"velocity.{name}"].mul_(config.momentum).add_(gradient)
-        weight.add_(direction, alpha=-lr)
+            targets.append(weight)
+            sums.append(total)
+    if targets:
+        torch._foreach_add_(targets, sums, alpha=alpha)
 
 
 def _adam_direction(gradient: Tensor, name: str, moments: Tensors) -> Tensor:
@@ -79,14 +89,3 @@ def _adam_direction(gradient: Tensor, name: str, moments: Tensors) -> Tensor:
     count = moments["count"].view(-1, *[1] * (gradient.dim() - 1))
     first, second = ((1 - beta**count).to(gradient.dtype) for beta in _BETAS)
     return mean / (square / second).sqrt_().add_(_EPSILON).mul_(first)
-
-
-def add_noise(weights: Tensors, noise: Tensor, deviation: float) -> None:
-    """Add (seeds, parameters) standard normal draws, scaled, in each weight's memory order."""
-    start = 0
-    for weight in weights.values():
-        size = weight.numel() // len(weight)
-        weight.as_strided((len(weight), size), (size, 1)).add_(
-            noise[:, start : start + size], alpha=deviation
-        )
-        start += size

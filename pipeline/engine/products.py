@@ -21,9 +21,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if not _by_numpy(left):
         return left @ right
     first, second = left.numpy(), right.numpy()
-    if first.shape[-2] == 2:
-        # Row by row, since for two rows BLAS spends longer on packing `right` than on using it.
-        return torch.from_numpy((first[..., None, :] @ second[..., None, :, :])[..., 0, :])
+    if first.shape[:-1] == (1, 2) and second.shape[:-2] == (1,):
+        # For two rows BLAS spends longer on packing `right` than on using it. And for so small a
+        # result `matmul` would keep the interpreter's lock.
+        return torch.from_numpy(np.stack([np.dot(row, second[0]) for row in first[0]])[None])
     return torch.from_numpy(first @ second)
 
 

@@ -84,6 +84,12 @@ def memory_order(name: str, dimensions: int, traits: Traits) -> tuple[int, ...]:
     return tuple(range(dimensions))
 
 
+def as_stored(weight: Tensor) -> Tensor:
+    """A (seeds, size) view of a stack's weight, in its order in memory."""
+    size = weight.shape[1:].numel()
+    return weight.as_strided((len(weight), size), (size, 1))
+
+
 def in_layout(name: str, value: Tensor, traits: Traits) -> Tensor:
     """A copy of a stacked weight in its `memory_order`."""
     order = memory_order(name, value.dim(), traits)

@@ -10,9 +10,9 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from .chain import Chain
 from .network import Gradients, Loss, Network, Tensors, Traits
 from .numerics import numerics
-from .perceptron import perceptron_layers
 from .state import in_layout
 
 # vmap loops over an operation that it has no rule for. The rest of the pass is still mapped, and
@@ -62,10 +62,9 @@ class _Trial:
             return traits
         stacked = replace(traits, stackable=True)
         traits = self._first_working(self._stack, traits, stacked)
-        layers = perceptron_layers(self.module)
-        if traits.examples != "batch" or not layers:
+        direct = replace(traits, chain=Chain.of(self.module))
+        if traits.examples != "batch" or direct.chain is None:
             return traits
-        direct = replace(traits, perceptron=layers)
         return self._first_working(partial(self._same_grams, traits), traits, direct)
 
     def _same_grams(self, expected: Traits, found: Traits) -> None:

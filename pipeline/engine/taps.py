@@ -43,9 +43,7 @@ def _conv2d(
 ) -> Any:
     if groups != 1 or isinstance(padding, str):
         return None
-    sizes = (weight.shape[2:], stride, padding, dilation)
-    pairs: Any = [(s, s) if isinstance(s, int) else (s[0], s[-1]) for s in sizes]
-    return input, weight, bias, Window(*pairs)
+    return input, weight, bias, Window.of(weight.shape[2:], stride, padding, dilation)
 
 
 _RULES: dict[Any, Callable[..., Any]] = {functional.linear: _linear, functional.conv2d: _conv2d}
@@ -84,7 +82,7 @@ class Taps(TorchFunctionMode):
         if self.zeros is None:
             self.calls.append(Call(*names, window, tuple(output.shape)))
             return output
-        return output.add_(self.zeros[len(self.inputs) - 1])
+        return output + self.zeros[len(self.inputs) - 1]
 
     def _note_uses(self, values: Sequence[Any]) -> None:
         for value in values:

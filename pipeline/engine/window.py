@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,11 @@ class Window:
     stride: Pair
     padding: Pair
     dilation: Pair
+
+    @classmethod
+    def of(cls, *sizes: Any) -> "Window":
+        """From sizes as torch takes them: one number for both axes, or one for each."""
+        return cls(*((s, s) if isinstance(s, int) else (s[0], s[-1]) for s in sizes))
 
     def patches(self, images: Tensor) -> Tensor:
         """(images, channels, height, width) to (images, positions, kernel·channels)."""

@@ -100,7 +100,7 @@ def _one_by_one(stacked: Gradients, grams: bool) -> Iterator[Gradients]:
     parts = {name: _split(block) for name, block in (stacked.examples or {}).items()}
     for name, block in (stacked.examples or {}).items() if grams else ():
         for part, gram in zip(parts[name], block.gram.split(1), strict=True):
-            vars(part)["gram"] = gram  # where the cached property would put it
+            part.known_gram = gram
     for row, losses in enumerate(stacked.losses.split(1)):
         yield Gradients(losses, {}, {name: each[row] for name, each in parts.items()} or None)
 

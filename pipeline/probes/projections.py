@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..engine.network import Tensors, Traits
 from ..engine.stack import Stack
-from ..engine.state import in_layout
+from ..engine.state import as_stored, in_layout
 from ..engine.streams import stream
 from .base import Slot
-from .series import MoveProbe, Moves, Reader, as_stored
+from .series import MoveProbe, Moves, Reader
 
 
 def weight_names(traits: Traits) -> list[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..engine.course import Course
 from ..engine.network import Gradients, Tensors
 from ..engine.stack import Stack
+from ..engine.state import as_stored
 from ..run_setup import Setup
 from .base import Probe
 
@@ -92,12 +93,6 @@ class MoveProbe(SeriesProbe):
     def _read_last_step(self, stack: Stack) -> None:
         if stack.seeds[0] in self._held and stack.step <= self.steps:
             self._read(stack)
-
-
-def as_stored(weight: Tensor) -> Tensor:
-    """A (seeds, size) view of a stack's weight, in its order in memory."""
-    size = weight[0].numel()
-    return weight.as_strided((len(weight), size), (size, 1))
 
 
 class Moves:

@@ -7,13 +7,11 @@ from gapscope.pipeline import load, run
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import memory
-from gapscope.pipeline.engine.network import Network
 from gapscope.pipeline.engine.optimizers import learning_rate
 from gapscope.pipeline.engine.samples import epoch_order
 from gapscope.pipeline.losses import build_loss
 from gapscope.pipeline.planning import plan_sweep
 from gapscope.pipeline.reference.training import train
-from gapscope.pipeline.run_setup import Setup
 from gapscope.pipeline.runner import complete
 from gapscope.pipeline.store.arrays import read_arrays
 
@@ -211,21 +209,6 @@ def test_a_finished_job_leaves_the_checkpoint_of_another_job_in_its_folder():
         finished(*common, "measures=[information]", control=Pauses(6))
     assert finished(*common, "measures=[]").folder.leftovers()
     assert not finished(*common, "measures=[information]").folder.leftovers()
-
-
-def test_the_written_out_perceptron_equals_the_general_path():
-    job = plan_sweep(compose_sweep([*TINY, "model.depth=2", "seeds=3"])).jobs[0]
-    setup = Setup.of(job.config, torch.device("cpu"))
-    direct, state, data = setup.network, setup.initial_state(), setup.samples.train
-    assert direct.traits.perceptron == ("1", "3", "5")
-    general = Network(direct.module, direct.loss, replace(direct.traits, perceptron=()))
-    ours, expected = (
-        network.gradients(state.weights, {}, data.inputs(), data.labels, examples=True)
-        for network in (direct, general)
-    )
-    torch.testing.assert_close(ours.losses, expected.losses)
-    for name in state.weights:
-        torch.testing.assert_close(ours.examples[name].dense(), expected.examples[name].dense())
 
 
 def test_schedules_follow_their_closed_forms():
