@@ -134,11 +134,14 @@ def _ordinary(case: _Case, train: Pair, test: Pair, out: Path | None = None) -> 
 
 
 def _logdet(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """By BackPACK, from the smaller of the Gram matrix and the covariance. It fills `.grad` too."""
+    """By BackPACK, from the smaller of the Gram matrix and the covariance. It fills `.grad` too.
+
+    Like gapscope, it forms a covariance in float64.
+    """
     gradients = torch.cat(backpack_gradients(model, _LOSS, x, y), 1)
     if len(gradients) <= gradients.shape[1]:
         return half_logdet(gradients, 1.0)
-    return (torch.cov(gradients.T).double() + torch.eye(gradients.shape[1])).slogdet()[1] / 2
+    return (torch.cov(gradients.double().T) + torch.eye(gradients.shape[1])).slogdet()[1] / 2
 
 
 def _backpack_seconds(case: _Case, train: Pair, points: int) -> float:

@@ -1,13 +1,18 @@
 """Timing whole commands, and printing repeats."""
 
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+# A process's peak memory starts at its parent's, so a bare interpreter starts the command.
+_WATCH = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(status, time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 @dataclass(frozen=True)
@@ -19,17 +24,23 @@ class Timed:
 
 def gapscope(folder: str, *words: str) -> Timed:
     """One command from start-up to its end, in a process of its own."""
-    with tempfile.TemporaryFile("w+") as output:
-        started = time.perf_counter()
-        command = [sys.executable, "-m", "gapscope.pipeline", *words]
-        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - started, status
-        output.seek(0)
-        printed = output.read()
-    if status:
-        raise SystemExit(f"gapscope {' '.join(words)} failed:\n{printed[-2000:]}")
-    return Timed(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), printed)
+    command = [
+        sys.executable,
+        "-S",
+        "-c",
+        _WATCH,
+        sys.executable,
+        "-m",
+        "gapscope.pipeline",
+        *words,
+    ]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    status, seconds, peak = ended.stdout.split()
+    if int(status):
+        raise SystemExit(f"gapscope {' '.join(words)} failed:\n{ended.stderr[-2000:]}")
+    return Timed(
+        float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), ended.stderr
+    )
 
 
 def spread(values: Sequence[float], unit: str) -> str:

@@ -118,10 +118,12 @@ class Setup:
 
     def initial_state(self) -> State:
         seeds = self.config.seed_numbers
-        weights, buffers = (
-            {name: self.home.zeros((len(seeds), *v.shape), v.dtype) for name, v in group.items()}
-            for group in tensors_of(self.network.module)
-        )
+        trainable, fixed = tensors_of(self.network.module)
+        weights = {
+            name: self.home.weight_zeros(name, (len(seeds), *v.shape), self.traits, v.dtype)
+            for name, v in trainable.items()
+        }
+        buffers = {k: self.home.zeros((len(seeds), *v.shape), v.dtype) for k, v in fixed.items()}
         stacked = weights | buffers
         shapes = {name: value.shape[1:] for name, value in stacked.items()}
         for row, seed in enumerate(seeds):

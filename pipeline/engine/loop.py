@@ -109,9 +109,10 @@ class Loop:
             watcher.flush(stack)
         kept = state.weights, state.buffers, state.optimizer, state.progress
         new = stack.weights, stack.buffers, moments, {"peak_loss": peak_loss.float()}
+        own = _as_slice(rows)
         for tensors, values in zip(kept, new, strict=True):
             for name, value in values.items():
-                tensors[name][rows] = value.to(tensors[name].device)
+                tensors[name][own] = value.to(tensors[name].device)
         state.step[rows] = stack.step
 
     def _advance_all(self, running: Tensor, until: int) -> None:
@@ -170,7 +171,7 @@ class Loop:
     def _meet(self, meetings: list[tuple[Watcher, set[int]]], step: int) -> None:
         for watcher, steps in meetings:
             if step in steps:
-                watcher.meet(self.state, step)
+                self.workers.call(partial(watcher.meet, self.state, step))
 
     def _pause_if_asked(self) -> None:
         if self.control.pausing():
@@ -180,17 +181,25 @@ class Loop:
     def _stack(self, network: Network, rows: Tensor) -> Stack:
         """A copy of some seeds' state, on the data's device."""
         state, device = self.state, self.samples.train.pool.device
+        place = _as_slice(rows)
         weights = {
-            name: in_layout(name, value[rows].to(device), network.traits)
+            name: in_layout(name, value[place].to(device), network.traits)
             for name, value in state.weights.items()
         }
         buffers = {name: value[rows].to(device) for name, value in state.buffers.items()}
         numbers, step = [self.seeds[row] for row in rows.tolist()], int(state.step[rows[0]])
-        return Stack(rows, numbers, step, weights, buffers, self.samples.of_seeds(rows), network)
+        samples = self.samples.of_seeds(rows)
+        return Stack(rows, numbers, step, weights, buffers, samples, network, self.workers.helpers)
 
     @property
     def _steps_per_epoch(self) -> int:
         return len(self.samples.train) // self.course.batch_size
+
+
+def _as_slice(rows: Tensor) -> Tensor | slice:
+    """Rising rows as a slice where they have no gaps, since a slice needs no copy."""
+    first, last = int(rows[0]), int(rows[-1])
+    return slice(first, last + 1) if last - first + 1 == len(rows) else rows
 
 
 def _sample_loss(stack: Stack) -> Tensor:

@@ -1,8 +1,9 @@
 """Some seeds of a run, on the device, that take their steps together."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,11 @@ from .memory import pass_values
 from .network import Network, Tensors
 from .samples import Samples, Split
 from .streams import torch_seed
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# Maps a function over items in other threads, each with a network of its own.
+Helpers = Callable[[Callable[[Network, Any], Any], Sequence[Any]], list[Any]]
 
 
 @dataclass
@@ -24,6 +30,7 @@ class Stack:
     buffers: Tensors
     samples: Samples
     network: Network
+    helpers: Helpers | None = None
 
     @property
     def device(self) -> torch.device:
@@ -41,6 +48,20 @@ class Stack:
             samples=self.samples.of_seeds(index),
         )
 
+    def spread(self, work: Callable[["Stack", Item], Result], items: list[Item]) -> list[Result]:
+        """`work` on each item, shared among the helpers if there are any."""
+        if self.helpers is None or len(items) < 2:
+            return [work(self, item) for item in items]
+        return self.helpers(
+            lambda network, item: work(replace(self, network=network, helpers=None), item), items
+        )
+
+    def in_groups(self, work: Callable[["Stack"], None], places: list[int], values: int) -> None:
+        """`work` on stacks of the seeds at `places`, small enough to keep `values` values each."""
+        size = max(1, pass_values(self.device) // values)
+        groups = [places[start : start + size] for start in range(0, len(places), size)]
+        self.spread(lambda stack, group: work(stack.select(group)), groups)
+
     def chunks(self, split: Split, values: int | None = None) -> Iterator[Split]:
         """`split` in parts small enough for a pass that keeps `values` values an example."""
         values = (values or self.network.traits.activations) * len(self.seeds)
@@ -49,17 +70,17 @@ class Stack:
             yield split.part(slice(start, start + size))
 
     @torch.no_grad()
-    def outputs(self, split: Split, weights: Tensors | None = None) -> Tensor:
-        """(seeds, examples, outputs) in evaluation mode, at the stack's own or other weights."""
+    def outputs(self, split: Split) -> Tensor:
+        """(seeds, examples, outputs) in evaluation mode."""
         self.seed_randomness("evaluation", self.step)
         # Nothing is kept for a backward pass, so a large net may take more examples at a time.
         values = self.network.traits.activations
         values = max(1 + values // 4, min(values, pass_values(self.device) // 64))
-        parts = [
-            self.network.outputs(weights or self.weights, self.buffers, part.inputs(), False)
-            for part in self.chunks(split, values)
-        ]
-        return torch.cat(parts, 1)
+
+        def of_part(stack: Stack, part: Split) -> Tensor:
+            return stack.network.outputs(self.weights, self.buffers, part.inputs(), False)
+
+        return torch.cat(self.spread(of_part, list(self.chunks(split, values))), 1)
 
     def losses(self, split: Split) -> Tensor:
         """(seeds, examples) in evaluation mode."""

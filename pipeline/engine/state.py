@@ -27,6 +27,14 @@ class Home:
             mapped = np.memmap(file, np.uint8, "w+", shape=(size,))
         return torch.from_numpy(mapped).view(dtype).view(shape)
 
+    def weight_zeros(
+        self, name: str, shape: tuple[int, ...], traits: Traits, dtype: torch.dtype
+    ) -> Tensor:
+        """A (seeds, ...) weight in the stacks' `memory_order`, which spares transposing it."""
+        order = memory_order(name, len(shape), traits)
+        stored = self.zeros(tuple(shape[axis] for axis in order), dtype)
+        return stored.permute(*np.argsort(order))
+
     def keep(self, value: Tensor) -> Tensor:
         return self.zeros(tuple(value.shape), value.dtype).copy_(value)
 
@@ -85,7 +93,7 @@ def memory_order(name: str, dimensions: int, traits: Traits) -> tuple[int, ...]:
 
 
 def as_stored(weight: Tensor) -> Tensor:
-    """A (seeds, size) view of a stack's weight, in its order in memory."""
+    """A (seeds, size) view of a stacked weight, in its order in memory."""
     size = weight.shape[1:].numel()
     return weight.as_strided((len(weight), size), (size, 1))
 

@@ -99,6 +99,13 @@ class FinalProbe(Probe):
         return Course(self.name, 0, self.setup.config.train.batch_size)
 
     def finish(self, stack: Stack) -> None:
+        if stack.helpers is None:
+            self._record(stack)
+        else:
+            values = len(stack.samples.train) * stack.network.traits.activations
+            stack.in_groups(self._record, list(range(len(stack.seeds))), values)
+
+    def _record(self, stack: Stack) -> None:
         for name, values in self.measure(stack).items():
             self.write(name, stack.rows, values)
 

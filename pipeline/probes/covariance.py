@@ -5,11 +5,11 @@ whole, by tensor, and of the diagonal. With many seeds, each step takes only som
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..engine.memory import pass_values
 from ..engine.network import Tensors
 from ..engine.quadrature import Bracket
 from ..engine.samples import random_part
@@ -77,9 +77,7 @@ class Covariance(ScheduledProbe):
         traits = stack.network.traits
         values = len(stack.samples.train) * (traits.activations + traits.gradient_size)
         values += 8 * self.side**2 if self.exact else 0
-        size = max(1, pass_values(stack.device) // values)
-        for start in range(0, len(places), size):
-            super().record(stack.select(places[start : start + size]), at)
+        stack.in_groups(partial(super().record, at=at), places, values)
 
     def measure(self, stack: Stack) -> Tensors:
         facts, train = self.setup.facts, stack.samples.train

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..engine.memory import pass_values
+from ..engine.products import product
 from ..engine.samples import Split, epoch_order
-from ..engine.state import State
+from ..engine.state import State, as_stored
 from ..run_setup import Setup
 from .base import Probe, Slot, spaced_steps
 
@@ -43,10 +44,10 @@ class SeedDistances(Probe):
 
     def start(self) -> None:
         super().start()
-        for name, shape in self.setup.traits.shapes.items():
-            self.scratch[name] = self.setup.home.zeros(
-                (self.setup.facts.seeds, *shape), torch.float32
-            )
+        setup = self.setup
+        for name, shape in setup.traits.shapes.items():
+            stacked = (setup.facts.seeds, *shape)
+            self.scratch[name] = setup.home.weight_zeros(name, stacked, setup.traits, torch.float32)
 
     def meetings(self) -> list[int]:
         return [*self.steps, *(step + 1 for step in self.steps)]
@@ -56,7 +57,7 @@ class SeedDistances(Probe):
         if (place := self._places.get(step - 1)) is not None:
             updates = [self.scratch[name].sub_(value) for name, value in state.weights.items()]
             self.arrays["shared.after"][place] = distances
-            self.arrays["shared.update"][place] = self._between(updates)
+            self.arrays["shared.update"][place] = self._between(map(as_stored, updates))
             self.arrays["shared.batch"][place] = self._of_data(self._batch(step - 1))
         if (place := self._places.get(step)) is not None:
             self.arrays["shared.before"][place] = distances
@@ -77,7 +78,7 @@ class SeedDistances(Probe):
         )
 
     def _of_weights(self, state: State) -> Tensor:
-        return torch.stack([self._between([value]) for value in state.weights.values()])
+        return torch.stack([self._between([as_stored(each)]) for each in state.weights.values()])
 
     def _of_data(self, split: Split) -> Tensor:
         dataset, device = self.setup.dataset, self.setup.device
@@ -105,7 +106,7 @@ class SeedDistances(Probe):
                 part = part.to(device)
                 sizes = torch.linalg.vector_norm(part, dim=1).nan_to_num(torch.inf)
                 centred = part - part[sizes.argmin()]
-                gram += centred @ centred.T
+                gram += product(centred, centred.T)
         rows, columns = torch.triu_indices(seeds, seeds, 1, device=device)
         norms = gram.diagonal()
         return (norms[rows] + norms[columns] - 2 * gram[rows, columns]).clamp_(min=0).cpu()
