@@ -16,21 +16,21 @@ _DONG = [
     *("train.batch_size=50", "measures=[information,kernel]"),
 ]
 _DEFAULT = ("A", "B", "C", "D", "E")
-_OTHERS = ("B-full", "slurm", "families", "wide", "recorder", "growth")
+_OTHERS = ("B-short", "slurm", "families", "wide", "recorder", "growth")
 
 
 def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
     a = ["data=mnist", "data.resize=14", "model=mlp", "model.width=128", "model.depth=1", *_DONG]
     b = [*cifar, "data.resize=16", "model=cnn", *_DONG]
     c = [*cifar, "model=resnet18", "train.batch_size=64", "seeds=3", "measures=[trajectory]"]
-    # On a CPU, B has a fifth of the seeds and a tenth of the steps. C has an eighth of the width,
-    # and a tenth of the examples and of the further steps.
+    # On a CPU, B has a fifth of the seeds and half the steps. C has an eighth of the width, and a
+    # tenth of the examples and of the further steps.
     small = ["model.width=8", "data.n_train=5000", "data.n_test=1000"]
     small += ["probes.gradient_series.steps=102", "probes.frozen_series.steps=100"]
     return {
         "A": [*a, "train.epochs=100", "seeds=100"],
-        "B": [*b, *(["train.epochs=100", "seeds=100"] if gpu else ["train.epochs=10", "seeds=20"])],
-        "B-full": [*b, "train.epochs=100", f"seeds={100 if gpu else 20}"],
+        "B": [*b, *(["train.epochs=100", "seeds=100"] if gpu else ["train.epochs=50", "seeds=20"])],
+        "B-short": [*b, "train.epochs=10", "seeds=20"],
         "C": [*c, "train.epochs=20", *(["data.n_train=50000"] if gpu else small)],
     }
 

@@ -17,7 +17,7 @@ from .network import Traits
 from .noise import CUDA_BLOCK
 
 # A CPU stack is kept near the size of a cache, and past the cost of its Python calls.
-_CPU_STACK_VALUES = 2**23
+_CPU_STACK_VALUES = 2**22
 
 
 @cache
@@ -69,4 +69,4 @@ def stack_size(traits: Traits, batch: int, device: torch.device) -> int:
         return max(1, total_memory(device) // 32 // (step_values(traits, batch) + CUDA_BLOCK))
     size = _CPU_STACK_VALUES // step_values(traits, batch)
     # On a CPU, vmap's copies around a convolution cost more than a small stack saves.
-    return 1 if traits.channels_last and size < 32 else max(1, size)
+    return 1 if traits.channels_last and size < 16 else max(1, size)
