@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from gapscope.pipeline.engine.scatter import Products
 from gapscope.pipeline.engine.stack import Stack
+from gapscope.pipeline.instruments.scatter import Products
 from gapscope.pipeline.probes import probe_class
 from gapscope.pipeline.probes.base import ScheduledProbe
 from gapscope.pipeline.run_setup import Setup

@@ -1,39 +1,30 @@
 """Completing one job: training if it has no record, then each probe whose output is missing."""
 
-import logging
-import platform
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from datetime import UTC, datetime
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-import yaml
 
 from .engine.course import Control, Course
-from .engine.loop import Loop
 from .engine.memory import keep_freed_memory
 from .engine.network import Tensors
 from .engine.numerics import numerics
 from .engine.optimizers import moments_of
 from .engine.state import State
-from .engine.workers import Workers
 from .errors import UserError
 from .outcome import Outcome
 from .planning import probe_key, run_id
 from .probes import probe_class
 from .probes.base import Probe
+from .record_writing import write_config, write_manifest
 from .run_setup import Setup, Surveys, choose_device
+from .stage import Stage
 from .store.arrays import read_about
-from .store.files import FORMAT, DamagedFile, replacing, write_json
+from .store.files import DamagedFile
 from .store.job import Job
 from .store.layout import RunFolder
 from .store.tensors import read_tensors, write_tensors
-
-log = logging.getLogger("gapscope")
 
 _DRIFTED = (
     "Measured on a replay of training that ended at other weights than the recorded run "
@@ -94,7 +85,7 @@ def probe_final_state(
 ) -> None:
     """Run those of `probes` that start from the recorded final state, and write their outputs."""
     for course, sharing in _courses(probes).items():
-        stage = _Stage(folder, setup, course, _final_state(folder, setup, course), sharing)
+        stage = Stage(folder, setup, course, _final_state(folder, setup, course), sharing)
         stage.run(control)
         stage.write_outputs()
 
@@ -106,7 +97,7 @@ def _train(job: Job, setup: Setup, probes: list[Probe], control: Control) -> Non
         write_tensors(folder.initial, {k: v for k, v in state.flat().items() if _is_model(k)})
     if job.is_trained() and not probes:
         return
-    stage = _Stage(folder, setup, setup.training, state, probes)
+    stage = Stage(folder, setup, setup.training, state, probes)
     stage.run(control)
     drifted = folder.final.exists() and not _ends_as_recorded(folder, state)
     stage.write_outputs(_DRIFTED if drifted else None, keep_checkpoint=True)
@@ -115,83 +106,6 @@ def _train(job: Job, setup: Setup, probes: list[Probe], control: Control) -> Non
     if not folder.manifest.exists():
         write_manifest(job, setup.device, stage.seconds)
     folder.checkpoint(setup.training.name).unlink(missing_ok=True)
-
-
-class _Stage:
-    """One course with its probes and its checkpoint."""
-
-    def __init__(
-        self, folder: RunFolder, setup: Setup, course: Course, state: State, probes: list[Probe]
-    ) -> None:
-        self.folder, self.setup, self.course = folder, setup, course
-        self.state, self.probes = state, probes
-        self.checkpoint = folder.checkpoint(course.name)
-        self.seconds = 0.0
-
-    def run(self, control: Control) -> None:
-        setup, course = self.setup, self.course
-        for probe in self.probes:
-            probe.start()
-        resumed = self._resume()
-        names = ", ".join(probe.name for probe in self.probes)
-        log.info(
-            "%s %s, with probes: %s", "Resuming" if resumed else "Starting", course.name, names
-        )
-        self.started = time.perf_counter() - self.seconds
-        seeds = setup.config.seed_numbers
-        with Workers(setup.network, len(seeds), course.batch_size, setup.device) as workers:
-            loop = Loop(
-                course, self.state, seeds, setup.samples, self.probes, workers, control, self._save
-            )
-            if course is setup.training and not resumed:
-                loop.set_loss_limits()
-            loop.run()
-        self.seconds = time.perf_counter() - self.started
-        log.info("Finished %s in %.3f s", course.name, self.seconds)
-
-    def write_outputs(self, note: str | None = None, keep_checkpoint: bool = False) -> None:
-        about = {"device": device_name(self.setup.device), "course": self.course.name}
-        about |= {"note": note} if note else {}
-        for probe in self.probes:
-            write_probe(self.folder, probe, self.state.progress["closed"], self.seconds, about)
-            probe.arrays.clear()
-            probe.scratch.clear()
-        if not keep_checkpoint:
-            self.checkpoint.unlink(missing_ok=True)
-
-    def _probe_tensors(self) -> Tensors:
-        return {
-            f"{probe_key(probe)}.{kind}.{name}": value
-            for probe in self.probes
-            for kind, tensors in (("arrays", probe.arrays), ("scratch", probe.scratch))
-            for name, value in tensors.items()
-        }
-
-    def _save(self) -> None:
-        about = {
-            "seconds": time.perf_counter() - self.started,
-            "steps": self.course.steps,
-            "probes": list(map(probe_key, self.probes)),
-        }
-        write_tensors(self.checkpoint, self.state.flat() | self._probe_tensors(), about)
-
-    def _resume(self) -> bool:
-        if not self.checkpoint.exists():
-            return False
-        try:
-            saved, about = read_tensors(self.checkpoint), read_about(self.checkpoint)
-        except DamagedFile:
-            log.warning("The checkpoint %s is damaged, so its work is repeated", self.checkpoint)
-            return False
-        wanted = self._probe_tensors()
-        if not wanted.keys() <= saved.keys() or about["steps"] != self.course.steps:
-            log.info("The checkpoint lacks a probe that is now asked for, so its work is repeated")
-            return False
-        self.state.restore(saved)
-        for name, value in wanted.items():
-            value.copy_(saved[name])
-        self.seconds = about["seconds"]
-        return True
 
 
 def _courses(probes: Sequence[Probe]) -> dict[Course, list[Probe]]:
@@ -235,38 +149,3 @@ def _ends_as_recorded(folder: RunFolder, state: State) -> bool:
 
 def _is_model(name: str) -> bool:
     return name.startswith(("weights.", "buffers."))
-
-
-def write_probe(
-    folder: RunFolder, probe: Probe, measured: torch.Tensor, seconds: float, about: dict[str, str]
-) -> None:
-    details = {"settings": probe.settings(), "version": probe.version, "seconds": seconds, **about}
-    write_tensors(folder.probe(probe_key(probe)), probe.arrays | {"measured": measured}, details)
-
-
-def write_config(job: Job) -> None:
-    """The keys that made the run, for a reader. The analysis takes its config from the study."""
-    kept = ("data", "model", "optimizer", "train", "seeds", "first_seed")
-    values = {key: value for key, value in asdict(job.config).items() if key in kept}
-    with replacing(job.folder.config, durable=False) as temporary:
-        temporary.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
-
-
-def write_manifest(
-    job: Job, device: torch.device, seconds: float, folder: RunFolder | None = None
-) -> None:
-    manifest: dict[str, Any] = {
-        "format": FORMAT,
-        "id": job.id,
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "device": device_name(device),
-        "training_seconds": seconds,
-        "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in ("gapscope", "torch", "numpy")},
-        "facts": asdict(job.facts),
-    }
-    write_json((folder or job.folder).manifest, manifest)
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

@@ -6,24 +6,15 @@ only for a module of exactly this form, and only if it gives the general path's 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import stages
 from .blocks import Block, Dense, Factored
+from .hooks import has_hooks
 from .products import product
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether any layer runs code beyond its class's own."""
-    return any(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or "forward" in vars(layer)
-        for layer in module.modules()
-    )
 
 
 @dataclass(frozen=True)
@@ -36,7 +27,8 @@ class Chain:
         """None unless the module is [stages,] [Flatten,] Linear, (ReLU, Linear)*."""
         if type(module).forward is not nn.Sequential.forward or has_hooks(module):
             return None
-        layers = list(module.named_children())
+        # `named_children` would skip a layer that is used again.
+        layers: list[Any] = list(module._modules.items())
         convolutions, used = stages.leading_stages(layers)
         if used < len(layers) and type(layers[used][1]) is nn.Flatten:
             used += 1

@@ -5,6 +5,7 @@ once, but always on the same memory, so each step's inputs are copied there firs
 """
 
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import models
 from .blocks import Block, Dense
-from .chain import has_hooks
+from .hooks import has_hooks
+from .memory import step_values, total_memory
 from .network import Gradients, Loss, Network, Tensors, Traits
 
 log = logging.getLogger("gapscope")
+warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
 
 # Capturing costs about this many passes, so shapes that have come up less often do without.
 _PLAIN_PASSES = 30
@@ -30,9 +32,11 @@ Replay = Callable[[Tensors, Tensors, Tensor, Tensor], Gradients]
 
 
 def can_be_graphed(network: Network) -> bool:
-    """A graph skips Python, so the module must have no code but torch's and gapscope's."""
-    known = ("torch.nn.modules.", f"{models.__name__}.")
-    plain = all(type(layer).__module__.startswith(known) for layer in network.module.modules())
+    """A graph skips Python, so the module and its loss must have no code of the user's."""
+    package = __name__.removesuffix(".pipeline.engine.graphs")
+    known = ("torch.nn.modules.", f"{package}.models.", f"{package}.pipeline.losses")
+    code = (network.loss, *map(type, network.module.modules()))
+    plain = all(each.__module__.startswith(known) for each in code)
     return network.traits.stackable and plain and not has_hooks(network.module)
 
 
@@ -47,15 +51,19 @@ class GraphedNetwork(Network):
     ) -> Gradients:
         plain, key = partial(super().gradients, examples=examples), (x.shape, examples)
         self._passes[key] += 1
-        if self._passes[key] == _PLAIN_PASSES + 1:
+        if self._passes[key] == _PLAIN_PASSES + 1 and self._is_small(x):
             if len(self._replays) == _MOST_GRAPHS:
                 oldest = next(iter(self._replays))
                 del self._replays[oldest], self._passes[oldest]
             try:
                 self._replays[key] = _graph(plain, weights, buffers, x, y)
-            except RuntimeError as error:  # a loss that waits for the GPU, or too little memory
+            except RuntimeError as error:  # a layer that waits for the GPU, or too little memory
                 log.info("Steps run without a CUDA graph: %s", error)
         return self._replays.get(key, plain)(weights, buffers, x, y)
+
+    def _is_small(self, x: Tensor) -> bool:
+        """A larger pass keeps the GPU busy anyway, and its graph would take the probes' memory."""
+        return len(x) * step_values(self.traits, x.shape[1]) < total_memory(x.device) // 64
 
 
 def _graph(plain: Replay, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> Replay:

@@ -11,8 +11,9 @@ from ..engine.network import Tensors
 from ..engine.state import State
 from ..planning import probe_key, probes_of
 from ..probes.base import Probe
+from ..record_writing import device_name, write_manifest, write_probe
 from ..run_setup import Setup
-from ..runner import Unattended, device_name, probe_final_state, write_manifest, write_probe
+from ..runner import Unattended, probe_final_state
 from ..store.files import digest
 from ..store.job import Job
 from ..store.layout import RunFolder

@@ -1,11 +1,11 @@
 """Making any module fit for the engine, and naming its faults before training."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..engine.hooks import copy_input, has_pre_hooks
 from ..errors import UserError
 from .importing import explain
 from .layers import STAND_INS
@@ -14,7 +14,7 @@ from .layers import STAND_INS
 def prepare(module: nn.Module, x: Tensor) -> nn.Module:
     """Change `module` in place: float32, with every tensor known to torch, in training mode."""
     module.float()
-    module.register_forward_pre_hook(_copy_input)
+    module.register_forward_pre_hook(copy_input)
     if lazy := [p for p in module.parameters() if isinstance(p, nn.UninitializedParameter)]:
         with torch.no_grad():
             module.eval()(x.to(lazy[0].device))
@@ -22,7 +22,7 @@ def prepare(module: nn.Module, x: Tensor) -> nn.Module:
         layer.__class__ = STAND_INS.get(type(layer), type(layer))
         # A plain tensor attribute, such as random features, then belongs to its seed and device.
         # Hooks such as spectral_norm's keep attributes that they compute anew in each pass.
-        if all(hook is _copy_input for hook in layer._forward_pre_hooks.values()):
+        if not has_pre_hooks(layer):
             for name, value in list(vars(layer).items()):
                 if isinstance(value, Tensor) and not value.requires_grad:
                     delattr(layer, name)
@@ -30,11 +30,6 @@ def prepare(module: nn.Module, x: Tensor) -> nn.Module:
                     layer.register_buffer(name, value, persistent=False)
     module.train()
     return module
-
-
-def _copy_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A batch is used more than once, so a module must not change it in place."""
-    return tuple(each.clone() if isinstance(each, Tensor) else each for each in inputs)
 
 
 def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:

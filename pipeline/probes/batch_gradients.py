@@ -15,7 +15,8 @@ from torch import Tensor
 from ...analysis.arrays import Array
 from ...analysis.estimators.information_bounds import variance_term
 from ..engine.network import Gradients
-from ..engine.scatter import (
+from ..engine.stack import Stack
+from ..instruments.scatter import (
     Products,
     half_logdet,
     half_logdet_by_tensor,
@@ -23,7 +24,6 @@ from ..engine.scatter import (
     mean_and_diagonal,
     scatter_matrices,
 )
-from ..engine.stack import Stack
 from ..run_setup import Setup
 from .base import Probe, Slot, spaced_steps
 

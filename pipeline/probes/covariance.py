@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from ..engine.network import Tensors
-from ..engine.quadrature import Bracket
 from ..engine.samples import random_part
-from ..engine.scatter import half_logdet_of_diagonal, mean_and_diagonal
-from ..engine.set_gradients import SetGradients
 from ..engine.stack import Stack
+from ..instruments.quadrature import Bracket
+from ..instruments.scatter import half_logdet_of_diagonal, mean_and_diagonal
+from ..instruments.set_gradients import SetGradients
 from ..run_setup import Setup
 from .base import ScheduledProbe, Slot, spaced_steps
 

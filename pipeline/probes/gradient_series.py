@@ -10,8 +10,8 @@ from ...analysis.families.trajectory import READINGS
 from ..engine.course import Course
 from ..engine.stack import Stack
 from ..engine.streams import stream
+from ..instruments.coordinates import CoordinateReader, nested_subset
 from .base import Slot
-from .coordinates import CoordinateReader, nested_subset
 from .series import Reader, SeriesProbe
 
 _LEAST_SERIES = 64

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
-from ..engine.curvature import quadratic_forms
 from ..engine.network import Tensors
 from ..engine.stack import Stack
 from ..engine.streams import signs, stream
+from ..instruments.curvature import quadratic_forms
 from ..run_setup import Setup
 from .base import FinalProbe, Slot
 

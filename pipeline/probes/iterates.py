@@ -17,10 +17,10 @@ from ..engine.samples import random_part
 from ..engine.stack import Stack
 from ..engine.state import Home
 from ..engine.streams import stream
+from ..instruments.sketch import Sketch
 from ..run_setup import Setup
 from .base import Slot
 from .series import MoveProbe, Moves, Reader
-from .sketch import Sketch
 
 # The limits on the default, a tenth of the training set. Every step evaluates that many.
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 50, 200

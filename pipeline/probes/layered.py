@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..engine.anatomy import Anatomy, anatomy_of
-from ..engine.folding import Folded, fold, in_float64
 from ..engine.network import Network
 from ..engine.stack import Stack
+from ..instruments.anatomy import Anatomy, anatomy_of
+from ..instruments.folding import Folded, fold, in_float64
 from .base import FinalProbe, Slot
 
 _NO_START = "It needs the initial weights, and the record has none."

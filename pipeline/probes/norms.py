@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from ..engine.folding import Folded
-from ..engine.layers import Layer
 from ..engine.network import Tensors
 from ..engine.products import product
-from ..engine.spectral_norms import circular_norm, spectral_norm
 from ..engine.stack import Stack
+from ..instruments.folding import Folded
+from ..instruments.layers import Layer
+from ..instruments.spectral_norms import circular_norm, spectral_norm
 from .base import Slot
 from .layered import LayeredProbe
 

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ...analysis.estimators.pac_bayes import EPSILON
 from ...analysis.estimators.sigma_search import Ending, search_sigma
-from ..engine.folding import Folded, fold
 from ..engine.memory import total_memory
 from ..engine.network import Tensors
 from ..engine.samples import Split, random_part
 from ..engine.stack import Stack
 from ..engine.state import in_layout
 from ..engine.streams import stream
-from ..engine.vectors import join_vector, split_vector
+from ..instruments.folding import Folded, fold
+from ..instruments.vectors import join_vector, split_vector
 from .base import Slot
 from .layered import LayeredProbe
 

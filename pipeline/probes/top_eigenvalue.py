@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from ..engine.curvature import hessian_product
-from ..engine.lanczos import top_eigenvalues
 from ..engine.network import Tensors
 from ..engine.samples import random_part
 from ..engine.stack import Stack
 from ..engine.streams import stream
+from ..instruments.curvature import hessian_product
+from ..instruments.lanczos import top_eigenvalues
 from .base import FinalProbe, Slot
 
 

@@ -1,5 +1,7 @@
 """`make test-cuda` runs these. Each runs on a real GPU, if there is one, and on a simulated one."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -21,6 +23,14 @@ SMALL = [
     *("probes.perturbation.draws=2", "probes.seed_distances.points=3"),
 ]
 WATCHED = ["seeds=10", "measures=[information,kernel]"]
+OWN_CODE = """
+from torch import nn
+def plain(width): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Tanh())
+class Own(nn.Linear):
+    def __init__(self, width): super().__init__(64, 10)
+    def forward(self, x): return super().forward(x.flatten(1))
+def loss(outputs, labels): return nn.functional.cross_entropy(outputs, labels, reduction="none")
+"""
 
 
 def recorded(*overrides, control=None):
@@ -99,17 +109,29 @@ def test_graphs_change_no_number(captures, monkeypatch, overrides):
     assert_close(graphed, plain, 1e-4)
 
 
-def test_a_loss_that_waits_for_the_gpu_runs_without_a_graph(captures, tmp_path):
-    (tmp_path / "work/waiting_loss.py").write_text(
-        "from torch.nn.functional import cross_entropy\n"
-        "def loss(outputs, labels):\n"
-        "    assert labels.min() >= 0\n"
-        "    return cross_entropy(outputs, labels, reduction='none')\n"
+def test_a_pass_that_waits_for_the_gpu_runs_without_a_graph(captures, monkeypatch):
+    common, losses = ["seeds=2", "measures=[]", "device=cuda"], graphs.Network.losses
+    graphed = recorded(*common, "store=graphed")
+    captures.clear()
+    monkeypatch.setattr(
+        graphs.Network, "losses", lambda own, outputs, y: losses(own, outputs, y + int(0 * y.min()))
     )
-    common = ["seeds=2", "measures=[]", "device=cuda"]
-    waiting = recorded(*common, "train.loss=waiting_loss.loss")
+    assert_close(recorded(*common, "store=waiting"), graphed, 1e-4)
     assert not captures
-    assert_close(waiting, recorded(*common), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "graphed"),
+    [
+        (["model=custom", "model._target_=graphed_code.plain"], True),
+        (["model=custom", "model._target_=graphed_code.Own"], False),
+        (["train.loss=graphed_code.loss"], False),
+    ],
+)
+def test_no_graph_skips_code_of_the_user_s(captures, overrides, graphed):
+    Path("graphed_code.py").write_text(OWN_CODE)
+    recorded(*overrides, "seeds=2", "measures=[]", "device=cuda")
+    assert bool(captures) == graphed
 
 
 @pytest.mark.parametrize("overrides", [["optimizer=sgld"], ["model=cnn"]], ids=" ".join)

@@ -8,6 +8,7 @@ from gapscope.models.mlp import MLP
 from gapscope.pipeline.engine.network import Network
 from gapscope.pipeline.engine.state import in_layout
 from gapscope.pipeline.engine.survey import survey, tensors_of
+from gapscope.pipeline.own.modules import prepare
 from torch import nn
 
 LOSS = partial(nn.functional.cross_entropy, reduction="none")
@@ -21,7 +22,8 @@ def with_head(*layers):
 
 def surveyed(build):
     torch.manual_seed(0)
-    module, x, y = build(), torch.randn(7, *SHAPE), torch.randint(3, (7,))
+    x, y = torch.randn(7, *SHAPE), torch.randint(3, (7,))
+    module = prepare(build(), x)
     x[:, :, :4] = 0  # a flat background ties the maxima
     return module, survey(module, LOSS, x, y), x[None], y[None]
 
@@ -64,6 +66,13 @@ def hooked():
     return module
 
 
+def ending_in_a_reused_relu():
+    """Its outputs start out positive, where that ReLU does nothing."""
+    module = with_head(nn.Conv2d(2, 3, 3), nn.ReLU())
+    nn.init.constant_(module[-1].bias, 5)
+    return module.append(module[1])
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -73,6 +82,7 @@ def hooked():
         lambda: with_head(nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), nn.ReLU()),
         lambda: with_head(nn.Conv2d(2, 3, 3), nn.Conv2d(3, 3, 3), nn.ReLU()),
         hooked,
+        ending_in_a_reused_relu,
     ],
 )
 def test_any_other_net_takes_the_general_path(build):

@@ -192,7 +192,7 @@ def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, 
         def progress(self, stage, fraction):
             pass
 
-    original, stops = runner._Stage.run, []
+    original, stops = runner.Stage.run, []
 
     def run_in_pieces(stage, control):
         while True:
@@ -201,7 +201,7 @@ def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, 
             except Interrupted:
                 stops.append(stage.course.name)
 
-    monkeypatch.setattr(runner._Stage, "run", run_in_pieces)
+    monkeypatch.setattr(runner.Stage, "run", run_in_pieces)
     monkeypatch.setattr(iterates, "total_memory", lambda device: 0)
     resumed = study_of(tmp_path, *SMALL_NIN, ALL)
     assert "further steps" in stops

@@ -3,7 +3,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from gapscope.pipeline.engine import curvature, lanczos, stack
+from gapscope.pipeline.engine import stack
+from gapscope.pipeline.instruments import curvature, lanczos
 from gapscope.pipeline.reference.curvature import hessian_trace, top_eigenvalue
 from torch import nn
 from torch.func import functional_call

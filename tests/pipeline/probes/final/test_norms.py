@@ -8,9 +8,9 @@ from gapscope.analysis.estimators.norm_bounds import margin_at
 from gapscope.analysis.families.norms import FAMILY
 from gapscope.analysis.status import Status
 from gapscope.models.resnet import ResNet18
-from gapscope.pipeline.engine import spectral_norms
-from gapscope.pipeline.engine.anatomy import anatomy_of
-from gapscope.pipeline.engine.folding import fold
+from gapscope.pipeline.instruments import spectral_norms
+from gapscope.pipeline.instruments.anatomy import anatomy_of
+from gapscope.pipeline.instruments.folding import fold
 from torch import nn
 from torch.nn import functional
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..engine.network import Tensors
 from .layers import Layer
-from .network import Tensors
 
 
 @dataclass(frozen=True)

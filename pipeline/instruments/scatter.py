@@ -11,8 +11,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from .blocks import Block
-from .products import cholesky_diagonal, log1p, product
+from ..engine.blocks import Block
+from ..engine.products import cholesky_diagonal, log1p, product
 
 _SMALL = 512
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .network import Tensors
+from ..engine.network import Tensors
 
 
 def join_vector(tensors: Iterable[Tensor]) -> Tensor:

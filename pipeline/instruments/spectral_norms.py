@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..engine.memory import pass_values
 from .layers import Layer
-from .memory import pass_values
 
 
 def spectral_norm(matrices: Tensor) -> Tensor:

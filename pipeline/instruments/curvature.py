@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .memory import total_memory
-from .network import Tensors
-from .samples import Split
-from .stack import Stack
+from ..engine.memory import total_memory
+from ..engine.network import Tensors
+from ..engine.samples import Split
+from ..engine.stack import Stack
 from .vectors import split_vector
 
 # A pass that is differentiated twice keeps about this many times the values of a plain one.

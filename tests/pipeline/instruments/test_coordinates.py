@@ -1,5 +1,5 @@
 import numpy as np
-from gapscope.pipeline.probes.coordinates import nested_subset
+from gapscope.pipeline.instruments.coordinates import nested_subset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline.engine.blocks import Dense, Factored
-from gapscope.pipeline.engine.quadrature import half_logdet_bracket
-from gapscope.pipeline.engine.scatter import (
+from gapscope.pipeline.engine.window import Window
+from gapscope.pipeline.instruments.quadrature import half_logdet_bracket
+from gapscope.pipeline.instruments.scatter import (
     Products,
     half_logdet,
     half_logdet_by_tensor,
@@ -11,7 +12,6 @@ from gapscope.pipeline.engine.scatter import (
     mean_and_diagonal,
     scatter_matrices,
 )
-from gapscope.pipeline.engine.window import Window
 from hypothesis import given
 from hypothesis import strategies as st
 

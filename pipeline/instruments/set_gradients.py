@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .blocks import Block, concatenate
-from .memory import total_memory
+from ..engine.blocks import Block, concatenate
+from ..engine.memory import total_memory
+from ..engine.samples import Split
+from ..engine.stack import Stack
+from ..engine.streams import signs, stream
 from .quadrature import Bracket, half_logdet_bracket
-from .samples import Split
 from .scatter import Products, half_logdet, half_logdet_by_tensor, scatter_matrices
-from .stack import Stack
-from .streams import signs, stream
 
 _MOST_VECTORS = 8
 

@@ -1,0 +1,1 @@
+"""What the probes compute with. Training needs none of it."""

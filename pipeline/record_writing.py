@@ -1,0 +1,52 @@
+"""Writing a run's config, its probes' outputs and its manifest."""
+
+import platform
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import torch
+import yaml
+
+from .planning import probe_key
+from .probes.base import Probe
+from .store.files import FORMAT, replacing, write_json
+from .store.job import Job
+from .store.layout import RunFolder
+from .store.tensors import write_tensors
+
+
+def write_probe(
+    folder: RunFolder, probe: Probe, measured: torch.Tensor, seconds: float, about: dict[str, str]
+) -> None:
+    details = {"settings": probe.settings(), "version": probe.version, "seconds": seconds, **about}
+    write_tensors(folder.probe(probe_key(probe)), probe.arrays | {"measured": measured}, details)
+
+
+def write_config(job: Job) -> None:
+    """The keys that made the run, for a reader. The analysis takes its config from the study."""
+    kept = ("data", "model", "optimizer", "train", "seeds", "first_seed")
+    values = {key: value for key, value in asdict(job.config).items() if key in kept}
+    with replacing(job.folder.config, durable=False) as temporary:
+        temporary.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
+
+
+def write_manifest(
+    job: Job, device: torch.device, seconds: float, folder: RunFolder | None = None
+) -> None:
+    manifest: dict[str, Any] = {
+        "format": FORMAT,
+        "id": job.id,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "device": device_name(device),
+        "training_seconds": seconds,
+        "versions": {"python": platform.python_version()}
+        | {name: version(name) for name in ("gapscope", "torch", "numpy")},
+        "facts": asdict(job.facts),
+    }
+    write_json((folder or job.folder).manifest, manifest)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
