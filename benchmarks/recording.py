@@ -134,17 +134,31 @@ def _ordinary(case: _Case, train: Pair, test: Pair, out: Path | None = None) -> 
 
 
 def _logdet(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """By BackPACK, from the smaller of the Gram matrix and the covariance. It fills `.grad` too.
+    """By BackPACK. It fills `.grad` too."""
+    return _logdet_of(torch.cat(backpack_gradients(model, _LOSS, x, y), 1))
 
-    Like gapscope, it forms a covariance in float64.
-    """
-    gradients = torch.cat(backpack_gradients(model, _LOSS, x, y), 1)
+
+def _logdet_of(gradients: Tensor) -> Tensor:
+    """From the smaller of the Gram matrix and the covariance, which gapscope forms in float64."""
     if len(gradients) <= gradients.shape[1]:
         return half_logdet(gradients, 1.0)
     return (torch.cov(gradients.double().T) + torch.eye(gradients.shape[1])).slogdet()[1] / 2
 
 
-def _backpack_seconds(case: _Case, train: Pair, points: int) -> float:
+def _finer_seconds(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    """What the log-dets by tensor and of the diagonal add."""
+    parts = backpack_gradients(model, _LOSS, x, y)
+
+    def finer() -> list[Tensor]:
+        return [
+            _logdet_of(each) + (each - each.mean(0)).square_().mean(0).log1p().sum()
+            for each in parts
+        ]
+
+    return min(_seconds(finer) for _ in range(2))
+
+
+def _backpack_seconds(case: _Case, train: Pair, points: int, bins: int) -> float:
     """One seed's loop with each batch's log-det, and the training set's at `points` steps."""
     with extended(case.start(0)) as model:
         optimizer, logdet = torch.optim.SGD(model.parameters(), _RATE), partial(_logdet, model)
@@ -158,7 +172,9 @@ def _backpack_seconds(case: _Case, train: Pair, points: int) -> float:
             if step > earlier / 2:  # or else the earlier ones were warming up
                 break
         whole = step if case.batch == case.examples else _seconds(logdet, *train)
-    return case.steps * step + points * whole
+        whole += _finer_seconds(model, *train)
+        finer = _finer_seconds(model, *(each[: case.batch] for each in train))
+    return case.steps * step + points * whole + bins * finer
 
 
 def _hessian_draw(model: nn.Module, x: Tensor, y: Tensor) -> float:
@@ -195,7 +211,8 @@ def _times(case: _Case) -> tuple[float, float, float]:
     if case.information:
         vectors = job.config.probes.hessian.vectors
         part = [each[: part_size(_TEST_EXAMPLES, vectors)] for each in data[1]]
-        plain = _backpack_seconds(case, data[0], points["covariance"])
+        bins = min(case.steps, job.config.probes.batch_gradients.bins)
+        plain = _backpack_seconds(case, data[0], points["covariance"], bins)
         plain += vectors * min(_seconds(_hessian_draw, model, *part) for _ in range(2))
     plain += points["gap"] * min(_seconds(_evaluate, model, *data) for _ in range(2))
     return ours, case.seeds * plain, bare
@@ -205,8 +222,7 @@ def compare() -> None:
     """The Recorder's time is the whole loop's, from making it to the record on disk.
 
     The plain way is the bare loop or, for `information`, the BackPACK loop. It takes as many
-    evaluations, whole-set log-dets and Hessian draws as the Recorder, but no log-det by tensor or
-    of the diagonal, and it writes nothing.
+    evaluations, log-dets and Hessian draws as the Recorder, but it writes nothing.
     """
     print("  The plain way's measurements and BackPACK steps are sampled and scaled up.")
     for model in ("tiny MLP", "small CNN"):  # the first loops load what the others then share

@@ -1,7 +1,7 @@
 """The convolutions at the start of a plain net, with their passes written out for one seed.
 
-Around such small convolutions, autograd and the taps cost a third as much as the arithmetic, and
-they hold the interpreter's lock. A stage is a convolution, perhaps a max-pool, and a ReLU.
+Around such small convolutions, autograd and the taps cost a good share of a step, and they hold
+the interpreter's lock. A stage is a convolution, perhaps a max-pool, and a ReLU.
 """
 
 from collections.abc import Mapping, Sequence
