@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .arrays import Array
+from .status import Status
 
 # Arrays under this prefix, such as a schedule, have no axis of seeds.
 SHARED = "shared."
@@ -31,6 +32,8 @@ class Facts:
     # Layers such as batch norm make an example's loss depend on the rest of its batch.
     coupled: bool = False
     one_training_set: bool = False
+    # Whether the user chose SGD's virtual noise. Otherwise the bounds may take the best one.
+    noise_var_fixed: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,6 +42,27 @@ class Facts:
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+
+class Unavailable(Exception):
+    """A probe has no output. Every row that needs it gets this status, with this reason."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class ProbeOutputs(dict[str, Mapping[str, Array]]):
+    """Each probe's arrays. Asking for a probe that is `absent` raises its `Unavailable`."""
+
+    def __init__(
+        self, present: Mapping[str, Mapping[str, Array]], absent: Mapping[str, Unavailable]
+    ) -> None:
+        super().__init__(present)
+        self.absent = absent
+
+    def __missing__(self, name: str) -> Mapping[str, Array]:
+        raise self.absent.get(name) or KeyError(name)
 
 
 @dataclass(frozen=True)

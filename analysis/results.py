@@ -1,13 +1,13 @@
 """What a family of measures declares, and what it returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from .arrays import Array
-from .record import Facts, Record
+from .record import Facts, Record, Unavailable
 from .settings import AnalysisSettings
 from .status import Status
 
@@ -54,6 +54,12 @@ class Result:
     undefined: str | Sequence[str] | None = None
     # Set where a measure reads held-out data in this run only.
     held_out: bool = False
+    # Of the test against `null`.
+    p_value: float | None = None
+    # The sampling error that all seeds share, as that of their test set. It is not in `stderr`.
+    shared_error: Array | float | None = None
+    # Set by a bound that knows better than the usual limits whether it says nothing.
+    vacuous: bool | None = None
 
     def statistics(self) -> tuple[Array, Array]:
         """The mean and its standard error."""
@@ -67,6 +73,24 @@ class Result:
 
 def not_applicable(measure: str, reason: str, variant: str = STANDARD) -> Result:
     return Result(measure, None, variant, status=Status.NOT_APPLICABLE, note=reason)
+
+
+def where_available(
+    compute: Callable[[], list[Result]], measures: Iterable[str], *variants: str
+) -> list[Result]:
+    """`compute()`, or else the reason that a probe which it reads has no output.
+
+    A family wraps each group of rows that has probes of its own in this, so that one probe's
+    trouble costs no other rows. The reason goes to `measures` in `variants` (or `standard`).
+    """
+    try:
+        return compute()
+    except Unavailable as absent:
+        return [
+            Result(measure, None, variant, status=absent.status, note=absent.reason)
+            for measure in measures
+            for variant in variants or (STANDARD,)
+        ]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from .status import Status
 
 _NAME = ["measure", "variant"]
 SUMMARY = [*_NAME, "mean", "stderr", "seeds", "null", "status", "note"]
-SEEDS = ["seed", *_NAME, "value", "status", "note", "n_test", "held_out", "reached_stop"]
+SEEDS = ["seed", *_NAME, "value", "status", "note", "n_test", "held_out", "reached_stop", "bounds"]
 CURVES = [*_NAME, "step", "epoch", "mean", "stderr", "status"]
 
 _IN_TRAINING = "The seed's loss or weights blew up in training."
@@ -65,7 +65,12 @@ def _rows(run: RunInput, measure: Measure, result: Result, limits: Mapping[str, 
                 epochs = steps / facts.steps_per_epoch
                 curve = [*name, steps, epochs, means[shown], stderrs[shown], status]
     null = np.nan if result.null is None else result.null
-    about = [facts.n_test, measure.held_out or result.held_out, run.reached_stop]
+    about = [
+        facts.n_test,
+        measure.held_out or result.held_out,
+        run.reached_stop,
+        measure.bounds or "",
+    ]
     return Rows(
         summary=[*name, mean, stderr, count, null, status, note],
         seeds=[run.seeds, *name, values, statuses, notes, *about],

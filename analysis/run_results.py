@@ -7,7 +7,7 @@ import numpy as np
 
 from .arrays import Array
 from .record import Facts, Record
-from .results import Family, Measure, Result, join_notes, not_applicable
+from .results import Family, Measure, Result, join_notes, not_applicable, where_available
 from .settings import AnalysisSettings
 from .status import Status
 
@@ -17,7 +17,7 @@ class RunInput:
     """One run of a study.
 
     `seeds` and `reached_stop` cover all its seeds, diverged or not. `probe_notes` hold what a
-    reader must know about a probe's output, or why it is missing.
+    reader must know about a probe's output.
     """
 
     record: Record
@@ -49,10 +49,8 @@ def _family_results(family: Family, run: RunInput) -> list[Result]:
         return [Result(name, None, status=Status.DIVERGED, note=note) for name in names]
     probes = family.probes(record.facts)
     note = join_notes(*(run.probe_notes.get(probe) for probe in probes))
-    if any(probe not in record.probes for probe in probes):
-        return [Result(name, None, status=Status.FAILED, note=note) for name in names]
     with np.errstate(all="ignore"):  # what is not finite gets a status below
-        results = family.compute(record, run.settings)
+        results = where_available(lambda: family.compute(record, run.settings), names)
     return [replace(result, note=join_notes(result.note, note)) for result in results]
 
 

@@ -19,3 +19,5 @@ class AnalysisSettings:
     conv_spectral_norm: str = "fft"
     lifetime_power: float = 1.0
     bootstrap: int = 200
+    gap: str = "auto"
+    delta: float = 0.05

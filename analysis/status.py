@@ -8,6 +8,7 @@ class Status(StrEnum):
 
     OK = "ok"
     AT_NULL = "at_null"
+    VIOLATED = "violated"
     NOT_APPLICABLE = "not_applicable"
     DIVERGED = "diverged"
     FAILED = "failed"

@@ -5,10 +5,11 @@ from functools import cache
 
 import numpy as np
 
-from ..analysis.record import Record
+from ..analysis.record import ProbeOutputs, Record, Unavailable
 from ..analysis.rows import Rows, failure_rows, rows_of
 from ..analysis.run_results import RunInput
 from ..analysis.settings import AnalysisSettings
+from ..analysis.status import Status
 from ..analysis.tables import Tables, join_rows
 from .errors import UserError
 from .launch.standing import standing_of
@@ -22,6 +23,7 @@ from .store.status import State
 from .store.study import StudyIndex
 
 _NOT_RUN = "The probe {} has not finished. Repeat the command that asked for it."
+_NOT_ASKED = "The run was recorded before the probe {} existed. Repeat its command to add it."
 
 
 @dataclass(frozen=True)
@@ -79,20 +81,26 @@ def _read(job: Job, settings: AnalysisSettings) -> tuple[RunInput, str]:
     progress = read_arrays(folder.final, "progress.")
     kept = ~diverged_seeds(folder)
     families = families_of(config)
-    paths, notes, damage = {}, {}, ""
+    paths, notes, absent, damage = {}, {}, {}, ""
     for name in {name for family in families for name in family.probes(job.facts)}:
-        notes[name] = _NOT_RUN.format(name)
-        if name not in job.probes or not (path := folder.probe(job.probes[name])).exists():
+        if name not in job.probes:
+            absent[name] = Unavailable(Status.NOT_APPLICABLE, _NOT_ASKED.format(name))
+            continue
+        if not (path := folder.probe(job.probes[name])).exists():
+            absent[name] = Unavailable(Status.FAILED, _NOT_RUN.format(name))
             continue
         try:
             about = read_about(path)
         except DamagedFile as error:
-            notes[name] = damage = str(error)
+            absent[name] = Unavailable(Status.FAILED, damage := str(error))
+            continue
+        if obstacle := about.get("obstacle"):
+            absent[name] = Unavailable(Status.NOT_APPLICABLE, obstacle)
             continue
         paths[name], notes[name] = path, about.get("note", "")
         if notes[name] and about["course"] == "training":  # a replay can diverge by itself
             kept &= read_arrays(path, "measured")[""]
-    probes = {name: SeedArrays(path, kept) for name, path in paths.items()}
+    probes = ProbeOutputs({name: SeedArrays(path, kept) for name, path in paths.items()}, absent)
     seeds = np.array(config.seed_numbers)
     reached = (progress["outcome"] == Outcome.REACHED_LOSS) | (config.train.stop_loss is None)
     record = Record(job.facts, kept, seeds[kept], progress["step"][kept], probes)

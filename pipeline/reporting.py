@@ -85,7 +85,8 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
 def _rank(study: StudyIndex, tables: Tables) -> pd.DataFrame:
     if tables.seeds.empty:
         return pd.DataFrame(columns=list(_NO_RANKING))
-    return rank_measures(tables.seeds, bootstrap=study.analysis_of(study.jobs[-1]).bootstrap)
+    settings = study.analysis_of(study.jobs[-1])
+    return rank_measures(tables.seeds, gap=settings.gap, bootstrap=settings.bootstrap)
 
 
 def _write_tables(study: StudyIndex, content: Content) -> None:

@@ -83,6 +83,7 @@ class Setup:
             supersample=train.supersample,
             coupled=self.traits.coupled,
             one_training_set=data.n_train == len(self.dataset.x) and not data.label_noise,
+            noise_var_fixed=config.noise_var_fixed,
         )
 
     @cached_property

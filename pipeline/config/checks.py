@@ -42,6 +42,7 @@ _RULES: dict[str, Rule] = {
     "analysis.zeta": _POSITIVE,
     "analysis.beta": _NOT_NEGATIVE,
     "analysis.tau": _FRACTION,
+    "analysis.delta": _FRACTION,
     "analysis.margin_level": _FRACTION,
     "analysis.lifetime_power": _POSITIVE,
     "analysis.bootstrap": _whole(0, 100_000),
@@ -54,6 +55,7 @@ _CHOICES = {
     "optimizer.schedule": ("constant", "cosine", "step"),
     "train.sampling": ("shuffle", "iid"),
     "analysis.published_widths": ("synthetic", "mnist", "cifar10"),
+    "analysis.gap": ("auto", "error_gap", "loss_gap"),
     "analysis.hurst_method": ("whittle", "rescaled_range"),
     "analysis.conv_spectral_norm": ("fft", "reshaped"),
 }

@@ -53,6 +53,8 @@ class Config:
     stand_in: dict[str, str] = field(default_factory=dict)
     # Set by gapscope: the experiments that asked for the run, as `NAME:SCALE`.
     origins: list[str] = field(default_factory=list, compare=False)
+    # Set by gapscope: whether a command or a config file gave `optimizer.noise_var`.
+    noise_var_fixed: bool = False
     device: str = "auto"
     out: str | None = None
     store: str = "outputs/runs"

@@ -21,6 +21,8 @@ class Split:
     pool: Tensor
     rows: Tensor
     labels: Tensor
+    # What the mean of its examples' losses is multiplied by, to give the loss of the whole set.
+    loss_scale: float = 1.0
 
     def __len__(self) -> int:
         return self.rows.shape[1]

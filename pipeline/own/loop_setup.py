@@ -141,5 +141,6 @@ def loop_config(
         plugins=resolve_plugins(base.plugins),
         probes=base.probes,
         analysis=base.analysis,
+        noise_var_fixed=base.noise_var_fixed,
         store=str(out / "runs"),
     )

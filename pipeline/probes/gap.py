@@ -25,7 +25,7 @@ class Gap(ScheduledProbe):
             split = getattr(stack.samples, name)
             if name != "clean_test":  # it has the test set's inputs
                 outputs = stack.outputs(split)
-            losses = stack.network.losses(outputs, split.labels).double()
+            losses = stack.network.losses(outputs, split.labels).double() * split.loss_scale
             values[f"{name}_loss"] = losses.mean(1)
             if name == "test":
                 values["test_loss_deviation"] = losses.std(1, correction=0)
