@@ -20,6 +20,9 @@ class Job:
     `view` holds what tells apart two jobs of one study that share their training: SGD's virtual
     noise, and swept `probes.` keys. `asked` is a hash of the training keys as they were given,
     before the data filled in their defaults. `commands` has a hash of each command that asked.
+    `versions` has short hashes of the user's own data and code, under the names of the columns that
+    show them where nothing else tells two runs apart: `data.version`, `model.version` and
+    `train.loss.version`.
     """
 
     id: str
@@ -29,6 +32,7 @@ class Job:
     view: dict[str, Any]
     asked: str = ""
     commands: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def folder(self) -> RunFolder:
