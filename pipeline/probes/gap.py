@@ -5,9 +5,13 @@ from ..engine.stack import Stack
 from ..run_setup import Setup
 from .base import ScheduledProbe, Slot, spaced_steps
 
+# The splits whose smallest and largest loss of a single example are kept.
+_EXTREMES = ("train", "test")
+
 
 class Gap(ScheduledProbe):
     name = "gap"
+    version = 2
 
     def __init__(self, setup: Setup) -> None:
         facts, points = setup.facts, setup.config.probes.gap.points
@@ -17,6 +21,7 @@ class Gap(ScheduledProbe):
 
     def slots(self) -> dict[str, Slot]:
         names = [f"{split}_{kind}" for split in self.splits for kind in self.kinds]
+        names += [f"{split}_loss_{end}" for split in _EXTREMES for end in ("lowest", "highest")]
         return dict.fromkeys([*names, "test_loss_deviation"], Slot((len(self.steps),)))
 
     def measure(self, stack: Stack) -> Tensors:
@@ -27,6 +32,12 @@ class Gap(ScheduledProbe):
                 outputs = stack.outputs(split)
             losses = stack.network.losses(outputs, split.labels).double() * split.loss_scale
             values[f"{name}_loss"] = losses.mean(1)
+            if name in _EXTREMES:
+                extremes = losses.aminmax(dim=1)
+                values |= {
+                    f"{name}_loss_lowest": extremes.min,
+                    f"{name}_loss_highest": extremes.max,
+                }
             if name == "test":
                 values["test_loss_deviation"] = losses.std(1, correction=0)
             if "error" in self.kinds:
