@@ -48,6 +48,12 @@ class GradientSeriesSettings:
 
 
 @dataclass
+class NoiseSeriesSettings:
+    # By default a quarter of `gradient_series.series`, whose steps it shares.
+    series: int | None = None
+
+
+@dataclass
 class FrozenSeriesSettings:
     steps: int = 1000
     series: int = 4096
@@ -90,6 +96,7 @@ class ProbeSettings:
     loss_vectors: LossVectorSettings = field(default_factory=LossVectorSettings)
     snapshots: SnapshotSettings = field(default_factory=SnapshotSettings)
     gradient_series: GradientSeriesSettings = field(default_factory=GradientSeriesSettings)
+    noise_series: NoiseSeriesSettings = field(default_factory=NoiseSeriesSettings)
     frozen_series: FrozenSeriesSettings = field(default_factory=FrozenSeriesSettings)
     projections: ProjectionSettings = field(default_factory=ProjectionSettings)
     iterates: IterateSettings = field(default_factory=IterateSettings)
