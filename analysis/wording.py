@@ -1,6 +1,6 @@
 """Numbers, counts and lists as a reader sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import floor, isfinite, log10
 
 
@@ -43,3 +43,11 @@ def listed(items: Sequence[str], most: int = 8) -> str:
     if len(items) > most + 1:
         items = [*items[:most], f"{len(items) - most} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def seeds_named(numbers: Iterable[int]) -> str:
+    """'seed 3', 'seeds 3 and 7' or 'seeds 0 to 9'."""
+    seeds = sorted(map(int, numbers))
+    if len(seeds) > 2 and seeds[-1] - seeds[0] == len(seeds) - 1:
+        return f"seeds {seeds[0]} to {seeds[-1]}"
+    return f"seed{'s' * (len(seeds) != 1)} {listed(list(map(str, seeds)))}"

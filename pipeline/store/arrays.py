@@ -1,17 +1,54 @@
-"""The record's files as NumPy arrays, for the analysis, which needs no torch."""
+"""The record's files as NumPy arrays, for the analysis, which needs no torch, and their checksums.
+
+A file's metadata holds the CRC-32 of the whole file, taken with the checksum's own digits as zeros,
+and the run and name that it was written for. Files of release 0.2.0 have neither.
+"""
 
 import json
+import re
+import zlib
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 from safetensors import safe_open
 
 from ...analysis.arrays import Array
 from ...analysis.record import SHARED
 from ..outcome import Outcome
-from .files import reading
+from .files import DamagedFile, read_versioned, reading
 from .layout import RunFolder
+
+_CHECKSUM = re.compile(rb'"crc32:([^"]{8})"')
+_ZEROS = b"0" * 8
+_CHUNK_BYTES = 2**20
+_PROGRESS = ("step", "outcome")
+
+
+class MissingArray(DamagedFile, KeyError):
+    """A probe's file lacks an array. It is a `KeyError` so that `in` and `get` still work."""
+
+
+def stamp(path: Path) -> dict[str, str]:
+    """The metadata for a new file at `path`. `seal` fills in the checksum."""
+    return {"checksum": f"crc32:{_ZEROS.decode()}", "place": "/".join(_place(path))}
+
+
+def seal(path: Path) -> None:
+    """Write the checksum into a complete file that has the metadata of `stamp`."""
+    with path.open("rb+") as file:
+        digits, checksum = _checksum(file)
+        file.seek(digits)
+        file.write(checksum)
+
+
+def verify(path: Path) -> None:
+    """Raise `DamagedFile` unless the file is as it was written, and was written for this place."""
+    with reading(path):
+        status = path.stat()
+        _verify(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def read_arrays(path: Path, prefix: str = "") -> dict[str, Array]:
@@ -21,9 +58,35 @@ def read_arrays(path: Path, prefix: str = "") -> dict[str, Array]:
         return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
 
 
-def diverged_seeds(folder: RunFolder) -> Array:
-    """(seeds,) whether each blew up in training."""
-    return read_arrays(folder.final, "progress.outcome")[""] == Outcome.DIVERGED
+def read_shapes(path: Path) -> dict[str, list[int]]:
+    with reading(path), safe_open(path, "numpy") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
+def read_about(path: Path) -> dict[str, Any]:
+    """What a file says about itself. Opening it also checks that it is not cut short."""
+    with reading(path), safe_open(path, "numpy") as file:
+        return dict(json.loads((file.metadata() or {})["about"]))
+
+
+def progress_of(folder: RunFolder) -> dict[str, Array]:
+    """Each seed's `step` and `outcome`, from the final state or, if that is gone, the manifest."""
+    path = folder.final if folder.final.exists() else folder.manifest
+    with reading(path):
+        if path == folder.final:
+            _check_place(path)  # its checksum would mean reading all the weights
+            found = read_arrays(path, "progress.")
+        else:
+            found = read_versioned(path)["progress"]
+        progress = {name: np.array(found[name], dtype=np.int64) for name in _PROGRESS}
+        if (progress["step"] < 0).any() or not np.isin(progress["outcome"], list(Outcome)).all():
+            raise DamagedFile(path, "its seeds' progress is out of range")
+    return progress
+
+
+def progress_entry(folder: RunFolder) -> dict[str, list[int]]:
+    """The manifest's `progress`, which lets a report do without the weights' files."""
+    return {name: values.tolist() for name, values in progress_of(folder).items()}
 
 
 class SeedArrays(Mapping[str, Array]):
@@ -32,13 +95,17 @@ class SeedArrays(Mapping[str, Array]):
     def __init__(self, path: Path, kept: Array) -> None:
         with reading(path):
             self._file = safe_open(path, "numpy")
-        self._kept = kept
+        self._path, self._kept = path, kept
         self._read: dict[str, Array | None] = dict.fromkeys(self._file.keys())
 
     def __getitem__(self, name: str) -> Array:
+        if name not in self._read:
+            remedy = "Restore it from a copy, or delete it and repeat the command that made it."
+            raise MissingArray(self._path, f"it has no array '{name}'", remedy)
         array = self._read[name]
         if array is None:
-            array = self._file.get_tensor(name)
+            with reading(self._path):
+                array = self._file.get_tensor(name)
             array = self._read[name] = array if name.startswith(SHARED) else array[self._kept]
         return array
 
@@ -49,7 +116,45 @@ class SeedArrays(Mapping[str, Array]):
         return len(self._read)
 
 
-def read_about(path: Path) -> dict[str, Any]:
-    """What a file says about itself. Opening it also checks that it is whole."""
-    with reading(path), safe_open(path, "numpy") as file:
-        return json.loads(file.metadata()["about"])
+def _place(path: Path) -> tuple[str, str]:
+    """The names of a file's run and of the file."""
+    folder = path.parent.parent if path == RunFolder(path.parent.parent).probe(path.stem) else None
+    return (folder or path.parent).name, path.name
+
+
+def _check_place(path: Path) -> dict[str, str]:
+    """The file's metadata, if it was written for this place."""
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    if "place" in metadata:
+        run, _, name = metadata["place"].rpartition("/")
+        # A draft's folder is hidden, and gets its run's name only when it is complete.
+        if name != path.name or not (run.startswith(".") or run == _place(path)[0]):
+            raise DamagedFile(path, f"it was written as {metadata['place']}")
+    return metadata
+
+
+@lru_cache(maxsize=2**16)
+def _verify(path: Path, *state: int) -> None:
+    """`state` changes with the file, so that a process reads each version of it only once."""
+    if (stated := _check_place(path).get("checksum")) is not None:
+        with path.open("rb") as file:
+            if stated != f"crc32:{_checksum(file)[1].decode()}":
+                raise DamagedFile(path, "its contents do not match its checksum")
+
+
+def _checksum(file: BinaryIO) -> tuple[int, bytes]:
+    """Where in the file the checksum's digits are, and what they should be."""
+    length = file.read(8)
+    header = length + file.read(int.from_bytes(length, "little"))
+    if (found := _CHECKSUM.search(header)) is None:
+        raise ValueError("its checksum is unreadable")
+    checksum = zlib.crc32(header[: found.start(1)] + _ZEROS + header[found.end(1) :])
+    while chunk := file.read(_CHUNK_BYTES):
+        checksum = zlib.crc32(chunk, checksum)
+    return found.start(1), b"%08x" % checksum
+
+
+def diverged_seeds(folder: RunFolder) -> Array:
+    """(seeds,) whether each blew up in training."""
+    return progress_of(folder)["outcome"] == Outcome.DIVERGED

@@ -14,10 +14,20 @@ from safetensors import SafetensorError
 from ..errors import UserError
 
 FORMAT = 1
+_RECOMPUTE = "Restore it from a copy, or repeat the command that made it, to compute it again."
+# What reading JSON of an unexpected shape raises.
+_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError)
 
 
 class DamagedFile(UserError):
-    """A file of the store or of a study cannot be read."""
+    """A file of the store or of a study cannot be read, or does not hold what its name says."""
+
+    def __init__(self, path: Path, cause: object, remedy: str = _RECOMPUTE) -> None:
+        super().__init__(path, cause, remedy)
+        self.path = path
+
+    def __str__(self) -> str:
+        return "Cannot read {} ({}). {}".format(*self.args)
 
 
 @contextmanager
@@ -41,29 +51,41 @@ def write_json(path: Path, value: Any, durable: bool = True) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, remedy: str = _RECOMPUTE) -> Iterator[None]:
+    """A block that reads and interprets `path`. Whatever is wrong with the file is named."""
     try:
         yield
-    except (OSError, SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise DamagedFile(
-            f"Cannot read {path} ({error}). Restore it from a copy, or delete the file and repeat "
-            "the command that made it, which then computes it again."
-        ) from error
+    except UserError:
+        raise
+    except (OSError, SafetensorError, *_MALFORMED) as error:
+        cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
+        raise DamagedFile(path, cause, remedy) from error
 
 
-def read_json(path: Path) -> Any:
-    with reading(path):
+def read_json(path: Path, remedy: str = _RECOMPUTE) -> Any:
+    with reading(path, remedy):
         return json.loads(path.read_text(encoding="utf-8"))
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
+def read_versioned(path: Path, remedy: str = _RECOMPUTE) -> dict[str, Any]:
+    content = read_json(path, remedy)
+    if not isinstance(content, dict) or type(content.get("format")) is not int:
+        raise DamagedFile(path, "gapscope did not write it", remedy)
     if content["format"] > FORMAT:
         raise UserError(
             f"{path} has format {content['format']}, and this gapscope reads formats up to "
             f"{FORMAT}. Upgrade gapscope."
         )
     return content
+
+
+def state_of(path: Path) -> list[int] | None:
+    """A file's size and time of change, or None if it is absent."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return [status.st_size, status.st_mtime_ns]
 
 
 def digest(value: Any, length: int = 12) -> str:
