@@ -15,6 +15,8 @@ MIN_LENGTH = {"whittle": whittle.MIN_LENGTH, "rescaled_range": rescaled_range.MI
 
 # Series go through in chunks of this many values, so that the work stays in the cache.
 _CHUNK_VALUES = 2**18
+# How many standard errors from 0 a mean of increments must lie to count as a drift.
+_DRIFT = 3
 
 
 class _Outcome(IntEnum):
@@ -24,6 +26,7 @@ class _Outcome(IntEnum):
     NON_FINITE = 3
     NO_ESTIMATE = 4
     OUT_OF_RANGE = 5
+    DRIFT = 6
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,10 @@ class HurstEstimate:
     """One entry a series. Use a value only where `ok` holds.
 
     Attributes:
-        value: the exponent, or NaN if there is none. An R/S slope outside (0, 1) is kept.
-        status: a `Status` string: `not_applicable` for a short or constant series, `diverged` for
-            a non-finite one, and `failed` if the method finds no exponent inside (0, 1).
+        value: the exponent, or NaN if there is none. An R/S slope is kept whatever its status.
+        status: a `Status` string: `not_applicable` for a short or constant series, or for R/S on
+            increments whose mean is not 0; `diverged` for a non-finite series; and `failed` if the
+            method finds no exponent inside (0, 1).
         reason: why the status is not `ok`, and otherwise empty.
         constant: whether the series was left out for being constant.
     """
@@ -57,7 +61,8 @@ def hurst(series: Any, kind: str = "increments", method: str = "whittle") -> Hur
         method: "whittle" fits the spectrum of fractional Gaussian noise. It needs 64 values, and
             from 1,000 it is nearly unbiased with a standard deviation of 0.02. "rescaled_range"
             equals `hurst.compute_Hc` with kind "change" or "random_walk" on the series in float64.
-            It needs 100 values, scatters more, and is biased towards ½.
+            It needs 100 values, scatters more, and is biased towards ½. It would take a mean of the
+            increments for memory, so a series that has one is not `ok`. "whittle" ignores the mean.
 
     Neither method tests whether a series is fractional noise at all: a trend or a short memory
     also moves H. Compare with the estimate after shuffling time.
@@ -114,17 +119,38 @@ def _estimate(chunk: Array, kind: str, method: str) -> tuple[Array, Array]:
         path, steps = None, chunk
         constant = low == high
     if method == "whittle":
-        value = whittle.whittle(steps)
+        value, drifts = whittle.whittle(steps), np.zeros_like(constant)
     else:
-        value = rescaled_range.rescaled_range(steps, path)
+        value, drifts = rescaled_range.rescaled_range(steps, path), _drifts(steps)
     non_finite = ~np.isfinite(size)
     value[non_finite | constant] = np.nan
-    outcome = np.select(
-        [non_finite, constant, ~np.isfinite(value), (value <= 0) | (value >= 1)],
-        [_Outcome.NON_FINITE, _Outcome.CONSTANT, _Outcome.NO_ESTIMATE, _Outcome.OUT_OF_RANGE],
-        _Outcome.OK,
-    )
-    return value, outcome
+    faults = {
+        _Outcome.NON_FINITE: non_finite,
+        _Outcome.CONSTANT: constant,
+        _Outcome.NO_ESTIMATE: ~np.isfinite(value),
+        _Outcome.OUT_OF_RANGE: (value <= 0) | (value >= 1),
+        _Outcome.DRIFT: drifts,
+    }
+    return value, np.select(list(faults.values()), list(faults), _Outcome.OK)
+
+
+def _drifts(steps: Array, blocks: int = 16) -> Array:
+    """Whether the mean of each column of `steps` (time, series) is too large for noise about 0.
+
+    The mean of n values of fractional noise has the deviation σ·n^(H−1), so long memory alone
+    gives a large one. H is Whittle's, which ignores the mean. It is fitted only where the sums of
+    a few blocks of time lean to one side.
+    """
+    length = len(steps)
+    sums = steps[: length - length % blocks].reshape(blocks, length // blocks, -1).sum(1)
+    drifts = np.abs(sums.mean(0)) > 2 * sums.std(0, ddof=1) / np.sqrt(blocks)
+    if drifts.any():
+        suspects = steps[:, drifts]
+        share = length ** (2 * np.nan_to_num(whittle.whittle(suspects), nan=0.5) - 2)
+        # The variance about the sample's own mean lacks that mean's share of σ².
+        variance = suspects.var(0, dtype=np.float64) * share / (1 - share)
+        drifts[drifts] = np.abs(suspects.mean(0, dtype=np.float64)) > _DRIFT * np.sqrt(variance)
+    return drifts
 
 
 def _explain(outcome: Array, length: int, method: str) -> tuple[Array, Array]:
@@ -146,6 +172,11 @@ def _explain(outcome: Array, length: int, method: str) -> tuple[Array, Array]:
         _Outcome.NON_FINITE: (Status.DIVERGED, "the series has non-finite values"),
         _Outcome.NO_ESTIMATE: (Status.FAILED, no_estimate[method]),
         _Outcome.OUT_OF_RANGE: (Status.FAILED, "the estimate lies outside (0, 1)"),
+        _Outcome.DRIFT: (
+            Status.NOT_APPLICABLE,
+            "the increments have a mean other than 0, which the rescaled range takes for memory: "
+            "subtract it, or use whittle",
+        ),
     }
     statuses, reasons = zip(*(meaning[each] for each in _Outcome), strict=True)
     return np.array(statuses, dtype=str)[outcome], np.array(reasons, dtype=object)[outcome]

@@ -66,6 +66,21 @@ def test_white_noise_taken_for_a_path_reads_far_below_one_half():
     assert np.median(value) == pytest.approx(0.153, abs=0.005)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("offset", [0.1, -1, 1e4])
+def test_a_mean_of_the_increments_is_not_taken_for_memory(kind, offset):
+    noise = np.random.default_rng(0).normal(size=(4096, 20)) + offset
+    series = noise.cumsum(0) if kind == "path" else noise
+    estimate = hurst(series, kind, "rescaled_range")
+    assert not estimate.ok.any() and any("a mean other" in reason for reason in estimate.reason)
+
+
+@pytest.mark.parametrize("exponent", [0.2, 0.5, 0.9])
+def test_memory_is_not_taken_for_a_mean(exponent):
+    estimate = hurst(fractional_noise(1000, 1000, exponent), method="rescaled_range")
+    assert (estimate.status == "not_applicable").mean() < 0.02
+
+
 def test_a_slope_outside_the_unit_interval_is_kept_but_not_ok():
     series = np.random.default_rng(0).normal(size=1000)
     series[:100] = 0.1 * np.arange(100)
