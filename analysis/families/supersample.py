@@ -82,17 +82,20 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
         *(_supersample(probe, group, settings.shuffles, generator) for group in groups), strict=True
     )
     error, results = float(np.mean(errors)), []
+    # Two of the bounds never let the test error pass 1, but a guess already errs less often.
+    chance = 1 - 1 / max(2, record.facts.num_outputs)
     for name, bound in _BOUNDS.items():
         information = np.array([each[bound.variable] for each in found])
         own = [bound.value(e, *each[0]) for e, each in zip(errors, information, strict=True)]
         pooled = information.mean(0)
         p = float(np.mean(pooled[:, 0] >= pooled[0, 0] - 1e-12))
+        mean = bound.value(error, *pooled[0])
         verdict = f"The information does not exceed that of shuffled masks (p = {p:.2f})."
         results.append(
             Result(
                 name,
                 np.select(groups, own, np.nan),
-                mean=bound.value(error, *pooled[0]),
+                mean=mean,
                 stderr=mean_and_stderr(np.array(own))[1] if len(own) > 1 else np.nan,
                 null=bound.value(error, *pooled[1:].mean(0)),
                 status=Status.AT_NULL if p > _LEVEL else Status.OK,
@@ -102,6 +105,8 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
                     _ONE if len(own) == 1 else None,
                 ),
                 undefined=_FEW,
+                p_value=p,
+                vacuous=bool(error + mean >= chance),
             )
         )
     return results

@@ -17,6 +17,7 @@ from ..results import (
     join_notes,
     mean_and_stderr,
     not_applicable,
+    where_available,
 )
 from ..settings import AnalysisSettings
 from .further_steps import where_measured
@@ -28,9 +29,15 @@ _RAW = "Read from iterates, which give about 1 whatever the noise."
 
 
 def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
-    projections = record.probes["projections"]
-    indices = [_bg_index(projections, variant) for variant in (STANDARD, PUBLISHED)]
-    return indices + _power_laws(record.probes["spectra"])
+    variants = STANDARD, PUBLISHED
+    indices = where_available(
+        lambda: [_bg_index(record.probes["projections"], variant) for variant in variants],
+        ["bg_index"],
+        *variants,
+    )
+    return indices + where_available(
+        lambda: _power_laws(record.probes["spectra"]), ["pl_alpha", "pl_alpha_hat"]
+    )
 
 
 def _bg_index(probe: Mapping[str, Array], variant: str) -> Result:

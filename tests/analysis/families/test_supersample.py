@@ -39,10 +39,20 @@ def test_exact_error_rates_give_the_known_bounds(train, held_out, expected):
     assert all(each.status == "ok" and each.null < each.mean for each in results.values())
 
 
+def test_a_bound_is_vacuous_once_it_allows_the_error_of_a_guess():
+    bits = np.random.default_rng(0).integers(2, size=(30, 50))
+    memorized = np.stack([bits, 1 - bits], 2)
+    results = results_of(memorized, bits)
+    assert results["bound_binary_kl"].mean < 1 and results["bound_binary_js"].mean < 1
+    assert all(each.vacuous and each.p_value == 1 / 101 for each in results.values())
+    memorized[:, 5:] = 0
+    assert {each.vacuous for each in results_of(memorized, bits).values()} == {False}
+
+
 def test_constant_predictions_give_zero():
     membership = np.random.default_rng(0).integers(2, size=(12, 20))
     results = results_of(np.zeros((12, 20, 2), int), membership)
-    assert {(each.mean, each.status) for each in results.values()} == {(0, "at_null")}
+    assert {(r.mean, r.status, r.p_value) for r in results.values()} == {(0, "at_null", 1)}
 
 
 @pytest.mark.parametrize(("runs", "bias"), [(10, 0.43), (30, 0.25), (100, 0.13)])
