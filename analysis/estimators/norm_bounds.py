@@ -1,4 +1,7 @@
-"""Four norm-based bounds: their leading terms, and their forms with constants for two layers."""
+"""Four norm-based bounds: their leading terms, and their forms with constants for two layers.
+
+Each form with constants bounds the test error minus the margin loss, for a net without biases.
+"""
 
 from dataclasses import dataclass
 
@@ -43,6 +46,14 @@ def margin_at(margins: Array, level: float) -> Array:
     return np.partition(margins, rank - 1, axis=1)[:, rank - 1].astype(np.float64)
 
 
+def margin_excess(margins: Array, margin: Array) -> Array:
+    """The margin loss at γ (seeds,) minus the training error, from (seeds, m) margins.
+
+    A tie between two classes counts as no training error, which can only raise a bound.
+    """
+    return ((margins >= 0) & (margins < margin[:, None])).mean(1)
+
+
 def bartlett_2002(net: NetNorms) -> Array:
     """B_∞ Π a_i / (γ√m)"""
     return _ranked(net, net.input_max_entry, *net.largest_row_l1)
@@ -64,8 +75,8 @@ def neyshabur_2019(net: NetNorms) -> Array:
 
 
 def bound_bartlett_2002(net: NetNorms) -> Array:
-    """16 K √(ln n₀) · bartlett_2002 + 3 √(ln(m/δ)/m)"""
-    m, factor = net.examples, 16 * net.classes * np.sqrt(np.log(net.columns[0]))
+    """16 K √(ln 2n₀) · bartlett_2002 + 3 √(ln(m/δ)/m). The L1 ball has 2n₀ corners."""
+    m, factor = net.examples, 16 * net.classes * np.sqrt(np.log(2 * net.columns[0]))
     return factor * bartlett_2002(net) + 3 * np.sqrt(np.log(m / _DELTA) / m)
 
 

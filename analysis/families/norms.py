@@ -1,13 +1,14 @@
 """Norm-based bounds, and the norm, margin and path measures of Dziugaite et al. 2020."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators import norm_bounds
-from ..estimators.norm_bounds import NetNorms, margin_at
+from ..estimators.norm_bounds import NetNorms, margin_at, margin_excess
 from ..estimators.norm_measures import raw_measures, reported
 from ..record import Record
 from ..results import Family, Measure, Result, not_applicable
@@ -18,6 +19,10 @@ _NO_CLASSES = "It needs a margin, which only a classifier has."
 _NO_MARGIN = (
     "The training margin at analysis.margin_level={:g} is not positive. Train for longer, or "
     "raise the level."
+)
+_NO_BIAS_NORMS = (
+    "The theorem needs the sizes of the net's biases, which this record lacks. Repeat the command "
+    "to measure them."
 )
 
 # What a measure needs: see `Anatomy` for the properties of the net.
@@ -76,8 +81,8 @@ def _measures() -> dict[Measure, str]:
     ranked, full, others = {}, {}, {}
     for name, (term, source, needs, full_needs) in _BOUNDS.items():
         ranked[Measure(name, f"{term}/(γ√n)", source)] = needs
-        formula = f"{name} with its constants and log factors, for two layers, at δ = 0.01"
-        full[Measure(f"bound_{name}", formula, source, bounds="error")] = full_needs
+        formula = f"margin loss − training error + {name} with its constants, at δ = 0.01"
+        full[Measure(f"bound_{name}", formula, source, bounds="error")] = f"{full_needs} biases"
     for name, (raw, needs) in _RAW.items():
         form = "ln √(x/n)" if name.startswith("log_") else "√(x/n)"
         others[Measure(name, f"{form}, x = {raw}", DZIUGAITE)] = needs
@@ -91,6 +96,8 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
     probe = record.probes["norms"]
     obstacles = obstacles_of(probe) | {"margin": "" if "margins" in probe else _NO_CLASSES}
     net = _net_norms(record, settings)
+    bias_free = _without_biases(net, probe)
+    obstacles["biases"] = "" if bias_free else _NO_BIAS_NORMS
     raw = raw_measures(net)
     no_margin = np.where(np.isnan(net.margin), _NO_MARGIN.format(settings.margin_level), "")
     results = []
@@ -100,17 +107,21 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
             results.append(not_applicable(name, reason))
             continue
         if name in raw:
-            result = Result(name, reported(name, raw[name], net.examples))
+            values = reported(name, raw[name], net.examples)
         else:
             bound: Callable[[NetNorms], Array] = getattr(norm_bounds, name)
-            result = Result(name, bound(net))
+            if measure.bounds and bias_free:
+                values = bound(bias_free) + margin_excess(probe["margins"], net.margin)
+            else:
+                values = bound(net)
+        result = Result(name, values)
         results.append(replace(result, undefined=list(no_margin)) if "margin" in needs else result)
     return results
 
 
 def _net_norms(record: Record, settings: AnalysisSettings) -> NetNorms:
     """The margin is NaN where it is not positive."""
-    probe, spectral = record.probes["norms"], f"spectral_{settings.conv_spectral_norm}"
+    probe = record.probes["norms"]
     margin = np.full(len(record.seeds), np.nan)
     if "margins" in probe:
         margin = margin_at(probe["margins"], settings.margin_level)
@@ -121,17 +132,49 @@ def _net_norms(record: Record, settings: AnalysisSettings) -> NetNorms:
         columns=probe["shared.columns"],
         parameters=probe["parameters"],
         margin=np.where(margin > 0, margin, np.nan),
-        spectral=probe[f"weight.{spectral}"].T,
-        frobenius=probe["weight.frobenius"].T,
-        largest_row_l1=probe["weight.largest_row_l1"].T,
-        change_spectral=probe[f"change.{spectral}"].T,
-        change_frobenius=probe["change.frobenius"].T,
-        change_row_l2_sum=probe["change.row_l2_sum"].T,
         input_rms=probe["input_rms"],
         input_max=probe["input_max"],
         input_max_entry=probe["input_max_entry"],
         initial_hidden_rms=probe["initial_hidden_rms"],
         path_norm=probe["path_norm"],
+        **_layer_norms(probe, "", settings.conv_spectral_norm),
+    )
+
+
+def _layer_norms(probe: Mapping[str, Array], prefix: str, kind: str) -> dict[str, Any]:
+    """The fields of `NetNorms` that are (layers, seeds)."""
+    arrays = {
+        "spectral": f"weight.spectral_{kind}",
+        "frobenius": "weight.frobenius",
+        "largest_row_l1": "weight.largest_row_l1",
+        "change_spectral": f"change.spectral_{kind}",
+        "change_frobenius": "change.frobenius",
+        "change_row_l2_sum": "change.row_l2_sum",
+    }
+    return {field: probe[prefix + array].T for field, array in arrays.items()}
+
+
+def _without_biases(net: NetNorms, probe: Mapping[str, Array]) -> NetNorms | None:
+    """A two-layer net of the same function and no biases, as the theorems need.
+
+    Its input and its hidden layer each have one more unit, which is always 1, and the weights from
+    those units are the biases. None for a net with biases in a record that lacks their norms.
+    """
+    if net.depth != 2 or not (net.parameters > net.rows @ net.columns).any():
+        return net
+    if "augmented.weight.frobenius" not in probe:
+        return None
+    rows, columns = net.rows + np.array([1, 0]), net.columns + 1
+    return replace(
+        net,
+        rows=rows,
+        columns=columns,
+        parameters=np.full_like(net.parameters, rows @ columns),
+        input_rms=np.hypot(net.input_rms, 1),
+        input_max=np.hypot(net.input_max, 1),
+        input_max_entry=np.maximum(net.input_max_entry, 1),
+        initial_hidden_rms=np.hypot(net.initial_hidden_rms, 1),
+        **_layer_norms(probe, "augmented.", "reshaped"),
     )
 
 

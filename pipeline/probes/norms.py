@@ -1,9 +1,11 @@
 """The ingredients of the norm, margin and path measures, in float64."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..engine.network import Tensors
 from ..engine.products import product
@@ -22,10 +24,12 @@ class Norms(LayeredProbe):
     """An array that the net does not have stays NaN, and an obstacle says why."""
 
     name = "norms"
+    version = 2
 
     def slots(self) -> dict[str, Slot]:
         facts, by_layer = self.setup.facts, Slot((len(self.anatomy.layers),))
-        slots = {f"{of}.{norm}": by_layer for of in ("weight", "change") for norm in _NORMS}
+        kinds = ("weight", "change", "augmented.weight", "augmented.change")
+        slots = {f"{kind}.{norm}": by_layer for kind in kinds for norm in _NORMS}
         slots |= dict.fromkeys((*_DATA, "initial_hidden_rms", "path_norm", "parameters"), Slot())
         if facts.task == "classification":
             slots["margins"] = Slot((facts.n_train,), torch.float32)
@@ -41,13 +45,13 @@ class Norms(LayeredProbe):
         last, first = self.last_and_first(stack)
         size = sum(value[0].numel() for value in last.parameters.values())
         values["parameters"] = torch.full((len(stack.seeds),), size)
-        values |= _by_layer("weight", last, None)
-        if first is not None:
-            values |= _by_layer("change", last, first)
+        values |= _by_layer("", _weights, last, first)
         if not obstacles["relu"]:
             values["path_norm"] = _path_norm(stack, last)
             two_layers = not obstacles["chain"] and not obstacles["two_layers"]
             values |= _data_terms(stack, first if two_layers else None)
+            if two_layers:
+                values |= _by_layer("augmented.", _augmented, last, first)
         return values
 
 
@@ -57,13 +61,34 @@ def _margins(outputs: Tensor, labels: Tensor) -> Tensor:
     return outputs.gather(2, labels)[..., 0] - outputs.scatter(2, labels, -math.inf).amax(2)
 
 
-def _by_layer(prefix: str, net: Folded, origin: Folded | None) -> Tensors:
-    """(seeds, layers) for each norm of the weights, measured from `origin` or else from zero."""
-    rows = []
-    for layer in net.layers:
-        weight = net.parameters[layer.weight]
-        rows.append(_norms(weight - origin.parameters[layer.weight] if origin else weight, layer))
-    return {f"{prefix}.{norm}": torch.stack([row[norm] for row in rows], 1) for norm in _NORMS}
+def _weights(net: Folded, layer: Layer) -> Tensor:
+    return net.parameters[layer.weight]
+
+
+def _augmented(net: Folded, layer: Layer) -> Tensor:
+    """[W b] for an input that ends in 1. A hidden layer has one more row, which passes the 1 on."""
+    matrix, bias = functional.pad(net.parameters[layer.weight], (0, 1)), net.bias(layer)
+    if bias is not None:
+        matrix[:, :, -1] = bias
+    if layer is not net.layers[-1]:
+        matrix = functional.pad(matrix, (0, 0, 0, 1))
+        matrix[:, -1, -1] = 1
+    return matrix
+
+
+def _by_layer(
+    prefix: str, weight_of: Callable[[Folded, Layer], Tensor], last: Folded, first: Folded | None
+) -> Tensors:
+    """(seeds, layers) for each norm of the weights and, given `first`, of their change."""
+    found: dict[str, list[Tensor]] = {}
+    for layer in last.layers:
+        weights = {"weight": weight_of(last, layer)}
+        if first is not None:
+            weights["change"] = weights["weight"] - weight_of(first, layer)
+        for kind, weight in weights.items():
+            for norm, value in _norms(weight, layer).items():
+                found.setdefault(f"{prefix}{kind}.{norm}", []).append(value)
+    return {name: torch.stack(values, 1) for name, values in found.items()}
 
 
 def _norms(weight: Tensor, layer: Layer) -> Tensors:

@@ -21,6 +21,10 @@ RANKED = {
     "neyshabur_2019": 1.173097,
 }
 WITH_CONSTANTS = dict(zip(RANKED, (24.0899, 3085.35, 404.907, 21.5103), strict=True))
+WITH_CONSTANTS["bartlett_2002"] = (
+    32 * 4 * 2.8 * math.log(4) ** 0.5 / 3 + 3 * math.log(2000) ** 0.5
+) / 20**0.5
+BOUNDS = {f"bound_{name}" for name in RANKED}
 RAW = {
     "params": 12,
     "inverse_margin": 1 / 9,
@@ -80,6 +84,51 @@ def test_without_initial_weights_the_other_measures_keep_their_values(net_t):
     assert applicable(results) == kept
     for name in kept:
         assert results[name].values[0] == pytest.approx(EXPECTED[name], rel=3e-6, abs=1e-7)
+
+
+def two_layers(inputs, hidden, bias):
+    return nn.Sequential(nn.Linear(inputs, hidden, bias), nn.ReLU(), nn.Linear(hidden, 3, bias))
+
+
+def fitted(bench, last, first, x):
+    return bench([last], x, last(x).argmax(1), [first])
+
+
+def test_a_net_with_biases_has_the_bounds_of_the_same_function_without_them(bench):
+    def bias_free(net):
+        twin = two_layers(5, 7, bias=False)
+        first, second = (torch.column_stack([net[i].weight, net[i].bias]) for i in (0, 2))
+        twin[0].weight.data, twin[2].weight.data = torch.cat([first, torch.eye(5)[4:]]), second
+        return twin
+
+    last, first, x = two_layers(4, 6, True), two_layers(4, 6, True), torch.randn(30, 4) / 5
+    padded = functional.pad(x, (0, 1), value=1.0)
+    torch.testing.assert_close(bias_free(last)(padded), last(x))
+    found = fitted(bench, last, first, x).results(FAMILY)
+    expected = fitted(bench, bias_free(last), bias_free(first), padded).results(FAMILY)
+    for name in BOUNDS:
+        assert found[name].values == pytest.approx(expected[name].values, rel=1e-4)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_record_without_the_norms_of_biases_gives_all_that_needs_none(bench, bias):
+    case = fitted(bench, two_layers(4, 6, bias), two_layers(4, 6, bias), torch.randn(30, 4))
+    whole, arrays = case.results(FAMILY), case.arrays("norms")
+    case.arrays = lambda name: {k: v for k, v in arrays.items() if "augmented" not in k}
+    older = case.results(FAMILY)
+    assert applicable(older) == set(EXPECTED) - (BOUNDS if bias else set())
+    for name in applicable(older):
+        np.testing.assert_array_equal(older[name].values, whole[name].values)
+
+
+def test_a_bound_on_the_gap_counts_right_answers_below_the_margin(bench):
+    net = nn.Sequential(nn.Linear(1, 1, False), nn.ReLU(), nn.Linear(1, 2, False))
+    net[0].weight.data, net[2].weight.data = torch.ones(1, 1), torch.tensor([[1.0], [0]])
+    # The margins are −1, −2, 3, 4, …, 100. So γ = 10, and 7 right answers lie below it.
+    x, y = torch.arange(1.0, 101)[:, None], (torch.arange(100) < 2).long()
+    theorem = 32 * math.log(2) ** 0.5 * 100 / (10 * 10) + 3 * (math.log(1e4) / 100) ** 0.5
+    found = bench([net], x, y).results(FAMILY)["bound_bartlett_2002"].values
+    assert found == pytest.approx([theorem + 0.07], rel=1e-9)
 
 
 @pytest.mark.parametrize(("level", "rank"), [(0.1, 10), (0.29, 29), (0.001, 1), (1.0, 100)])
