@@ -26,23 +26,26 @@ def rademacher_fbm(diameter: Any, n: Any, hurst: Any) -> Array:
     return 12 * diameter / n * np.sqrt(math.log(4) / hurst)
 
 
-def bound_fbm(diameter: Any, n: Any, hurst: Any) -> Array:
+def plotted_bound(diameter: Any, n: Any, hurst: Any) -> Array:
     """Twice `rademacher_fbm`: the part of Theorem 13 that the paper plots."""
     return 2 * rademacher_fbm(diameter, n, hurst)
 
 
-def bound_fbm_full(
+def trajectory_bound(
     diameter: Any, n: Any, hurst: Any, zeta: Any, beta: Any, tau: Any = 0.05
 ) -> Array:
-    """Theorem 13: ζ·`bound_fbm` + (ζ + 2βn)·√(log(1/τ)/2n).
+    """Theorem 13: 24ζ·diameter/n·√(log 4/H) + (ζ + 2βn)·√(log(1/τ)/2n).
 
-    It bounds the loss gap with probability at least 1 − τ, for a loss in [0, ζ] and a β-stable
-    set of hypotheses.
+    With probability at least 1 − τ it bounds the loss gap at every point of the trajectory, for a
+    loss in [0, ζ] and a β-stable set of hypotheses.
+
+    The paper derives it from Theorems 4 and 11, which give the first term without its ζ. That
+    implies the theorem only for ζ ≥ 1, so a smaller ζ counts as 1 in the first term.
     """
     n, zeta, beta, tau = (as_float64(each) for each in (n, zeta, beta, tau))
     if np.any(zeta < 0) or np.any(beta < 0):
         raise ValueError("The largest loss zeta and the stability beta must be at least 0.")
     if np.any((tau <= 0) | (tau >= 1)):
         raise ValueError("The failure probability tau must lie strictly between 0 and 1.")
-    complexity = zeta * bound_fbm(diameter, n, hurst)
+    complexity = np.maximum(zeta, 1) * plotted_bound(diameter, n, hurst)
     return complexity + (zeta + 2 * beta * n) * np.sqrt(-np.log(tau) / (2 * n))

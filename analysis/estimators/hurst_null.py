@@ -1,5 +1,9 @@
-"""The median Hurst exponent of many series, and whether it differs from that of shuffled time."""
+"""The median Hurst exponent of many series, and whether it differs from that of no memory.
 
+The null comes from surrogates: copies of the series from which the memory has been removed.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,27 +13,44 @@ from .hurst_exponent import hurst
 
 LEVEL = 0.01
 
+# From series (time, series) and one random draw (time,), to series with no memory.
+Surrogate = Callable[[Array, Array], Array]
+
+
+def shuffle_time(series: Array, order: Array) -> Array:
+    return series[order]
+
+
+def flip_signs(series: Array, signs: Array) -> Array:
+    """For noise that is symmetric about 0. It keeps the bursts and decay of the noise's size.
+
+    Those widen the scatter of an estimate, so shuffled time would give a null that is too narrow.
+    """
+    return series * signs[:, None]
+
 
 class MedianHurst(NamedTuple):
     """Of each seed. A median is over the series with an exponent, and NaN if there is none."""
 
     median: Array  # (seeds,)
-    shuffled: Array  # (seeds, shuffles)
+    shuffled: Array  # (seeds, surrogates)
     constant: Array  # (seeds,) the number of constant series
     estimated: Array  # (seeds,) the number of series with an exponent
 
 
-def median_hurst(series: Array, orders: Array, kind: str, method: str) -> MedianHurst:
-    """For `series` (seeds, time, series), as it is and in each of `orders` (seeds, shuffles, time).
+def median_hurst(
+    series: Array, draws: Array, kind: str, method: str, surrogate: Surrogate = shuffle_time
+) -> MedianHurst:
+    """For `series` (seeds, time, series), and for each of `draws` (seeds, surrogates, time).
 
-    All series of a seed take the same order. They come from the same batches, so they are far
-    from independent, and only a joint shuffle scatters as the median itself does.
+    All series of a seed take the same draw. They come from the same batches, so they are far from
+    independent, and only a joint surrogate scatters as the median itself does.
     """
-    medians = np.full((len(series), 1 + orders.shape[1]), np.nan)
+    medians = np.full((len(series), 1 + draws.shape[1]), np.nan)
     constant, estimated = np.zeros((2, len(series)), np.int64)
     for seed, own in enumerate(series):
-        for place, order in enumerate([slice(None), *orders[seed]]):
-            estimate = hurst(own[order], kind, method)
+        for place, draw in enumerate([None, *draws[seed]]):
+            estimate = hurst(own if draw is None else surrogate(own, draw), kind, method)
             values = estimate.value[estimate.ok]
             if len(values):
                 medians[seed, place] = np.median(values)

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..arrays import Array, as_float64
 from ..status import Status
-from .kernels import entropy, gaussian_kernel, information_with, shuffle_test
+from .kernels import LEVEL, Statistic, entropy, gaussian_kernel, information_with, shuffle_test
 from .offsets import offsets_of
 
-_AT_NULL = "It does not exceed 99% of the shuffles."
+_AT_NULL = f"No dependence is detected at the {LEVEL:.0%} level."
 # With more features, inner products give the distances sooner than differences do.
 _FEW_FEATURES = 64
 
@@ -31,13 +31,14 @@ class KernelEntropy:
 
 @dataclass(frozen=True)
 class KernelInformation:
-    """`null` is the mean value once the rows of y are shuffled."""
+    """`null` is the mean value once the rows of y are shuffled, and `p_value` its test."""
 
     value: float
     null: float
     status: Status
     reason: str
     radius: float | None
+    p_value: float
 
     def __float__(self) -> float:
         return self.value
@@ -90,10 +91,10 @@ def kernel_mi(
     else:
         of_y = information_with(kernels[0], kernels[2], order)
     value = float(of_y(kernels[1]))
-    null, above = shuffle_test(of_y, kernels[1], shuffles, seed)
-    status, reason = (Status.OK, "") if above else (Status.AT_NULL, _AT_NULL)
+    null, p = shuffle_test(Statistic(of_y, kernels[1]), shuffles, seed)
+    status, reason = (Status.OK, "") if p <= LEVEL else (Status.AT_NULL, _AT_NULL)
     radius = _radius(len(kernels[0]), order, confidence, len(kernels) + 1)
-    return KernelInformation(value, null, status, reason, radius)
+    return KernelInformation(value, null, status, reason, radius, p)
 
 
 def kernel_cmi(x: Any, y: Any, z: Any, **settings: Any) -> KernelInformation:

@@ -7,12 +7,15 @@ or −tr(K log K) at α = 1. A joint entropy takes the elementwise product of th
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array
 
+LEVEL = 0.01
 _ROUND = 25  # shuffles between two looks at whether to go on
+_ENOUGH = 10  # shuffles that reach the value, after which the test ends
 _CACHED_VALUES = 2**17
 
 
@@ -25,6 +28,12 @@ def percentile_width(squared: Array, percentile: float) -> Array:
     distances = np.sqrt(squared[..., rows, columns])
     of = np.nanpercentile if np.isnan(distances).any() else np.percentile
     return np.asarray(of(distances, percentile, axis=-1))
+
+
+def without_ties(squared: Array) -> Array:
+    """(..., m, m) squared distances with NaN for equal samples, unless all are equal."""
+    apart = np.where(squared > 0, squared, np.nan)
+    return np.where(np.isnan(apart).all((-2, -1), keepdims=True), 0, apart)
 
 
 def gaussian_kernel(squared: Array, width: Array) -> Array:
@@ -58,25 +67,38 @@ def information_with(x: Array, given: Array | None, order: float) -> Callable[[A
     )
 
 
-def shuffle_test(
-    statistic: Callable[[Array], Array], kernel: Array, shuffles: int, seed: int
-) -> tuple[float, bool]:
-    """The mean of `statistic` over shuffles of the samples, and whether it beats 99% of them.
+@dataclass(frozen=True)
+class Statistic:
+    """A function of one variable's (..., m, m) kernel, and that kernel."""
+
+    of: Callable[[Array], Array]
+    kernel: Array
+
+    @property
+    def value(self) -> Array:
+        return self.of(self.kernel)
+
+
+def shuffle_test(statistic: Statistic, shuffles: int, seed: int) -> tuple[float, float]:
+    """The mean of `statistic` over shuffles of its kernel's samples, and its one-sided p-value.
 
     A (steps, m, m) kernel is shuffled alike at every step, and its values are averaged. Shuffling
-    ends early once the answer can only be no.
+    ends once ten shuffles have reached the value, and p is then their share among those drawn so
+    far. That is the sequential test of Besag and Clifford (1991), which keeps its level.
     """
-    generator, value = np.random.default_rng(seed), float(np.mean(statistic(kernel)))
+    generator, kernel = np.random.default_rng(seed), statistic.kernel
+    value = float(np.mean(statistic.value))
     at_once = max(1, _CACHED_VALUES // kernel.size)
     nulls: list[float] = []
-    reached = 0
-    while len(nulls) < shuffles and reached <= shuffles / 100:
+    while len(nulls) < shuffles:
         count = min(_ROUND, shuffles - len(nulls))
         for start in range(0, count, at_once):
             orders = [
                 generator.permutation(kernel.shape[-1]) for _ in range(min(at_once, count - start))
             ]
             shuffled = np.stack([kernel.take(order, -2).take(order, -1) for order in orders])
-            nulls.extend(statistic(shuffled).reshape(len(orders), -1).mean(1))
-        reached = int((np.array(nulls) >= value - 1e-12).sum())
-    return float(np.mean(nulls)), reached <= shuffles / 100
+            nulls.extend(statistic.of(shuffled).reshape(len(orders), -1).mean(1))
+        reached = np.flatnonzero(np.array(nulls) >= value - 1e-12 * max(1, abs(value)))
+        if len(reached) >= _ENOUGH:
+            return float(np.mean(nulls)), _ENOUGH / (int(reached[_ENOUGH - 1]) + 1)
+    return float(np.mean(nulls)), (len(reached) + 1) / (shuffles + 1)

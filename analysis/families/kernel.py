@@ -1,17 +1,25 @@
-"""The family `kernel`: mutual information across seeds (Dong et al. 2023, Section 3)."""
+"""The family `kernel`: mutual information across seeds (Dong et al. 2023, Section 3).
+
+Independent variables read nearly as high as dependent ones, so every estimate is tested against
+shuffles. Only the `published` recipe makes bounds of them.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators.information_bounds import expected_gap_bound
 from ..estimators.kernels import (
+    LEVEL,
+    Statistic,
     gaussian_kernel,
     information_with,
     percentile_width,
     shuffle_test,
+    without_ties,
 )
 from ..estimators.step_sums import interval_sums, running_total
 from ..record import Facts, Record
@@ -24,10 +32,11 @@ from ..results import (
     join_notes,
     mean_and_stderr,
     not_applicable,
+    where_available,
 )
 from ..settings import AnalysisSettings
 from ..status import Status
-from .kernel_published import PUBLISHED_WIDTHS, published_terms
+from .kernel_published import PUBLISHED_WIDTHS, PublishedRecipe, percentile_widths
 from .subgaussian import NO_RANGE, subgaussian_r
 
 MIN_SEEDS = 10
@@ -35,8 +44,11 @@ _TESTED_STEPS = 4
 _JACKKNIFE_GROUPS = 10
 _NAMES = ("kernel_weights", "kernel_steps")
 _PAPER = "Dong et al. 2023"
-_AT_NULL = "It does not exceed 99% of the shuffles of which data goes with which weights."
-_SHARE_INIT = " Initial weights hide the data: try train.shared_init=true."
+_NO_BOUND = (
+    "The estimate is mostly its estimator's floor, so it bounds nothing. Read the information "
+    "against its null. The published variant has the paper's recipe."
+)
+_OUT_OF_RANGE = "The recipe divides by the product of all tensors' widths, which underflows."
 
 
 class Distances:
@@ -56,41 +68,32 @@ class Distances:
 
 
 @dataclass(frozen=True)
-class _Estimate:
-    """A function of a data kernel, and that kernel."""
-
-    of: Callable[[Array], Array]
-    data: Array
-
-    @property
-    def value(self) -> Array:
-        return self.of(self.data)
-
-
-@dataclass(frozen=True)
-class _Standard:
+class _StandardRecipe:
     distances: Distances
     settings: AnalysisSettings
 
-    def weights(self, name: str, *place: Array) -> _Estimate:
+    def weights(self, name: str, *place: Array) -> Statistic:
         """I(W; S)"""
         weights = self._kernel(self.distances(name, *place, summed=True))
         of = information_with(weights, None, self.settings.renyi_order)
-        return _Estimate(of, self._kernel(self.distances("training_set", 0)))
+        return Statistic(of, self._kernel(self.distances("training_set", 0)))
 
-    def steps(self, places: Array) -> _Estimate:
+    def steps(self, places: Array) -> Statistic:
         """I(W_t − W_(t−1); B_t | W_(t−1))"""
         before = self._kernel(self.distances("before", places, summed=True))
         moves = self.distances("update", places)
         # Seeds that have stopped all stay put, and must not shrink the width to nothing.
-        apart = np.where(moves > 0, moves, np.nan)
-        apart = np.where(np.isnan(apart).all((-2, -1), keepdims=True), 0, apart)
-        update = gaussian_kernel(moves, percentile_width(apart, self.settings.kernel_percentile))
+        width = percentile_width(without_ties(moves), self.settings.kernel_percentile)
+        update = gaussian_kernel(moves, width)
         of = information_with(update, before, self.settings.renyi_order)
-        return _Estimate(of, self._kernel(self.distances("batch", places, 0)))
+        return Statistic(of, self._kernel(self.distances("batch", places, 0)))
 
     def _kernel(self, squared: Array) -> Array:
         return gaussian_kernel(squared, percentile_width(squared, self.settings.kernel_percentile))
+
+
+# A variant's estimates from the distances among some seeds.
+_Recipe = Callable[[Distances], _StandardRecipe | PublishedRecipe]
 
 
 def obstacle(facts: Facts) -> str | None:
@@ -100,95 +103,118 @@ def obstacle(facts: Facts) -> str | None:
 
 
 def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
-    facts, probe = record.facts, record.probes["seed_distances"]
-    kept, last = np.flatnonzero(record.kept), int(record.steps.max())
+    probe, kept = record.probes["seed_distances"], np.flatnonzero(record.kept)
     if len(kept) < MIN_SEEDS:
         reason = f"Only {len(kept)} seeds did not diverge, and it needs {MIN_SEEDS}."
         return [not_applicable(measure.name, reason) for measure in FAMILY.measures]
+    if not np.isfinite(Distances(probe, record.facts.seeds, kept)("final")).all():
+        reason = "The distances between the seeds' weights overflow. Lower optimizer.lr."
+        return [Result(m.name, None, status=Status.DIVERGED, note=reason) for m in FAMILY.measures]
+    standard = _informations(
+        record, settings, STANDARD, partial(_StandardRecipe, settings=settings)
+    )
+    published = _published(record, settings)
+    names = [f"bound_{name}" for name in _NAMES]
+    bounds = where_available(lambda: [_bound(each, record) for each in published], names, PUBLISHED)
+    return [*standard, *published, *(not_applicable(name, _NO_BOUND) for name in names), *bounds]
+
+
+def _published(record: Record, settings: AnalysisSettings) -> list[Result]:
+    task = settings.published_widths
+    given = None if task is None else PUBLISHED_WIDTHS[task]
+    if given and len(given.tensors) != len(record.probes["seed_distances"]["shared.final"]):
+        reason = (
+            f"The {task} widths are for a model with other layers. Set "
+            "analysis.published_widths=null for the paper's percentile rule."
+        )
+        return [not_applicable(f"info_{name}", reason, PUBLISHED) for name in _NAMES]
+
+    def recipe(some: Distances) -> PublishedRecipe:
+        return PublishedRecipe(some, given or percentile_widths(some, settings.kernel_percentile))
+
+    return _informations(record, settings, PUBLISHED, recipe)
+
+
+def _informations(
+    record: Record, settings: AnalysisSettings, variant: str, recipe: _Recipe
+) -> list[Result]:
+    """I(W_t; S) and the sum of the steps' terms along training, each with its final test."""
+    facts, probe = record.facts, record.probes["seed_distances"]
+    kept, last = np.flatnonzero(record.kept), int(record.steps.max())
     reached = np.isfinite(probe["shared.update"]).any(1)
     places = np.flatnonzero(reached & (probe["shared.steps"] < last))
     steps = np.append(probe["shared.steps"][places], last)
-    everyone = Distances(probe, facts.seeds, kept)
-    if not np.isfinite(everyone("final")).all():
-        reason = "The distances between the seeds' weights overflow. Lower optimizer.lr."
-        return [Result(m.name, None, status=Status.DIVERGED, note=reason) for m in FAMILY.measures]
     parts = np.array_split(places, min(len(places), 1 + len(places) * len(kept) ** 2 // 2**21))
     # Evenly spread over the steps, so that their mean stands for the sum's.
     middles = (np.arange(_TESTED_STEPS) + 0.5) / _TESTED_STEPS * last
     tested = np.unique(np.minimum(np.searchsorted(steps, middles), len(places) - 1))
+
+    everyone = recipe(Distances(probe, facts.seeds, kept))
+    finals = everyone.weights("final"), everyone.steps(tested)
+    weights = [everyone.weights("before", part).value for part in parts]
+    terms = np.concatenate([everyone.steps(part).value for part in parts])
+    total = running_total(interval_sums(steps, np.append(terms, terms[-1])))
+    total += 0 if facts.stop_loss is None else np.log(facts.epochs)
+    curves = np.hstack([*weights, finals[0].value]), total
+
     groups = np.arange(len(kept)) % _JACKKNIFE_GROUPS
-    subsets = [Distances(probe, facts.seeds, kept[groups != g]) for g in range(_JACKKNIFE_GROUPS)]
+    subsets = [recipe(Distances(probe, facts.seeds, kept[groups != g])) for g in np.unique(groups)]
+    again = np.array([(s.weights("final").value, s.steps(tested).value.mean()) for s in subsets])
+    # The published values can be too large to square.
+    errors = np.hypot.reduce(again - again.mean(0)) * np.sqrt(1 - 1 / _JACKKNIFE_GROUPS)
 
-    def results(variant: str, terms: Callable[[Distances, Array | None], Array]) -> list[Result]:
-        """`terms` gives I(W; S) and the step's term at some places, or else the final I(W; S)."""
-        weights, each_step = np.concatenate([terms(everyone, part) for part in parts], 1)
-        weights = np.append(weights, terms(everyone, None))
-        total = running_total(interval_sums(steps, np.append(each_step, each_step[-1])))
-        total += 0 if facts.stop_loss is None else np.log(facts.epochs)
-        again = [(terms(some, None), last * terms(some, tested)[1].mean()) for some in subsets]
-        errors = np.std(again, axis=0) * np.sqrt(_JACKKNIFE_GROUPS - 1)
-        return [
-            Result(f"info_{name}", np.tile(curve, (len(kept), 1)), variant, steps, curve, stderr)
-            for name, curve, error in zip(_NAMES, (weights, total), errors, strict=True)
-            for stderr in [np.append(np.full(len(places), np.nan), error)]
-        ]
-
-    def standard_terms(distances: Distances, at: Array | None) -> Array:
-        standard = _Standard(distances, settings)
-        if at is None:
-            return standard.weights("final").value
-        return np.stack([standard.weights("before", at).value, standard.steps(at).value])
-
-    standard = _Standard(everyone, settings)
-    tests = (standard.weights("final"), 1), (standard.steps(tested), last)
-    found = [
-        _with_null(result, estimate, times, facts, settings)
-        for result, (estimate, times) in zip(results(STANDARD, standard_terms), tests, strict=True)
-    ]
-    if settings.published_widths is not None:
-        widths = PUBLISHED_WIDTHS[settings.published_widths]
-        if len(widths.tensors) == len(probe["shared.final"]):
-            found += results(PUBLISHED, lambda some, at: published_terms(some, at, widths))
-        else:
-            reason = f"The {settings.published_widths} widths are for a model with other layers."
-            found += [not_applicable(f"info_{name}", reason, PUBLISHED) for name in _NAMES]
-    return found + [_bound(result, record) for result in found]
+    results = []
+    for name, curve, final, error, times in zip(
+        _NAMES, curves, finals, errors, (1, last), strict=True
+    ):
+        if not np.isfinite(curve[-1]) and variant == PUBLISHED:
+            results.append(not_applicable(f"info_{name}", _OUT_OF_RANGE, variant))
+            continue
+        stderr = np.append(np.full(len(places), np.nan), times * error)
+        values = np.tile(curve, (len(kept), 1))
+        result = Result(f"info_{name}", values, variant, steps, curve, stderr)
+        results.append(_with_null(result, final, times, settings.shuffles))
+    return results
 
 
-def _with_null(
-    result: Result, tested: _Estimate, times: int, facts: Facts, settings: AnalysisSettings
-) -> Result:
+def _with_null(result: Result, tested: Statistic, times: int, shuffles: int) -> Result:
     """`tested` is the result's own estimate, or the mean term of a sum over `times` steps."""
-    null, above = shuffle_test(tested.of, tested.data, settings.shuffles, 0)
-    null = float(result.statistics()[0][-1] - times * (tested.value.mean() - null))
-    if above:
-        return replace(result, null=null)
-    note = _AT_NULL + ("" if facts.shared_init else _SHARE_INIT)
-    return replace(result, null=null, status=Status.AT_NULL, note=note)
+    null, p = shuffle_test(tested, shuffles, 0)
+    excess, seeds = times * (tested.value.mean() - null), tested.kernel.shape[-1]
+    result = replace(result, null=float(result.statistics()[0][-1] - excess), p_value=p)
+    if p <= LEVEL:
+        note = (
+            f"The information exceeds its null by {excess:.2g}. The rest is the estimator's floor."
+        )
+        return replace(result, note=note)
+    note = (
+        f"No dependence on the data is detected with {seeds} seeds (p = {p:.2g}), so the value is "
+        "the estimator's floor."
+    )
+    return replace(result, status=Status.AT_NULL, note=note)
 
 
 def _bound(information: Result, record: Record) -> Result:
-    name, n = information.measure.replace("info_", "bound_"), record.facts.n_train
+    """The paper's bound from a published estimate, whose test and status it shares."""
+    name, facts = information.measure.replace("info_", "bound_"), record.facts
     if information.values is None or information.steps is None:
         return replace(information, measure=name)
-    facts = record.facts
     if name == "bound_kernel_steps" and (facts.momentum or facts.optimizer not in ("sgd", "sgld")):
         reason = "It needs each step to depend on its own batch alone, which momentum breaks."
-        return not_applicable(name, reason, information.variant)
-    r = subgaussian_r(record, information.steps, information.variant)
+        return not_applicable(name, reason, PUBLISHED)
+    r, n = subgaussian_r(record, information.steps, PUBLISHED), facts.n_train
     (mean, stderr), (mean_r, stderr_r) = information.statistics(), mean_and_stderr(r)
+    if not mean_r[-1] > 0:
+        return not_applicable(name, NO_RANGE, PUBLISHED)
     value = expected_gap_bound(mean, mean_r, n)
     of_information = expected_gap_bound(mean + stderr, mean_r, n) - value
-    null = information.null
-    if not mean_r[-1] > 0:
-        return not_applicable(name, NO_RANGE, information.variant)
     return replace(
         information,
         measure=name,
         values=expected_gap_bound(information.values, r, n),
         mean=value,
         stderr=np.hypot(np.nan_to_num(of_information), expected_gap_bound(mean, stderr_r, n)),
-        null=None if null is None else float(expected_gap_bound(np.array(null), mean_r[-1], n)),
+        null=float(expected_gap_bound(np.array(information.null), mean_r[-1], n)),
     )
 
 
@@ -202,7 +228,7 @@ FAMILY = Family(
             f"{_PAPER}, Theorem 2",
         ),
         *(
-            Measure(f"bound_{name}", f"√(2R²·info_{name}/n)", f"{_PAPER}, Theorem 1", "loss")
+            Measure(f"bound_{name}", f"√(2R²·info_{name}/n), published only", _PAPER, "loss")
             for name in _NAMES
         ),
     ),

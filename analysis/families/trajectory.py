@@ -1,109 +1,163 @@
 """The bounds of Tan et al.: the loss vectors' diameter, and the gradient noise's Hurst exponent."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators.ball import enclosing_ball
 from ..estimators.diameter import running_diameter
-from ..estimators.fbm_bounds import bound_fbm, bound_fbm_full, rademacher_fbm
+from ..estimators.fbm_bounds import plotted_bound, rademacher_fbm, trajectory_bound
 from ..estimators.hurst_exponent import MIN_LENGTH
-from ..estimators.hurst_null import LEVEL, MedianHurst, median_hurst, null_p_value
-from ..record import Record
-from ..results import PUBLISHED, STANDARD, Family, Measure, Result, join_notes, not_applicable
+from ..estimators.hurst_null import (
+    LEVEL,
+    MedianHurst,
+    flip_signs,
+    median_hurst,
+    null_p_value,
+    shuffle_time,
+)
+from ..record import Facts, Record
+from ..results import (
+    PUBLISHED,
+    STANDARD,
+    Family,
+    Measure,
+    Result,
+    join_notes,
+    not_applicable,
+    where_available,
+)
 from ..settings import AnalysisSettings
 from ..status import Status
 from .further_steps import where_measured
 
-# How each probe's series are read, as (kind, method). The probe stores that reading beside them.
-READINGS = {
-    "gradient_series": ("increments", "whittle"),
-    "frozen_series": ("path", "rescaled_range"),
-}
-
 _NOT_FINITE = "A training example's loss is not finite."
-_NO_BETA = "Theorem 13 needs the stability β. Set analysis.beta."
-_BY_CONSTRUCTION = (
-    "At its null by construction: batches at frozen weights are independent, so their order "
-    "carries nothing."
+_NO_BETA = "Theorem 13 needs the stability β, which is usually its largest term. Set analysis.beta."
+_NOT_PLAIN = "Theorem 13 is for plain SGD, with no momentum, added noise or adaptive steps."
+_INDEPENDENT = (
+    "The record drew independent batches at the frozen weights, and the authors draw shuffled "
+    "epochs. Repeat the run's command to add those."
 )
+_ONE_BATCH = "Every batch is the whole training set, so it has no noise. Lower train.batch_size."
+_SURROGATES = {"orders": shuffle_time, "signs": flip_signs}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a probe's series give a row. The probe stores this reading beside them.
+
+    `draws` names its array of the null's random numbers, and `steps_key` sets its length.
+    """
+
+    measure: str
+    variant: str
+    kind: str
+    method: str
+    draws: str
+    steps_key: str
+
+    def with_method(self, method: str) -> "Reading":
+        """The published recipe has a method of its own."""
+        return self if self.variant == PUBLISHED else replace(self, method=method)
+
+    def estimate(self, probe: Mapping[str, Array]) -> MedianHurst:
+        surrogate = _SURROGATES[self.draws]
+        return median_hurst(probe["series"], probe[self.draws], self.kind, self.method, surrogate)
+
+
+_FURTHER, _FROZEN = "probes.gradient_series.steps", "probes.frozen_series.steps"
+READINGS = {
+    "noise_series": Reading("hurst", STANDARD, "increments", "whittle", "signs", _FURTHER),
+    "frozen_series": Reading("hurst", PUBLISHED, "path", "rescaled_range", "orders", _FROZEN),
+    "gradient_series": Reading(
+        "hurst_gradient", STANDARD, "increments", "whittle", "orders", _FURTHER
+    ),
+}
+# The probe behind each variant of `hurst`.
+HURST_PROBES = {r.variant: name for name, r in READINGS.items() if r.measure == "hurst"}
 
 
 def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+    diameter = cache(partial(_diameter, record))
+    exponent = cache(partial(_hurst, record, settings))
+
+    def built(name: str, variant: str, formula: Callable[..., Array]) -> Result:
+        parts = exponent(HURST_PROBES[variant]), diameter(variant)
+        return _built_on(*parts, record.facts.n_train, name, formula)
+
+    rows: dict[tuple[str, str], Callable[[], Result]] = {}
+    for variant in (STANDARD, PUBLISHED):
+        rows["diameter", variant] = partial(diameter, variant)
+    for name, reading in READINGS.items():
+        rows[reading.measure, reading.variant] = partial(exponent, name)
+    for variant in (STANDARD, PUBLISHED):
+        rows["rademacher_fbm", variant] = partial(built, "rademacher_fbm", variant, rademacher_fbm)
+    whole = partial(built, "bound_fbm", STANDARD)
+    rows["bound_fbm", STANDARD] = partial(_theorem_13, record, settings, whole)
+    rows["bound_fbm", PUBLISHED] = partial(built, "bound_fbm", PUBLISHED, plotted_bound)
+
+    def available(measure: str, variant: str) -> Result:
+        return where_available(lambda: [rows[measure, variant]()], [measure], variant)[0]
+
+    return [available(*row) for row in rows]
+
+
+def _diameter(record: Record, variant: str) -> Result:
     probe = record.probes["loss_vectors"]
-    losses = probe["losses"]
-    finite = np.isfinite(losses).all((1, 2))
-    curves, balls = np.full(losses.shape[:2], np.nan), np.full(len(losses), np.nan)
-    for seed in np.flatnonzero(finite):
-        curves[seed] = running_diameter(losses[seed])
-        balls[seed] = 2 * enclosing_ball(losses[seed]).radius
-    zeta = np.abs(losses).max((1, 2)) if settings.zeta is None else settings.zeta
-    full = partial(bound_fbm_full, zeta=zeta, beta=settings.beta, tau=settings.tau)
-
-    results = [
-        Result("diameter", curves, steps=probe["shared.steps"], undefined=_NOT_FINITE),
-        Result("diameter", balls, PUBLISHED, undefined=_NOT_FINITE),
-    ]
-    for variant, name, method, diameter in (
-        (STANDARD, "gradient_series", settings.hurst_method, curves[:, -1]),
-        (PUBLISHED, "frozen_series", "rescaled_range", balls),
-    ):
-        exponent, null = _hurst(record.probes[name], name, method, variant)
-        built = partial(_built_on, exponent, null, diameter, record.facts.n_train)
-        results += [
-            exponent,
-            built("rademacher_fbm", rademacher_fbm),
-            built("bound_fbm", bound_fbm),
-            not_applicable("bound_fbm_full", _NO_BETA, variant)
-            if settings.beta is None
-            else built("bound_fbm_full", full),
-        ]
-    order = [measure.name for measure in FAMILY.measures]
-    return sorted(results, key=lambda result: order.index(result.measure))
+    losses, curve = probe["losses"], variant == STANDARD
+    values = np.full(losses.shape[: 2 if curve else 1], np.nan)
+    for seed in np.flatnonzero(np.isfinite(losses).all((1, 2))):
+        own = losses[seed]
+        values[seed] = running_diameter(own) if curve else 2 * enclosing_ball(own).radius
+    steps = probe["shared.steps"] if curve else None
+    return Result("diameter", values, variant, steps, undefined=_NOT_FINITE)
 
 
-def _hurst(
-    probe: Mapping[str, Array], name: str, method: str, variant: str
-) -> tuple[Result, Array]:
-    """The exponent, and each seed's own null."""
-    measured, (kind, stored) = probe["measured"], READINGS[name]
-    steps, count = probe["orders"].shape[2], probe["coordinates"].shape[1]
-    if steps < MIN_LENGTH[method]:
-        short = (
-            f"The series have {steps} values, and {method} needs {MIN_LENGTH[method]}. "
-            f"Raise probes.{name}.steps."
-        )
-        return not_applicable("hurst", short, variant), np.full(len(measured), np.nan)
-    if method == stored:
+def _hurst(record: Record, settings: AnalysisSettings, name: str) -> Result:
+    """The median exponent of the probe `name`, tested against that of its surrogates."""
+    probe, reading = record.probes[name], READINGS[name].with_method(settings.hurst_method)
+    if reason := _unreadable(probe, reading, record.facts):
+        return not_applicable(reading.measure, reason, reading.variant)
+    if reading == READINGS[name]:
         found = MedianHurst(*(probe[field] for field in MedianHurst._fields))
     else:
-        found = median_hurst(probe["series"], probe["orders"], kind, method)
+        found = reading.estimate(probe)
 
+    measured, count = probe["measured"], probe["coordinates"].shape[1]
     values = np.where(measured, found.median, np.nan)
-    null = np.where(np.isfinite(values), found.shuffled.mean(1), np.nan)
-    status, verdict = Status.OK, None
-    if np.isfinite(values).any():
-        if variant == PUBLISHED:
-            status, verdict = Status.AT_NULL, _BY_CONSTRUCTION
-        elif (p := null_p_value(values, found.shuffled)) > LEVEL:
-            status = Status.AT_NULL
-            verdict = (
-                f"The Hurst exponent does not differ from that of shuffled time at the {LEVEL:.0%} "
-                f"level (p = {p:.3f})."
-            )
     reasons = np.where(
         found.constant == count,
         "Every sampled coordinate of the gradient is constant.",
         "No series gives an exponent inside (0, 1): they have a trend or are not finite.",
     )
-    note = join_notes(verdict, _left_out(found, measured, count))
-    result = Result(
-        "hurst", values, variant, null=_mean(null), status=status, note=note, undefined=[*reasons]
-    )
-    return where_measured(result, measured), null
+    note = _left_out(found, measured, count)
+    result = Result(reading.measure, values, reading.variant, note=note, undefined=[*reasons])
+    tested = np.isfinite(values) & np.isfinite(found.shuffled).all(1)
+    if tested.any():
+        p = null_p_value(values, found.shuffled)
+        result = replace(result, null=float(found.shuffled[tested].mean()), p_value=p)
+        if p > LEVEL:
+            verdict = f"No memory is detected in the series at the {LEVEL:.0%} level (p = {p:.2g})."
+            result = replace(result, status=Status.AT_NULL, note=join_notes(verdict, note))
+    return where_measured(result, measured)
+
+
+def _unreadable(probe: Mapping[str, Array], reading: Reading, facts: Facts) -> str | None:
+    if reading.variant == PUBLISHED:
+        if "shared.epoch_steps" not in probe:
+            return _INDEPENDENT
+        if facts.batch_size >= facts.n_train:
+            return _ONE_BATCH
+    steps, least = probe[reading.draws].shape[2], MIN_LENGTH[reading.method]
+    if steps < least:
+        return (
+            f"The series have {steps} values, and {reading.method} needs {least}. "
+            f"Raise {reading.steps_key}."
+        )
+    return None
 
 
 def _left_out(found: MedianHurst, measured: Array, count: int) -> str:
@@ -116,37 +170,71 @@ def _left_out(found: MedianHurst, measured: Array, count: int) -> str:
 
 
 def _built_on(
-    exponent: Result, null: Array, diameter: Array, n: int, name: str, formula: Callable[..., Array]
+    exponent: Result, diameter: Result, n: int, name: str, formula: Callable[..., Array]
 ) -> Result:
-    """A function of the exponent, which inherits its status and reasons."""
+    """A function of both. An exponent at its null is a value like any other."""
     if exponent.values is None:
         return replace(exponent, measure=name)
-    reasons = np.where(np.isnan(diameter), _NOT_FINITE, np.asarray(exponent.undefined))
-    values, at_null = (formula(diameter, n, each) for each in (exponent.values, null))
-    return replace(
-        exponent, measure=name, values=values, null=_mean(at_null), undefined=reasons.tolist()
-    )
+    assert diameter.values is not None
+    final = diameter.values if diameter.steps is None else diameter.values[:, -1]
+    reasons = np.where(np.isnan(final), _NOT_FINITE, np.asarray(exponent.undefined))
+    values = formula(final, n, exponent.values)
+    return Result(name, values, exponent.variant, undefined=reasons.tolist())
 
 
-def _mean(values: Array) -> float | None:
-    finite = values[np.isfinite(values)]
-    return float(finite.mean()) if len(finite) else None
+def _theorem_13(
+    record: Record, settings: AnalysisSettings, built: Callable[[Callable[..., Array]], Result]
+) -> Result:
+    """`built` applies a formula to the standard diameter, n and exponent."""
+    facts = record.facts
+    if facts.optimizer != "sgd" or facts.momentum:
+        return not_applicable("bound_fbm", _NOT_PLAIN)
+    if settings.beta is None:
+        return not_applicable("bound_fbm", _NO_BETA)
+    if (parts := built(plotted_bound)).values is None:
+        return parts
+    seen = _loss_range(record, np.isfinite(parts.values))
+    if not np.isfinite(seen):
+        return not_applicable("bound_fbm", "A test example's loss is not finite, so ζ is not.")
+    zeta = seen if settings.zeta is None else settings.zeta
+    if zeta < seen:
+        reason = (
+            f"Theorem 13 needs a ζ that bounds every loss, and the losses reach {seen:.4g}. "
+            f"Raise analysis.zeta={zeta:g}, or unset it."
+        )
+        return not_applicable("bound_fbm", reason)
+    bound = built(partial(trajectory_bound, zeta=zeta, beta=settings.beta, tau=settings.tau))
+    note = f"With ζ = {zeta:.3g} and β = {settings.beta:g}."
+    return replace(bound, note=note, held_out=settings.zeta is None)
 
 
+def _loss_range(record: Record, seeds: Array) -> float:
+    """The least ζ for the training and test losses that `seeds` had along training.
+
+    It is one constant for all seeds. A shift changes no gap, so negative losses widen it.
+    """
+    gap = record.probes["gap"]
+    ends = [f"{split}_loss_{end}" for split in ("train", "test") for end in ("lowest", "highest")]
+    parts = [record.probes["loss_vectors"]["losses"], *(gap[name] for name in ends)]
+    extremes = [end(part[seeds], initial=0) for part in parts for end in (np.min, np.max)]
+    return float(np.ptp(extremes))
+
+
+_PAPER = "Tan et al."
 FAMILY = Family(
     "trajectory",
     (
-        Measure("diameter", "largest distance between two training-loss vectors", "Tan et al."),
-        Measure("hurst", "median Hurst exponent H of the gradient's coordinates", "Tan et al."),
-        Measure("rademacher_fbm", "12·diameter/n·√(log 4/H)", "Tan et al., Theorem 11"),
-        Measure("bound_fbm", "2·rademacher_fbm", "Tan et al., Theorem 13", bounds="loss"),
+        Measure("diameter", "largest distance between two training-loss vectors", _PAPER),
+        Measure("hurst", "median Hurst exponent H of the gradient noise", f"{_PAPER}, Section 4.1"),
+        Measure("hurst_gradient", "the same of the batch gradient, drift included", "definition"),
+        Measure("rademacher_fbm", "12·diameter/n·√(log 4/H)", f"{_PAPER}, Theorem 11"),
         Measure(
-            "bound_fbm_full",
-            "ζ·bound_fbm + (ζ + 2βn)·√(log(1/τ)/2n)",
-            "Tan et al., Theorem 13",
+            "bound_fbm",
+            "2ζ·rademacher_fbm + (ζ + 2βn)·√(log(1/τ)/2n); published: 2·rademacher_fbm",
+            f"{_PAPER}, Theorem 13",
             bounds="loss",
         ),
     ),
-    probes=lambda facts: ("loss_vectors", "gradient_series", "frozen_series"),
+    probes=lambda facts: ("gap", "loss_vectors", *READINGS),
     compute=compute,
 )

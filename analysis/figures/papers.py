@@ -1,9 +1,10 @@
 """The figure that each of the papers' experiments gets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from ..results import STANDARD
 from . import dong, tan
 from .chart import Chart, Panel
 from .labels import DATA_SETS, key_name
@@ -22,6 +23,9 @@ class PaperFigure:
 
 _SIZE, _RATE, _BATCH = "data.n_train", "optimizer.lr", "train.batch_size"
 _TWO, _THREE = ("mnist", "cifar10"), ("cifar10", "cifar100", "svhn")
+# The papers plot these by their own recipes. No theorem gives the kernel bounds a standard value,
+# and Tan's Theorem 13 is another quantity than the plotted one.
+_PUBLISHED_ONLY = ("bound_kernel_steps", "bound_kernel_weights", "bound_fbm")
 _TERMS = f"Last row: what one step adds to the information behind two of the bounds. {BANDS}"
 _RATIOS = f"With no label noise the gap has one variant. {BANDS}"
 
@@ -117,4 +121,13 @@ def paper_chart(name: str, study: Study, scale: str) -> Chart:
         title += " (stand-in data)"
         absent = [data for data in wanted if data not in used] or wanted
         footer += f" Stand-in: {', '.join(others)} in place of {', '.join(absent)}."
-    return Chart(name, title, figure.caption, *figure.panels(study), footer)
+    return Chart(name, title, figure.caption, *figure.panels(_as_plotted(study)), footer)
+
+
+def _as_plotted(study: Study) -> Study:
+    tables = {
+        name: table[~(table.measure.isin(_PUBLISHED_ONLY) & (table.variant == STANDARD))]
+        for name in ("summary", "seeds", "curves")
+        for table in [getattr(study.tables, name)]
+    }
+    return replace(study, tables=replace(study.tables, **tables))

@@ -8,8 +8,8 @@ import pandas as pd
 from ..arrays import Array
 from ..estimators.fbm import fractional_brownian_motion
 from ..estimators.hurst_exponent import hurst
-from ..families.trajectory import READINGS
-from ..results import PUBLISHED, STANDARD, mean_and_stderr
+from ..families.trajectory import HURST_PROBES, READINGS
+from ..results import STANDARD, mean_and_stderr
 from ..status import Status
 from .chart import COLUMNS, Panel
 from .labels import ERROR_UNIT, key_axis, key_name, measure_name
@@ -27,12 +27,11 @@ DZIUGAITE = (
     *("pacbayes_mag_init", "pacbayes_mag_orig", "pacbayes_mag_flatness"),
     *("path_norm", "path_norm_over_margin", "inverse_margin", "params"),
 )
-_PROBES = {STANDARD: "gradient_series", PUBLISHED: "frozen_series"}
 
 
 def brownian_paths(study: Study) -> tuple[list[Panel], int]:
     panels = []
-    for exponent in (0.25, 0.5, 0.75):
+    for exponent in (0.3, 0.5, 0.7):
         path = fractional_brownian_motion(1000, 3, exponent)
         rows = pd.DataFrame(path, columns=["x", "y", "z"]).assign(step=np.arange(1, len(path) + 1))
         rows = rows.assign(series="path", measure="position", variant=STANDARD, status="ok")
@@ -110,10 +109,10 @@ def hurst_by_coordinates(study: Study) -> tuple[list[Panel], int]:
         for run, variant, value, status in final[["run", "variant", "y", "status"]].to_numpy():
             points = [(np.nan, np.nan, np.nan)]
             if np.isfinite(value):
-                series = study.gradient_series(run, _PROBES[variant])
-                kind, method = READINGS[_PROBES[variant]]
-                method = study.hurst_method if variant == STANDARD else method
-                points = prefix_medians(series, kind, method)
+                probe = HURST_PROBES[variant]
+                reading = READINGS[probe].with_method(study.hurst_method)
+                series = study.gradient_series(run, probe)
+                points = prefix_medians(series, reading.kind, reading.method)
             for count, mean, stderr in points:
                 band = mean - stderr, mean + stderr
                 rows.append([lines[run], "hurst", variant, count, mean, *band, status])

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from ...analysis.estimators.hurst_null import median_hurst
+from ...analysis.arrays import Array
 from ...analysis.families.trajectory import READINGS
 from ..engine.course import Course
 from ..engine.stack import Stack
@@ -21,6 +21,7 @@ _FREEDOM = 8
 
 class GradientSeries(SeriesProbe):
     name = "gradient_series"
+    draw_type = torch.int32
 
     def course(self) -> Course:
         return self.setup.further_steps(self.steps)
@@ -29,19 +30,21 @@ class GradientSeries(SeriesProbe):
         """The tensors that coordinates are drawn from."""
         return list(self.setup.traits.shapes)
 
-    def shuffles(self) -> int:
-        return 1 + math.ceil(_FREEDOM / self.setup.config.seeds)
+    def draw(self, generator: np.random.Generator) -> Array:
+        """The (steps,) random numbers that make one surrogate of a seed's series."""
+        return generator.permutation(self.steps)
 
     def slots(self) -> dict[str, Slot]:
-        settings = self.settings()
+        seeds, series = self.setup.config.seeds, self.settings()["series"]
         size = sum(math.prod(self.setup.traits.shapes[name]) for name in self.sampled())
-        count = min(size, max(_LEAST_SERIES, -(-settings["series"] // self.setup.config.seeds)))
+        count = min(size, max(_LEAST_SERIES, math.ceil(series / seeds)))
+        surrogates = 1 + math.ceil(_FREEDOM / seeds)
         return {
             "series": Slot((self.steps, count), torch.float32),
             "coordinates": Slot((count,), torch.int64, 0),
-            "orders": Slot((self.shuffles(), self.steps), torch.int32, 0),
+            READINGS[self.name].draws: Slot((surrogates, self.steps), self.draw_type, 0),
             "median": Slot(),
-            "shuffled": Slot((self.shuffles(),)),
+            "shuffled": Slot((surrogates,)),
             "constant": Slot((), torch.int64, 0),
             "estimated": Slot((), torch.int64, 0),
         }
@@ -52,13 +55,14 @@ class GradientSeries(SeriesProbe):
         sizes = np.array([math.prod(shape) for shape in shapes.values()])
         ends = np.cumsum(sizes * [name in sampled for name in shapes])
         skipped = np.cumsum(sizes) - ends
-        coordinates, orders = self.arrays["coordinates"].numpy(), self.arrays["orders"].numpy()
+        coordinates = self.arrays["coordinates"].numpy()
+        draws = self.arrays[READINGS[self.name].draws].numpy()
         for row, seed in enumerate(self.setup.config.seed_numbers):
             generator = stream(f"{self.name} coordinates", seed)
             drawn = nested_subset(generator, int(ends[-1]), coordinates.shape[1])
             coordinates[row] = drawn + skipped[np.searchsorted(ends, drawn, "right")]
             generator = stream(f"{self.name} shuffles", seed)
-            orders[row] = [generator.permutation(self.steps) for _ in orders[row]]
+            draws[row] = [self.draw(generator) for _ in draws[row]]
 
     def reader(self, stack: Stack) -> Reader:
         coordinates = self.arrays["coordinates"][stack.rows]
@@ -67,8 +71,9 @@ class GradientSeries(SeriesProbe):
 
     def finish(self, stack: Stack) -> None:
         # Estimated once here, since every report would otherwise spend most of its time on it.
-        series, orders = (self.arrays[name][stack.rows].numpy() for name in ("series", "orders"))
-        for name, values in median_hurst(series, orders, *READINGS[self.name])._asdict().items():
+        reading = READINGS[self.name]
+        own = {name: self.arrays[name][stack.rows].numpy() for name in ("series", reading.draws)}
+        for name, values in reading.estimate(own)._asdict().items():
             self.write(name, stack.rows, torch.from_numpy(values))
 
 

@@ -19,7 +19,8 @@ class LossVectors(ScheduledProbe):
         return {"losses": Slot((len(self.steps), self.setup.facts.n_train), torch.float32)}
 
     def measure(self, stack: Stack) -> Tensors:
-        return {"losses": stack.losses(stack.samples.train)}
+        train = stack.samples.train
+        return {"losses": stack.losses(train) * train.loss_scale}
 
 
 PROBE = LossVectors

@@ -34,7 +34,7 @@ class SeriesProbe(Probe):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.steps: int = getattr(setup.config.probes, self.name).steps
+        self.steps: int = self.settings()["steps"]
         # By each running stack's first seed. It is empty whenever a checkpoint is written.
         self._held: dict[int, _Held] = {}
 

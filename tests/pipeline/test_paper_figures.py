@@ -12,7 +12,7 @@ STAND_INS = [f"stand_in.{name}=digits" for name in ("mnist", "cifar10", "cifar10
 COMMON = ["data.n_test=50", "train.epochs=2", "analysis.bootstrap=0", *STAND_INS]
 DONG = ["data.n_train=40", "train.batch_size=10", "model.width=3", "probes.hessian.vectors=2"]
 TAN = ["data.n_train=32", "train.batch_size=8", "model.width=2", "seeds=2", "data.resize=2"]
-SHORT = "probes.frozen_series.steps=2"
+SHORT = "probes.gradient_series.steps=2"
 SIZES, RATES, BATCHES = "data.n_train=16,32", "optimizer.lr=0.01,0.03", "train.batch_size=8,16"
 NIN = [SHORT, "model.width=2,3,4", "model.depth=1"]
 GAP_AND_BOUND = {"error_gap", "bound_fbm"}
@@ -33,7 +33,7 @@ TINY = {
         GAP_AND_BOUND | {"bartlett_2002", "bartlett_2017", "neyshabur_2018", "neyshabur_2019"},
     ),
     "tan_fig3": ([SHORT, SIZES], GAP_AND_BOUND),
-    "tan_fig4": ([SHORT], {"hurst"}),
+    "tan_fig4": (["probes.frozen_series.steps=2"], {"hurst"}),
     "tan_fig5": (NIN, GAP_AND_BOUND | {"params", "log_prod_of_spec"}),
     "tan_fig6": ([SHORT, RATES], GAP_AND_BOUND),
     "tan_fig7": ([SHORT, BATCHES], GAP_AND_BOUND),
@@ -66,6 +66,8 @@ def draw(name, store):
 def test_every_figure_is_drawn_from_a_tiny_run(name, store):
     numbers = draw(name, store)
     assert set(numbers.measure[numbers.y.notna()]) >= TINY[name][1]
+    by_recipe = numbers.measure.isin(["bound_fbm", "bound_kernel_steps", "bound_kernel_weights"])
+    assert (numbers.variant[by_recipe] == "published").all()
     assert Path(f"study/figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert Path(f"study/figures/{name}.png").read_bytes().startswith(b"\x89PNG")
     on_images = FIGURES[name].data not in ((), ("synthetic",))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gapscope.analysis import fractional_noise, hurst
-from gapscope.analysis.estimators.hurst_null import median_hurst, null_p_value
+from gapscope.analysis.estimators.hurst_null import flip_signs, median_hurst, null_p_value
 from scipy import stats
 
 
@@ -35,3 +35,18 @@ def test_the_level_holds_when_all_series_of_a_seed_move_together(seeds, shuffles
         found = median_hurst(series, orders, "increments", "whittle")
         p_values.append(null_p_value(found.median, found.shuffled))
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
+
+
+def test_flipped_signs_keep_the_level_where_the_noise_dies_away():
+    generator, flipped, shuffled = np.random.default_rng(0), [], []
+    size = np.exp(-np.arange(256) / 40)[:, None]
+    for _ in range(100):
+        series = size * generator.normal(size=(8, 256, 1))
+        signs, orders = generator.choice([-1, 1], (8, 2, 256)), orders_for(generator, 8, 2, 256)
+        for p_values, found in (
+            (flipped, median_hurst(series, signs, "increments", "whittle", flip_signs)),
+            (shuffled, median_hurst(series, orders, "increments", "whittle")),
+        ):
+            p_values.append(null_p_value(found.median, found.shuffled))
+    assert stats.kstest(flipped, "uniform").pvalue > 0.01
+    assert np.mean(np.array(shuffled) < 0.05) > 0.2

@@ -79,3 +79,12 @@ def test_features_of_zeros_change_nothing_however_close_the_samples_lie(spread):
     x = np.repeat(100 + normal(0, 4, 5), 5, axis=0) + spread * normal(1, 20, 5)
     few, many = kernel_entropy(x), kernel_entropy(np.pad(x, ((0, 0), (0, 500))))
     assert (many.value, many.width) == pytest.approx((few.value, few.width), rel=1e-10, abs=0)
+
+
+def test_p_values_of_independent_samples_keep_their_level():
+    samples = np.random.default_rng(0).standard_normal((300, 2, 10, 3))
+    p_values = np.array([kernel_mi(x, y, seed=seed).p_value for seed, (x, y) in enumerate(samples)])
+    for level in (0.05, 0.25, 0.5):
+        error = np.sqrt(level * (1 - level) / len(samples))
+        assert np.mean(p_values <= level) == pytest.approx(level, abs=3 * error)
+    assert kernel_mi(samples[0, 0], samples[0, 0]).p_value == 1 / 201

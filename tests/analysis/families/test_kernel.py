@@ -2,12 +2,29 @@ import numpy as np
 import pytest
 import torch
 from gapscope.analysis import kernel_cmi, kernel_mi
-from gapscope.pipeline import load, run
+from gapscope.pipeline import load
+from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.engine.samples import epoch_order
-from scipy.spatial.distance import cdist
+from gapscope.pipeline.planning import plan_sweep
+from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.store.study import add_to_study
+from scipy.spatial.distance import cdist, pdist
 
 SMALL = ["data.n_train=40", "data.n_test=50", "model.width=4", "train.batch_size=20"]
 SMALL += ["measures=[kernel]", "out=o"]
+
+
+def run(overrides):
+    """The summary, without the figures and the page."""
+    plan = plan_sweep(compose_sweep(overrides))
+    add_to_study(plan.out, plan.jobs, "gapscope run")
+    for job in plan.jobs:
+        complete(job, Unattended())
+    return load(plan.out).summary
+
+
+def by_name(overrides):
+    return run([*SMALL, *overrides]).set_index(["measure", "variant"])
 
 
 def entropy(parts, widths):
@@ -18,11 +35,20 @@ def entropy(parts, widths):
     return -(spectrum * np.log(spectrum)).sum() / np.prod(np.sqrt(np.pi * np.array(widths)))
 
 
-def test_both_variants_equal_a_computation_from_the_stored_weights():
+def information(x, y, of_x, of_y):
+    return entropy(x, of_x) + entropy(y, of_y) - entropy(x + y, of_x + of_y)
+
+
+def by_percentile(parts):
+    return [np.percentile(pdist(part), 15) ** 2 for part in parts]
+
+
+@pytest.mark.parametrize("widths", ["synthetic", "null"])
+def test_both_variants_equal_a_computation_from_the_stored_weights(widths):
     summary = run(
         [
             *("data=synthetic", *SMALL, "optimizer=sgld", "optimizer.lr=0.001", "train.epochs=2"),
-            *("seeds=12", "probes.snapshots.points=5", "analysis.published_widths=synthetic"),
+            *("seeds=12", "probes.snapshots.points=5", f"analysis.published_widths={widths}"),
         ]
     )
     mean = summary.set_index(["measure", "variant"])["mean"]
@@ -50,26 +76,45 @@ def test_both_variants_equal_a_computation_from_the_stored_weights():
     ]
     assert mean["info_kernel_steps", "standard"] == pytest.approx(sum(steps), rel=1e-4)
 
-    total, of_weights, of_batch = 0, [28, 0.1, 16, 0.03] * 2, [3000, 15000]
-    for t, batch in enumerate(batches):
-        pair, parts = tensors[t] + tensors[t + 1], [part.flatten(1).numpy() for part in batch]
-        total += entropy(pair, of_weights) + entropy(parts, of_batch)
-        total -= entropy(pair + parts, of_weights + of_batch)
-    assert mean["info_kernel_steps", "published"] == pytest.approx(total, rel=1e-4)
+    whole, *batches = ([part.flatten(1).numpy() for part in each] for each in [(x, y), *batches])
+    of_weights, of_batch, of_set = [28, 0.1, 16, 0.03], [3000, 15000], [30000, 150000]
+    if widths == "null":
+        of_weights, of_batch, of_set = map(by_percentile, (tensors[4], batches[0], whole))
+    total = sum(
+        information(tensors[t] + tensors[t + 1], batch, of_weights * 2, of_batch)
+        for t, batch in enumerate(batches)
+    )
+    final = information(tensors[4], whole, of_weights, of_set)
+    seen = study.probe(study.runs[0], "loss_range")
+    r = np.mean(seen["highest"][..., 1].max(1) - seen["lowest"][..., 1].min(1)) / 2
+    for name, expected in (("kernel_steps", total), ("kernel_weights", final)):
+        assert mean[f"info_{name}", "published"] == pytest.approx(expected, rel=1e-4)
+        bound = np.sqrt(2 * r**2 * expected / 40)
+        assert mean[f"bound_{name}", "published"] == pytest.approx(bound, rel=1e-4)
+        assert np.isnan(mean[f"bound_{name}", "standard"])
 
 
 def test_only_a_shared_start_lets_the_weights_show_their_data():
     summary = run(
         [*SMALL, "model.width=32", "train.epochs=10", "seeds=40", "train.shared_init=false,true"]
     )
-    rows = summary.set_index(["measure", "train.shared_init"])
-    for measure in ("info_kernel_weights", "bound_kernel_weights"):
-        assert rows.status[measure, False] == "at_null"
-        assert "train.shared_init" in rows.note[measure, False]
-        assert rows.status[measure, True] == "ok"
-        assert rows["null"][measure, True] < rows["mean"][measure, True]
-    assert rows["mean"]["info_kernel_weights"].max() < np.log(40)
-    assert (rows.stderr["info_kernel_weights"] > 0).all()
+    rows = summary.query("measure == 'info_kernel_weights' and variant == 'standard'")
+    rows = rows.set_index("train.shared_init")
+    assert rows.status.to_dict() == {False: "at_null", True: "ok"}
+    assert rows.p_value[True] <= 0.01 < rows.p_value[False]
+    assert rows["null"][True] < rows["mean"][True] < np.log(40)
+    assert rows.note.str.contains("estimator's floor").all() and (rows.stderr > 0).all()
+    bounds = summary[summary.measure.str.startswith("bound_") & (summary.variant == "standard")]
+    assert len(bounds) == 4 and set(bounds.status) == {"not_applicable"}
+
+
+def test_the_published_recipe_takes_any_model_and_only_its_own_named_widths():
+    deep = ["model=nin", "model.depth=1", "train.epochs=1", "train.shared_init=true"]
+    rows = by_name(deep).xs("published", level="variant")
+    assert len(rows) == 4 and (rows["mean"] > 0).all() and np.isfinite(rows.stderr).all()
+    assert rows.p_value.between(0, 1).all()
+    named = by_name([*deep, "analysis.published_widths=mnist"])
+    assert "other layers" in named.note["bound_kernel_steps", "published"]
 
 
 @pytest.mark.parametrize(
@@ -83,13 +128,13 @@ def test_it_says_why_it_does_not_apply(overrides, reason):
 
 
 def test_momentum_rules_out_the_bound_by_steps_only():
-    status = run([*SMALL, "train.epochs=1", "optimizer.momentum=0.9"]).set_index("measure").status
-    assert status["bound_kernel_steps"] == "not_applicable"
-    assert status["bound_kernel_weights"] in ("ok", "at_null")
+    rows = by_name(["train.epochs=1", "optimizer.momentum=0.9"]).xs("published", level="variant")
+    assert rows.status["bound_kernel_steps"] == "not_applicable"
+    assert rows["mean"]["bound_kernel_weights"] > 0
 
 
 def test_seeds_that_stop_at_different_epochs_still_give_numbers():
     summary = run([*SMALL, "optimizer.lr=0.1", "train.epochs=200", "train.stop_loss=1.0"])
-    rows = summary[summary.measure.str.contains("kernel")]
+    rows = summary[summary.measure.str.contains("info_kernel")]
     assert summary.set_index("measure").stderr["epochs_trained"] > 0
     assert (rows["mean"] > 0).all() and np.isfinite(rows.stderr).all()

@@ -1,90 +1,165 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gapscope.analysis import fractional_noise
-from gapscope.analysis.estimators.hurst_null import median_hurst
 from gapscope.analysis.families.trajectory import FAMILY, READINGS
-from gapscope.analysis.record import Facts, Record
+from gapscope.analysis.record import Facts, ProbeOutputs, Record, Unavailable
 from gapscope.analysis.settings import AnalysisSettings
+from gapscope.analysis.status import Status
 
 FACTS = Facts(3, 3, 100, "classification", 3, 50, 1, 1, "sgd", 1e-5)
 # An equilateral triangle with sides of 2√2.
 LOSSES = np.tile(2 * np.eye(3, dtype=np.float32), (3, 1, 1))
-BOUNDS = ["rademacher_fbm", "bound_fbm", "bound_fbm_full"]
+BUILT = [(m, v) for m in ("rademacher_fbm", "bound_fbm") for v in ("standard", "published")]
 
 
 def noise(hurst, steps=1000):
     return np.stack(np.split(fractional_noise(steps, 48, hurst=hurst), 3, 1)).astype(np.float32)
 
 
-def results_of(series, losses=LOSSES, measured=(True, True, True), beta=0.1, **settings):
-    order = np.tile(np.arange(series.shape[1]), (3, 4, 1))
-    orders = np.random.default_rng(0).permuted(order, axis=2)
-    probes = {"loss_vectors": {"losses": losses, "shared.steps": np.arange(3)}}
-    for name, reading in READINGS.items():
-        probes[name] = median_hurst(series, orders, *reading)._asdict() | {
-            "series": series,
-            "orders": orders,
-            "coordinates": np.zeros((3, 16)),
-            "measured": np.array(measured),
-        }
-    record = Record(FACTS, np.ones(3, bool), np.arange(3), np.full(3, 2), probes)
+def probes_of(series, losses=LOSSES, measured=(True, True, True)):
+    """The largest loss is the second seed's test loss of 7."""
+    generator, order = np.random.default_rng(0), np.tile(np.arange(series.shape[1]), (3, 4, 1))
+    arrays = {
+        "series": series,
+        "orders": generator.permuted(order, axis=2),
+        "signs": generator.choice(np.int8([-1, 1]), order.shape),
+        "coordinates": np.zeros((3, 16)),
+        "measured": np.array(measured),
+        "shared.epoch_steps": np.array([3]),
+    }
+    gap = {f"{split}_loss_lowest": np.zeros((3, 2)) for split in ("train", "test")}
+    gap["train_loss_highest"] = np.full((3, 2), 2.0)
+    gap["test_loss_highest"] = np.array([[2.0, 5], [7, 4], [2, 3]])
+    probes = {"gap": gap, "loss_vectors": {"losses": losses, "shared.steps": np.arange(3)}}
+    return probes | {name: arrays | r.estimate(arrays)._asdict() for name, r in READINGS.items()}
+
+
+def results_of(probes, facts=FACTS, beta=0.1, **settings):
+    absent = dict.fromkeys(FAMILY.probes(facts), Unavailable(Status.FAILED, "It has no output."))
+    outputs = ProbeOutputs(probes, absent)
+    record = Record(facts, np.ones(3, bool), np.arange(3), np.full(3, 2), outputs)
     results = FAMILY.compute(record, AnalysisSettings(beta=beta, **settings))
     return {(each.measure, each.variant): each for each in results}
 
 
-def test_the_bounds_follow_the_theorems_in_both_variants():
-    results = results_of(noise(0.8))
+def without_numbers(results):
+    return {row for row, result in results.items() if result.values is None}
+
+
+@pytest.fixture
+def white():
+    return probes_of(noise(0.5))
+
+
+@pytest.mark.parametrize(
+    ("lowest", "given", "zeta"), [(0, None, 7), (-1.5, None, 8.5), (0, 20, 20)]
+)
+def test_the_standard_bound_is_theorem_13_with_a_zeta_over_all_losses(lowest, given, zeta):
+    probes = probes_of(noise(0.8))
+    probes["gap"]["train_loss_lowest"][0, 0] = lowest
+    results = results_of(probes, zeta=given)
     assert results["diameter", "standard"].values[0] == pytest.approx([0, 8**0.5, 8**0.5])
-    assert results["hurst", "standard"].values == pytest.approx(0.8, abs=0.03)
-    for variant, diameter in (("standard", 8**0.5), ("published", 2 * (8 / 3) ** 0.5)):
-        complexity = 12 * diameter / 3 * np.sqrt(np.log(4) / results["hurst", variant].values)
-        full = 2 * 2 * complexity + (2 + 2 * 0.1 * 3) * np.sqrt(np.log(20) / 6)
-        for name, expected in zip(BOUNDS, (complexity, 2 * complexity, full), strict=True):
-            assert results[name, variant].values == pytest.approx(expected)
+    hurst = results["hurst", "standard"].values
+    assert hurst == pytest.approx(0.8, abs=0.03)
+    complexity = 12 * 8**0.5 / 3 * np.sqrt(np.log(4) / hurst)
+    assert results["rademacher_fbm", "standard"].values == pytest.approx(complexity)
+    whole = 2 * zeta * complexity + (zeta + 2 * 0.1 * 3) * np.sqrt(np.log(20) / 6)
+    assert results["bound_fbm", "standard"].values == pytest.approx(whole)
+    assert results["bound_fbm", "standard"].held_out == (given is None)
+
+
+def test_the_published_bound_is_the_plotted_quantity(white):
+    results = results_of(white, beta=None)
+    plotted = (
+        24 * 2 * (8 / 3) ** 0.5 / 3 * np.sqrt(np.log(4) / results["hurst", "published"].values)
+    )
+    assert results["bound_fbm", "published"].values == pytest.approx(plotted)
+    assert results["rademacher_fbm", "published"].values == pytest.approx(plotted / 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"beta": None}, "analysis.beta"),
+        ({"zeta": 6}, "losses reach 7"),
+        ({"facts": replace(FACTS, momentum=0.9)}, "plain SGD"),
+        ({"facts": replace(FACTS, optimizer="adam")}, "plain SGD"),
+        ({"facts": replace(FACTS, optimizer="sgld")}, "plain SGD"),
+    ],
+)
+def test_an_unmet_assumption_costs_only_the_standard_bound(white, changes, cause):
+    results = results_of(white, **changes)
+    assert without_numbers(results) == {("bound_fbm", "standard")}
+    assert results["bound_fbm", "standard"].status == "not_applicable"
+    assert cause in results["bound_fbm", "standard"].note
 
 
 @pytest.mark.parametrize(("hurst", "status"), [(0.3, "ok"), (0.5, "at_null"), (0.8, "ok")])
-def test_only_memory_leaves_the_null_and_bounds_inherit_the_status(hurst, status):
-    results = results_of(noise(hurst))
-    for name in ["hurst", *BOUNDS]:
-        assert results[name, "standard"].status == status
-        assert results[name, "published"].status == "at_null"
-    assert results["hurst", "standard"].null == pytest.approx(0.5, abs=0.01)
+def test_only_memory_leaves_the_null_and_no_bound_inherits_it(hurst, status):
+    results = results_of(probes_of(noise(hurst)))
+    for measure in ("hurst", "hurst_gradient"):
+        assert results[measure, "standard"].null == pytest.approx(0.5, abs=0.01)
     assert results["hurst", "published"].null == pytest.approx(0.153, abs=0.02)
-    at_half = 24 * 8**0.5 / 3 * np.sqrt(np.log(4) / 0.5)
-    assert results["bound_fbm", "standard"].null == pytest.approx(at_half, rel=0.01)
+    for reading in READINGS.values():
+        result = results[reading.measure, reading.variant]
+        assert result.status == status and (result.p_value > 0.01) == (status == "at_null")
+    assert {results[row].status for row in BUILT} == {"ok"}
 
 
 def test_the_method_changes_only_the_standard_variant():
-    whittle, other = (results_of(noise(0.9), hurst_method=m) for m in ("whittle", "rescaled_range"))
-    assert other["hurst", "standard"].values.mean() < whittle["hurst", "standard"].values.mean()
+    probes = probes_of(noise(0.9))
+    whittle, other = (results_of(probes, hurst_method=m) for m in ("whittle", "rescaled_range"))
+    for row in (("hurst", "standard"), ("hurst_gradient", "standard")):
+        assert other[row].values.mean() < whittle[row].values.mean()
     assert (other["hurst", "published"].values == whittle["hurst", "published"].values).all()
 
 
-def test_the_full_bound_waits_for_beta():
-    result = results_of(noise(0.5), beta=None)["bound_fbm_full", "standard"]
-    assert result.status == "not_applicable" and "analysis.beta" in result.note
+@pytest.mark.parametrize(
+    ("probe", "lost"),
+    [
+        ("noise_series", {("hurst", "standard"), *BUILT[::2]}),
+        ("frozen_series", {("hurst", "published"), *BUILT[1::2]}),
+        ("gradient_series", {("hurst_gradient", "standard")}),
+        ("loss_vectors", {("diameter", "standard"), ("diameter", "published"), *BUILT}),
+    ],
+)
+def test_a_probe_without_output_costs_only_its_own_rows(white, probe, lost):
+    del white[probe]
+    results = results_of(white)
+    assert without_numbers(results) == lost
+    assert {results[row].note for row in lost} == {"It has no output."}
+
+
+def test_only_shuffled_epochs_of_several_batches_are_the_authors_recipe(white):
+    whole = results_of(white, replace(FACTS, batch_size=3))
+    del white["frozen_series"]["shared.epoch_steps"]
+    for results, cause in ((whole, "whole training set"), (results_of(white), "independent")):
+        assert without_numbers(results) == {("hurst", "published"), *BUILT[1::2]}
+        assert cause in results["bound_fbm", "published"].note
 
 
 def test_short_series_name_the_setting_to_raise():
-    result = results_of(noise(0.5, 40))["bound_fbm", "standard"]
+    result = results_of(probes_of(noise(0.5, 40)))["bound_fbm", "standard"]
     assert result.status == "not_applicable" and "probes.gradient_series.steps" in result.note
 
 
 def test_each_seed_without_a_bound_has_its_own_reason():
     series, losses = noise(0.5), LOSSES.copy()
     series[0], series[1, 7], losses[2, 1, 1] = 0, np.inf, np.nan
-    result = results_of(series, losses)["bound_fbm_full", "standard"]
+    results = results_of(probes_of(series, losses))
+    assert "16 of 48 coordinates are constant" in results["hurst", "standard"].note
+    result = results["bound_fbm", "standard"]
     assert np.isnan(result.values).all()
-    assert "16 of 48 coordinates are constant" in result.note
     for reason, cause in zip(result.undefined, ("constant", "No series", "loss"), strict=True):
         assert cause in reason
 
 
 def test_seeds_that_diverge_in_the_further_steps_are_marked():
-    some = results_of(noise(0.5), measured=(True, False, True))["bound_fbm", "standard"]
+    some = results_of(probes_of(noise(0.5), measured=(True, False, True)))["bound_fbm", "standard"]
     assert np.isnan(some.values).tolist() == [False, True, False]
     assert "blew up" in some.undefined[1]
-    none = results_of(noise(0.5), measured=(False,) * 3)
+    none = results_of(probes_of(noise(0.5), measured=(False,) * 3))
     assert none["bound_fbm", "standard"].status == "diverged"
     assert none["diameter", "standard"].status == "ok"

@@ -1,12 +1,14 @@
 """The probes of the trajectory, tails and topology families, against plain PyTorch loops."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import load, run, runner
 from gapscope.pipeline.engine import loop
 from gapscope.pipeline.engine.samples import epoch_order
-from gapscope.pipeline.probes import iterates
+from gapscope.pipeline.probes import iterates, noise_series
 from gapscope.pipeline.probes.projections import directions
 from gapscope.pipeline.store.tensors import read_tensors
 from scipy.sparse.csgraph import minimum_spanning_tree
@@ -20,6 +22,10 @@ STEPS = {"gradient_series": 104, "frozen_series": 100, "projections": 130, "iter
 FEW_STEPS = [f"probes.{name}.steps=7" for name in STEPS]
 ALL = "measures=[trajectory,tails,topology]"
 SMALL_NIN = ["model=nin", "model.width=4", "model.depth=1", "seeds=2", *FEW_STEPS]
+DROPOUT = """
+from torch import nn
+def net(): return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(64, 10))
+"""
 
 
 def study_of(folder, *overrides):
@@ -40,20 +46,25 @@ def flat(tensors):
 
 
 def plain_loop(study, seed, course, steps, lr, momentum=0.0):
-    """Each step's gradient, and the weights and all losses after it, in float64."""
+    """Each step's gradient, the weights and all losses after it, and a second batch's gradient."""
     model, data = study.model(study.runs[0], seed).double(), study.data(study.runs[0], seed)
     x, y = data.x_train.double(), data.y_train
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
-    order = torch.cat([epoch_order(course, "iid", [seed], epoch, N)[0] for epoch in range(steps)])
+    sampling = "shuffle" if course == "frozen steps" else "iid"
+    batches, seconds = (
+        torch.cat([epoch_order(*how, [seed], epoch, N)[0] for epoch in range(steps)]).split(BATCH)
+        for how in ((course, sampling), ("second", "iid"))
+    )
     rows = []
-    for batch in order.split(BATCH)[:steps]:
+    for batch, second in zip(batches[:steps], seconds, strict=False):
+        twin = deepcopy(model).train()
+        other = torch.autograd.grad(cross_entropy(twin(x[second]), y[second]), [*twin.parameters()])
         optimizer.zero_grad()
         cross_entropy(model.train()(x[batch]), y[batch]).backward()
         optimizer.step()
         losses = cross_entropy(model.eval()(x), y, reduction="none")
-        rows.append(
-            (flat(p.grad for p in model.parameters()), flat(model.parameters()), flat([losses]))
-        )
+        own = [p.grad for p in model.parameters()]
+        rows.append([flat(each) for each in (own, model.parameters(), [losses], other)])
     return [np.array(column) for column in zip(*rows, strict=True)]
 
 
@@ -97,6 +108,41 @@ def test_series_are_coordinates_of_a_plain_loops_gradients(shared, batch_norm, n
         np.testing.assert_allclose(found["series"][1], expected, atol=1e-4)
 
 
+def test_the_noise_is_the_difference_of_two_batches_at_the_same_weights(shared, batch_norm):
+    for study, rate in ((shared, 0.05), (batch_norm, 0.01)):
+        found = probe(study, "noise_series")
+        own, *_, second = plain_loop(study, 1, "further steps", found["series"].shape[1], rate)
+        expected = (own - second)[:, found["coordinates"][1]] / np.sqrt(2)
+        np.testing.assert_allclose(found["series"][1], expected, atol=1e-4)
+
+
+def test_drift_moves_the_gradients_exponent_and_shuffled_epochs_the_published_one(tmp_path):
+    fast = ["data.label_noise=0.6", "optimizer.lr=0.3", "probes.gradient_series.steps=512"]
+    study = study_of(
+        tmp_path, *MLP, *fast, "probes.frozen_series.steps=400", "measures=[trajectory]"
+    )
+    rows = study.summary.set_index(["measure", "variant"])
+    noise, gradient, published = (
+        rows.loc[row]
+        for row in (("hurst", "standard"), ("hurst_gradient", "standard"), ("hurst", "published"))
+    )
+    assert noise["mean"] == pytest.approx(0.5, abs=0.05) and noise.status == "at_null"
+    assert abs(gradient["mean"] - 0.5) > 0.1
+    assert published["mean"] < published["null"] and published.status == "ok"
+
+
+def test_the_second_batch_leaves_a_net_with_dropout_undisturbed(tmp_path, monkeypatch):
+    (tmp_path / "dropped.py").write_text(DROPOUT)
+    monkeypatch.chdir(tmp_path)
+    words = ["model=custom", "model._target_=dropped.net", "seeds=2", "measures=[trajectory]"]
+    both = study_of(tmp_path / "both", *words, *FEW_STEPS)
+    monkeypatch.setattr(noise_series._Difference, "take_second_batch", lambda *_: None)
+    monkeypatch.setattr(noise_series.NoiseSeries, "observe", lambda *_: None)
+    alone = study_of(tmp_path / "alone", *words, *FEW_STEPS)
+    np.testing.assert_equal(probe(both, "gradient_series"), probe(alone, "gradient_series"))
+    assert probe(both, "noise_series")["series"].std() > 0
+
+
 def test_only_the_frozen_series_leaves_biases_out(shared):
     parameters = shared.model(shared.runs[0], 0).named_parameters()
     is_bias = flat(torch.full(value.shape, "bias" in name) for name, value in parameters)
@@ -122,7 +168,7 @@ def test_projections_are_those_of_a_plain_loops_steps(shared, batch_norm):
 def test_distances_and_trees_are_those_of_a_plain_loops_iterates(shared, batch_norm):
     for study, lr in ((shared, 0.05), (batch_norm, 0.01)):
         found = probe(study, "iterates")
-        _, weights, losses = plain_loop(study, 1, "further steps", found["sizes"][-1], lr)
+        _, weights, losses, _ = plain_loop(study, 1, "further steps", found["sizes"][-1], lr)
         sums = study.seeds.query("seed == 1").set_index("measure")["value"]
         for name, expected in (
             ("euclidean", pdist(weights)),
@@ -205,7 +251,7 @@ def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, 
     monkeypatch.setattr(iterates, "total_memory", lambda device: 0)
     resumed = study_of(tmp_path, *SMALL_NIN, ALL)
     assert "further steps" in stops
-    for name in STEPS:
+    for name in (*STEPS, "noise_series"):
         np.testing.assert_equal(probe(resumed, name), probe(batch_norm, name))
 
 
@@ -233,7 +279,7 @@ def test_divergence_after_training_is_a_status(tmp_path):
     warming = ["optimizer.lr=1e4", "optimizer.warmup=1e6"]
     status = study_of(tmp_path, *MLP, ALL, *warming).summary.query("variant == 'standard'")
     status = status.set_index("measure")["status"]
-    assert set(status[["hurst", "bound_fbm", "bg_index", "ph_dim_loss"]]) == {"diverged"}
+    assert set(status[["hurst", "rademacher_fbm", "bg_index", "ph_dim_loss"]]) == {"diverged"}
     assert set(status[["diameter", "pl_alpha"]]) == {"ok"}
 
 
@@ -241,6 +287,6 @@ def test_divergence_after_training_is_a_status(tmp_path):
 def test_convolutional_models_are_measured_end_to_end(tmp_path, model):
     small = [f"model={model}", "model.width=4", "seeds=1", "probes.frozen_series.series=64"]
     summary = study_of(tmp_path, *small, "measures=[trajectory]").summary
-    rows = summary[summary["measure"].isin(["diameter", "hurst", "bound_fbm"])]
+    rows = summary[summary["measure"].isin(["diameter", "hurst", "rademacher_fbm"])]
     assert len(rows) == 6 and (rows["mean"] > 0).all()
     assert set(rows["status"]) <= {"ok", "at_null"}
