@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .config.schema import Config
+from .data.loading import load_dataset
 from .engine.network import Loss
 from .errors import UserError, nearest
 from .own.importing import explain, own_object
@@ -18,7 +20,7 @@ def build_loss(config: Config) -> Loss:
     """The loss of each example."""
     name = config.train.loss
     if "." in name:
-        return ExampleLoss(_own_loss(name), name)
+        return _weighed_loss(config)
     if name == "auto":
         name = "cross_entropy" if config.data.task == "classification" else "squared_error"
     if name not in _LOSSES:
@@ -31,6 +33,28 @@ def build_loss(config: Config) -> Loss:
             "train.loss=cross_entropy needs classes, but the task is regression. Remove train.loss."
         )
     return _LOSSES[name]
+
+
+def loss_identity(config: Config) -> float | None:
+    """The pool's mean class weight, for a loss that has them. Its source alone does not show it."""
+    if "." not in config.train.loss or not (loss := _weighed_loss(config)).weighted:
+        return None
+    return float(f"{loss.mean_weight:.4g}")
+
+
+def _weighed_loss(config: Config) -> ExampleLoss:
+    name, dataset = config.train.loss, load_dataset(config.data)
+    loss = ExampleLoss(_own_loss(name), name)
+    if dataset.task == "classification":
+        classes = torch.arange(dataset.num_outputs)
+        loss.weigh(torch.zeros(dataset.num_outputs), dataset.y, classes)
+        if ignored := [dataset.classes[label] for label in classes[~loss.counted(classes)]]:
+            raise UserError(
+                f"train.loss={name} ignores the class {', '.join(ignored)}, whose examples would "
+                "still count in the errors and in n. Take them out of the data, or give the class "
+                "a weight."
+            )
+    return loss
 
 
 def _own_loss(name: str) -> Callable[..., Any]:

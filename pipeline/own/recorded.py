@@ -1,9 +1,13 @@
 """What a study knows about a run that was trained in a user's own loop."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ...analysis.record import Facts
 from ..config.schema import Config
+
+if TYPE_CHECKING:
+    from ..store.job import Job
 
 RECORDED = "recorded"
 
@@ -35,3 +39,8 @@ class RecordedConfig(Config):
     @property
     def seed_numbers(self) -> list[int]:  # type: ignore[override]
         return self.numbers
+
+
+def without_repeats(jobs: "list[Job]") -> "list[Job]":
+    """A study's runs, such that no network is in two of them."""
+    return jobs

@@ -94,8 +94,7 @@ class Recorder:
             self._initial = copied_tensors(model, network, initial) if epochs or initial else None
             stack = self._watch.stack(0)
             self._loss_limit = float(loss_limit(stack))
-            some = stack.samples.train.part(slice(64))
-            summed = example_loss.sums(stack.outputs(some)[0], some.labels[0])
+            summed = example_loss.summed
         # Adam and its kin take the same step for a multiple of the loss.
         self._rate_grows_with_batch = summed and isinstance(optimizer, torch.optim.SGD)
         caller = inspect.currentframe().f_back.f_globals  # type: ignore[union-attr]

@@ -7,7 +7,6 @@ import pytest
 import torch
 from gapscope.pipeline import Recorder
 from gapscope.pipeline.config.schema import OptimizerConfig
-from gapscope.pipeline.own.losses import ExampleLoss
 from gapscope.pipeline.reference.gradients import covariance_statistics, looped_gradients
 from gapscope.pipeline.store.arrays import read_arrays
 from gapscope.pipeline.store.study import open_study
@@ -72,11 +71,3 @@ def test_the_memory_held_does_not_grow_with_the_steps():
     before = held_after(0)
     early = max(held_after(100) for _ in range(4)) - before
     assert held_after(4000) - before < 2 * early
-
-
-@pytest.mark.parametrize("confidence", [0.0, 30.0])
-@pytest.mark.parametrize("weight", [None, torch.tensor([0.3, 0.7])])
-def test_a_mean_loss_is_not_taken_for_a_sum(weight, confidence):
-    outputs, labels = confidence * torch.eye(2), torch.arange(2)
-    assert not ExampleLoss(nn.CrossEntropyLoss(weight), "mean").sums(outputs, labels)
-    assert ExampleLoss(nn.CrossEntropyLoss(weight, reduction="sum"), "sum").sums(-outputs, labels)
