@@ -22,7 +22,7 @@ class Job:
     before the data filled in their defaults. `commands` has a hash of each command that asked.
     `versions` has short hashes of the user's own data and code, under the names of the columns that
     show them where nothing else tells two runs apart: `data.version`, `model.version` and
-    `train.loss.version`.
+    `train.loss.version`. `fingerprints` is what the user's model and loss compute on fixed inputs.
     """
 
     id: str
@@ -33,6 +33,7 @@ class Job:
     asked: str = ""
     commands: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    fingerprints: dict[str, Any] = field(default_factory=dict)
 
     @property
     def folder(self) -> RunFolder:

@@ -36,6 +36,10 @@ class RunFolder:
         return self.path / "record.json"
 
     @property
+    def fingerprints(self) -> Path:
+        return self.path / "fingerprints.json"
+
+    @property
     def initial(self) -> Path:
         return self.path / "initial.safetensors"
 
