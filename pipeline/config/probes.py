@@ -22,6 +22,13 @@ class CovarianceSettings:
 
 
 @dataclass
+class NoisedLossSettings:
+    points: int = 4
+    draws: int = 4
+    examples: int = 256
+
+
+@dataclass
 class HessianSettings:
     vectors: int = 64
 
@@ -91,6 +98,7 @@ class ProbeSettings:
     gap: GapSettings = field(default_factory=GapSettings)
     batch_gradients: BatchGradientSettings = field(default_factory=BatchGradientSettings)
     covariance: CovarianceSettings = field(default_factory=CovarianceSettings)
+    noised_losses: NoisedLossSettings = field(default_factory=NoisedLossSettings)
     hessian: HessianSettings = field(default_factory=HessianSettings)
     seed_distances: SeedDistanceSettings = field(default_factory=SeedDistanceSettings)
     loss_vectors: LossVectorSettings = field(default_factory=LossVectorSettings)
