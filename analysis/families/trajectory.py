@@ -131,7 +131,7 @@ def _hurst(record: Record, settings: AnalysisSettings, name: str) -> Result:
     reasons = np.where(
         found.constant == count,
         "Every sampled coordinate of the gradient is constant.",
-        "No series gives an exponent inside (0, 1): they have a trend or are not finite.",
+        "No series gives an exponent: they drift or are not finite.",
     )
     note = _left_out(found, measured, count)
     result = Result(reading.measure, values, reading.variant, note=note, undefined=[*reasons])
@@ -165,7 +165,7 @@ def _left_out(found: MedianHurst, measured: Array, count: int) -> str:
     others = total - constant - found.estimated[measured].sum()
     return join_notes(
         f"{constant:,} of {total:,} coordinates are constant and left out." if constant else None,
-        f"{others:,} of {total:,} coordinates give no exponent inside (0, 1)." if others else None,
+        f"{others:,} of {total:,} coordinates give no exponent." if others else None,
     )
 
 

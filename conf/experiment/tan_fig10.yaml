@@ -3,11 +3,13 @@
 defaults:
   - override /model: resnet18
 
+# 210,000 for each of the three seeds: the paper's second point. A run's series then take 5 GB, and
+# all 11 million coordinates would take 270 GB.
 probes:
-  gradient_series:
-    series: 30000
+  noise_series:
+    series: 630000
   frozen_series:
-    series: 30000
+    series: 630000
 measures: [trajectory]
 
 hydra:

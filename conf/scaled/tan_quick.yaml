@@ -18,6 +18,8 @@ probes:
   gradient_series:
     steps: 64
     series: 768
+  noise_series:
+    series: 768
   frozen_series:
     steps: 100
     series: 768

@@ -19,7 +19,8 @@ from ..engine.stack import Stack
 from .gradient_series import GradientSeries
 from .series import Reader
 
-_PURPOSE = "second"
+# It keys the random streams of the second batches.
+SECOND = "second"
 # With no size of its own, it has one series for this many of `gradient_series`.
 _SHARE = 4
 
@@ -36,11 +37,11 @@ class _Difference:
         train, size = stack.samples.train, self._size
         epoch, place = divmod(stack.step, len(train) // size)
         if self._epoch is None or place == 0:
-            self._epoch = train.part(epoch_order(_PURPOSE, "iid", stack.seeds, epoch, len(train)))
+            self._epoch = train.part(epoch_order(SECOND, "iid", stack.seeds, epoch, len(train)))
         batch = self._epoch.part(slice(place * size, (place + 1) * size))
         # A pass moves batch-norm statistics, so this one gets copies.
         buffers = {name: value.clone() for name, value in stack.buffers.items()}
-        stack.seed_randomness(_PURPOSE, stack.step)
+        stack.seed_randomness(SECOND, stack.step)
         found = stack.network.gradients(stack.weights, buffers, batch.inputs(), batch.labels, False)
         self._second = self._read(found)["series"]
 

@@ -1,14 +1,35 @@
-"""Hurst exponents by the hurst package, and the enclosing ball by cyminiball."""
+"""Gradient noise by autograd, Hurst exponents by hurst, and the enclosing ball by cyminiball."""
 
+import copy
 import math
 import warnings
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from ...analysis.arrays import Array, as_float64
+from ..engine.network import Loss
 
 _PACKAGE_KINDS = {"increments": "change", "path": "random_walk"}
+
+
+def gradient_noise(module: nn.Module, loss: Loss, x: Tensor, y: Tensor, batches: Tensor) -> Tensor:
+    """The difference of the gradients at the (2, batch) positions `batches`, over √2.
+
+    The trainable tensors are flattened and joined. Both passes start from the module's buffers.
+    """
+
+    def gradient(batch: Tensor) -> Tensor:
+        own = copy.deepcopy(module).train()
+        weights = [weight for weight in own.parameters() if weight.requires_grad]
+        mean = loss(own(x[batch]), y[batch]).mean()
+        parts = torch.autograd.grad(mean, weights, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    first, second = map(gradient, batches)
+    return (first - second) / math.sqrt(2)
 
 
 def rescaled_range(series: Any, kind: str) -> Array:

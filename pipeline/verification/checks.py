@@ -16,11 +16,13 @@ from ..config.schema import Config
 from ..engine.numerics import numerics
 from ..engine.optimizers import learning_rate
 from ..engine.samples import epoch_order
+from ..probes.noise_series import SECOND
 from ..reference import curvature, gradients, trajectory
 from ..store.job import Job
 from .short_run import SERIES, VECTORS, ShortRun, short_jobs
 
 _MOST_DENSE_VALUES = 3e8
+_RANDOM_MASKS = "The model draws random masks, which a reference cannot repeat."
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
     setup, facts = seed.setup, seed.setup.facts
     reason = family("information").obstacle(facts)
     if setup.traits.stochastic:
-        reason = "The model draws random masks, which a reference cannot repeat."
+        reason = _RANDOM_MASKS
     if facts.n_train * facts.parameters > _MOST_DENSE_VALUES:
         reason = "The model is too large for dense float64 gradients. Lower its width."
     if reason:
@@ -123,8 +125,25 @@ def _curvature_checks(seed: ShortRun) -> Iterator[Check]:
     yield _compare("top eigenvalue", "PyHessian", seed.probe("top_eigenvalue")["value"], top, 0.01)
 
 
+def _noise_check(seed: ShortRun) -> Check:
+    """At the first of the further steps, whose weights are the final ones."""
+    setup, probe, name = seed.setup, seed.probe("noise_series"), "gradient noise"
+    if setup.traits.stochastic or not probe["measured"]:
+        reason = _RANDOM_MASKS if setup.traits.stochastic else "The seed diverged."
+        return Check(name, "autograd", skipped=reason)
+    (x, y), course, number = seed.train, setup.further_steps(1), setup.config.first_seed + 1
+    orders = [epoch_order(each, "iid", [number], 0, len(x)) for each in (course.name, SECOND)]
+    batches = torch.cat(orders)[:, : course.batch_size]
+    module, loss = seed.module().double(), setup.network.loss
+    noise = trajectory.gradient_noise(module, loss, _double(x), _double(y), batches).numpy()
+    # A deep net's rounding is relative to its largest entries, and TF32 may be on for batch norm.
+    allowed = (1e-2 if setup.traits.coupled else 1e-4) * np.abs(noise).max() + 1e-9
+    return _compare(name, "autograd", probe["series"][0], noise[probe["coordinates"]], 0, allowed)
+
+
 def _path_checks(seed: ShortRun) -> Iterator[Check]:
-    series = seed.probe("gradient_series")["series"][:, :SERIES]
+    yield _noise_check(seed)
+    series = seed.probe("noise_series")["series"][:, :SERIES]
     for kind in ("increments", "path"):
         name, ours = f"rescaled range of {kind}", hurst(series, kind, "rescaled_range")
         if ours.ok.any():

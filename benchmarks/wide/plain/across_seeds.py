@@ -27,8 +27,9 @@ def kernel(run: Run, watch: Stopwatch) -> dict[str, float]:
     data = np.tile(watch.times(run.seeds * points, embedding, facts.batch_size), (run.seeds, 1))
     watch.times(points + 1, estimators.kernel, data + weights[:, :1])
     of_weights = watch.times(2 * points + 1, estimators.kernel, weights)
-    # Two mutual informations at a point take six entropies. A shuffle changes nine.
-    entropies = 6 * (points + _REPEATED) + 9 * run.config.analysis.shuffles
+    # At a point the standard variant takes six entropies and the published one five. A shuffle
+    # changes nine and five.
+    entropies = 11 * (points + _REPEATED) + 14 * run.config.analysis.shuffles
     watch.times(entropies, estimators.entropy, of_weights)
     return {}
 

@@ -31,20 +31,24 @@ def trajectory(run: Run, watch: Stopwatch) -> dict[str, float]:
     watch.times(run.seeds, estimators.ball_radius, vectors)
     diameter = watch.times(run.seeds, lambda: pdist(vectors).max())
 
-    further, frozen = run.probe("gradient_series"), run.probe("frozen_series")
+    further, noise, frozen = (
+        run.probe(f"{kind}_series") for kind in ("gradient", "noise", "frozen")
+    )
     _steps(run, watch, further["series"].shape[1], run.config.optimizer.name)
     x, y = run.x[: run.config.train.batch_size], run.y[: run.config.train.batch_size]
     weights = list(module.parameters())
-    count = run.seeds * frozen["series"].shape[1]
+    # Each frozen batch takes a pass, and so does the second batch of each further step.
+    count = run.seeds * (frozen["series"].shape[1] + noise["series"].shape[1])
     gradient = watch.times(count, lambda: torch.autograd.grad(losses(module(x), y).mean(), weights))
     for probe, estimate in (
         (further, estimators.whittle),
+        (noise, estimators.whittle),
         (frozen, lambda series: rescaled_range(series, "path")),
     ):
         _, steps, series = probe["series"].shape
         chosen = torch.from_numpy(probe["coordinates"][0])
         watch.times(run.seeds * steps, lambda at: parameters_to_vector(gradient)[at], chosen)
-        count = run.seeds * (1 + probe["orders"].shape[1]) * series / _SAMPLED_SERIES
+        count = run.seeds * (1 + probe["shuffled"].shape[1]) * series / _SAMPLED_SERIES
         watch.times(count, estimate, probe["series"][0, :, :_SAMPLED_SERIES])
     return {"diameter": diameter}
 
