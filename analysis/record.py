@@ -79,3 +79,5 @@ class Record:
     seeds: Array
     steps: Array
     probes: Mapping[str, Mapping[str, Array]]
+    # The name of the data set, as in `data=digits`.
+    data: str = ""

@@ -15,9 +15,7 @@ STANDARD = "standard"
 PUBLISHED = "published"
 GAPS = ("loss_gap", "error_gap")
 BASELINE = "baseline_sqrt_n"
-# How the note of a vacuous bound says so.
-VACUOUS_NOTE = "Vacuous:"
-# The reason that gives a single seed the status `diverged`.
+# The note of a seed that is marked in `Result.diverged`.
 DIVERGED = "The loss or the weights blew up in the steps after training. Lower optimizer.lr."
 
 
@@ -39,7 +37,7 @@ class Result:
     `values` is (seeds,), or (seeds, points) at `steps`, where the last point is the final value.
     It is None for a result with no number. NaN marks a seed for which the measure is undefined, and
     `undefined` says why, for all such seeds or seed by seed. `mean` and `stderr` replace the plain
-    statistics over seeds, and have the shape of one row of `values`.
+    statistics over seeds. They and `shared_error` have the shape of one row of `values`.
     """
 
     measure: str
@@ -56,19 +54,33 @@ class Result:
     held_out: bool = False
     # Of the test against `null`.
     p_value: float | None = None
-    # The sampling error that all seeds share, as that of their test set. It is not in `stderr`.
+    # The sampling error that all seeds share, as that of their test set. Tables add it to `stderr`.
     shared_error: Array | float | None = None
     # Set by a bound that knows better than the usual limits whether it says nothing.
     vacuous: bool | None = None
+    # (seeds,) True where a seed has no value because it blew up in steps taken after training.
+    diverged: Array | None = None
+
+    def final_values(self) -> Array:
+        """(seeds,)"""
+        assert self.values is not None
+        return self.values if self.steps is None else self.values[:, -1]
 
     def statistics(self) -> tuple[Array, Array]:
-        """The mean and its standard error."""
+        """The mean and its standard error over seeds."""
         assert self.values is not None
         mean, stderr = mean_and_stderr(self.values)
         return (
             mean if self.mean is None else np.asarray(self.mean),
             stderr if self.stderr is None else np.asarray(self.stderr),
         )
+
+    def total_error(self) -> Array:
+        """The standard error with `shared_error`, which is all that one seed has."""
+        over_seeds = self.statistics()[1]
+        if self.shared_error is None:
+            return over_seeds
+        return np.hypot(np.where(np.isnan(over_seeds), 0, over_seeds), self.shared_error)
 
 
 def not_applicable(measure: str, reason: str, variant: str = STANDARD) -> Result:

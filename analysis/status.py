@@ -12,3 +12,9 @@ class Status(StrEnum):
     NOT_APPLICABLE = "not_applicable"
     DIVERGED = "diverged"
     FAILED = "failed"
+
+
+# The statuses that come with a number.
+NUMBERED = (Status.OK, Status.AT_NULL, Status.VIOLATED)
+# What tables and figures put after a number.
+VACUOUS_MARK, NULL_MARK, VIOLATED_MARK = "*", "°", "!"

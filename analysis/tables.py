@@ -13,6 +13,8 @@ from .status import Status
 
 # The leading columns after `run`, which every study has. Dotted keys follow them.
 GROUPS = ("data", "model", "optimizer")
+# The bounds on each gap that a first look shows, wherever they apply.
+_MAIN_BOUNDS = {"loss": ("bound_logdet", "bound_variance", "bound_fbm"), "error": ("bound_error",)}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,20 @@ class Tables:
         diverged = rows.status == Status.DIVERGED
         missed = ~diverged & ~rows.reached_stop.astype(bool)
         return rows[["run"]].assign(diverged=diverged, missed_stop=missed)
+
+    def main_bounds(self, kind: str) -> list[str]:
+        """The standard bounds on the `loss` or the `error` gap that a first look shows.
+
+        They are the usual ones that apply to some run, and the one that is tightest in most runs.
+        """
+        rows = self.summary[self.summary.variant == STANDARD]
+        applying = set(rows.measure[rows.status != Status.NOT_APPLICABLE].unique())
+        usual = [name for name in _MAIN_BOUNDS[kind] if name in applying]
+        names = self.seeds.measure[self.seeds.bounds == kind].unique()
+        rows = rows[rows.measure.isin(names) & rows["mean"].notna()]
+        rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(usual))
+        best = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
+        return list(dict.fromkeys([*usual, *best.mode()[:1]]))
 
 
 def join_rows(labels: Sequence[Mapping[str, Any]], runs: Sequence[Sequence[Rows]]) -> Tables:

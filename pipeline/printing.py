@@ -2,14 +2,15 @@
 
 from ..analysis.report.content import Content
 from ..analysis.report.findings import seed_warnings
-from ..analysis.report.grids import AT_NULL, VACUOUS, Cell, Grid, grid, measured, split
+from ..analysis.report.grids import ERRORS, MARKS, Cell, Grid, grid, measured, split
+from ..analysis.report.tightness import violations
 from ..analysis.results import GAPS, STANDARD
 from ..analysis.wording import number
 from .reporting import Report
 from .terminal import console, say, show_table
 
-_SHOWN = (*GAPS, "bound_logdet", "bound_variance", "bound_kernel_weights", "bound_fbm")
-_FEW_TEST_EXAMPLES = 5000
+# A bound's standard error is printed once it is this share of the bound.
+_LARGE_ERROR = 0.05
 _MOST_ROWS = 40
 _MOST_PROBLEMS = 10
 
@@ -37,7 +38,8 @@ def show_report(report: Report) -> int:
 
 def _show_gaps_and_bounds(content: Content) -> None:
     present = measured(content, STANDARD)
-    names = [name for name in _SHOWN if name in present] or ["loss_gap"]
+    names = [name for name in GAPS if name in present] or ["loss_gap"]
+    names += [name for kind in ("loss", "error") for name in content.tables.main_bounds(kind)]
     whole = grid(content, STANDARD, names, content.keys)
     short = [key.rpartition(".")[2] for key in whole.keys]
     keys = {
@@ -50,14 +52,13 @@ def _show_gaps_and_bounds(content: Content) -> None:
     }
     for part in split(Grid(STANDARD, keys, measures), console().width):
         show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
-    say("Standard variants, mean over seeds. ± is the standard error over seeds.")
-    if (tests := content.tables.seeds["n_test"].min()) < _FEW_TEST_EXAMPLES:
-        say(f"All seeds share {tests} test examples. A gap's note has their own sampling error.")
+    say(f"Standard variants, mean over seeds. {ERRORS}")
     marks = "".join(cell.marks for cells in measures.values() for cell in cells)
-    if VACUOUS in marks:
-        say(f"{VACUOUS} vacuous: above the untrained test loss")
-    if AT_NULL in marks:
-        say(f"{AT_NULL} at its null: the estimate is no different from that of shuffled data")
+    for mark, meaning in MARKS.items():
+        if mark in marks:
+            say(f"{mark} {meaning}")
+    for sentence in violations(content):
+        say(sentence)
     if (more := len(whole.measures[names[0]]) - _MOST_ROWS) > 0:
         say(f"{more} more runs are in summary.csv.")
 
@@ -68,8 +69,9 @@ def _stacked(name: str) -> str:
 
 
 def _brief(cell: Cell, is_gap: bool) -> Cell:
-    """Only a gap keeps its error, so that gaps and bounds fit in 80 columns."""
+    """A bound's small error is left out, so that gaps and bounds fit in 80 columns."""
     if not cell.error:
         return cell
-    text = f"{cell.text}±{cell.error}" if is_gap else number(cell.value)
+    matters = is_gap or cell.stderr >= _LARGE_ERROR * abs(cell.value)
+    text = f"{cell.text}±{cell.error}" if matters else number(cell.value)
     return cell._replace(text=text, error="")

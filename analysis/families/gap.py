@@ -1,9 +1,12 @@
 """The true generalization gaps, which every run measures."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from ..record import Record
+from ..record import Facts, Record
 from ..results import BASELINE, PUBLISHED, STANDARD, Family, Measure, Result
+from ..sampling_error import shared_errors
 from ..settings import AnalysisSettings
 
 _DEFINITION = "definition"
@@ -12,31 +15,36 @@ _DEFINITION = "definition"
 def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
     facts, probe = record.facts, record.probes["gap"]
     steps = probe["shared.steps"]
-    tests = {STANDARD: "test"} | ({PUBLISHED: "clean_test"} if facts.label_noise else {})
     results = []
     for kind in ("loss", "error") if facts.task == "classification" else ("loss",):
         train = probe[f"train_{kind}"]
-        results.append(Result(f"train_{kind}", train, steps=steps))
-        for variant, split in tests.items():
-            test = probe[f"{split}_{kind}"]
-            note = _shared_error(record, kind) if variant == STANDARD else ""
-            results.append(Result(f"test_{kind}", test, variant, steps, note=note))
-            results.append(Result(f"{kind}_gap", test - train, variant, steps, note=note))
+        for variant, split in splits_tested(facts).items():
+            test, shared = probe[f"{split}_{kind}"], shared_errors(record, kind, split)
+            if variant == STANDARD:
+                results += [Result(f"train_{kind}", train, steps=steps, shared_error=shared.train)]
+            results += [
+                Result(f"test_{kind}", test, variant, steps, shared_error=shared.test),
+                Result(f"{kind}_gap", test - train, variant, steps, shared_error=shared.gap),
+            ]
+    results += [_largest(result) for result in results if result.measure == "loss_gap"]
     results.append(Result(BASELINE, np.full(len(record.seeds), facts.n_train**-0.5)))
     if facts.stop_loss is not None:
         results.append(Result("epochs_trained", record.steps / facts.steps_per_epoch))
     return results
 
 
-def _shared_error(record: Record, kind: str) -> str:
-    """More seeds do not average out the luck of the test set, since they all use the same one."""
-    probe, count = record.probes["gap"], record.facts.n_test
-    error = probe["test_error"][:, -1] if kind == "error" else None
-    spread = probe["test_loss_deviation"][:, -1] if error is None else np.sqrt(error * (1 - error))
-    return (
-        f"All seeds share the {count:,} test examples, whose sampling error of up to "
-        f"{spread.mean() / np.sqrt(count):.2g} is not in stderr."
-    )
+def splits_tested(facts: Facts) -> dict[str, str]:
+    """The probe's name for the test labels that each variant reads."""
+    return {STANDARD: "test"} | ({PUBLISHED: "clean_test"} if facts.label_noise else {})
+
+
+def _largest(gap: Result) -> Result:
+    """Each seed's largest gap so far, with the shared error of the points where seeds had it."""
+    assert gap.values is not None
+    largest = np.maximum.accumulate(gap.values, 1)
+    places = np.maximum.accumulate((gap.values == largest) * np.arange(largest.shape[1]), 1)
+    shared = np.asarray(gap.shared_error)[places].mean(0)
+    return replace(gap, measure="max_loss_gap", values=largest, shared_error=shared)
 
 
 FAMILY = Family(
@@ -45,6 +53,12 @@ FAMILY = Family(
         Measure("train_loss", "mean loss on the labels that were trained on", _DEFINITION),
         Measure("test_loss", "mean loss on the test set", _DEFINITION, held_out=True),
         Measure("loss_gap", "test_loss − train_loss", _DEFINITION, held_out=True),
+        Measure(
+            "max_loss_gap",
+            "the largest loss_gap at the recorded points of training",
+            "Tan et al., Section 4",
+            held_out=True,
+        ),
         Measure("train_error", "share of training examples misclassified", _DEFINITION),
         Measure("test_error", "share of test examples misclassified", _DEFINITION, held_out=True),
         Measure("error_gap", "test_error − train_error", _DEFINITION, held_out=True),

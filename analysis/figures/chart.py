@@ -7,7 +7,7 @@ from typing import Literal
 
 import pandas as pd
 
-from ..status import Status
+from ..status import NUMBERED
 from ..wording import listed
 
 # The series of a panel's upper limit on useful bounds. It is drawn as a guide, not as data.
@@ -69,6 +69,6 @@ class Chart:
         sentences = []
         for status, rows in absent.groupby("status", sort=False):
             names = listed(list(rows.measure.unique()), 4)
-            cause = "undefined" if status in (Status.OK, Status.AT_NULL) else status
+            cause = "undefined" if status in NUMBERED else status
             sentences.append(f"Points left out as {cause}: {names}.")
         return " ".join(sentences)

@@ -9,10 +9,10 @@ from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 
 from ..results import GAPS, PUBLISHED
-from ..status import Status
+from ..status import VIOLATED_MARK, Status
 from .chart import VACUOUS, Panel
 from .study import is_numeric
-from .style import BELOW_AXIS, DASHES, GREY, Look
+from .style import BELOW_AXIS, DASHES, GREY, VIOLATED, Look
 
 # Values that span this factor get a logarithmic axis.
 _WIDE = 15
@@ -75,6 +75,10 @@ def draw_lines(
         every = max(1, len(x) // (4 if panel.kind == "curves" else 24))
         marked = (np.arange(len(x))[::-1] % every) == 0
         _markers(axes, x[marked], y[marked], line.status[marked], look, variant == PUBLISHED)
+        broken = (line.status == Status.VIOLATED).to_numpy() & line.y.notna().to_numpy()
+        if panel.kind == "curves":  # a bound is judged where training ends
+            broken = broken & (x == x[-1])
+        _mark_violated(axes, x[broken], np.fmax(y, ends[0] if ends else -np.inf)[broken])
         if ends is not None and line.off.any():
             floor = np.full(line.off.sum(), ends[0])
             axes.plot(x[line.off], floor, color=look.colour, clip_on=False, **BELOW_AXIS)  # type: ignore[arg-type]
@@ -91,6 +95,8 @@ def draw_correlations(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
         look, place = looks[str(name)], part.place.to_numpy() + offsets[str(name)]
         axes.hlines(place, part.low, part.high, color=look.colour, linewidth=1, alpha=0.6)
         _markers(axes, part.y.to_numpy(float), place, part.status, look, False)
+        broken = ((part.status == Status.VIOLATED) & part.y.notna()).to_numpy()
+        _mark_violated(axes, part.y.to_numpy(float)[broken], place[broken])
     stripes = range(0, len(names), 2)
     axes.barh(stripes, 2.2, 1, -1.1, color="#F3F3F3", zorder=0)
     axes.axvline(0, color=GREY, linewidth=0.8)
@@ -137,6 +143,18 @@ def _markers(axes: Axes, x: Any, y: Any, status: pd.Series, look: Look, small: b
         if chosen.any():
             style = {"marker": look.marker, "markersize": 3.5 if small else 5, "color": look.colour}
             axes.plot(x[chosen], y[chosen], linestyle="none", markerfacecolor=face, **style)
+
+
+def _mark_violated(axes: Axes, x: Any, y: Any) -> None:
+    for point in zip(x, y, strict=True):
+        axes.annotate(
+            VIOLATED_MARK,
+            point,
+            (3, 1),
+            textcoords="offset points",
+            annotation_clip=False,
+            **VIOLATED,
+        )
 
 
 def _place_x(axes: Axes, x: pd.Series, tick_each: bool) -> pd.Series:

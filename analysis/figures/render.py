@@ -16,7 +16,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from ..status import Status
+from ..status import NULL_MARK, VIOLATED_MARK, Status
 from . import panels
 from .chart import Chart, Panel
 from .style import GREY, RC, Look, legend_entries, looks
@@ -127,10 +127,11 @@ def _log_ranges(chart: Chart) -> dict[str, tuple[float, float] | None]:
 
 def _name_rows(axes: Axes, panel: Panel) -> None:
     """Plain texts, since each tick costs five more artists."""
-    at_null = (panel.rows.status == Status.AT_NULL).groupby(panel.rows.x, sort=False).any()
+    marks = {Status.AT_NULL: NULL_MARK, Status.VIOLATED: VIOLATED_MARK}
     is_map = panel.kind != "correlations"
-    for place, (name, marked) in enumerate(at_null.items()):
-        text, y = f"{name}{' *' * (marked and is_map)}", place + 0.5 * is_map
+    for place, (name, statuses) in enumerate(panel.rows.groupby("x", sort=False).status):
+        own = "".join(mark for status, mark in marks.items() if (statuses == status).any())
+        text, y = f"{name} {own * is_map}".rstrip(), place + 0.5 * is_map
         axes.text(
             -0.02, y, text, transform=axes.get_yaxis_transform(), size=8, ha="right", va="center"
         )

@@ -10,7 +10,7 @@ from ..tables import Tables
 from .chart import COLUMNS
 from .labels import measure_name, setting, value_name
 
-BANDS = "Bands are ± one standard error over seeds."
+BANDS = "Bands are ± one standard error. A gap's includes that of the test set and the pool."
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.lines import Line2D
 
 from ..results import PUBLISHED, STANDARD
-from ..status import Status
+from ..status import VIOLATED_MARK, Status
 from .chart import VACUOUS, Chart
 from .labels import measure_name
 
@@ -17,6 +17,7 @@ PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#8
 GREY = "#666666"
 DASHES = {STANDARD: "-", PUBLISHED: (0, (3.5, 1.8))}
 BELOW_AXIS = {"marker": 7, "markersize": 5, "linestyle": "none"}
+VIOLATED: dict[str, Any] = {"color": "#C00000", "weight": "bold", "size": 11}
 RC: dict[Any, Any] = {
     "text.parse_math": False,  # labels hold users' text
     "font.size": 9,
@@ -83,6 +84,8 @@ def legend_entries(
     if (drawn.status == Status.AT_NULL).any():
         hollow = _line(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
         entries.append(("hollow: at its null (chance)", hollow))
+    if (drawn.status == Status.VIOLATED).any():
+        entries.append((f"{VIOLATED_MARK} violated: below its gap", _line(linestyle="none")))
     if clipped:
         entries.append(("below the axis", _line(**BELOW_AXIS)))
     return entries

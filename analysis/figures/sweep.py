@@ -1,24 +1,16 @@
-"""The gap and the main bounds of any sweep: at the end of training, and along it."""
+"""The gap and the main standard bounds of any sweep: at the end of training, and along it."""
 
 import numpy as np
 import pandas as pd
 
-from ..results import GAPS, STANDARD
-from ..status import Status
+from ..results import STANDARD
+from ..status import NUMBERED
 from ..tables import GROUPS
+from ..verdicts import gap_of
 from .chart import COLUMNS, VACUOUS, Chart, Panel
 from .labels import ERROR_UNIT, key_axis
 from .study import BANDS, Study, curve_rows, final_rows, is_numeric, split, swept
 
-LOSS = (
-    "loss_gap",
-    "bound_logdet",
-    "bound_variance",
-    "bound_kernel_steps",
-    "bound_kernel_weights",
-    "bound_fbm",
-)
-ERROR = ("error_gap", "bound_error")
 _MOST_FACETS = 4
 _MOST_KEYS = 6
 _MOST_LEVELS = 12
@@ -31,7 +23,7 @@ def gap_and_bounds(study: Study) -> Chart:
     key = max(keys, key=lambda k: (is_numeric(runs[k]), runs[k].nunique()), default="data")
     others = swept(runs, [key])
     facets = [(title, part, key) for title, part in split(runs, others)]
-    caption = f"The final gap and the main bounds of each run. {BANDS}"
+    caption = f"The final gap and the main standard bounds of each run. {BANDS}"
     pooled = len(facets) > _MOST_FACETS
     if pooled:
         # In a random search the first key tells all runs apart, but the others matter as much.
@@ -40,15 +32,16 @@ def gap_and_bounds(study: Study) -> Chart:
         ]
         facets = [("", runs, each) for each in free[:_MOST_KEYS]]
         caption = (
-            "The final gap and the main bounds against each swept key. A point is the median over "
-            "the runs that share a value or a range of the key, and a band is their middle half."
+            "The final gap and the main standard bounds against each swept key. A point is the "
+            "median over the runs that share a value or a range of the key, and a band is their "
+            "middle half."
         )
         if len(free) > _MOST_KEYS:
             caption += f" These are the first {_MOST_KEYS} of {len(free)} keys."
     panels = []
     for measures, ylabel in _gaps(study):
         for title, part, each in facets:
-            rows = _bounded(final_rows(study, part, measures, each))
+            rows = _standard(final_rows(study, part, measures, each))
             rows = _with_limit(study, rows, measures)
             rows = _medians(rows) if pooled else rows
             panels.append(Panel("points", title, key_axis(each), ylabel, rows))
@@ -57,7 +50,7 @@ def gap_and_bounds(study: Study) -> Chart:
 
 def curves(study: Study) -> Chart:
     runs = study.runs[study.runs.index.isin(study.tables.curves.run.unique())]
-    caption = f"The loss gap and the main bounds along training. {BANDS}"
+    caption = f"The loss gap and the main standard bounds along training. {BANDS}"
     keys = swept(runs)
     if len(runs) > _MOST_CURVES:
         caption += (
@@ -66,35 +59,38 @@ def curves(study: Study) -> Chart:
         )
         runs = runs.iloc[np.linspace(0, len(runs) - 1, _MOST_CURVES).round().astype(int)]
     ylabel = f"loss gap ({study.loss_unit})"
+    measures = ["loss_gap", *study.tables.main_bounds("loss")]
     panels = [
-        Panel("curves", title, "epoch", ylabel, _bounded(curve_rows(study, part, LOSS)))
+        Panel("curves", title, "epoch", ylabel, _standard(curve_rows(study, part, measures)))
         for title, part in split(runs, keys)
     ]
     columns = len(panels) if len(panels) <= 3 else (len(panels) + 1) // 2
     return Chart("curves", "Gap and bounds along training", caption, panels, columns, study.footer)
 
 
-def _gaps(study: Study) -> list[tuple[tuple[str, ...], str]]:
-    gaps: list[tuple[tuple[str, ...], str]] = [(LOSS, f"loss gap ({study.loss_unit})")]
-    summary = study.tables.summary
+def _gaps(study: Study) -> list[tuple[list[str], str]]:
+    """Each gap that was measured, followed by its main bounds, with the name of their axis."""
+    units, summary = {"loss": study.loss_unit}, study.tables.summary
     if summary["mean"][summary.measure == "error_gap"].notna().any():
-        gaps.append((ERROR, f"error gap ({ERROR_UNIT})"))
-    return gaps
+        units["error"] = ERROR_UNIT
+    return [
+        ([gap_of(kind), *study.tables.main_bounds(kind)], f"{kind} gap ({unit})")
+        for kind, unit in units.items()
+    ]
 
 
-def _bounded(rows: pd.DataFrame) -> pd.DataFrame:
-    """Without the gaps on clean test labels: under label noise no theorem speaks of those."""
-    return rows[~rows.measure.isin(GAPS) | (rows.variant == STANDARD)]
+def _standard(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows.variant == STANDARD]
 
 
-def _with_limit(study: Study, rows: pd.DataFrame, measures: tuple[str, ...]) -> pd.DataFrame:
+def _with_limit(study: Study, rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     """Add the level above which a bound says nothing: 1, or the untrained test loss."""
     is_gap = rows.measure == measures[0]
     if rows.y[~is_gap].isna().all():
         return rows
     limit = rows[is_gap & rows.y.notna()]
     limit = limit.assign(series=VACUOUS, measure="", y=1.0, low=np.nan, high=np.nan)
-    if measures == LOSS:
+    if measures[0] == "loss_gap":
         table = study.tables.curves
         start = table[(table.measure == "test_loss") & (table.variant == STANDARD)]
         untrained = start.drop_duplicates("run").set_index("run")["mean"]
@@ -103,19 +99,22 @@ def _with_limit(study: Study, rows: pd.DataFrame, measures: tuple[str, ...]) -> 
 
 
 def _medians(rows: pd.DataFrame) -> pd.DataFrame:
-    """One row for each series, variant and x. The rows with no value stay, for their statuses."""
+    """One row for each series, variant and x, with the worst of its runs' statuses.
+
+    The rows with no value stay, for their statuses.
+    """
     if is_numeric(rows.x) and rows.x.nunique() > _MOST_LEVELS:
         ranges = pd.qcut(rows.x.rank(method="dense"), _MOST_LEVELS, duplicates="drop")
         rows = rows.assign(x=rows.x.groupby(ranges, observed=True).transform("median"))
     name = ["series", "measure", "variant", "x"]
     found = rows[rows.y.notna()]
-    groups = found.assign(at_null=found.status == Status.AT_NULL).groupby(name, sort=False)
+    groups = found.assign(doubt=found.status.map(NUMBERED.index)).groupby(name, sort=False)
     pooled = pd.DataFrame(
         {
             "y": groups.y.median(),
             "low": groups.y.quantile(0.25),
             "high": groups.y.quantile(0.75),
-            "status": groups.at_null.any().map({True: "at_null", False: "ok"}),
+            "status": groups.doubt.max().map(lambda worst: str(NUMBERED[worst])),
         }
     ).reset_index()
     return pd.concat([pooled, rows[rows.y.isna()].drop_duplicates([*name, "status"])])[COLUMNS]

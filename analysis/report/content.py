@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from ..ranking.axes import Axis, find_axes
-from ..results import VACUOUS_NOTE, Measure
+from ..results import Measure
 from ..status import Status
 from ..tables import Tables
 
@@ -51,11 +51,10 @@ class Content:
 
     @cached_property
     def numbers(self) -> pd.DataFrame:
-        """The summary's rows that have a number, with the marks `vacuous` and `at_null`."""
+        """The summary's rows that have a number, with the marks `at_null` and `violated`."""
         rows = self.tables.summary[self.tables.summary["mean"].notna()]
         return rows.assign(
-            vacuous=rows["note"].astype(str).str.contains(VACUOUS_NOTE, regex=False),
-            at_null=rows["status"] == Status.AT_NULL,
+            at_null=rows["status"] == Status.AT_NULL, violated=rows["status"] == Status.VIOLATED
         )
 
     def bounded_gap(self, measure: str) -> str | None:

@@ -7,13 +7,22 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..results import GAPS, STANDARD, VACUOUS_NOTE
-from ..status import Status
+from ..results import GAPS, STANDARD
+from ..status import NULL_MARK, VACUOUS_MARK, VIOLATED_MARK, Status
 from ..wording import with_error
 from .content import Content
 
-VACUOUS, AT_NULL = "*", "°"
-MARKS = f"{VACUOUS} vacuous, {AT_NULL} at its null (no more than chance), n/a not applicable"
+MARKS = {
+    VIOLATED_MARK: "violated (clearly below the gap that it should bound)",
+    VACUOUS_MARK: "vacuous (too large to say anything)",
+    NULL_MARK: "at its null (no more than chance)",
+}
+ERRORS = (
+    "± is the standard error: from the seeds, the test set and the pool for gaps, losses and "
+    "errors, and from the seeds for other measures."
+)
+_MARKED = ", ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items())
+LEGEND = f"Means over seeds. {ERRORS} Marks: {_MARKED}, n/a not applicable."
 
 
 class Cell(NamedTuple):
@@ -24,6 +33,7 @@ class Cell(NamedTuple):
     marks: str = ""
     value: float = nan
     note: str = ""
+    stderr: float = nan
 
     def __str__(self) -> str:
         return self.text + (f" ± {self.error}" if self.error else "") + self.marks
@@ -56,10 +66,8 @@ def grid(content: Content, variant: str, measures: Sequence[str], keys: Sequence
     """One row for each run that has one of `measures`, with or without a number."""
     summary = content.tables.summary
     rows = summary[(summary["variant"] == variant) & summary["measure"].isin(measures)]
-    columns = (
-        rows[name].tolist() for name in ("run", "measure", "mean", "stderr", "status", "note")
-    )
-    cells = {(run, name): cell(*rest) for run, name, *rest in zip(*columns, strict=True)}
+    places = zip(rows["run"].tolist(), rows["measure"].tolist(), strict=True)
+    cells = dict(zip(places, cells_of(rows), strict=True))
     runs = content.runs[content.runs["run"].isin(rows["run"])]
     ids, blank = runs["run"].tolist(), Cell("")
     return Grid(
@@ -76,11 +84,18 @@ def setting(value: Any) -> str:
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
-def cell(mean: float, stderr: float, status: str, note: str) -> Cell:
+def cells_of(rows: pd.DataFrame) -> list[Cell]:
+    """One for each of some rows of the summary."""
+    columns = (rows[name].tolist() for name in ("mean", "stderr", "status", "vacuous", "note"))
+    return list(map(_cell, *columns))
+
+
+def _cell(mean: float, stderr: float, status: str, vacuous: bool, note: str) -> Cell:
     if not isfinite(mean):
         return Cell("n/a" if status == Status.NOT_APPLICABLE else status, note=note)
-    marks = VACUOUS * (VACUOUS_NOTE in note) + AT_NULL * (status == Status.AT_NULL)
-    return Cell(*with_error(mean, stderr), marks, mean, note)
+    marks = VACUOUS_MARK * vacuous + NULL_MARK * (status == Status.AT_NULL)
+    marks += VIOLATED_MARK * (status == Status.VIOLATED)
+    return Cell(*with_error(mean, stderr), marks, mean, note, stderr)
 
 
 def split(whole: Grid, width: int) -> Iterator[Grid]:

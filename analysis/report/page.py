@@ -15,7 +15,7 @@ from ..tables import GROUPS
 from ..wording import counted, number
 from .content import Content, Picture
 from .findings import findings
-from .grids import MARKS, Cell, cell, grid, measured, setting, variants
+from .grids import LEGEND, Cell, cells_of, grid, measured, setting, variants
 
 # Beyond these a browser slows and the file no longer fits an email. The CSV files hold the rest.
 MOST_CELLS = 12_000
@@ -61,7 +61,7 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
         findings=findings(content),
         pictures=[(picture, b64encode(picture.png).decode()) for picture in pictures],
-        marks=MARKS,
+        legend=LEGEND,
         headlines=[table for v in variants(content) if (table := _headline(content, v))],
         ranges=_ranges(content),
         values=_values(content) if len(summary) <= MOST_ROWS else None,
@@ -123,6 +123,7 @@ def _ranges(content: Content) -> Table:
         median=("mean", "median"),
         highest=("mean", "max"),
         runs=("mean", "size"),
+        violated=("violated", "sum"),
         vacuous=("vacuous", "sum"),
         at_null=("at_null", "sum"),
     )
@@ -134,10 +135,11 @@ def _ranges(content: Content) -> Table:
 
 def _values(content: Content) -> Table:
     rows = content.tables.summary
-    means = map(cell, *(rows[name] for name in ("mean", "stderr", "status", "note")))
     columns = _columns(rows, ["measure", "variant", *content.keys])
-    columns |= {"mean": [mean._replace(note="") for mean in means], "null": _numbers(rows["null"])}
-    return Table(columns | _columns(rows, ["seeds", "status", "note"]), ["mean", "null", "seeds"])
+    columns["mean"] = [mean._replace(note="") for mean in cells_of(rows)]
+    columns |= {"null": _numbers(rows["null"]), "p_value": _numbers(rows["p_value"], 2)}
+    columns |= _columns(rows, ["seeds", "status", "note"])
+    return Table(columns, ["mean", "null", "p_value", "seeds"])
 
 
 def _ranking(rows: pd.DataFrame) -> Table:

@@ -1,54 +1,59 @@
 """Which bounds come closest to the gap that they bound."""
 
-import numpy as np
 import pandas as pd
 
 from ..results import STANDARD
+from ..verdicts import BOUNDED, CLEAR, gap_of
 from ..wording import counted, listed, number, share
 from .content import Content
 
-_GAPS = {"loss": "loss gap", "error": "error gap", "squared_loss": "mean squared loss gap"}
-_CLEAR = 2  # standard errors
-
 
 def tightness(content: Content) -> list[str]:
-    """Sentences that compare bounds within one run, one gap and one variant only."""
+    """Sentences that compare the standard bounds on one gap within each run."""
     numbers, sentences = content.numbers, []
-    kinds = numbers["measure"].map({name: each.bounds for name, each in content.measures.items()})
-    for kind, words in _GAPS.items():
-        bounds = numbers[kinds == kind]
-        for variant in sorted(bounds["variant"].unique(), key=lambda name: name != STANDARD):
-            rows = bounds[bounds["variant"] == variant]
-            rows = rows.join(_gap(content, kind, variant), on="run")
+    standard = numbers[numbers["variant"] == STANDARD]
+    kinds = standard["measure"].map({name: each.bounds for name, each in content.measures.items()})
+    for kind, words in BOUNDED.items():
+        if len(rows := standard[kinds == kind]):
+            rows = rows.join(_gap(content, kind), on="run")
             runs, total = rows["run"].nunique(), numbers["run"].nunique()
             scope = f" (bounded in {share(runs, total)})" * (runs < total)
-            sentences.append(f"On the {words}{scope}, {variant} variant: {_compare(rows)}")
+            sentences.append(f"On the {words}{scope}, standard variant: {_compare(rows)}")
+    return sentences + violations(content)
+
+
+def violations(content: Content) -> list[str]:
+    """One sentence for each variant that has a violated bound."""
+    sentences = []
+    for variant, rows in content.numbers.groupby("variant", sort=False):
+        totals, counts = (each["measure"].value_counts() for each in (rows, rows[rows["violated"]]))
+        if names := [f"{name} in {share(count, totals[name])}" for name, count in counts.items()]:
+            sentences.append(f"Violated, and so no bound here, {variant} variant: {listed(names)}.")
     return sentences
 
 
-def _gap(content: Content, kind: str, variant: str) -> pd.DataFrame:
-    """Each run's `gap` and `gap_stderr`, in this variant where the gap has one."""
-    seeds = content.tables.seeds
-    rows = seeds[seeds["measure"] == ("error_gap" if kind == "error" else "loss_gap")]
-    own = rows["run"].isin(rows["run"][rows["variant"] == variant])
-    rows = rows[rows["variant"] == np.where(own, variant, STANDARD)]
-    values = rows["value"] ** (2 if kind == "squared_loss" else 1)
-    return values.groupby(rows["run"]).agg(gap="mean", gap_stderr="sem")
+def _gap(content: Content, kind: str) -> pd.DataFrame:
+    """Each run's standard `gap`, and whether that is `positive` beyond its sampling error."""
+
+    def of(table: pd.DataFrame) -> pd.DataFrame:
+        return table[(table["measure"] == gap_of(kind)) & (table["variant"] == STANDARD)]
+
+    gaps = of(content.numbers).set_index("run")
+    found = {"gap": gaps["mean"], "positive": gaps["mean"] > CLEAR * gaps["stderr"].fillna(0)}
+    if kind == "squared_loss":
+        seeds = of(content.tables.seeds)
+        found["gap"] = (seeds["value"] ** 2).groupby(seeds["run"]).mean().reindex(gaps.index)
+    return pd.DataFrame(found)
 
 
 def _compare(rows: pd.DataFrame) -> str:
-    error = np.hypot(rows["gap_stderr"], rows["stderr"].fillna(0)).fillna(0)
-    below = rows["mean"] < rows["gap"] - _CLEAR * error
-    usable = rows[~below & ~rows["at_null"]]
-    text = _winners(usable) if len(usable) else "no bound is both above the gap and off its null."
-    if len(usable) and (nulls := int(rows["at_null"].sum())):
-        text += f" This leaves out {counted(nulls, 'value')} at the null."
-    if below.any():
-        totals = rows["measure"].value_counts()
-        counts = rows["measure"][below].value_counts().items()
-        names = listed([f"{name} in {share(count, totals[name])}" for name, count in counts])
-        text += f" Below the measured gap, and so no bound on it here: {names}."
-    return text
+    usable = rows[~rows["violated"] & ~rows["at_null"]]
+    if usable.empty:
+        return "no bound is both above the gap and off its null."
+    nulls = int(rows["at_null"].sum())
+    return _winners(usable) + f" This leaves out {counted(nulls, 'value')} at the null." * (
+        nulls > 0
+    )
 
 
 def _winners(rows: pd.DataFrame) -> str:
@@ -66,7 +71,7 @@ def _winners(rows: pd.DataFrame) -> str:
 
 def _slack(rows: pd.DataFrame) -> str:
     # A ratio to a gap that may be zero says nothing.
-    clear = rows[rows["gap"] > _CLEAR * rows["gap_stderr"].fillna(0)]
+    clear = rows[rows["positive"].eq(True)]
     remarks = []
     if len(clear):
         ratio = number((clear["mean"] / clear["gap"]).median(), 2)

@@ -3,9 +3,14 @@
 A seed number fixes the same draws in every run, so runs are compared seed by seed. Each seed's
 differences are averaged over the settings of the other keys, and the 95% interval is Student's over
 seeds. Where a pair of values is picked from several, Bonferroni's correction widens it.
+
+Runs on the same data have the same luck with it, which cancels. Between runs on different data, the
+interval also holds the error of each one's test set and pool.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import comb, nan
 from numbers import Real
 
@@ -20,6 +25,9 @@ from .content import Content
 from .grids import setting
 
 _LEVEL = 0.05
+# Keys that change how the same examples look, and keys that choose among them or relabel them.
+_RESHAPING = {"data.resize", "data.standardize"}
+_DRAWING = {"data.n_train", "data.label_noise", "train.supersample", "train.supersample_seeds"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class _Change:
     before: float
     after: float
     margin: float
+    unpaired: bool = False
 
     @property
     def direction(self) -> int:
@@ -37,40 +46,65 @@ class _Change:
         return int(np.sign(difference)) if clear else 0
 
 
+_Compare = Callable[[Array, Array, int], _Change]
+
+
+@dataclass(frozen=True)
+class _Gaps:
+    """One gap of every run.
+
+    `values` is (runs, seeds), NaN where a run has no value for a seed number. `sets` is (runs,
+    seeds, 2) hashes of the training and test sets, or 0, and `shared` the (runs,) standard errors
+    that come from the test set and the pool.
+    """
+
+    values: Array
+    sets: Array
+    shared: Array
+
+
 def trends(content: Content) -> list[str]:
     """One sentence or two for each swept key and gap."""
-    gaps = {name: _gap_by_seed(content, name) for name in GAPS}
+    gaps = {name: _gaps(content, name) for name in GAPS}
     return [
-        _trend(content, axis, name.replace("_", " "), values)
+        _trend(content, axis, name.replace("_", " "), own)
         for axis in content.axes
-        for name, values in gaps.items()
-        if axis.name != "run" and np.isfinite(values).any()
+        for name, own in gaps.items()
+        if axis.name != "run" and np.isfinite(own.values).any()
     ]
 
 
-def _gap_by_seed(content: Content, gap: str) -> Array:
-    """(runs, seeds), NaN where a run has no value for a seed number."""
-    seeds = content.tables.seeds
-    rows = seeds[(seeds["measure"] == gap) & (seeds["variant"] == STANDARD)]
-    wide = rows.pivot(index="run", columns="seed", values="value")
-    return wide.reindex(content.runs["run"]).to_numpy(dtype=float)
+def _gaps(content: Content, gap: str) -> _Gaps:
+    seeds, summary = (
+        table[(table["measure"] == gap) & (table["variant"] == STANDARD)]
+        for table in (content.tables.seeds, content.tables.summary)
+    )
+    runs = pd.Index(content.runs["run"])
+    column, numbers = pd.factorize(seeds["seed"])
+    values = np.full((len(runs), len(numbers)), nan)
+    sets = np.zeros((*values.shape, 2), np.int64)
+    places = runs.get_indexer(pd.Index(seeds["run"])), column
+    values[places], sets[places] = seeds["value"], seeds[["train_set", "test_set"]]
+    errors = summary.set_index("run")[["stderr", "stderr_seeds"]].reindex(runs)
+    whole, own = np.nan_to_num(errors.to_numpy(float)).T
+    return _Gaps(values, sets, np.sqrt(np.maximum(whole**2 - own**2, 0)))
 
 
-def _trend(content: Content, axis: Axis, gap: str, values: Array) -> str:
+def _trend(content: Content, axis: Axis, gap: str, gaps: _Gaps) -> str:
     key = axis.name
     if len(axis.keys) > 1:
         key += f" (which changes together with {listed(axis.keys[1:])})"
-    grid = _grid(content, axis, np.isfinite(values).sum(axis=1) > 0)
+    grid = _grid(content, axis, np.isfinite(gaps.values).sum(axis=1) > 0)
     if grid.shape[1] < 2:
         return f"No two runs with a measured {gap} differ in {key} alone."
-    cube = values[grid]  # (settings of the other keys, values of this key, seeds)
     levels = content.runs[axis.name].to_numpy(dtype=object)[grid[0]]
     ordered = all(isinstance(v, Real) and not isinstance(v, bool) and v == v for v in levels)
-    means = np.nanmean(cube, axis=2).mean(axis=0)
+    means = np.nanmean(gaps.values[grid], axis=2).mean(axis=0)
     order = np.argsort(levels if ordered else means)
-    cube, means, names = cube[:, order], means[order], [setting(v) for v in levels[order]]
+    grid, means, names = grid[:, order], means[order], [setting(v) for v in levels[order]]
+    compare = partial(_change, gaps, set(axis.keys))
 
-    change = _change(cube[:, 0], cube[:, -1], 1 if ordered else comb(len(names), 2))
+    change = compare(grid[:, 0], grid[:, -1], 1 if ordered else comb(len(names), 2))
     ends = f"{number(change.before)} at {names[0]}", f"{number(change.after)} at {names[-1]}"
     if np.isnan(change.before):
         return f"The runs that differ in {key} alone share no seed with a measured {gap}."
@@ -81,8 +115,9 @@ def _trend(content: Content, axis: Axis, gap: str, values: Array) -> str:
         )
     difference = with_error(abs(change.after - change.before), change.margin)
     size = "a difference of " + " ± ".join(filter(None, difference))
-    turn = _turn(cube, means, names) if ordered else ""
-    mixed = _mixed(cube)
+    size += ", on different data" * change.unpaired
+    turn = _turn(compare, grid, means, names) if ordered else ""
+    mixed = _mixed(compare, grid)
     if change.direction and ordered:
         verb = "rose" if change.direction > 0 else "fell"
         text = f"The {gap} {verb} with {key}, from {ends[0]} to {ends[1]} ({size})."
@@ -106,33 +141,53 @@ def _grid(content: Content, axis: Axis, measured: Array) -> Array:
     return block.dropna().to_numpy(dtype=int)
 
 
-def _change(before: Array, after: Array, comparisons: int) -> _Change:
-    """From (settings, seeds) gaps at two values of the key, picked among `comparisons` pairs."""
-    paired = np.isfinite(before + after)
+def _change(gaps: _Gaps, keys: set[str], before: Array, after: Array, comparisons: int) -> _Change:
+    """Between (settings,) runs that differ in `keys`, picked among `comparisons` pairs."""
+    paired = np.isfinite(gaps.values[before] + gaps.values[after])
     if not paired.any():
         return _Change(nan, nan, nan)
-    first, second = (mean_and_stderr(np.where(paired, side, nan))[0] for side in (before, after))
+    first, second = (
+        mean_and_stderr(np.where(paired, gaps.values[side], nan))[0] for side in (before, after)
+    )
+    apart = ~_same_data(keys, gaps.sets[before], gaps.sets[after])
     seeds, margin = int(paired.any(axis=0).sum()), nan
     if seeds > 1:
-        from scipy.special import stdtrit
+        from scipy.special import ndtri, stdtrit
 
-        quantile = stdtrit(seeds - 1, 1 - _LEVEL / 2 / comparisons)
-        margin = float(quantile * mean_and_stderr(second - first)[1])
-    return _Change(float(np.nanmean(first)), float(np.nanmean(second)), margin)
+        level = 1 - _LEVEL / 2 / comparisons
+        of_seeds = stdtrit(seeds - 1, level) * mean_and_stderr(second - first)[1]
+        # One side's runs may all have the same data, so their errors are averaged, not shrunk.
+        of_data = np.hypot(*((gaps.shared[side] * apart).mean() for side in (before, after)))
+        margin = float(np.hypot(of_seeds, ndtri(level) * of_data))
+    return _Change(float(np.nanmean(first)), float(np.nanmean(second)), margin, bool(apart.any()))
 
 
-def _turn(cube: Array, means: Array, names: list[str]) -> str:
+def _same_data(keys: set[str], first: Array, second: Array) -> Array:
+    """(settings,) whether runs that differ in `keys` have one pool and one test set.
+
+    The (settings, seeds, 2) hashes of their sets decide, where the keys leave it open.
+    """
+    known = (first != 0) & (second != 0)
+    other_train, other_test = (known & (first != second)).any(1).T
+    if any(key.partition(".")[0] == "data" for key in keys - _RESHAPING - _DRAWING):
+        return known.any((1, 2)) & ~other_train & ~other_test
+    if keys & _RESHAPING:
+        return np.ones(len(first), bool)
+    return ~other_test & (~other_train | bool(keys & _DRAWING))
+
+
+def _turn(compare: _Compare, grid: Array, means: Array, names: list[str]) -> str:
     """A value between the ends at which the gap is clearly beyond both."""
     text, inner = "", len(names) - 2
     for place, direction, word in ((means.argmax(), 1, "highest"), (means.argmin(), -1, "lowest")):
         if 0 < place <= inner and all(
-            _change(cube[:, end], cube[:, place], inner).direction == direction for end in (0, -1)
+            compare(grid[:, end], grid[:, place], inner).direction == direction for end in (0, -1)
         ):
             text += f" It is {word} in between, with {number(means[place])} at {names[place]}."
     return text
 
 
-def _mixed(cube: Array) -> str:
+def _mixed(compare: _Compare, grid: Array) -> str:
     """A warning where the average over the other keys hides changes in both directions."""
-    directions = {_change(row[None, 0], row[None, -1], len(cube)).direction for row in cube}
+    directions = {compare(row[:1], row[-1:], len(grid)).direction for row in grid}
     return " The direction depends on the other keys." if {-1, 1} <= directions else ""

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from ..status import NULL_MARK, VACUOUS_MARK
 from ..wording import counted
 from .content import Content
 from .findings import seed_warnings
-from .grids import AT_NULL, MARKS, VACUOUS, Cell, Grid, grid, measured, split, variants
+from .grids import LEGEND, Cell, Grid, grid, measured, split, variants
 
 # What a page of LaTeX's article class holds in \footnotesize.
 _WIDTH, _ROWS = 84, 45
@@ -17,7 +18,7 @@ _LATEX = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
     # At the start of a row, these would be read as options of the line break before it.
     | {"[": "{[}", "*": "{*}"}
-    | {"±": r"$\pm$", AT_NULL: r"$^{\circ}$"}
+    | {"±": r"$\pm$", NULL_MARK: r"$^{\circ}$"}
 )
 # An underscore inside a word is never emphasis.
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -70,7 +71,7 @@ def markdown(content: Content, grids: Iterable[Grid]) -> str:
 
 
 def _legend(content: Content) -> list[str]:
-    lines = [f"Mean ± standard error over seeds. Marks: {MARKS}.", *seed_warnings(content)]
+    lines = [LEGEND, *seed_warnings(content)]
     if len(content.missing):
         lines.append(f"Failed or unfinished: {counted(len(content.missing), 'run')}.")
     return lines + ["No run has a value."] * content.numbers.empty
@@ -90,7 +91,7 @@ def _latex_cell(cell: Cell) -> str:
     text = r" \pm ".join(filter(None, [cell.text, cell.error]))
     if "e" in text:
         text = re.sub(r"e(-?\d+)", r"{\\times}10^{\1}", text)
-    marks = cell.marks.replace(AT_NULL, r"\circ").replace(VACUOUS, r"\ast")
+    marks = cell.marks.replace(NULL_MARK, r"\circ").replace(VACUOUS_MARK, r"\ast")
     return f"${text}{{}}^{{{marks}}}$" if marks else f"${text}$"
 
 

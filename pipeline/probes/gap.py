@@ -1,28 +1,63 @@
-"""Losses and errors on the training and test sets, along training."""
+"""Losses and errors on the training and test sets, along training.
 
+It also keeps what `analysis/sampling_error.py` needs to tell how much of the seeds' luck is shared.
+Examples are known by keys made from their inputs, so that seeds which were recorded one by one, on
+data of their own, can still be compared.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...analysis.arrays import Array
 from ..engine.network import Tensors
 from ..engine.stack import Stack
 from ..run_setup import Setup
 from .base import ScheduledProbe, Slot, spaced_steps
 
-# The splits whose smallest and largest loss of a single example are kept.
-_EXTREMES = ("train", "test")
+_SETS = ("train", "test")
+# The buckets of a sketch, the keys kept of a set, and the input values that a key is made from.
+_BUCKETS = _KEYS = _FEATURES = 256
+_KEYED_AT_ONCE = 4096
 
 
 class Gap(ScheduledProbe):
+    """For each seed and point: `SPLIT_KIND`, the mean, and more about single examples' values.
+
+    `SPLIT_loss_deviation` is their standard deviation, and `SET_loss_lowest` and `_highest` their
+    range. `SPLIT_KIND_sketch` is a count sketch of a test split's centred values, of length one.
+    `SET_examples` holds a set's smallest keys, which are a random sample of it.
+    """
+
     name = "gap"
     version = 2
 
     def __init__(self, setup: Setup) -> None:
         facts, points = setup.facts, setup.config.probes.gap.points
         super().__init__(setup, spaced_steps(facts.steps, points, 3 if facts.stop_loss else 2))
-        self.splits = ["train", "test"] + (["clean_test"] if facts.label_noise else [])
+        self.splits = [*_SETS] + (["clean_test"] if facts.label_noise else [])
         self.kinds = ["loss"] + (["error"] if facts.task == "classification" else [])
 
     def slots(self) -> dict[str, Slot]:
-        names = [f"{split}_{kind}" for split in self.splits for kind in self.kinds]
-        names += [f"{split}_loss_{end}" for split in _EXTREMES for end in ("lowest", "highest")]
-        return dict.fromkeys([*names, "test_loss_deviation"], Slot((len(self.steps),)))
+        facts, points = self.setup.facts, len(self.steps)
+        means = [f"{split}_{kind}" for split in self.splits for kind in self.kinds]
+        names = [*means, *(f"{split}_loss_deviation" for split in self.splits)]
+        names += [f"{split}_loss_{end}" for split in _SETS for end in ("lowest", "highest")]
+        slots = dict.fromkeys(names, Slot((points,)))
+        for name in means[len(self.kinds) :]:
+            slots[f"{name}_sketch"] = Slot((points, _BUCKETS), torch.float16)
+        for split, size in zip(_SETS, (facts.n_train, facts.n_test), strict=True):
+            slots[f"{split}_examples"] = Slot((min(size, _KEYS),), torch.int64, 0)
+        return slots
+
+    def start(self) -> None:
+        super().start()
+        train, test = self.setup.samples.train, self.setup.samples.test
+        of_pool, of_test = example_keys(train.pool, test.pool)
+        self._test_keys = of_test[test.rows[0].cpu()]
+        for name, keys in zip(_SETS, (of_pool[train.rows.cpu()], self._test_keys), strict=True):
+            kept = self.arrays[f"{name}_examples"]
+            kept[:] = keys.topk(kept.shape[1], largest=False).values
 
     def measure(self, stack: Stack) -> Tensors:
         values = {}
@@ -31,18 +66,51 @@ class Gap(ScheduledProbe):
             if name != "clean_test":  # it has the test set's inputs
                 outputs = stack.outputs(split)
             losses = stack.network.losses(outputs, split.labels).double() * split.loss_scale
-            values[f"{name}_loss"] = losses.mean(1)
-            if name in _EXTREMES:
-                extremes = losses.aminmax(dim=1)
-                values |= {
-                    f"{name}_loss_lowest": extremes.min,
-                    f"{name}_loss_highest": extremes.max,
-                }
-            if name == "test":
-                values["test_loss_deviation"] = losses.std(1, correction=0)
-            if "error" in self.kinds:
-                values[f"{name}_error"] = (outputs.argmax(2) != split.labels).double().mean(1)
+            values[f"{name}_loss_deviation"] = losses.std(1, correction=0)
+            if name in _SETS:
+                values[f"{name}_loss_lowest"], values[f"{name}_loss_highest"] = losses.aminmax(
+                    dim=1
+                )
+            for kind in self.kinds:
+                each = losses if kind == "loss" else (outputs.argmax(2) != split.labels).double()
+                values[f"{name}_{kind}"] = each.mean(1)
+                if name != "train":
+                    values[f"{name}_{kind}_sketch"] = _sketch(each.cpu(), self._test_keys)
         return values
+
+
+def _sketch(values: Tensor, keys: Tensor) -> Tensor:
+    """(seeds, buckets) from (seeds, examples). Two seeds' product estimates their correlation."""
+    signs = 1 - 2 * (keys // _BUCKETS % 2)
+    signed = (values - values.mean(1, keepdim=True)).mul_(signs)
+    sums = values.new_zeros(len(values), _BUCKETS).index_add_(1, keys % _BUCKETS, signed)
+    return torch.nn.functional.normalize(sums, eps=1e-300)
+
+
+def example_keys(*sets: Tensor) -> tuple[Tensor, ...]:
+    """A pseudo-random int64 for each example of each set, which depends on its input.
+
+    Equal inputs are still different examples, so they are numbered in the order that they come.
+    """
+    hashes = np.concatenate([_hashes(part) for x in sets for part in x.split(_KEYED_AT_ONCE)])
+    order = hashes.argsort(kind="stable")
+    ordered = hashes[order]
+    hashes[order] += (np.arange(len(order)) - ordered.searchsorted(ordered)).astype(np.uint64)
+    return torch.from_numpy(_mixed(hashes).view(np.int64)).split([len(x) for x in sets])
+
+
+def _hashes(x: Tensor) -> Array:
+    flat = x.reshape(len(x), -1)
+    stride = (flat.shape[1] // _FEATURES) | 1  # an even one would follow an image's columns
+    bits = flat[:, ::stride].float().cpu().contiguous().numpy().view(np.uint32)
+    return _mixed(bits.astype(np.uint64) @ _mixed(np.arange(1, bits.shape[1] + 1, dtype=np.uint64)))
+
+
+def _mixed(bits: Array) -> Array:
+    """The finalizer of Steele et al.'s SplitMix64, a bijection that scatters close numbers."""
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
 
 
 PROBE = Gap

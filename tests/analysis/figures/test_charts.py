@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from gapscope.analysis.figures import dong, papers, style, sweep, tan
+from gapscope.analysis.figures import dong, panels, papers, style, sweep, tan
 from gapscope.analysis.figures.render import save
-from gapscope.analysis.figures.study import Study, swept
+from gapscope.analysis.figures.study import Study, final_rows, swept
 from gapscope.analysis.tables import Tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from scipy import stats
 
 ROWS = [("loss_gap", "standard"), ("bound_logdet", "standard"), ("bound_logdet", "published")]
@@ -26,7 +27,8 @@ def study_of(axes, value=lambda run, measure: 1.0, status="ok"):
         for measure, variant in ROWS
     ).assign(stderr=0.1, status=status)
     curves = pd.concat(summary.assign(step=step, epoch=step / 2) for step in (0, 4))
-    return Study(runs, Tables(summary, pd.DataFrame(), curves), "Data: digits.", "nats", None)
+    seeds = summary.assign(bounds=np.where(summary.measure == "loss_gap", "", "loss"))
+    return Study(runs, Tables(summary, seeds, curves), "Data: digits.", "nats", None)
 
 
 def saved(chart):
@@ -69,11 +71,34 @@ def test_users_text_is_never_read_as_math():
 
 
 def test_the_legend_tells_the_variants_apart_and_explains_the_null():
-    chart = sweep.gap_and_bounds(study_of({"model.width": [1, 2]}, status="at_null"))
+    study = study_of({"model.width": [1, 2]}, status="at_null")
+    chart = sweep.gap_and_bounds(study)
+    assert set(chart.numbers.variant) == {"standard"}
+    rows = final_rows(study, study.runs, ["bound_logdet"], "model.width")
+    chart = replace(chart, panels=[replace(chart.panels[0], rows=rows)])
     entries = dict(style.legend_entries(chart, style.looks(chart), clipped=False))
     dashes = [entries[f"{variant} variant"].is_dashed() for variant in ("standard", "published")]
     assert dashes == [False, True]
     assert "hollow: at its null (chance)" in entries
+
+
+@pytest.mark.parametrize(("draw", "marks"), [(sweep.gap_and_bounds, 2), (sweep.curves, 1)])
+def test_a_violated_bound_is_marked_and_the_legend_says_so(draw, marks):
+    study = study_of({"model.width": [1, 2]})
+    for table in (study.tables.summary, study.tables.curves):
+        table["status"] = np.where(table.measure == "bound_logdet", "violated", "ok")
+    chart, axes = draw(study), Figure().add_subplot()
+    panels.draw_lines(axes, chart.panels[0], style.looks(chart), None)
+    assert [text.get_text() for text in axes.texts] == ["!"] * marks
+    assert "! violated: below its gap" in dict(
+        style.legend_entries(chart, style.looks(chart), False)
+    )
+
+
+def test_a_bound_that_applies_to_no_run_is_not_drawn():
+    study = study_of({"model.width": [1]}, lambda _, m: 1 if m == "loss_gap" else np.nan)
+    study.tables.summary.loc[1:, "status"] = "not_applicable"
+    assert set(sweep.gap_and_bounds(study).numbers.measure) == {"loss_gap"}
 
 
 def test_the_two_gaps_differ_in_colour_and_marker_from_each_other_and_from_the_bounds():

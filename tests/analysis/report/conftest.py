@@ -7,10 +7,11 @@ from gapscope.analysis.results import Measure, mean_and_stderr
 from gapscope.analysis.tables import Tables
 
 
-def build(runs, marks=None, missing=(), bounds=None, held_out=()):
+def build(runs, marks=None, missing=(), bounds=None, held_out=(), shared=0.0):
     """`runs` holds (keys, {measure or (measure, variant): per-seed values}) pairs.
 
-    `marks` gives a measure's (status, note). A measure named bound_* bounds the loss gap.
+    `marks` gives a measure's (status, note), where the status `vacuous` stands for `ok` with that
+    mark. A measure named bound_* bounds the loss gap. `shared` is every mean's shared error.
     """
     labels, summary, seeds = [], [], []
     for index, (keys, measures) in enumerate(runs):
@@ -19,11 +20,16 @@ def build(runs, marks=None, missing=(), bounds=None, held_out=()):
         for name, values in measures.items():
             measure, variant = name if isinstance(name, tuple) else (name, "standard")
             status, note = (marks or {}).get(measure, ("ok", ""))
+            vacuous, status = status == "vacuous", status.replace("vacuous", "ok")
             row = label | {"measure": measure, "variant": variant, "status": status, "note": note}
             mean, stderr = map(float, mean_and_stderr(np.array(values, dtype=float)))
             count = int(np.isfinite(values).sum())
-            summary.append(row | {"mean": mean, "stderr": stderr, "seeds": count, "null": np.nan})
+            errors = {"stderr": np.hypot(stderr, shared), "stderr_seeds": stderr}
+            tests = {"null": np.nan, "p_value": np.nan, "vacuous": vacuous}
+            summary.append(row | {"mean": mean, "seeds": count} | errors | tests)
             row |= {"held_out": measure in held_out, "reached_stop": True}
+            kind = (bounds or {}).get(measure, "loss" * measure.startswith("bound_"))
+            row |= {"bounds": kind, "train_set": 0, "test_set": 0}
             seeds += [
                 row | {"seed": seed, "value": v, "status": "diverged" if np.isnan(v) else status}
                 for seed, v in enumerate(values)

@@ -74,7 +74,7 @@ def test_one_seed_supports_no_trend(make_content):
     assert "One seed cannot tell" in trends(make_content(runs))[0]
 
 
-def test_bounds_compete_only_on_one_gap_and_in_one_variant(make_content):
+def test_bounds_compete_only_on_one_gap_and_in_the_standard_variant(make_content):
     measures = {
         "loss_gap": [1, 1],
         "error_gap": [0.1, 0.1],
@@ -83,21 +83,19 @@ def test_bounds_compete_only_on_one_gap_and_in_one_variant(make_content):
         ("bound_b", "published"): [2, 2],
         "bound_error": [0.5, 0.5],
     }
-    loss, published, error = tightness(
-        make_content([({}, measures)], bounds={"bound_error": "error"})
-    )
+    loss, error = tightness(make_content([({}, measures)], bounds={"bound_error": "error"}))
     assert "tightest of 2 bounds is bound_a in the one run (4 times the gap)" in loss
-    assert "published variant: the only usable bound is bound_b" in published
     assert "bound_error in the one run (5 times the gap)" in error
 
 
 def test_a_bound_below_the_gap_or_at_its_null_is_not_the_tightest(make_content):
     measures = {"loss_gap": [1, 1], "bound_low": [0, 0], "bound_null": [2, 2], "bound_ok": [9, 9]}
-    marks = {"bound_null": ("at_null", ""), "bound_ok": ("ok", "Vacuous: above 1.")}
+    marks = {"bound_null": ("at_null", ""), "bound_ok": ("vacuous", "")}
+    marks["bound_low"] = "violated", ""
     content = make_content([({}, measures)], marks)
-    (sentence,) = tightness(content)
+    sentence, violated = tightness(content)
     assert "bound_ok in the one run (9 times the gap, yet vacuous)" in sentence
-    assert "no bound on it here: bound_low" in sentence
+    assert violated.endswith("standard variant: bound_low in the one run.")
     assert said(content, "Vacuous bounds").endswith("standard variant: bound_ok.")
     assert said(content, "Estimates at their null").endswith("standard variant: bound_null.")
 
