@@ -15,8 +15,9 @@ from ..analysis.figures.ranking import ranking_charts
 from ..analysis.figures.study import Study
 from ..analysis.tables import Tables
 from .config.schema import Config, scales_of
-from .store.arrays import diverged_seeds, read_arrays
+from .store.arrays import read_arrays
 from .store.job import Job
+from .store.record import diverged_seeds
 from .store.study import StudyIndex
 
 _CHANGES_RUNS = re.compile(
@@ -77,8 +78,8 @@ def _axis_values(config: Config) -> dict[str, object]:
 
 def _gradient_series(jobs: dict[str, Job], run: str, probe: str) -> Array:
     job = jobs[run]
-    arrays = read_arrays(job.folder.probe(job.probes[probe]))
-    return arrays["series"][~diverged_seeds(job.folder) & arrays["measured"]]
+    arrays = read_arrays(job.output(probe))
+    return arrays["series"][~diverged_seeds(job) & arrays["measured"]]
 
 
 def _scale(index: StudyIndex, scale: str) -> str:

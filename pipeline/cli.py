@@ -19,13 +19,13 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 1 if a run failed, 2 for bad input and 130 after Ctrl-C."""
+    """The exit status is 1 for a failed run or lost record, 2 for bad input, 130 after Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         return _dispatch(words)
     except UserError as error:
         print(f"gapscope: {error}", file=sys.stderr)
-        return 2
+        return error.exit_status
     except OSError as error:
         print(
             f"gapscope: {error}. Check the path, its permissions and free space.", file=sys.stderr

@@ -9,7 +9,7 @@ from ..analysis.figures.chart import Chart
 from ..analysis.report.exports import write_csv
 from ..analysis.tables import Tables
 from .charting import charts_of
-from .store.files import DamagedFile, read_json, replacing, write_json
+from .store.files import DamagedFile, read_json, reading, replacing, write_json
 from .store.study import StudyIndex
 
 # Raise it when the same numbers would be drawn differently.
@@ -34,21 +34,23 @@ def draw_figures(study: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> li
     folder = study.folder.figures
     charts = charts_of(study, tables, ranking)
     try:
-        earlier = read_json(folder / _LEDGER)
+        with reading(folder / _LEDGER):
+            earlier = dict(read_json(folder / _LEDGER))
     except DamagedFile:
         earlier = {}
     current = {chart.name: f"{STYLE_VERSION}-{chart.fingerprint()}" for chart in charts}
-    for path in folder.glob("*"):
-        if path.stem in earlier.keys() - current.keys() and path.suffix in _SUFFIXES:
-            path.unlink(missing_ok=True)
     # So that an interruption cannot leave a new picture under its old fingerprint.
     unchanged = {name: mark if earlier.get(name) == mark else "" for name, mark in current.items()}
     if current != earlier:
-        write_json(folder / _LEDGER, unchanged, durable=False)
+        write_json(folder / _LEDGER, earlier | unchanged, durable=False)
     for chart in charts:
         paths = [folder / f"{chart.name}{suffix}" for suffix in _SUFFIXES]
         if earlier.get(chart.name) != current[chart.name] or not all(map(Path.exists, paths)):
             _write(chart, *paths)
+    # Last, so that a failure to draw takes nothing away.
+    for path in folder.glob("*"):
+        if path.stem in earlier.keys() - current.keys() and path.suffix in _SUFFIXES:
+            path.unlink(missing_ok=True)
     if current != earlier:
         write_json(folder / _LEDGER, current, durable=False)
     return [Drawn(c.name, c.title, c.caption, folder / f"{c.name}.png") for c in charts]

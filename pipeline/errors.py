@@ -7,6 +7,8 @@ from collections.abc import Iterable
 class UserError(ValueError):
     """Bad input. The message is one paragraph that names the cause and the remedy."""
 
+    exit_status = 2
+
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice closest to `word`, or else lists the choices."""

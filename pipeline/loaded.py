@@ -13,9 +13,13 @@ from ..analysis.tables import Tables
 from .analysing import analyse
 from .errors import UserError, nearest
 from .own.recorded import RecordedConfig
+from .report_cache import saved_tables
 from .store.arrays import read_arrays
+from .store.guards import RecordsLost, check_records
 from .store.job import Job
+from .store.record import check_probe
 from .store.study import StudyIndex, open_study
+from .terminal import say
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -33,7 +37,11 @@ class SeedData:
 
 @dataclass(frozen=True)
 class Study:
-    """The tables come from the records as they are now. A `run` is a value of the column `run`."""
+    """A `run` is a value of the column `run`.
+
+    The tables come from the records as they are now. If records have been lost since the last
+    report, they are the tables that it saved.
+    """
 
     index: StudyIndex
 
@@ -58,7 +66,8 @@ class Study:
         job = self._job(run)
         if name not in job.probes:
             raise UserError(f"Run {run} has no probe '{name}'. {nearest(name, job.probes)}")
-        arrays = read_arrays(job.folder.probe(job.probes[name]))
+        check_probe(job, path := job.output(name))
+        arrays = read_arrays(path)
         return {key.removeprefix(SHARED): value for key, value in arrays.items()}
 
     def model(self, run: str, seed: int, initial: bool = False) -> "nn.Module":
@@ -69,7 +78,12 @@ class Study:
         from .store.tensors import read_tensors
 
         job = self._unchanged_job(run, seed)
-        flat = read_tensors(job.folder.initial if initial else job.folder.final)
+        if not (path := job.folder.initial if initial else job.folder.final).exists():
+            raise UserError(
+                f"The weights of run {run} are gone: there is no {path}. Restore the file, or "
+                "delete the run's folder and repeat its command to train it again."
+            )
+        flat = read_tensors(path)
         tensors = {
             name.partition(".")[2]: value[seed - job.config.first_seed]
             for name, value in flat.items()
@@ -99,7 +113,18 @@ class Study:
 
     @cached_property
     def _tables(self) -> Tables:
-        return analyse(self.index)[0]
+        study = self.index
+        try:
+            check_records(study)
+            tables, problems = analyse(study)
+            if damage := [error for problem in problems for error in problem.damage]:
+                check_records(study, damage)
+        except RecordsLost as error:
+            if not study.folder.table("summary.csv").exists():
+                raise
+            say(f"These are the tables that the last report saved. {error}", stderr=True)
+            return saved_tables(study.folder)
+        return tables
 
     def _unchanged_job(self, run: str, seed: int) -> Job:
         """The run's job, if its model and data can still be built as they were."""
@@ -119,8 +144,9 @@ class Study:
         importing.refresh()
         if (config.data.path is not None or code_identity(config)) and run_id(config) != job.id:
             raise UserError(
-                f"The data or code of run {run} has changed since it was trained. Restore it, or "
-                "repeat the command to train a new run."
+                f"The data or code of run {run} has changed since it was trained, or this version "
+                "of gapscope reads the data differently. Restore it, or repeat the command to "
+                "train a new run."
             )
         return job
 

@@ -1,4 +1,4 @@
-"""Skipping a report when neither its inputs nor the files that it wrote have changed."""
+"""A study's last report: its saved tables, and whether it still stands."""
 
 import inspect
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..analysis.tables import Tables
-from .store.files import DamagedFile, digest, read_json, replacing, write_json
+from .store.files import DamagedFile, digest, read_json, reading, replacing, state_of, write_json
 from .store.layout import StudyFolder
 from .store.study import StudyIndex
 
@@ -52,6 +52,35 @@ class ReportCache:
         return {"inputs": self._inputs, "outputs": digest(_states(outputs), 32)}
 
 
+def saved_tables(folder: StudyFolder) -> Tables:
+    """The tables as the last report wrote them, with the types that the analysis gave them."""
+    remedy = "Restore it from a copy, or restore the study's records and run `gapscope report`."
+    shared = []
+    for path in (folder.table(f"{name}.parquet") for name in _SHARED):
+        with reading(path, remedy):
+            shared.append(pd.read_parquet(path))
+    seeds, curves = shared
+    with reading(path := folder.table("summary.csv"), remedy):
+        return Tables(_read_summary(path, seeds), seeds, curves)
+
+
+def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
+    """CSV has no types, so the columns that the table of seeds has too take theirs from it."""
+    leading = list(seeds.columns[: list(seeds.columns).index("seed")])
+    texts = ["measure", "variant", "status", "note"]
+    texts += [name for name in leading if pd.api.types.is_string_dtype(seeds[name].dropna())]
+    summary = pd.read_csv(
+        path,
+        dtype=dict.fromkeys(texts, str),
+        keep_default_na=False,
+        na_values=[""],
+        float_precision="round_trip",
+    )
+    for name in texts:  # `write_csv` guards text that a spreadsheet would take for a formula
+        summary[name] = summary[name].str.replace(r"^'(?=[\t\r]|\s*[=+\-@])", "", regex=True)
+    return summary.fillna({"note": ""})
+
+
 def _records(study: StudyIndex) -> Iterator[Path]:
     for job in study.jobs:
         folder = job.folder
@@ -70,13 +99,5 @@ def _outputs(folder: StudyFolder) -> list[Path]:
     return [folder.report, *folder.tables.glob("*"), *folder.figures.glob("*")]
 
 
-def _states(paths: Iterable[Path]) -> dict[str, tuple[int, int] | None]:
-    """Each file's size and time of change, or None if it is absent."""
-    states: dict[str, tuple[int, int] | None] = {}
-    for path in paths:
-        try:
-            status = path.stat()
-            states[str(path)] = status.st_size, status.st_mtime_ns
-        except FileNotFoundError:
-            states[str(path)] = None
-    return states
+def _states(paths: Iterable[Path]) -> dict[str, list[int] | None]:
+    return {str(path): state_of(path) for path in paths}

@@ -1,9 +1,12 @@
 """Writing a study's tables, figures and report."""
 
+import json
 import shlex
+import shutil
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +18,21 @@ from ..analysis.report.content import MISSING_COLUMNS, Content, Picture
 from ..analysis.report.exports import write_csv
 from ..analysis.results import Measure
 from ..analysis.settings import AnalysisSettings
+from ..analysis.status import Status
 from ..analysis.tables import Tables
+from ..analysis.wording import seeds_named
 from .analysing import Problem, analyse
 from .config.checks import check_analysis
 from .errors import UserError
 from .measures import families_of
-from .report_cache import ReportCache
+from .report_cache import ReportCache, saved_tables
 from .store.claim import wait_for
-from .store.files import replacing, write_json
-from .store.study import StudyIndex, open_study, set_analysis
+from .store.files import DamagedFile, replacing
+from .store.guards import RecordsLost, check_folder, check_records
+from .store.reported import Reported
+from .store.study import StudyIndex, open_study, update_study
+from .terminal import say
+from .versions import with_versions
 
 _NO_RANKING = ("measure", "variant", "kendall", "runs", "status", "note")
 
@@ -63,23 +72,68 @@ class Report:
 
 
 def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
-    """Analyse the records, with any `analysis.KEY=VALUE` overrides, and write the results."""
-    folder = open_study(out).folder
+    """Analyse the records and write the results, unless that would lose some.
+
+    The overrides are `analysis.KEY=VALUE` and `store=PATH`. They are kept once the tables are
+    written. If records are lost, `RecordsLost` is raised and no file is changed.
+    """
+    stores = [text.removeprefix("store=") for text in overrides if text.startswith("store=")]
+    store = stores[-1] if stores else None
+    if store is not None:
+        check_folder("store", store)
+    overrides = [text for text in overrides if not text.startswith("store=")]
+    folder = _checked_study(out, store).folder
     settings = _analysis_overrides(overrides) if overrides else {}
     # Not the study's own lock: a command must be able to add runs while figures are drawn.
     with wait_for(folder.report_lock):
-        study = set_analysis(folder.path, settings) if settings else open_study(folder.path)
+        stored = open_study(folder.path, store)
+        study = replace(with_versions(stored), analysis=stored.analysis | settings)
+        changed = stored.moved or study != stored
         cache = ReportCache(study)
-        if standing := cache.load():
+        if not changed and (standing := cache.load()):
             return Report(study, *standing, problems=[], fresh=False)
         tables, problems = analyse(study)
+        damage = [error for problem in problems for error in problem.damage]
+        check_records(study, damage)
         made = Report(study, tables, _rank(study, tables), problems)
-        content = replace(made.content(), measures=_measures(study))
+        content = replace(made.content(), measures=_measures(study, tables))
+        if any(problem.raised for problem in problems):
+            _keep_results_that_failed(study, tables)
         _write_tables(study, content)
+        Reported.of_records(study.jobs, (error.path for error in damage)).write(folder)
+        if changed:
+            update_study(study, settings)
         _write_page(study, content)
         if not problems:  # a job can die or start without a change to its record
             cache.save(tables, made.ranking)
         return made
+
+
+def _checked_study(out: str | Path | None, store: str | None) -> StudyIndex:
+    """It is checked before any lock is taken, so that a refusal leaves no trace."""
+    study = open_study(out, store)
+    try:
+        check_records(study)
+    except RecordsLost:
+        # A Recorder may just have joined a run's seeds into a new record.
+        check_records(study := open_study(out, store))
+    return study
+
+
+def _keep_results_that_failed(study: StudyIndex, tables: Tables) -> None:
+    """Copy the saved results if they have a number whose analysis now ends in an exception."""
+    folder, keys = study.folder, ["run", "measure"]
+    try:
+        saved = saved_tables(folder).summary.dropna(subset="mean")[keys]
+    except DamagedFile:
+        return
+    failed = tables.summary[tables.summary.status == Status.FAILED][keys]
+    if not saved.merge(failed).empty:
+        copy = folder.earlier_results(f"{datetime.now(UTC):%Y%m%d-%H%M%S}")
+        for own, copied in ((folder.tables, copy.tables), (folder.figures, copy.figures)):
+            if own.is_dir():
+                shutil.copytree(own, copied, dirs_exist_ok=True)
+        say(f"The last report had numbers that now fail. Its results are kept in {copy.path}.")
 
 
 def _rank(study: StudyIndex, tables: Tables) -> pd.DataFrame:
@@ -90,19 +144,27 @@ def _rank(study: StudyIndex, tables: Tables) -> pd.DataFrame:
 
 
 def _write_tables(study: StudyIndex, content: Content) -> None:
-    folder, tables = study.folder.tables, content.tables
-    missing = content.runs.merge(content.missing, on="run")
+    """No table takes its place before all have been written."""
+    tables, grids = content.tables, typeset.summary_grids(content)
+    seeds = [seeds_named(job.config.seed_numbers) for job in study.jobs]
+    missing = content.runs.assign(seeds=seeds).merge(content.missing, on="run")
     sheets = {"summary": tables.summary, "ranking": content.ranking, "missing": missing}
-    for name, frame in sheets.items():
-        with replacing(folder / f"{name}.csv", durable=False) as temporary:
-            write_csv(frame, temporary)
-    for name, frame in (("seeds", tables.seeds), ("curves", tables.curves)):
-        with replacing(folder / f"{name}.parquet", durable=False) as temporary:
-            frame.to_parquet(temporary, index=False)
-    grids = typeset.summary_grids(content)
-    _write_text(folder / "summary.tex", typeset.latex(content, grids))
-    _write_text(folder / "summary.md", typeset.markdown(content, grids))
-    write_json(folder / "analysis.json", content.settings, durable=False)
+    texts = {
+        "summary.tex": typeset.latex(content, grids),
+        "summary.md": typeset.markdown(content, grids),
+        "analysis.json": json.dumps(content.settings, indent=1) + "\n",
+    }
+    with ExitStack() as files:
+
+        def draft(name: str) -> Path:
+            return files.enter_context(replacing(study.folder.table(name), durable=False))
+
+        for name, frame in sheets.items():
+            write_csv(frame, draft(f"{name}.csv"))
+        for name, frame in (("seeds", tables.seeds), ("curves", tables.curves)):
+            frame.to_parquet(draft(f"{name}.parquet"), index=False)
+        for name, text in texts.items():
+            draft(name).write_text(text, encoding="utf-8")
 
 
 def _write_page(study: StudyIndex, content: Content) -> None:
@@ -111,20 +173,20 @@ def _write_page(study: StudyIndex, content: Content) -> None:
 
     drawn = draw_figures(study, content.tables, content.ranking)
     pictures = [Picture(each.title, each.caption, each.png.read_bytes()) for each in drawn]
-    _write_text(study.folder.report, page(content, pictures))
+    with replacing(study.folder.report, durable=False) as temporary:
+        temporary.write_text(page(content, pictures), encoding="utf-8")
 
 
-def _write_text(path: Path, text: str) -> None:
-    with replacing(path, durable=False) as temporary:
-        temporary.write_text(text, encoding="utf-8")
-
-
-def _measures(study: StudyIndex) -> dict[str, Measure]:
+def _measures(study: StudyIndex, tables: Tables) -> dict[str, Measure]:
     configs = {(*j.config.measures, "|", *j.config.plugins): j.config for j in study.jobs}
     measures: dict[str, Measure] = {}
     for config in configs.values():
         with suppress(UserError):  # the analysis has already marked such a run as failed
             measures |= {m.name: m for family in families_of(config) for m in family.measures}
+    # Whether a plugin reads the test set is known only once it has run.
+    reading = tables.seeds.groupby("measure").held_out.all()
+    for name in measures.keys() & set(reading.index[reading.astype(bool)]):
+        measures[name] = replace(measures[name], held_out=True)
     return measures
 
 
@@ -156,8 +218,8 @@ def _analysis_overrides(overrides: Sequence[str]) -> dict[str, object]:
     for key, axis in axes.items():
         if not key.startswith("analysis.") or len(axis.values) > 1:
             raise UserError(
-                f"A report takes only analysis.KEY=VALUE with one value, not '{axis.text}'. Other "
-                "keys need the model: give them to `gapscope run`."
+                f"A report takes only store=PATH and analysis.KEY=VALUE with one value, not "
+                f"'{axis.text}'. Other keys need the model: give them to `gapscope run`."
             )
         set_value(config, key, axis.values[0])
     check_analysis(AnalysisSettings(**config.analysis))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from .reporting import Report
     from .store.job import Job
+    from .store.study import StudyIndex
 
 
 class RunsFailed(RuntimeError):
@@ -34,7 +35,8 @@ def run(overrides: Sequence[str] = (), config_dir: str | None = None) -> "pd.Dat
     if report is None:
         return pd.DataFrame()
     if report.failed:
-        raise RunsFailed(" ".join(f"Run {p.run}: {p.reason}" for p in report.problems if p.failed))
+        failed = [problem for problem in report.problems if problem.failed]
+        raise RunsFailed(" ".join(f"Run {p.run} ({p.seeds}): {p.reason}" for p in failed))
     return report.tables.summary
 
 
@@ -43,6 +45,11 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
     sweep = compose_sweep(overrides, multirun, config_dir)
     launcher = sweep.configs[0].launcher
     check_launcher(launcher, sweep.typed)
+    from .store.guards import check_addition, check_folder, check_out
+
+    check_folder("store", sweep.configs[0].store)
+    if sweep.configs[0].out is not None:
+        check_out(sweep.configs[0].out)
     # These import torch, which a mistyped key should not wait for.
     from .launch import dispatch
     from .planning import plan_sweep
@@ -55,21 +62,32 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
     folder = StudyFolder(plan.out)
     if launcher.name == "slurm":
         check_cluster_path(plan.out)
-    if launcher.dry_run:
-        dispatch.preview(folder, plan.jobs)
-        return None
     flags = ["-m"] if max(sweep.typed.values(), default=1) > 1 else []
     flags += ["--config-dir", config_dir] if config_dir else []
     command = shlex.join(["gapscope", "run", *flags, *overrides])
+    check_addition(plan.out, plan.jobs, command)
+    if launcher.dry_run:
+        dispatch.preview(folder, plan.jobs)
+        return None
     settings = vars(sweep.configs[0].analysis)
     analysis = {key: value for key, value in settings.items() if f"analysis.{key}" in sweep.typed}
-    add_to_study(plan.out, plan.jobs, command, analysis, whole=True)
-    failures = dispatch.launch(folder, plan.jobs)
+    study = add_to_study(plan.out, plan.jobs, command, analysis, whole=True)
+    failures = dispatch.launch(folder, [_mended(job, study) for job in plan.jobs])
     if failures is None:
         return None
     from .reporting import report
 
     return _with_failures(report(plan.out), failures)
+
+
+def _mended(job: "Job", study: "StudyIndex") -> "Job":
+    """The job, with its damaged files and failed plugins among the work that it has left."""
+    from .store.record import set_aside_damaged, with_retries
+
+    for error in set_aside_damaged(job, study.reported.sound(job)):
+        aside = job.folder.damaged(error.path).name
+        say(f"{error.path} is damaged ({error.cause}), so it is now {aside} and counts as missing.")
+    return with_retries(job)
 
 
 def _with_failures(report: "Report", failures: "list[tuple[Job, str]]") -> "Report":

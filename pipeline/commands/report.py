@@ -11,8 +11,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "overrides",
         nargs="*",
-        metavar="analysis.KEY=VALUE",
-        help="a setting for this and every later report of the study",
+        metavar="KEY=VALUE",
+        help="an analysis. key, or store=PATH for the study's records; it holds from now on",
     )
 
 

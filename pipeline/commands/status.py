@@ -3,14 +3,17 @@
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from dataclasses import replace
+from itertools import compress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...analysis.wording import listed
+from ...analysis.wording import listed, seeds_named
 from .options import add_study
 
 if TYPE_CHECKING:
     from ..launch.standing import Standing
     from ..store.job import Job
+    from ..store.study import StudyIndex
 
 _TRACEBACK_LINES = 8
 _MOST_NAMES = 5
@@ -29,16 +32,17 @@ def main(arguments: Namespace) -> int:
 
     study = open_study(arguments.out)
     queue = Queue(study.folder)
-    standings = [_checked(job, standing_of(job, queue.ticket(job))) for job in study.jobs]
+    standings = [_checked(study, job, standing_of(job, queue.ticket(job))) for job in study.jobs]
     labels = study.labels
     keys = [key for key in differing(labels) if key != "run"] or ["data", "model", "optimizer"]
     rows = [["run", *keys, "state", "progress", "job", "note"]]
     troubled: dict[tuple[str, str], list[tuple[str, Standing]]] = {}
-    for label, standing in zip(labels, standings, strict=True):
+    for job, label, standing in zip(study.jobs, labels, standings, strict=True):
         settings = ["" if label[key] is None else str(label[key]) for key in keys]
         note = standing.reason
-        if standing.state in (State.FAILED, State.INTERRUPTED):
-            troubled.setdefault((standing.state, note), []).append((label["run"], standing))
+        if standing.state in (State.FAILED, State.INTERRUPTED, State.MISSING):
+            name = f"{label['run']} ({seeds_named(job.config.seed_numbers)})"
+            troubled.setdefault((standing.state, note), []).append((name, standing))
             note = ""
         rows.append(
             [label["run"], *settings, standing.state, standing.progress, standing.job or "", note]
@@ -48,36 +52,42 @@ def main(arguments: Namespace) -> int:
         _explain([name for name, _ in members], members[0][1])
     counts = Counter(standing.state for standing in standings)
     print(f"\n{study.folder.path}: " + ", ".join(f"{counts[s]} {s}" for s in State if counts[s]))
-    for job in queue.analyses:
-        print(f"The analysis is job {job}, which is {queue.entries[job].state.lower()}.")
+    for analysis in queue.analyses:
+        print(f"The analysis is job {analysis}, which is {queue.entries[analysis].state.lower()}.")
+    if counts[State.MISSING]:
+        print("If the store is elsewhere, name it: `gapscope report OUT store=PATH`.")
     if queue.trouble and counts[State.DONE] < len(standings):
         print(f"The queue is unknown. {queue.trouble}")
     if troubled or (counts[State.PENDING] and not counts[State.RUNNING] and not queue.entries):
         print("To go on, repeat:", *study.commands, sep="\n  ")
-    return int(counts[State.FAILED] > 0)
+    return int(counts[State.FAILED] + counts[State.MISSING] > 0)
 
 
-def _checked(job: "Job", standing: "Standing") -> "Standing":
-    """A run is done only if its files are whole, and its note counts the seeds that diverged."""
+def _checked(study: "StudyIndex", job: "Job", standing: "Standing") -> "Standing":
+    """A run is done only if its files are whole, and its note names the seeds that diverged."""
     from ..errors import UserError
-    from ..store.arrays import diverged_seeds, read_about
-    from ..store.files import read_versioned
+    from ..store.record import damage_in, diverged_seeds
     from ..store.status import State
 
-    if standing.state != State.DONE:
-        return standing
-    folder = job.folder
     try:
-        read_versioned(folder.manifest)
-        diverged = diverged_seeds(folder)
-        for path in (folder.initial, *map(folder.probe, job.probes.values())):
-            read_about(path)
+        if standing.state == State.PENDING and not standing.reason:
+            lost = [str(loss) for loss in study.reported.losses(job)]
+            if not Path(job.config.store).is_dir():
+                lost = [f"Its store {job.config.store} is missing."]
+            return replace(standing, state=State.MISSING, reason=lost[0]) if lost else standing
+        if standing.state != State.DONE:
+            return standing
+        if damage := damage_in(job, study.reported.sound(job)):
+            raise damage[0]
+        diverged = diverged_seeds(job)
     except UserError as error:
         return replace(standing, state=State.FAILED, reason=str(error))
     if not diverged.any():
         return standing
-    how_many = "Every seed" if diverged.all() else f"{diverged.sum()} of {len(diverged)} seeds"
-    return replace(standing, reason=f"{how_many} diverged.")
+    if diverged.all():
+        return replace(standing, reason="Every seed diverged.")
+    named = seeds_named(compress(job.config.seed_numbers, diverged))
+    return replace(standing, reason=f"{diverged.sum()} of {len(diverged)} seeds diverged: {named}.")
 
 
 def _print_columns(rows: list[list[str]]) -> None:

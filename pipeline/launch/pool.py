@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from threadpoolctl import threadpool_limits
 
+from ...analysis.wording import seeds_named
 from ..store.job import Job
 from ..store.status import State, read_status
 from .attempt import Result, attempt
@@ -131,7 +132,8 @@ class Pool:
         if result.state == State.DONE:
             self._display.say(f"{start} is done after {seconds:.1f} s.", routine=True)
         else:
-            self._display.say(f"{start} failed. {result.reason} Its log is {job.folder.log}")
+            seeds, log = seeds_named(job.config.seed_numbers), job.folder.log
+            self._display.say(f"{start} failed, with {seeds}. {result.reason} Its log is {log}")
 
     def _watch(self, cancelled: Callable[[], bool]) -> None:
         told = False

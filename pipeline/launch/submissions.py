@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ..store.files import read_json, write_json
+from ..store.files import read_json, reading, write_json
 from ..store.job import Job
 from ..store.layout import StudyFolder, SubmissionFolder
 from . import scheduler
@@ -23,6 +23,12 @@ class Submission:
     tasks: dict[str, str] = field(default_factory=dict)
     probes: dict[str, list[str]] = field(default_factory=dict)
     analysis: str | None = None
+
+    @classmethod
+    def read(cls, folder: SubmissionFolder) -> "Submission":
+        remedy = "Restore it from a copy, or delete it once its SLURM jobs have ended."
+        with reading(folder.index, remedy):
+            return cls(**read_json(folder.index, remedy))
 
     def write(self, folder: SubmissionFolder) -> None:
         write_json(folder.index, asdict(self))
@@ -46,7 +52,7 @@ class Queue:
 
     def __init__(self, study: StudyFolder) -> None:
         self._folders = study.submissions()
-        self.submissions = [Submission(**read_json(folder.index)) for folder in self._folders]
+        self.submissions = [Submission.read(folder) for folder in self._folders]
         self.entries: dict[str, Entry] = {}
         self.trouble, self._cluster = "", None
         if self.submissions:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...analysis.families import ALWAYS, NAMES, family
 from ...analysis.record import Record
-from ...analysis.results import Family, Measure, Result
+from ...analysis.results import Family, Measure, Result, join_notes
 from ...analysis.settings import AnalysisSettings
 from ...analysis.status import Status
 from ..errors import UserError
@@ -16,13 +16,18 @@ from .importing import own_module
 PROBE_PREFIX = "plugin-"
 _MARK = "gapscope_held_out"
 _HELD_OUT = "held_out"
+_UNWATCHED = (
+    "It counts as held-out, since its record does not say whether it read the test set. Repeat "
+    "the command to find out."
+)
 
 
 def measure(function: Callable[..., Any] | None = None, *, held_out: bool = False) -> Any:
     """Mark `function(model, data) -> number` as a measure, for a module in `plugins=[...]`.
 
     `model` is one seed's trained module and `data` its `SeedData`. A measure that reads the test
-    set says so with `@measure(held_out=True)`.
+    set of `data` counts as held-out. One that has such data from elsewhere says so with
+    `@measure(held_out=True)`.
     """
     if function is None:
         return partial(measure, held_out=held_out)
@@ -59,9 +64,12 @@ class PluginMeasure:
         probe = record.probes[self.probe]
         reasons = [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in probe["reason"]]
         note = next(filter(None, reasons), "")
+        watched = "held_out" in probe
+        held_out = not watched or bool(probe["held_out"].any())
         if all(reasons):
-            return [Result(self.name, None, status=Status.FAILED, note=note)]
-        return [Result(self.name, probe["value"], note=note)]
+            return [Result(self.name, None, status=Status.FAILED, note=note, held_out=held_out)]
+        note = join_notes(note, None if watched or self.held_out else _UNWATCHED)
+        return [Result(self.name, probe["value"], note=note, held_out=held_out)]
 
 
 def resolve_plugins(modules: Iterable[str]) -> list[str]:

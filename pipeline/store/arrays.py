@@ -18,7 +18,7 @@ from safetensors import safe_open
 from ...analysis.arrays import Array
 from ...analysis.record import SHARED
 from ..outcome import Outcome
-from .files import DamagedFile, read_versioned, reading
+from .files import DamagedFile, read_versioned, reading, state_of
 from .layout import RunFolder
 
 _CHECKSUM = re.compile(rb'"crc32:([^"]{8})"')
@@ -47,8 +47,7 @@ def seal(path: Path) -> None:
 def verify(path: Path) -> None:
     """Raise `DamagedFile` unless the file is as it was written, and was written for this place."""
     with reading(path):
-        status = path.stat()
-        _verify(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        _verify(path, *state_of(path) or ())
 
 
 def read_arrays(path: Path, prefix: str = "") -> dict[str, Array]:
@@ -153,8 +152,3 @@ def _checksum(file: BinaryIO) -> tuple[int, bytes]:
     while chunk := file.read(_CHUNK_BYTES):
         checksum = zlib.crc32(chunk, checksum)
     return found.start(1), b"%08x" % checksum
-
-
-def diverged_seeds(folder: RunFolder) -> Array:
-    """(seeds,) whether each blew up in training."""
-    return progress_of(folder)["outcome"] == Outcome.DIVERGED

@@ -1,14 +1,16 @@
 """A lock that holds across the nodes of a shared file system, where `flock` may not.
 
 A lock is a folder of numbered files, and the highest names the holder. Whoever finds the holder
-gone creates the next number, which only one process can do. No file is ever deleted, so nobody can
-remove a claim that another has just made. The file's time is the holder's heartbeat, and zero once
-the lock is released.
+gone creates the next number, which only one process can do. A new holder deletes the files well
+below its own. A slow process may then create one of those again, so a claim counts only if it is
+still the highest once it exists. The file's time is the holder's heartbeat, and zero once the lock
+is released.
 """
 
 import json
 import os
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -23,6 +25,9 @@ SILENCE_SECONDS = 180.0
 _NAMING_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
 _CLOCK_STEP_SECONDS = 60.0
+_QUIET_SECONDS = 3.0
+# So that a listing made while the lock changes hands still sees a recent claim.
+_CLAIMS_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,11 @@ class Holder:
         namespace = Path("/proc/self/ns/pid")
         number = namespace.stat().st_ino if namespace.exists() else 0
         return cls(socket.gethostname(), number, os.getpid(), time.time(), job)
+
+    def is_local(self) -> bool:
+        """Whether this process can see the holder's."""
+        here = Holder.this_process()
+        return (self.host, self.namespace) == (here.host, here.namespace)
 
 
 class Claim:
@@ -62,11 +72,10 @@ class Claim:
             os.utime(self._path, (0, 0))
 
     def _beat(self) -> None:
-        successor = self._path.with_name(str(int(self._path.name) + 1))
         while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
+                self.lost = _highest(self._path.parent) > int(self._path.name)
                 os.utime(self._path)
-                self.lost = successor.exists()
 
 
 def try_claim(lock: Path, job: str | None = None) -> Claim | None:
@@ -87,12 +96,23 @@ def try_claim(lock: Path, job: str | None = None) -> Claim | None:
         with suppress(OSError):
             os.utime(path, (0, 0))
         raise
+    numbers = _numbers(lock)
+    if max(numbers, default=0) > number + 1:
+        return None
+    for old in numbers:
+        if old <= number + 1 - _CLAIMS_KEPT:
+            with suppress(OSError):
+                (lock / str(old)).unlink()
     return Claim(path)
 
 
 def wait_for(lock: Path) -> Claim:
-    """The lock, as soon as it is free."""
+    """The lock, as soon as it is free. A long wait is explained on standard error."""
+    quiet_until, told = time.monotonic() + _QUIET_SECONDS, False
     while (claim := try_claim(lock)) is None:
+        if not told and time.monotonic() > quiet_until and (holder := holder_of(lock)):
+            print(f"Waiting for the lock {lock}. {_describe(holder)}", file=sys.stderr, flush=True)
+            told = True
         time.sleep(_RETRY_SECONDS)
     return claim
 
@@ -102,8 +122,22 @@ def holder_of(lock: Path) -> Holder | None:
     return _living(lock / str(_highest(lock)))
 
 
+def _describe(holder: Holder) -> str:
+    if not holder.host:
+        return "Another process has just taken it."
+    job = f", in SLURM job {holder.job}" if holder.job else ""
+    text = f"Process {holder.pid} on {holder.host} holds it{job}."
+    if not holder.is_local():
+        text += f" If that has died, the lock is free within {SILENCE_SECONDS / 60:.0f} minutes."
+    return text
+
+
+def _numbers(lock: Path) -> list[int]:
+    return [int(path.name) for path in lock.glob("*") if path.name.isdecimal()]
+
+
 def _highest(lock: Path) -> int:
-    return max((int(path.name) for path in lock.glob("*") if path.name.isdigit()), default=0)
+    return max(_numbers(lock), default=0)
 
 
 def _living(path: Path) -> Holder | None:
@@ -118,10 +152,9 @@ def _living(path: Path) -> Holder | None:
     silence = time.time() - beat
     try:
         holder = Holder(**json.loads(content))
-    except ValueError:  # the holder is about to write its name, or died before it could
+    except (ValueError, TypeError):  # the holder is about to write its name, or died first
         return Holder() if silence < _NAMING_SECONDS else None
-    here = Holder.this_process()
-    if (holder.host, holder.namespace) == (here.host, here.namespace):
+    if holder.is_local():
         return holder if _is_running(holder) else None
     return holder if silence < SILENCE_SECONDS else None
 

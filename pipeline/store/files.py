@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from ..errors import UserError
 
 FORMAT = 1
-_RECOMPUTE = "Restore it from a copy, or repeat the command that made it, to compute it again."
+_RECOMPUTE = "Restore it from a copy, or repeat the command that made it, which computes it again."
 # What reading JSON of an unexpected shape raises.
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError)
 
@@ -24,7 +24,7 @@ class DamagedFile(UserError):
 
     def __init__(self, path: Path, cause: object, remedy: str = _RECOMPUTE) -> None:
         super().__init__(path, cause, remedy)
-        self.path = path
+        self.path, self.cause = path, cause
 
     def __str__(self) -> str:
         return "Cannot read {} ({}). {}".format(*self.args)
@@ -80,12 +80,12 @@ def read_versioned(path: Path, remedy: str = _RECOMPUTE) -> dict[str, Any]:
 
 
 def state_of(path: Path) -> list[int] | None:
-    """A file's size and time of change, or None if it is absent."""
+    """A file's size and times of change, or None if it is absent."""
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return [status.st_size, status.st_mtime_ns]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def digest(value: Any, length: int = 12) -> str:

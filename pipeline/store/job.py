@@ -6,10 +6,13 @@ from typing import Any
 
 from ...analysis.record import Facts
 from ..config.schema import Config, from_dict
-from ..own.plugins import merged_plugins
+from ..own.plugins import PROBE_PREFIX, PluginMeasure, merged_plugins
 from ..own.recorded import RECORDED, RecordedConfig, RecordedFacts
-from .files import digest
+from .files import DamagedFile, digest, read_versioned, state_of
 from .layout import RunFolder
+
+# The probe whose output counts each seed's steps.
+STEP_COUNTER = "batch_gradients"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Job:
     commands: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     fingerprints: dict[str, Any] = field(default_factory=dict)
+    # A probe's earlier key, whose output serves the tables until the one in `probes` exists.
+    superseded: dict[str, str] = field(default_factory=dict)
+    # The ids of the runs that replace this one. It leaves its study once one of them is trained.
+    successors: list[str] = field(default_factory=list)
+    # Outputs to compute again, by key, with the state that their files had when it was decided.
+    retry: dict[str, list[int] | None] = field(default_factory=dict)
 
     @property
     def folder(self) -> RunFolder:
@@ -44,12 +53,37 @@ class Job:
         """Jobs with one key are the same entry of a study."""
         return self.id, digest(self.view)
 
+    def output(self, probe: str) -> Path:
+        """The file that the tables take a probe's arrays from."""
+        path = self.folder.probe(self.probes[probe])
+        if probe in self.superseded and not path.exists():
+            earlier = self.folder.probe(self.superseded[probe])
+            return earlier if earlier.exists() else path
+        return path
+
+    def outputs(self) -> list[Path]:
+        return [self.output(name) for name in self.probes]
+
     def missing_probes(self) -> list[str]:
-        return [name for name, key in self.probes.items() if not self.folder.probe(key).exists()]
+        states = {key: state_of(self.folder.probe(key)) for key in self.probes.values()}
+        return [n for n, key in self.probes.items() if states[key] in (None, self.retry.get(key))]
+
+    def may_end_early(self) -> bool:
+        recorded = isinstance(self.config, RecordedConfig) and self.facts.steps > 0
+        return recorded or self.facts.stop_loss is not None
 
     def is_trained(self) -> bool:
+        """Whether the record tells how each seed's training ended. Its weights may be gone."""
         folder = self.folder
-        return all(path.exists() for path in (folder.manifest, folder.initial, folder.final))
+        if not folder.manifest.exists() or folder.final.exists():
+            return folder.manifest.exists()
+        try:
+            if "progress" in read_versioned(folder.manifest):
+                return True
+        except DamagedFile:
+            return True  # whoever reads it will name it
+        needed = ["gap", *[STEP_COUNTER] * self.may_end_early()]
+        return all(name in self.probes and self.output(name).exists() for name in needed)
 
     def is_done(self) -> bool:
         return self.is_trained() and not self.missing_probes()
@@ -67,7 +101,15 @@ class Job:
             plugins=merged_plugins(earlier.config.plugins, self.config.plugins),
         )
         commands = both(earlier.commands, self.commands)
-        return replace(self, config=config, probes=earlier.probes | self.probes, commands=commands)
+        plugins = {PluginMeasure.parse(entry).probe for entry in config.plugins}
+        probes = {
+            name: key
+            for name, key in (earlier.probes | self.probes).items()
+            if name in plugins or not name.startswith(PROBE_PREFIX)
+        }
+        served = {name: earlier.output(name).stem for name in probes if name in earlier.probes}
+        superseded = {name: key for name, key in served.items() if key != probes[name]}
+        return replace(self, config=config, probes=probes, commands=commands, superseded=superseded)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 OUTPUTS = Path("outputs")
 # Names the study that a command without OUT takes.
@@ -53,6 +54,10 @@ class RunFolder:
     def checkpoint(self, course: str) -> Path:
         return self.path / f"checkpoint-{re.sub(r'[^a-z0-9]+', '-', course)}.safetensors"
 
+    def damaged(self, file: Path) -> Path:
+        """Where a damaged file is put, out of the way of its replacement."""
+        return file.with_name(f"{file.name}.damaged")
+
     def leftovers(self) -> list[Path]:
         """Checkpoints, and the temporary files of writers that were killed."""
         return [*self.path.glob("checkpoint-*"), *self.path.glob("**/.tmp*")]
@@ -60,6 +65,11 @@ class RunFolder:
 
 @dataclass(frozen=True)
 class StudyFolder:
+    TABLES: ClassVar = (
+        *("summary.csv", "ranking.csv", "missing.csv", "seeds.parquet", "curves.parquet"),
+        *("summary.tex", "summary.md", "analysis.json"),
+    )
+
     path: Path
 
     @property
@@ -81,6 +91,22 @@ class StudyFolder:
     @property
     def tables(self) -> Path:
         return self.path / "tables"
+
+    def table(self, name: str) -> Path:
+        return self.tables / name
+
+    @property
+    def reported(self) -> Path:
+        """The probes' files that the tables were made from."""
+        return self.report_cache / "reported.json"
+
+    def earlier_results(self, date: str) -> "StudyFolder":
+        """A copy of results that a failing analysis could not give again."""
+        return StudyFolder(self.path / f"results-before-{date}")
+
+    def outputs(self) -> list[Path]:
+        """The files and folders that commands write or replace, besides the index and the locks."""
+        return [self.tables, self.figures, self.report, self.jobs, self.report_cache]
 
     @property
     def figures(self) -> Path:

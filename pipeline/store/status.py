@@ -16,6 +16,8 @@ class State(StrEnum):
     DONE = "done"
     FAILED = "failed"
     INTERRUPTED = "interrupted"
+    # The study's tables have results that the record no longer has. No status file says this.
+    MISSING = "missing"
 
 
 @dataclass(frozen=True)

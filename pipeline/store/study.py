@@ -1,84 +1,96 @@
 """A study: the runs that some commands asked for, and the way to their store."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
+from ...analysis.families import ALWAYS, NAMES, family
 from ...analysis.settings import AnalysisSettings
-from ..config.schema import Config, differing, flatten
+from ...analysis.wording import listed
+from ..config.schema import Config
+from ..data.config import absolute
 from ..errors import UserError
-from ..own.recorded import RecordedConfig
+from ..own.plugins import PluginMeasure
+from ..own.recorded import RecordedConfig, without_repeats
 from .claim import wait_for
-from .files import FORMAT, digest, read_json, read_versioned, write_json
+from .files import FORMAT, DamagedFile, digest, read_json, read_versioned, reading, write_json
 from .job import Job
+from .labels import labels_of, training_settings
 from .layout import LATEST, StudyFolder
+from .reported import Reported
 from .status import read_status
 
-_TRAINING_GROUPS = ("data", "model", "optimizer", "train")
-# Keys that the columns `data`, `model` and `optimizer` stand for, or that change no number.
-_UNSHOWN = {"data.name", "model.name", "optimizer.name", "data.root"}
+_NOT_A_STUDY = (
+    "If this folder is a study, restore the file from a copy. Otherwise name another folder: the "
+    "same commands with a new out= rebuild a study from its records."
+)
+_NAME_THE_STUDY = "Name the study's folder in the command."
+# Keys that release 0.2.0 lacked. At their defaults they leave a study's name as it was.
+_LATER_KEYS: dict[str, Any] = {"data.keep": [], "data.header": None}
+# What JSON may hold for a field of each type.
+_JSON_TYPES: dict[Any, Any] = {int: int | float, float: int | float, bool: int, tuple: list}
 
 
 @dataclass(frozen=True)
 class StudyIndex:
-    """The content of `study.json`. `analysis` holds the settings that commands have given."""
+    """The content of `study.json`. `analysis` holds the settings that commands have given.
+
+    `searched` are the other places where a store was looked for, and `moved` says that the file's
+    way to a store is out of date.
+    """
 
     folder: StudyFolder
     jobs: list[Job] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     analysis: dict[str, Any] = field(default_factory=dict)
+    searched: list[Path] = field(default_factory=list)
+    moved: bool = False
 
     @cached_property
     def labels(self) -> list[dict[str, Any]]:
-        """Each job's leading columns: its name, its groups, and the keys that differ."""
-        settings = [_shown_settings(job) for job in self.jobs]
-        keys = differing(settings)
-        seen: Counter[str] = Counter()
-        labels = []
-        for job, own in zip(self.jobs, settings, strict=True):
-            seen[job.id] += 1
-            config = job.config
-            label = {
-                "run": job.id if seen[job.id] == 1 else f"{job.id}-{seen[job.id]}",
-                "data": config.data.name,
-                "model": config.model["name"],
-                "optimizer": config.optimizer.name,
-            }
-            labels.append(label | {key: own.get(key) for key in keys})
-        return labels
+        """Each job's leading columns."""
+        return labels_of(self.jobs)
+
+    @cached_property
+    def reported(self) -> Reported:
+        return Reported.read(self.folder, self.jobs)
 
     def analysis_of(self, job: Job) -> AnalysisSettings:
         """The job's own settings, overruled by those that commands have given."""
         return replace(job.config.analysis, **self.analysis)
 
+    def commands_of(self, jobs: Iterable[Job]) -> list[str]:
+        marks = {mark for job in jobs for mark in job.commands}
+        return [command for command in self.commands if digest(command) in marks]
 
-def open_study(out: str | Path | None) -> StudyIndex:
-    """The study at `out`, or else the latest one."""
-    if out is None:
-        if not LATEST.exists():
-            raise UserError(
-                "No study has been run from this folder. Name the study's folder, or start one "
-                "with `gapscope run`."
-            )
-        out = read_json(LATEST)["study"]
-    folder = StudyFolder(Path(out))
-    if not folder.index.exists():
-        inside = sorted(str(path.parent) for path in folder.path.glob(f"*/{folder.index.name}"))
-        raise UserError(
-            f"{out} is not a study: it has no study.json. Name the folder that `gapscope run` "
-            f"printed, such as {' or '.join(inside[:8]) or 'outputs/demo'}."
-        )
-    content = read_versioned(folder.index)
-    jobs = []
-    for run in content["runs"]:
-        run["config"]["store"] = os.path.normpath(folder.path.resolve() / run["config"]["store"])
-        jobs.append(Job.from_dict(run))
-    return StudyIndex(folder, jobs, content["commands"], content["analysis"])
+
+def open_study(
+    out: str | Path | None, store: str | Path | None = None, hints: Iterable[str] = ()
+) -> StudyIndex:
+    """The study at `out`, or else the latest one.
+
+    Its records are taken from `store`, as far as that has them. If the study has moved away from
+    its store, that is looked for where it last was, in `hints` and in the default place.
+    """
+    folder = _find_study(out)
+    content = read_versioned(folder.index, _NOT_A_STUDY)
+    with reading(folder.index, _NOT_A_STUDY):
+        jobs = [Job.from_dict(run) for run in content["runs"]]
+        settings = {item.name for item in fields(AnalysisSettings)}
+        analysis = {key: value for key, value in content["analysis"].items() if key in settings}
+        study = StudyIndex(folder, jobs, content["commands"], analysis)
+        _check_content(study)
+        last = [run.get("store") and Path(run["store"]) for run in content["runs"]]
+    study = _with_stores(study, last, store, hints)
+    successors = {name for job in jobs for name in job.successors}
+    trained = {job.id for job in jobs if job.id in successors and job.is_trained()}
+    current = [job for job in jobs if trained.isdisjoint(job.successors)]
+    return replace(study, jobs=without_repeats(current))
 
 
 def add_to_study(
@@ -88,50 +100,218 @@ def add_to_study(
     analysis: dict[str, Any] | None = None,
     whole: bool = False,
 ) -> StudyIndex:
-    """Record that `command` asked for `jobs`, and make this the latest study.
+    """Record that `command` asked for `jobs`, as `merged` says, and make this the latest study.
+
+    `analysis` holds settings for all the study's runs.
+    """
+    folder, stores = StudyFolder(out), {job.config.store for job in jobs}
+    check_unclaimed(folder)
+    with wait_for(folder.lock):
+        before = open_study(out, hints=stores) if folder.index.exists() else StudyIndex(folder)
+        study = merged(before, jobs, command, whole)
+        study = replace(study, analysis=study.analysis | (analysis or {}))
+        for store in stores:  # so that a store which is absent later is known to be lost
+            Path(store).mkdir(parents=True, exist_ok=True)
+        _carry_reported(before, jobs)
+        _write(study)
+    _make_latest(out)
+    return study
+
+
+def merged(study: StudyIndex, jobs: Sequence[Job], command: str, whole: bool) -> StudyIndex:
+    """The study after `command` has asked for `jobs`.
 
     A job that is already there keeps the measures that it had. One whose config is there under
     another id replaces it: the user's data or code has changed since. If `jobs` are the `whole` of
-    what the command asks for, then runs that only it asked for earlier are dropped too, as after an
-    edit of its experiment. `analysis` holds settings for all the study's runs.
+    what the command asks for, then runs that only it asked for earlier are replaced too, as after
+    an edit of its experiment. A replaced run that has a record stays until a successor has one.
     """
-    folder, mark = StudyFolder(out), digest(command)
-    with wait_for(folder.lock):
-        study = open_study(out) if folder.index.exists() else StudyIndex(folder)
-        new = {job.key: replace(job, commands=[mark]) for job in jobs}
-        ids = {job.id for job in jobs}
-        asked = {name for job in jobs for name in _requests(job)}
-        merged = {}
-        for job in study.jobs:
-            key = job.key
-            others = [each for each in job.commands if not (whole and each == mark)]
-            if key in new:
-                merged[key] = new.pop(key).with_earlier(_without_failed_work(job))
-            elif others and (job.id in ids or asked.isdisjoint(_requests(job))):
-                merged[key] = replace(job, commands=others)
-        commands = [*(earlier for earlier in study.commands if earlier != command), command]
-        everything = list((merged | new).values())
-        study = StudyIndex(folder, everything, commands, study.analysis | (analysis or {}))
-        _write(study)
-    with suppress(OSError):  # the working folder may be read-only
-        write_json(LATEST, {"study": str(out)}, durable=False)
-    return study
+    mark = digest(command)
+    new = {job.key: replace(job, commands=[mark]) for job in jobs}
+    ids = {job.id: job for job in jobs}
+    asking: dict[str, list[str]] = {}
+    for job in jobs:
+        for request in _requests(job):
+            asking.setdefault(request, []).append(job.id)
+    kept = {}
+    for job in study.jobs:
+        key = job.key
+        others = [each for each in job.commands if not (whole and each == mark)]
+        rivals = [] if job.id in ids else [i for r in _requests(job) for i in asking.get(r, ())]
+        if key in new:
+            reported = study.reported.runs.get(job.id, {})
+            kept[key] = new.pop(key).with_earlier(_without_failed_work(job, reported))
+        elif others and not rivals:
+            kept[key] = replace(job, commands=others)
+        elif job.is_trained():
+            successors = sorted(set(rivals or ids))
+            if not any(ids[each].is_trained() for each in successors):
+                kept[key] = replace(job, successors=successors)
+    commands = [*(earlier for earlier in study.commands if earlier != command), command]
+    return replace(study, jobs=list((kept | new).values()), commands=commands)
 
 
-def set_analysis(out: Path, settings: dict[str, Any]) -> StudyIndex:
-    """Keep analysis settings for this and every later report of the study."""
-    with wait_for(StudyFolder(out).lock):
-        study = open_study(out)
-        study = replace(study, analysis=study.analysis | settings)
-        _write(study)
-    return study
+def update_study(seen: StudyIndex, analysis: dict[str, Any]) -> None:
+    """Keep analysis settings for every later report, and the stores and versions that were found.
+
+    Runs that have been added since the study was `seen` stay.
+    """
+    found = {job.key: job for job in seen.jobs}
+    with wait_for(seen.folder.lock):
+        study = open_study(seen.folder.path)
+        jobs = [_with_findings(job, found.get(job.key, job)) for job in study.jobs]
+        _write(replace(study, jobs=jobs, analysis=study.analysis | analysis))
+
+
+def check_unclaimed(folder: StudyFolder) -> None:
+    """Raise an error if the folder is no study, yet has files where a study keeps its own."""
+    taken = [path for path in folder.outputs() if _holds_anything(path)]
+    taken += [path for path in (folder.lock, folder.report_lock) if path.is_file()]
+    # The index is looked for last, since another command may be starting the study right now.
+    if taken and not folder.index.exists():
+        raise UserError(
+            f"{folder.path} is not a study, but has {listed([str(path) for path in taken])}, where "
+            "a study would write its own files. Name a new folder with out=."
+        )
 
 
 def settings_digest(config: Config) -> str:
     """A hash of the keys that describe training, whatever the contents of the files they name."""
-    settings = _training_settings(config)
+    settings = training_settings(config)
     del settings["data.root"]
+    for key, default in _LATER_KEYS.items():
+        if settings.get(key, default) == default:
+            settings.pop(key, None)
     return digest([settings, config.seeds, config.first_seed])
+
+
+def _find_study(out: str | Path | None) -> StudyFolder:
+    if out is None:
+        if not LATEST.exists():
+            raise UserError(
+                "No study has been run from this folder. Name the study's folder, or start one "
+                "with `gapscope run`."
+            )
+        out = _latest()
+    if not str(out).strip():
+        raise UserError(f"The study's name is empty. {_NAME_THE_STUDY}")
+    folder = StudyFolder(Path(out))
+    if not folder.index.exists():
+        inside = sorted(str(path.parent) for path in folder.path.glob(f"*/{folder.index.name}"))
+        raise UserError(
+            f"{out} is not a study: it has no study.json. Name the folder that `gapscope run` "
+            f"printed, such as {' or '.join(inside[:8]) or 'outputs/demo'}."
+        )
+    return folder
+
+
+def _latest() -> Path:
+    with reading(LATEST, _NAME_THE_STUDY):
+        return Path(read_json(LATEST, _NAME_THE_STUDY)["study"])
+
+
+def _make_latest(out: Path) -> None:
+    """The working folder may be read-only, and a file of this name may be the user's own."""
+    with suppress(OSError, DamagedFile):
+        if LATEST.exists() and LATEST.stat().st_size:
+            _latest()
+        write_json(LATEST, {"study": str(out)}, durable=False)
+
+
+def _check_content(study: StudyIndex) -> None:
+    """Raise a `ValueError` for what would fail later, far from the file that caused it."""
+    if not study.jobs:
+        raise ValueError("it lists no runs")
+    if not isinstance(study.commands, list) or not all(isinstance(c, str) for c in study.commands):
+        raise ValueError("its commands are not a list of texts")
+    _check_types(study.analysis_of(study.jobs[0]))
+    for job in study.jobs:
+        _check_types(job)
+        if not all(re.fullmatch(r"\w[\w.-]*", name) for name in (job.id, *job.probes.values())):
+            raise ValueError(f"run {job.id} has a name that is not a file's")
+        if unknown := set(job.config.measures) - {ALWAYS, *NAMES}:
+            raise ValueError(f"there is no family of measures '{unknown.pop()}'")
+        if not {"name", "_target_"} <= job.config.model.keys():
+            raise ValueError(f"run {job.id} names no model")
+        for entry in job.config.plugins:
+            PluginMeasure.parse(entry)
+
+
+def _check_types(value: Any) -> None:
+    for item in fields(value):
+        found = getattr(value, item.name)
+        if is_dataclass(found):
+            _check_types(found)
+        elif not _fits(found, item.type):
+            raise ValueError(f"{item.name} cannot be {found!r}")
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    kind = get_origin(annotation) or annotation
+    if kind is type(int | str):
+        return any(_fits(value, option) for option in get_args(annotation))
+    if kind in _JSON_TYPES or kind in (str, list, dict, type(None)):
+        return isinstance(value, _JSON_TYPES.get(kind, kind))
+    return True
+
+
+def _with_stores(
+    study: StudyIndex, last: list[Path | None], given: str | Path | None, hints: Iterable[str]
+) -> StudyIndex:
+    """The study with absolute stores. `last` has each job's as it was when the index was written.
+
+    A run's id is a hash of what it trains, so any store that has the id has the same run.
+    """
+    groups: dict[tuple[Path, Path | None], list[Job]] = {}
+    here = study.folder.path.resolve()
+    for job, earlier in zip(study.jobs, last, strict=True):
+        groups.setdefault((absolute(here / job.config.store), earlier), []).append(job)
+    searched: list[Path] = []
+    moved = False
+    for (stated, earlier), jobs in groups.items():
+        store = stated
+        if _has_left(stated, earlier, jobs):
+            places = [absolute(each) for each in (earlier, *hints, Config.store) if each]
+            searched += places
+            known = earlier if earlier and earlier.is_dir() else stated
+            store = next((each for each in places if _has_any(each, jobs)), known)
+        moved |= store != stated or earlier not in (None, stated)
+        for job in jobs:
+            job.config.store = str(store)
+    if given is not None:
+        store = absolute(given)
+        present = [job for job in study.jobs if _has_any(store, [job])]
+        if not present:
+            raise UserError(
+                f"{store} has none of the records of {study.folder.path}. Name the store: the "
+                f"folder that holds {study.jobs[0].id}."
+            )
+        for job in present:
+            job.config.store = str(store)
+    return replace(study, searched=searched, moved=moved or given is not None)
+
+
+def _has_left(stated: Path, earlier: Path | None, jobs: list[Job]) -> bool:
+    """Whether the way from the study to `stated` has ceased to lead to the jobs' store."""
+    # A Recorder writes into the store inside its study, so it must never be given another's.
+    if isinstance(jobs[0].config, RecordedConfig) or _has_any(stated, jobs):
+        return False
+    return not stated.is_dir() or (stated != earlier and _holds_anything(stated))
+
+
+def _has_any(store: Path, jobs: list[Job]) -> bool:
+    return any((store / job.id).is_dir() for job in jobs)
+
+
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink()
+
+
+def _with_findings(job: Job, seen: Job) -> Job:
+    store = seen.config.store if seen.folder.path.is_dir() else job.config.store
+    return replace(
+        job, config=replace(job.config, store=store), versions=job.versions or seen.versions
+    )
 
 
 def _requests(job: Job) -> set[str]:
@@ -141,41 +321,45 @@ def _requests(job: Job) -> set[str]:
     return {settings_digest(job.config), job.asked} - {""}
 
 
-def _without_failed_work(job: Job) -> Job:
-    """A family whose probes failed is asked for no longer, or the study could never be whole."""
+def _carry_reported(study: StudyIndex, jobs: Sequence[Job]) -> None:
+    """Keep what the saved tables were made from, which the changed index will no longer tell."""
+    runs = dict(study.reported.runs)
+    for job in jobs:
+        if isinstance(job.config, RecordedConfig):  # it takes over the seeds of the run before it
+            for earlier in study.jobs:
+                if earlier.asked == job.asked and earlier.id in runs:
+                    runs.setdefault(job.id, dict.fromkeys(runs[earlier.id]))
+    if runs and (runs != study.reported.runs or not study.folder.reported.exists()):
+        Reported(runs).write(study.folder)
+
+
+def _without_failed_work(job: Job, reported: Collection[str]) -> Job:
+    """Probes that failed are asked for no longer, or the study could never be whole.
+
+    Their plugins and families go with them, unless the tables show some of a family's results.
+    `reported` has the keys of the outputs that the tables were made from.
+    """
     if job.is_done() or read_status(job.folder).failure_of(job) is None:
         return job
-    from ...analysis.families import family
-
-    missing = set(job.missing_probes())
-    measures = [m for m in job.config.measures if missing.isdisjoint(family(m).probes(job.facts))]
-    probes = {name: key for name, key in job.probes.items() if name not in missing}
-    return replace(job, config=replace(job.config, measures=measures), probes=probes)
+    outputs = {name: job.output(name).stem for name in job.probes}
+    probes = {n: key for n, key in outputs.items() if key in reported or job.output(n).exists()}
+    failed = outputs.keys() - probes.keys()
+    shown = {name for name, key in probes.items() if key in reported} - {ALWAYS}
+    needs = {name: set(family(name).probes(job.facts)) for name in job.config.measures}
+    config = replace(
+        job.config,
+        measures=[name for name, own in needs.items() if not own & failed or own & shown],
+        plugins=[each for each in job.config.plugins if PluginMeasure.parse(each).probe in probes],
+    )
+    return replace(job, config=config, probes=probes)
 
 
 def _write(study: StudyIndex) -> None:
     runs = [job.to_dict() for job in study.jobs]
     for run in runs:
-        # Relative, so that a study and its store can move together.
-        run["config"]["store"] = os.path.relpath(
-            run["config"]["store"], study.folder.path.resolve()
-        )
-        del run["config"]["launcher"], run["config"]["out"]
+        # The relative way lets a study move with its store, and the absolute one without it.
+        run["store"] = run["config"]["store"]
+        run["config"]["store"] = os.path.relpath(run["store"], study.folder.path.resolve())
+        del run["config"]["launcher"], run["config"]["out"], run["retry"]
     about = {"format": FORMAT, "commands": study.commands, "analysis": study.analysis}
     write_json(study.folder.index, about | {"runs": runs})
-
-
-def _training_settings(config: Config) -> dict[str, Any]:
-    groups = {group: getattr(config, group) for group in _TRAINING_GROUPS}
-    return flatten({name: g if isinstance(g, dict) else vars(g) for name, g in groups.items()})
-
-
-def _shown_settings(job: Job) -> dict[str, Any]:
-    settings = _training_settings(job.config) | job.view
-    if job.config.model["name"] != "custom":
-        del settings["model._target_"]
-    return {
-        key: str(value) if isinstance(value, list) else value
-        for key, value in settings.items()
-        if key not in _UNSHOWN
-    }

@@ -87,6 +87,7 @@ def test_two_reports_at_once_leave_the_files_of_one(study):
 
 @pytest.mark.parametrize("lost", [1, 4])
 def test_unfinished_runs_are_listed(study, lost):
+    shutil.rmtree(TABLES)
     for job in study.study.jobs[:lost]:
         shutil.rmtree(job.folder.path)
     assert len(report("study").problems) == lost
@@ -97,6 +98,7 @@ def test_unfinished_runs_are_listed(study, lost):
 
 @pytest.mark.parametrize("lost", [1, 4])
 def test_failed_runs_are_listed_with_their_reason(study, lost):
+    shutil.rmtree(TABLES)
     for job in study.study.jobs[:lost]:
         job.folder.manifest.write_text("{")
     assert cli.main(["report", "study"]) == 1

@@ -83,7 +83,7 @@ def test_a_done_run_says_how_many_of_its_seeds_diverged(lab, capsys):
     rows = capsys.readouterr().out.splitlines()[1:4]
     assert [" ".join(row.split()[2:]) for row in rows] == [
         "done",
-        "done 1 of 2 seeds diverged.",
+        "done 1 of 2 seeds diverged: seed 0.",
         "done Every seed diverged.",
     ]
 

@@ -67,11 +67,12 @@ def test_another_measure_runs_only_the_missing_probes(monkeypatch, capsys):
 
 
 def test_report_takes_analysis_settings_and_touches_no_record():
-    summary = run([*TINY, "seeds=10", "measures=[kernel]", "out=o"]).set_index("measure")
+    summary = run([*TINY, "seeds=10", "measures=[kernel]", "out=o"])
     before = stamps()
     assert cli.main(["report", "analysis.kernel_percentile=50"]) == 0
-    wider = pd.read_csv("o/tables/summary.csv").set_index("measure")
-    assert wider["mean"]["info_kernel_weights"] < summary["mean"]["info_kernel_weights"]
+    row = "measure == 'info_kernel_weights' and variant == 'standard'"
+    wider = pd.read_csv("o/tables/summary.csv")
+    assert wider.query(row)["mean"].item() < summary.query(row)["mean"].item()
     assert stamps() == before
     assert cli.main(["report", "o", "train.epochs=3"]) == 2
 

@@ -1,0 +1,90 @@
+"""The leading columns of a study's tables, which tell its runs apart."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ..config.schema import Config, differing, flatten
+from .job import Job
+
+_TRAINING_GROUPS = ("data", "model", "optimizer", "train")
+# Keys that the columns `data`, `model` and `optimizer` stand for, or that change no number.
+_UNSHOWN = {"data.name", "model.name", "optimizer.name", "data.root"}
+# Keys that act on the examples after they are read, and so leave the data's version alone.
+_AFTER_READING = {"data.n_train", "data.n_test", "data.label_noise", "data.standardize"}
+# For each version of the user's code, the key that names that code.
+_CODE_KEYS = {"model.version": "model._target_", "train.loss.version": "train.loss"}
+
+
+def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    """Each job's name, its groups, the keys that differ, and versions that no key explains."""
+    settings = [_shown_settings(job) for job in jobs]
+    keys = differing(settings)
+    names = dict.fromkeys(name for job in jobs for name in job.versions)
+    versions = {name: column for name in names if (column := _versions(name, jobs, settings))}
+    seen: Counter[str] = Counter()
+    labels = []
+    for place, (job, own) in enumerate(zip(jobs, settings, strict=True)):
+        seen[job.id] += 1
+        config = job.config
+        label = {
+            "run": job.id if seen[job.id] == 1 else f"{job.id}-{seen[job.id]}",
+            "data": config.data.name,
+            "model": config.model["name"],
+            "optimizer": config.optimizer.name,
+        }
+        label |= {key: own.get(key) for key in keys}
+        labels.append(label | {name: column[place] for name, column in versions.items()})
+    return labels
+
+
+def training_settings(config: Config) -> dict[str, Any]:
+    groups = {group: getattr(config, group) for group in _TRAINING_GROUPS}
+    return flatten({name: g if isinstance(g, dict) else vars(g) for name, g in groups.items()})
+
+
+def source_of(name: str, config: Config) -> str:
+    """The keys that say which data or code has the version `name`."""
+    settings = training_settings(config)
+    if name in _CODE_KEYS:
+        return str(settings.get(_CODE_KEYS[name]))
+    unrelated = {*_AFTER_READING, "data.root"}
+    return repr({k: v for k, v in settings.items() if k.startswith("data.") and k not in unrelated})
+
+
+def _versions(
+    name: str, jobs: Sequence[Job], settings: Sequence[dict[str, Any]]
+) -> list[str | None] | None:
+    """The column of a version, or None if the other columns explain how it differs.
+
+    A version is `SOURCE` or `SOURCE-BUILT`. The second part is a hash of what the code builds,
+    which differs with the model's keys and the data too. It is shown only if it differs without
+    them, so that the column does not follow a sweep over the model's size.
+    """
+    sources: dict[str, set[str]] = {}
+    builds: dict[str, set[str]] = {}
+    for job, own in zip(jobs, settings, strict=True):
+        if name in job.versions:
+            source, _, built = job.versions[name].partition("-")
+            sources.setdefault(source_of(name, job.config), set()).add(source)
+            model = {key: value for key, value in own.items() if key.startswith("model.")}
+            data = source_of("data.version", job.config), job.versions.get("data.version")
+            inputs = repr([source, source_of(name, job.config), model, data])
+            builds.setdefault(inputs, set()).update({built} - {""})
+    column = [job.versions.get(name) for job in jobs]
+    if any(len(found) > 1 for found in builds.values()):
+        return column
+    if any(len(found) > 1 for found in sources.values()):
+        return [version and version.partition("-")[0] for version in column]
+    return None
+
+
+def _shown_settings(job: Job) -> dict[str, Any]:
+    settings = training_settings(job.config) | job.view
+    if job.config.model["name"] != "custom":
+        del settings["model._target_"]
+    return {
+        key: str(value) if isinstance(value, list) else value
+        for key, value in settings.items()
+        if key not in _UNSHOWN
+    }

@@ -1,0 +1,120 @@
+"""Reading a run's record with every check that its files allow, and mending it."""
+
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ...analysis.arrays import Array
+from ...analysis.record import SHARED
+from ..outcome import Outcome
+from ..own.plugins import PROBE_PREFIX
+from .arrays import progress_of, read_about, read_arrays, read_shapes, verify
+from .files import DamagedFile, digest, read_versioned, reading, state_of
+from .job import STEP_COUNTER, Job
+
+
+def read_progress(job: Job) -> dict[str, Array]:
+    """Each seed's `step` and `outcome`, for a job that is trained."""
+    folder = job.folder
+    manifest = read_versioned(folder.manifest)
+    if manifest.get("id") != job.id:
+        raise DamagedFile(folder.manifest, f"it is not the manifest of run {job.id}")
+    if not folder.final.exists() and "progress" not in manifest:
+        return _progress_from_probes(job)
+    progress = progress_of(folder)
+    if any(values.shape != (job.config.seeds,) for values in progress.values()):
+        path = folder.final if folder.final.exists() else folder.manifest
+        raise DamagedFile(path, f"it does not hold {job.config.seeds} seeds")
+    return progress
+
+
+def diverged_seeds(job: Job) -> Array:
+    """(seeds,) whether each blew up in training."""
+    return read_progress(job)["outcome"] == Outcome.DIVERGED
+
+
+def check_probe(job: Job, path: Path) -> None:
+    """Raise `DamagedFile` unless `path` holds what its name says, for the job's seeds."""
+    verify(path)
+    about, shapes, seeds = read_about(path), read_shapes(path), job.config.seeds
+    if "measured" not in shapes:
+        raise DamagedFile(path, "it is not a probe's output")
+    if not about.get("obstacle"):
+        with reading(path):
+            named = digest([about["version"], about["settings"]], 8)
+        if not path.stem.endswith(named):
+            raise DamagedFile(path, "it is the output of another probe, or of other settings")
+    for name, shape in shapes.items():
+        if not name.startswith(SHARED) and shape[:1] != [seeds]:
+            raise DamagedFile(path, f"its array '{name}' does not hold {seeds} seeds")
+
+
+def damage_in(job: Job, sound: Container[Path] = (), weights: bool = False) -> list[DamagedFile]:
+    """What is wrong with the files that the record has, other than those known to be `sound`.
+
+    The files of `weights` are large, so they are read whole only on request.
+    """
+    found: dict[Path, DamagedFile] = {}
+    folder = job.folder
+    checks = [(folder.manifest, lambda path: read_progress(job))] if job.is_trained() else []
+    checks += [(path, lambda path: check_probe(job, path)) for path in job.outputs()]
+    checks += [(path, verify) for path in (folder.initial, folder.final) if weights]
+    for path, check in checks:
+        try:
+            if path not in sound and path.exists():
+                check(path)
+        except DamagedFile as error:
+            found.setdefault(error.path, error)
+    return list(found.values())
+
+
+def set_aside_damaged(job: Job, sound: Container[Path] = ()) -> list[DamagedFile]:
+    """Rename the record's damaged files, so that they are computed again, and return them."""
+    moved: list[DamagedFile] = []
+    # One damaged file can hide another, and only a missing probe needs the weights.
+    while found := list(_movable(damage_in(job, sound, weights=not job.is_done()))):
+        for error in found:
+            with suppress(FileNotFoundError):  # another command may be mending it too
+                error.path.replace(job.folder.damaged(error.path))
+        moved += found
+    return moved
+
+
+def with_retries(job: Job) -> Job:
+    """The job, with the plugins that failed for any seed counted as missing until they run."""
+    paths = {
+        key: job.folder.probe(key)
+        for name, key in job.probes.items()
+        if name.startswith(PROBE_PREFIX) and job.folder.probe(key).exists()
+    }
+    failed = [key for key, path in paths.items() if np.any(read_arrays(path).get("reason", 0))]
+    return replace(job, retry={key: state_of(paths[key]) for key in failed})
+
+
+def _movable(damage: list[DamagedFile]) -> Iterator[DamagedFile]:
+    """A file that the system will not open, for want of permission say, may well be sound."""
+    return (error for error in damage if not isinstance(error.__cause__, OSError))
+
+
+def _progress_from_probes(job: Job) -> dict[str, Array]:
+    """For a record of 0.2.0 that has lost its final state, which alone held the progress."""
+
+    def arrays(name: str) -> dict[str, Array]:
+        check_probe(job, path := job.output(name))
+        return read_arrays(path)
+
+    facts, gap = job.facts, arrays("gap")
+    steps = np.full(facts.seeds, facts.steps)
+    outcome = np.full(facts.seeds, Outcome.COMPLETED.value)
+    if job.may_end_early():
+        with reading(job.output(STEP_COUNTER)):
+            steps = np.nansum(arrays(STEP_COUNTER)["steps"], 1).round().astype(np.int64)
+    if facts.stop_loss is not None:
+        with reading(job.output("gap")):
+            reached = (steps < facts.steps) | (gap["train_loss"][:, -1] <= facts.stop_loss)
+        outcome[reached] = Outcome.REACHED_LOSS
+    outcome[~gap["measured"]] = Outcome.DIVERGED
+    return {"step": steps, "outcome": outcome}
