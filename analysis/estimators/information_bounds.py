@@ -22,6 +22,16 @@ def second_moment_bound(information: Array, r: Array | float, n: int) -> Array:
     return 4 * np.square(r) * (information + math.log(3)) / n
 
 
+def high_probability_bound(information: Array, r: Array | float, n: int, delta: float) -> Array:
+    """What a single run's gap exceeds with probability δ at most (Remark 1, by Chebyshev)."""
+    return np.sqrt(second_moment_bound(information, r, n) / delta)
+
+
+def loss_rise_term(train_rise: Array, test_rise: Array) -> Array:
+    """What SGD pays for its virtual noise: the training loss's rise and the test loss's fall."""
+    return np.maximum(train_rise, 0) + np.maximum(-test_rise, 0)
+
+
 def flatness_term(steps: Array, noise_var: float, hessian_trace: Array) -> Array:
-    """½·T·σ²·tr H, what SGD pays for its virtual noise (Lemma 3), floored at 0."""
+    """½·T·σ²·tr H, the second-order estimate of that rise (Lemma 3), floored at 0."""
     return steps * noise_var * np.maximum(hessian_trace, 0) / 2

@@ -19,7 +19,7 @@ def interval_sums(steps: Array, terms: Array) -> Array:
 
 
 def smooth_interval_sums(steps: Array, terms: Array) -> Array:
-    """The same for (seeds, points) arrays, with a cubic through the points.
+    """The same with a cubic through the points.
 
     Straight lines overstate a term that decays between few points, by several percent. A sum stays
     within what its two ends allow, so a jump does not spill into its neighbours.
@@ -27,12 +27,12 @@ def smooth_interval_sums(steps: Array, terms: Array) -> Array:
     lengths = np.diff(steps).astype(float)
     # Slopes of the logarithm follow a decay better than those of the term itself.
     chords = np.diff(_logs(terms)) / np.maximum(lengths, 1)
-    before, after = lengths[:, :-1], lengths[:, 1:]
-    inner = (chords[:, :-1] * after + chords[:, 1:] * before) / np.maximum(before + after, 1)
-    inner = np.where(after > 0, inner, chords[:, :-1])
-    slopes = terms * np.concatenate([chords[:, :1], inner, chords[:, -1:]], 1)
+    before, after = lengths[..., :-1], lengths[..., 1:]
+    inner = (chords[..., :-1] * after + chords[..., 1:] * before) / np.maximum(before + after, 1)
+    inner = np.where(after > 0, inner, chords[..., :-1])
+    slopes = terms * np.concatenate([chords[..., :1], inner, chords[..., -1:]], -1)
     sums = interval_sums(steps, terms) - np.diff(slopes) * np.maximum(lengths**2 - 1, 0) / 12
-    ends = lengths * np.stack([terms[:, :-1], terms[:, 1:]])
+    ends = lengths * np.stack([terms[..., :-1], terms[..., 1:]])
     return np.clip(sums, ends.min(0), ends.max(0))
 
 
@@ -57,8 +57,9 @@ class Binned:
         return cls(bins, inside / np.maximum(np.take_along_axis(counts, bins, 1), 1))
 
     def total(self, sums: Array) -> Array:
-        before = np.take_along_axis(running_total(sums), self.bins, 1)
-        return before + self.shares * np.take_along_axis(sums, self.bins, 1)
+        """(..., seeds, bins) to (..., seeds, points)."""
+        place = ..., np.arange(len(self.bins))[:, None], self.bins
+        return running_total(sums)[place] + self.shares * sums[place]
 
     def largest(self, maxima: Array) -> Array:
         """The largest value up to the end of each point's bin."""
@@ -66,23 +67,53 @@ class Binned:
 
 
 def mean_of_sampled(terms: Array) -> Array:
-    """(points,) means over the seeds that have a value. A point with none is interpolated."""
+    """Means of (..., seeds, points) terms over the seeds that have one, keeping that axis.
+
+    A point with none is interpolated.
+    """
     sampled = np.isfinite(terms)
-    known = np.flatnonzero(sampled.any(0))
-    if len(known) == 0:
-        return np.full(terms.shape[1], np.nan)
-    means = np.where(sampled, terms, 0).sum(0)[known] / sampled.sum(0)[known]
-    return np.interp(np.arange(terms.shape[1]), known, means)
+    counts = sampled.sum(-2, keepdims=True)
+    means = np.where(sampled, terms, 0).sum(-2, keepdims=True) / np.maximum(counts, 1)
+    for row in map(tuple, np.argwhere(~counts.all(-1))):
+        known = np.flatnonzero(counts[row])
+        points = np.arange(terms.shape[-1])
+        means[row] = np.interp(points, known, means[row][known]) if len(known) else np.nan
+    return means
 
 
-def relative_scatter(curve: Array) -> Array:
-    """The relative noise at each point of a positive curve, from its log's fourth differences.
+def roughness(curve: Array) -> Array:
+    """The noise at each point of a curve, from its fourth differences on the last axis.
 
     They vanish on a smooth curve, which `smooth_interval_sums` follows.
     """
-    order = min(4, len(curve) - 1)
-    noise = np.abs(np.diff(_logs(curve), order)) / math.sqrt(math.comb(2 * order, order))
-    return np.pad(noise, (order // 2, order - order // 2), mode="edge")
+    order = min(4, curve.shape[-1] - 1)
+    noise = np.abs(np.diff(curve, order)) / math.sqrt(math.comb(2 * order, order))
+    return noise[..., np.clip(np.arange(curve.shape[-1]) - order // 2, 0, noise.shape[-1] - 1)]
+
+
+def relative_scatter(curve: Array) -> Array:
+    """The relative noise at each point of a positive curve."""
+    return roughness(_logs(curve))
+
+
+def between_octaves(curves: Array, octaves: Array) -> Array:
+    """Read (seeds, points, octaves) values at scales 1, 2, 4, ... at the scales 2^`octaves`.
+
+    `octaves` is (..., seeds, points). The logarithm follows a cubic between the given scales and a
+    line above them. Below them the value is in proportion to the scale.
+
+    >>> between_octaves(np.array([[[3.0, 6, 12, 24]]]), np.log2([[[0.25]], [[3]]])).ravel()
+    array([0.75, 9.  ])
+    """
+    logs = np.log(np.maximum(curves, 1e-300, dtype=np.float64))
+    inside = np.clip(np.nan_to_num(octaves), 0, curves.shape[2] - 1)
+    first = np.clip(inside.astype(int) - 1, 0, curves.shape[2] - 4)
+    seeds, points = np.ogrid[: curves.shape[0], : curves.shape[1]]
+    a, b, c, d = (logs[seeds, points, first + place] for place in range(4))
+    x, beyond = inside - first, octaves - inside
+    cubic = a + x * (b - a + (x - 1) / 2 * (c - 2 * b + a + (x - 2) / 3 * (d - a - 3 * (c - b))))
+    values = np.exp(cubic + beyond * np.where(beyond < 0, math.log(2), d - c))
+    return np.where(curves[..., -1] == 0, 0, values)
 
 
 def _logs(terms: Array) -> Array:

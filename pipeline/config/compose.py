@@ -24,12 +24,14 @@ from yaml import YAMLError
 
 from ..errors import UserError, nearest
 from .overrides import MAX_RUNS, Axis, parse_axes, set_value
-from .schema import Config, from_dict
+from .schema import Config, OptimizerConfig, from_dict
 from .stand_ins import with_stand_ins
 
 SITE_FOLDER = Path("~/.config/gapscope")
 # The groups in config.yaml's defaults that are no key of `Config`.
 _OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
+# The default in a form that nobody types, so that it can be told from the same number typed.
+_DEFAULT_NOISE_VAR: Any = f"${{oc.decode:'{OptimizerConfig.noise_var}'}}"
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class _Composer:
     """Hydra's config loader, with no global state, so that a user's own Hydra app is untouched."""
 
     def __init__(self, config_dir: str | None) -> None:
-        ConfigStore.instance().store(name="gapscope_schema", node=Config)
+        schema = Config(optimizer=OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR))
+        ConfigStore.instance().store(name="gapscope_schema", node=schema)
         OmegaConf.register_new_resolver("tenths", _tenths, replace=True)
         path = create_config_search_path("pkg://gapscope.conf")
         if SITE_FOLDER.expanduser().is_dir():
@@ -114,6 +117,9 @@ class _Composer:
         groups = {axis.key: value for axis, value in choice}
         experiment, scale = groups.get("experiment"), groups.get("scale", "quick")
         values["origins"] = [f"{experiment}:{scale}"] if experiment else []
+        optimizer: Any = OmegaConf.to_container(composed.optimizer)
+        if optimizer.get("noise_var", _DEFAULT_NOISE_VAR) != _DEFAULT_NOISE_VAR:
+            values["noise_var_fixed"] = True
         return from_dict(Config, values)
 
     def _group_choices(self, typed: list[Axis]) -> Iterator[list[tuple[Axis, Any]]]:

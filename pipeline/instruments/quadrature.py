@@ -3,7 +3,8 @@
 For a Rademacher vector z, zᵀ f(A) z is unbiased for tr f(A) (Hutchinson). Lanczos steps bracket it
 for f = log(1 + x): the Gauss rule lies above, and the Gauss-Radau rule with a node at the
 spectrum's lower end lies below (Golub and Meurant). The known tr A is a control variate: f's chord
-up to the top eigenvalue is summed exactly, and only the rest is left to chance.
+up to the top eigenvalue is summed exactly, and only the rest is left to chance. A multiple of A has
+the same weights and that multiple of the nodes, so one pass serves for all multiples.
 """
 
 from collections.abc import Callable
@@ -34,18 +35,20 @@ def half_logdet_bracket(
     traces: Tensor,
     groups: Tensor,
     tolerance: float,
+    factors: Tensor,
 ) -> Bracket:
-    """(seeds, groups) estimates from the vectors `start`, (seeds, matrices, size).
+    """(seeds, factors, groups) estimates from the vectors `start`, (seeds, matrices, size).
 
     `multiply` applies each matrix to its vector, `traces` is (seeds, matrices), and the zero-one
-    (matrices, groups) says whose log-dets are added up. A seed ends once each of its widths is
-    within `tolerance` of the estimate, whatever the other seeds still need.
+    (matrices, groups) says whose log-dets are added up. The matrices are multiplied by each of the
+    (seeds, factors) `factors`. A seed ends once the widths at its first factor are within
+    `tolerance` of the estimates, whatever the other seeds still need.
     """
     squared_norm = start.square().sum(2).double()
     basis = (start / start.norm(dim=2, keepdim=True))[:, :, None]
     alphas: list[Tensor] = []
     betas: list[Tensor] = []
-    result = squared_norm.new_full((3, len(start), groups.shape[1]), torch.nan)
+    result = squared_norm.new_full((3, *factors.shape, groups.shape[1]), torch.nan)
     unsettled = torch.ones(len(start), dtype=torch.bool, device=start.device)
     last = min(MOST_STEPS, start.shape[2])
     for step in range(1, last + 1):
@@ -58,10 +61,11 @@ def half_logdet_bracket(
         alphas.append(overlaps[:, :, 0, -1].double())
         betas.append(beta[:, :, 0, 0].double())
         if step == last or (step >= _FIRST_CHECK and step % (1 + step // 16) == 0):
-            found = _estimate(torch.stack(alphas, 2), torch.stack(betas, 2), squared_norm, traces)
+            tridiagonal = torch.stack(alphas, 2), torch.stack(betas, 2)
+            found = _estimate(*tridiagonal, squared_norm, traces, factors)
             found = found @ groups.to(found)
             result[:, unsettled] = found[:, unsettled]
-            unsettled &= (found[1] > tolerance * found[0]).any(1)
+            unsettled &= (found[1, :, 0] > tolerance * found[0, :, 0]).any(1)
             if not unsettled.any():
                 break
         residual -= (residual @ basis.mT) @ basis
@@ -69,23 +73,28 @@ def half_logdet_bracket(
     return Bracket(*result)
 
 
-def _estimate(alphas: Tensor, betas: Tensor, squared_norm: Tensor, traces: Tensor) -> Tensor:
-    """A `Bracket`'s fields for each matrix, stacked. NaN where the inputs are not finite."""
-    finite = (alphas + betas).isfinite().all(2, keepdim=True)
+def _estimate(
+    alphas: Tensor, betas: Tensor, squared_norm: Tensor, traces: Tensor, factors: Tensor
+) -> Tensor:
+    """A `Bracket`'s fields, (3, seeds, factors, matrices). NaN where the inputs are not finite."""
+    alphas, betas, squared_norm = alphas[:, None], betas[:, None], squared_norm[:, None]
+    finite = (alphas + betas).isfinite().all(-1, keepdim=True)
     alphas, betas = alphas.where(finite, 0), betas.where(finite, 0)
     nodes, weights, ends = _gauss(alphas, betas[..., :-1])
-    corner = _LOWER_END + betas[..., -1:].square() * (ends / (nodes - _LOWER_END)).sum(2, True)
-    radau_nodes, radau_weights, _ = _gauss(torch.cat([alphas, corner], 2), betas)
-    width = (weights * nodes.log1p()).sum(2) - (radau_weights * radau_nodes.log1p()).sum(2)
+    corner = _LOWER_END + betas[..., -1:].square() * (ends / (nodes - _LOWER_END)).sum(-1, True)
+    radau_nodes, radau_weights, _ = _gauss(torch.cat([alphas, corner], -1), betas)
+    nodes, radau_nodes = (each * factors[..., None, None] for each in (nodes, radau_nodes))
+    logs = nodes.log1p()
+    width = (weights * logs).sum(-1) - (radau_weights * radau_nodes.log1p()).sum(-1)
 
     top = nodes[..., -1:].clamp(min=1e-300)
     slope = top.log1p() / top
-    rest = nodes.log1p() - slope * nodes
-    mean = (weights * rest).sum(2)
-    upper = squared_norm * mean + slope[..., 0] * traces
+    rest = logs - slope * nodes
+    mean = (weights * rest).sum(-1)
+    upper = squared_norm * mean + slope[..., 0] * traces[:, None] * factors[..., None]
     # Each node stands for an eigenvalue at least, even if this vector nearly missed it.
     counts = (squared_norm[..., None] * weights).clamp(min=1)
-    variance = 2 * (counts * (rest - mean[..., None]).square()).sum(2)
+    variance = 2 * (counts * (rest - mean[..., None]).square()).sum(-1)
     fields = torch.stack([upper, squared_norm * width.clamp(min=0), variance.sqrt()]) / 2
     return fields.where(finite[..., 0], torch.nan)
 

@@ -80,6 +80,16 @@ def half_logdet(scatter: Tensor, scale: Tensor | float) -> Tensor:
     return value
 
 
+def half_logdets(scatter: Tensor, scales: Tensor) -> Tensor:
+    """`half_logdet` of (seeds, m, m) matrices at each of their (seeds, scales) scales."""
+    if scales.shape[1] == 1:  # factoring is several times cheaper than finding the eigenvalues
+        return half_logdet(scatter, scales[..., None])[:, None]
+    finite = scatter.sum((1, 2)).isfinite()
+    eigenvalues = torch.linalg.eigvalsh(scatter.nan_to_num_(0, 0, 0)).clamp_(min=0)
+    values = log1p(scales[..., None] * eigenvalues[:, None]).sum(2) / 2
+    return values.where(finite[:, None], torch.nan)
+
+
 def half_logdet_by_tensor(parts: Sequence[Sequence[Products]], scale: Tensor | float) -> Tensor:
     """The sum of `half_logdet` over each part's products `by_tensor`, (parts, seeds)."""
     terms = [half_logdet(scatter_matrices(same), scale) for same in zip(*parts, strict=True)]
@@ -102,6 +112,6 @@ def mean_and_diagonal(batches: Iterable[tuple[Sequence[Block], int]]) -> tuple[T
     return total / count, squares.addcmul_(total, total, value=-1 / count).clamp_(min=0)
 
 
-def half_logdet_of_diagonal(diagonal: Tensor, scale: float) -> Tensor:
+def half_logdet_of_diagonal(diagonal: Tensor, scale: Tensor | float) -> Tensor:
     """½ Σ_j log(1 + scale · diagonal_j), (seeds,)."""
     return log1p(diagonal * scale).sum(1, dtype=torch.float64) / 2

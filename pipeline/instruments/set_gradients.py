@@ -11,7 +11,7 @@ from ..engine.samples import Split
 from ..engine.stack import Stack
 from ..engine.streams import signs, stream
 from .quadrature import Bracket, half_logdet_bracket
-from .scatter import Products, half_logdet, half_logdet_by_tensor, scatter_matrices
+from .scatter import Products, half_logdets, scatter_matrices
 
 _MOST_VECTORS = 8
 
@@ -38,20 +38,41 @@ class SetGradients:
             )
             yield list(blocks.values()), len(part)
 
-    def exact_half_logdets(self, scale: float) -> Tensor:
-        """½ log det(I + scale · scatter), whole and summed over tensors: (seeds, 2)."""
+    def combination(self, weights: Tensor) -> Tensor:
+        """The gradients' sum with (seeds, examples) weights, (seeds, parameters)."""
+        total, start = torch.zeros(()), 0
+        for blocks, count in self:
+            part = weights[:, None, start : start + count]
+            total = total + torch.cat([block.combine(part)[:, 0] for block in blocks], 1)
+            start += count
+        return total
+
+    def projections(self, vector: Tensor) -> Tensor:
+        """Each gradient's inner product with a (seeds, parameters) vector, (seeds, examples)."""
+        found = []
+        for blocks, _ in self:
+            parts = vector[:, None].split([block.size for block in blocks], 2)
+            terms = [block.project(part) for block, part in zip(blocks, parts, strict=True)]
+            found.append(torch.cat(terms, 1).sum(1))
+        return torch.cat(found, 1)
+
+    def exact_half_logdets(self, scales: Tensor) -> Tensor:
+        """½ log det(I + scale · scatter), whole and summed over tensors: (seeds, scales, 2)."""
         blocks = [concatenate(list(same)) for same in zip(*(part for part, _ in self), strict=True)]
         products = Products.of(blocks, len(self.split))
-        whole = half_logdet(scatter_matrices([products]), scale)
-        layers = half_logdet_by_tensor([products.by_tensor(blocks, len(self.split))], scale)
-        return torch.cat([whole, layers]).T
+        whole, *layers = (
+            half_logdets(scatter_matrices([each])[0], scales)
+            for each in (products, *products.by_tensor(blocks, len(self.split)))
+        )
+        return torch.stack([whole, torch.stack(layers).sum(0)], 2)
 
     def lanczos_half_logdets(
-        self, scale: float, diagonal: Tensor, tolerance: float, scatter: float
+        self, scale: float, factors: Tensor, diagonal: Tensor, tolerance: float, scatter: float
     ) -> Bracket:
-        """Estimates of the same, given the scatter matrix's diagonal.
+        """Estimates of the same at `scale` times `factors`, given the scatter matrix's diagonal.
 
-        Each seed averages as many random vectors as bring its relative deviation under `scatter`.
+        Each seed averages as many random vectors as bring its relative deviation, at its first
+        factor, under `scatter`.
         It works on the Gram side, whose heavy diagonal costs Rademacher vectors no variance.
         """
         stack, sizes = self.stack, [value[0].numel() for value in self.stack.weights.values()]
@@ -67,10 +88,10 @@ class SetGradients:
         def draw() -> Bracket:
             start = signs(generators, len(self.split)).to(diagonal)[:, None]
             start = start.expand(-1, len(parts), -1)
-            return half_logdet_bracket(multiply, start, traces, groups, tolerance)
+            return half_logdet_bracket(multiply, start, traces, groups, tolerance, factors)
 
         first = draw()
-        needed = (first.deviation[:, :1] / first.upper[:, :1] / scatter).square().ceil()
+        needed = (first.deviation[:, :1, :1] / first.upper[:, :1, :1] / scatter).square().ceil()
         needed = needed.nan_to_num(1).clamp(1, _MOST_VECTORS)
         upper, width, variance = first.upper, first.width, first.deviation.square()
         for number in range(1, int(needed.max())):

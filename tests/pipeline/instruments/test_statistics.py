@@ -95,11 +95,16 @@ def test_lanczos_covers_the_exact_log_det_within_its_stated_error(rank, top):
     generator = torch.Generator().manual_seed(rank)
     basis = torch.linalg.qr(torch.randn(200, rank, generator=generator))[0]
     spectrum = top / torch.arange(1, rank + 1) ** 1.5
-    matrix, exact = basis * spectrum @ basis.T, float(spectrum.log1p().sum() / 2)
+    matrix = basis * spectrum @ basis.T
     start = torch.randint(2, (100, 1, 200), generator=generator) * 2.0 - 1
     traces = spectrum.sum().double().expand(100, 1)
-    found = half_logdet_bracket(lambda v: v @ matrix, start, traces, torch.ones(1, 1), 0.01)
-    errors, slack = (found.upper - exact)[:, 0], 1e-4 * exact
-    assert (errors.abs() <= (3 * found.deviation + found.width)[:, 0] + slack).sum() >= 95
-    noise = 3 * errors.std() / 10 + slack
-    assert -noise < errors.mean() < noise + found.width.mean()
+    factors = torch.tensor([1, 0.01, 30.0]).double().expand(100, 3)
+    groups = torch.ones(1, 1)
+    found = half_logdet_bracket(lambda v: v @ matrix, start, traces, groups, 0.01, factors)
+    for place, factor in enumerate(factors[0]):
+        exact = float((factor * spectrum).log1p().sum() / 2)
+        upper, width, deviation = (each[:, place, 0] for each in vars(found).values())
+        errors, slack = upper - exact, 3e-4 * exact
+        assert (errors.abs() <= 3 * deviation + width + slack).sum() >= 95
+        noise = 3 * errors.std() / 10 + slack
+        assert -noise < errors.mean() < noise + width.mean()
