@@ -7,7 +7,7 @@ _MODULES = {
     "RunsFailed": ".sweeping",
     "load": ".loaded",
     "measure": ".own.plugins",
-    "Recorder": ".own.recorder",
+    "Recorder": ".recorder.recorder",
 }
 __all__ = list(_MODULES)
 __getattr__ = lazy_names(__name__, _MODULES)

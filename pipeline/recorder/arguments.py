@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..data.dataset import Dataset
 from ..errors import UserError
-from .loop_study import LOOP
+from .joining import LOOP
 
 
 def check_arguments(

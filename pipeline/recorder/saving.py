@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from ..engine.network import Tensors
 from ..engine.state import State
+from ..own.recorded import RecordedConfig
 from ..planning import probe_key, probes_of
 from ..probes.base import Probe
 from ..record_writing import device_name, write_manifest, write_probe
@@ -18,8 +19,7 @@ from ..store.files import digest
 from ..store.job import Job
 from ..store.layout import RunFolder
 from ..store.tensors import write_tensors
-from .loop_identity import contents
-from .recorded import RecordedConfig
+from .identity import contents
 
 _PARTIAL = "The whole-set log-dets count steps on a smaller batch as steps on a full one."
 

@@ -19,22 +19,23 @@ from ..engine.stack import Stack
 from ..engine.state import State
 from ..errors import UserError
 from ..outcome import Outcome
+from ..own import importing
+from ..own.losses import ExampleLoss
+from ..own.randomness import own_randomness
 from ..planning import probe_key, probes_of
 from ..store.files import digest
 from ..terminal import say
-from . import importing, loop_optimizer
-from .loop_arguments import check_arguments, check_batch, columns
-from .loop_backlog import Step
-from .loop_data import plain, read_examples
-from .loop_identity import loop_code
-from .loop_obstacles import announce, obstacles
-from .loop_record import FinishedLoop, write_record
-from .loop_setup import LoopSetup, base_config, loop_config, network_and_dataset
-from .loop_study import LOOP, join_study
-from .loop_tensors import copied_tensors
-from .loop_watch import Watch, apart
-from .losses import ExampleLoss
-from .randomness import own_randomness
+from . import optimizer as loop_optimizer
+from .arguments import check_arguments, check_batch, columns
+from .backlog import Step
+from .examples import plain, read_examples
+from .identity import loop_code
+from .inputs import LoopSetup, base_config, loop_config, network_and_dataset
+from .joining import LOOP, join_study
+from .observer import Watch, apart
+from .obstacles import announce, obstacles
+from .saving import FinishedLoop, write_record
+from .tensors import copied_tensors
 
 
 class Recorder:

@@ -15,7 +15,7 @@ from ..engine.memory import stack_size
 from ..engine.network import Gradients, Tensors
 from ..engine.stack import Stack
 from ..engine.state import in_layout
-from .loop_tensors import holders
+from .tensors import holders
 
 _MOST_STEPS = 64
 _MOST_VALUES = 2**22

@@ -6,11 +6,11 @@ from torch.optim import Optimizer
 
 from ...analysis.families import ALWAYS
 from ..measures import families_of
+from ..own.description import gradient_path
 from ..probes import probe_class
 from ..run_setup import Setup
 from ..terminal import say
-from .description import gradient_path
-from .loop_optimizer import cannot_continue, has_one_rate
+from .optimizer import cannot_continue, has_one_rate
 
 _LOCKSTEP = "It compares all seeds at each step, and a Recorder sees one at a time."
 _PAIRED = "It needs the paired sampling of `gapscope run train.supersample=true`."

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..own.sources import Source, imports_of, read_code
 from ..store.files import digest
-from .sources import Source, imports_of, read_code
 
 
 def loop_code(caller: dict[str, Any], model: nn.Module, loss: Any) -> str:

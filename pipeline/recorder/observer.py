@@ -11,11 +11,11 @@ from ..engine.network import Network
 from ..engine.numerics import numerics
 from ..engine.stack import Stack
 from ..engine.state import State
+from ..own.randomness import own_randomness
 from ..probes.base import Probe, ScheduledProbe
 from ..run_setup import Setup
-from .loop_backlog import Backlog, Step
-from .loop_tensors import copied_tensors
-from .randomness import own_randomness
+from .backlog import Backlog, Step
+from .tensors import copied_tensors
 
 
 class Watch:

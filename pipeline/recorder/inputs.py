@@ -21,12 +21,12 @@ from ..engine.network import Network
 from ..engine.samples import Samples, Split
 from ..engine.survey import survey
 from ..errors import UserError
+from ..own.losses import ExampleLoss
+from ..own.modules import prepare, trial_outputs
+from ..own.plugins import resolve_plugins
+from ..own.recorded import RECORDED, RecordedConfig, RecordedFacts
 from ..run_setup import Setup
-from .loop_optimizer import optimizer_config
-from .losses import ExampleLoss
-from .modules import prepare, trial_outputs
-from .plugins import resolve_plugins
-from .recorded import RECORDED, RecordedConfig, RecordedFacts
+from .optimizer import optimizer_config
 
 _KEYS = ("probes.", "analysis.", "plugins", "optimizer.noise_var")
 # A run shares its series out among its seeds, but a loop cannot know how many more will come.

@@ -13,6 +13,7 @@ import torch
 
 from ...analysis.record import SHARED
 from ..engine.network import Tensors
+from ..own.recorded import RecordedConfig
 from ..store.arrays import read_about
 from ..store.claim import wait_for
 from ..store.files import digest, read_json, write_json
@@ -20,7 +21,6 @@ from ..store.job import Job
 from ..store.layout import RunFolder, StudyFolder
 from ..store.study import add_to_study, open_study
 from ..store.tensors import read_tensors, write_tensors
-from .recorded import RecordedConfig
 
 # The column that tells apart loops which differ in something that their settings do not show.
 LOOP = "settings.loop"

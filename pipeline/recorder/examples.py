@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils import data
 
 from ..errors import UserError
-from .importing import explain
+from ..own.importing import explain
 
 
 def read_examples(source: Any, part: str) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""`Recorder`: the probes, attached to a user's own training loop."""
