@@ -69,14 +69,19 @@ def information_with(x: Array, given: Array | None, order: float) -> Callable[[A
 
 @dataclass(frozen=True)
 class Statistic:
-    """A function of one variable's (..., m, m) kernel, and that kernel."""
+    """offset + scale·of(kernel), for one variable's (..., m, m) kernel and a scale above 0.
+
+    Shuffles are compared by `of` alone, so a large offset cannot round their differences away.
+    """
 
     of: Callable[[Array], Array]
     kernel: Array
+    offset: Array | float = 0.0
+    scale: float = 1.0
 
     @property
     def value(self) -> Array:
-        return self.of(self.kernel)
+        return self.offset + self.scale * self.of(self.kernel)
 
 
 def shuffle_test(statistic: Statistic, shuffles: int, seed: int) -> tuple[float, float]:
@@ -87,10 +92,11 @@ def shuffle_test(statistic: Statistic, shuffles: int, seed: int) -> tuple[float,
     far. That is the sequential test of Besag and Clifford (1991), which keeps its level.
     """
     generator, kernel = np.random.default_rng(seed), statistic.kernel
-    value = float(np.mean(statistic.value))
+    value = float(np.mean(statistic.of(kernel)))
     at_once = max(1, _CACHED_VALUES // kernel.size)
     nulls: list[float] = []
-    while len(nulls) < shuffles:
+    reached = np.empty(0, int)
+    while len(nulls) < shuffles and len(reached) < _ENOUGH:
         count = min(_ROUND, shuffles - len(nulls))
         for start in range(0, count, at_once):
             orders = [
@@ -99,6 +105,7 @@ def shuffle_test(statistic: Statistic, shuffles: int, seed: int) -> tuple[float,
             shuffled = np.stack([kernel.take(order, -2).take(order, -1) for order in orders])
             nulls.extend(statistic.of(shuffled).reshape(len(orders), -1).mean(1))
         reached = np.flatnonzero(np.array(nulls) >= value - 1e-12 * max(1, abs(value)))
-        if len(reached) >= _ENOUGH:
-            return float(np.mean(nulls)), _ENOUGH / (int(reached[_ENOUGH - 1]) + 1)
-    return float(np.mean(nulls)), (len(reached) + 1) / (shuffles + 1)
+    null = float(np.mean(statistic.offset) + statistic.scale * np.mean(nulls))
+    if len(reached) >= _ENOUGH:
+        return null, _ENOUGH / (int(reached[_ENOUGH - 1]) + 1)
+    return null, (len(reached) + 1) / (shuffles + 1)

@@ -79,4 +79,4 @@ def _variable(squared: Array, widths: Parts) -> Variable:
 def _information(x: Variable, y: Variable) -> Statistic:
     """As a function of Y's shuffled kernel. No shuffle changes S(Y)."""
     apart = entropy(x[0]) / x[1] + entropy(y[0]) / y[1]
-    return Statistic(lambda kernel: apart - entropy(x[0] * kernel) / x[1] / y[1], y[0])
+    return Statistic(lambda kernel: -entropy(x[0] * kernel), y[0], apart, 1 / x[1] / y[1])

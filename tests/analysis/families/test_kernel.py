@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 from gapscope.analysis import kernel_cmi, kernel_mi
+from gapscope.analysis.estimators.kernels import shuffle_test
+from gapscope.analysis.families.kernel_published import PublishedRecipe, percentile_widths
 from gapscope.pipeline import load
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.engine.samples import epoch_order
@@ -106,6 +108,18 @@ def test_only_a_shared_start_lets_the_weights_show_their_data():
     assert rows.note.str.contains("estimator's floor").all() and (rows.stderr > 0).all()
     bounds = summary[summary.measure.str.startswith("bound_") & (summary.variant == "standard")]
     assert len(bounds) == 4 and set(bounds.status) == {"not_applicable"}
+
+
+@pytest.mark.parametrize("unit", [1, 1e8])
+def test_the_published_p_value_does_not_depend_on_the_unit_of_the_data(unit):
+    x = np.random.default_rng(0).standard_normal((30, 2))
+    squared = cdist(x, x, "sqeuclidean")
+
+    def distances(name, *place):
+        return squared[None] if name == "final" else np.stack([unit**2 * squared] * 3)
+
+    recipe = PublishedRecipe(distances, percentile_widths(distances, 15))
+    assert shuffle_test(recipe.weights("final"), 99, 0)[1] == 0.01
 
 
 def test_the_published_recipe_takes_any_model_and_only_its_own_named_widths():
