@@ -34,6 +34,7 @@ class Facts:
     one_training_set: bool = False
     # Whether the user chose SGD's virtual noise. Otherwise the bounds may take the best one.
     noise_var_fixed: bool = False
+    weight_decay: float = 0.0
 
     @property
     def steps_per_epoch(self) -> int:

@@ -33,10 +33,13 @@ from ..results import (
 from ..settings import AnalysisSettings
 from ..status import Status
 from .further_steps import where_measured
+from .subgaussian import loss_range
 
 _NOT_FINITE = "A training example's loss is not finite."
 _NO_BETA = "Theorem 13 needs the stability β, which is usually its largest term. Set analysis.beta."
-_NOT_PLAIN = "Theorem 13 is for plain SGD, with no momentum, added noise or adaptive steps."
+_NOT_PLAIN = (
+    "Theorem 13 is for plain SGD, with no momentum, weight decay, added noise or adaptive steps."
+)
 _INDEPENDENT = (
     "The record drew independent batches at the frozen weights, and the authors draw shuffled "
     "epochs. Repeat the run's command to add those."
@@ -187,15 +190,15 @@ def _theorem_13(
 ) -> Result:
     """`built` applies a formula to the standard diameter, n and exponent."""
     facts = record.facts
-    if facts.optimizer != "sgd" or facts.momentum:
+    if facts.optimizer != "sgd" or facts.momentum or facts.weight_decay:
         return not_applicable("bound_fbm", _NOT_PLAIN)
     if settings.beta is None:
         return not_applicable("bound_fbm", _NO_BETA)
     if (parts := built(plotted_bound)).values is None:
         return parts
-    seen = _loss_range(record, np.isfinite(parts.values))
+    seen = _least_zeta(record, np.isfinite(parts.values))
     if not np.isfinite(seen):
-        return not_applicable("bound_fbm", "A test example's loss is not finite, so ζ is not.")
+        return not_applicable("bound_fbm", "An example's loss is not finite, so ζ is not.")
     zeta = seen if settings.zeta is None else settings.zeta
     if zeta < seen:
         reason = (
@@ -208,14 +211,13 @@ def _theorem_13(
     return replace(bound, note=note, held_out=settings.zeta is None)
 
 
-def _loss_range(record: Record, seeds: Array) -> float:
-    """The least ζ for the training and test losses that `seeds` had along training.
+def _least_zeta(record: Record, seeds: Array) -> float:
+    """The range of the training and test losses that `seeds` had along training.
 
     It is one constant for all seeds. A shift changes no gap, so negative losses widen it.
     """
-    gap = record.probes["gap"]
-    ends = [f"{split}_loss_{end}" for split in ("train", "test") for end in ("lowest", "highest")]
-    parts = [record.probes["loss_vectors"]["losses"], *(gap[name] for name in ends)]
+    ends = loss_range(record, np.array([record.facts.steps]), STANDARD)
+    parts = [record.probes["loss_vectors"]["losses"], *ends]
     extremes = [end(part[seeds], initial=0) for part in parts for end in (np.min, np.max)]
     return float(np.ptp(extremes))
 
@@ -235,6 +237,6 @@ FAMILY = Family(
             bounds="loss",
         ),
     ),
-    probes=lambda facts: ("gap", "loss_vectors", *READINGS),
+    probes=lambda facts: ("gap", "loss_range", "loss_vectors", *READINGS),
     compute=compute,
 )

@@ -32,7 +32,13 @@ def probes_of(series, losses=LOSSES, measured=(True, True, True)):
     gap = {f"{split}_loss_lowest": np.zeros((3, 2)) for split in ("train", "test")}
     gap["train_loss_highest"] = np.full((3, 2), 2.0)
     gap["test_loss_highest"] = np.array([[2.0, 5], [7, 4], [2, 3]])
-    probes = {"gap": gap, "loss_vectors": {"losses": losses, "shared.steps": np.arange(3)}}
+    gap["shared.steps"] = np.array([0, 3])
+    batches = {"lowest": np.zeros((3, 2, 2)), "highest": np.ones((3, 2, 2))}
+    probes = {
+        "gap": gap,
+        "loss_range": batches | {"shared.edges": np.array([0, 1, 3])},
+        "loss_vectors": {"losses": losses, "shared.steps": np.arange(3)},
+    }
     return probes | {name: arrays | r.estimate(arrays)._asdict() for name, r in READINGS.items()}
 
 
@@ -70,6 +76,11 @@ def test_the_standard_bound_is_theorem_13_with_a_zeta_over_all_losses(lowest, gi
     assert results["bound_fbm", "standard"].held_out == (given is None)
 
 
+def test_zeta_covers_a_spike_between_the_recorded_points(white):
+    white["loss_range"]["highest"][2, 0, 0] = 40
+    assert "ζ = 40 " in results_of(white)["bound_fbm", "standard"].note
+
+
 def test_the_published_bound_is_the_plotted_quantity(white):
     results = results_of(white, beta=None)
     plotted = (
@@ -85,6 +96,7 @@ def test_the_published_bound_is_the_plotted_quantity(white):
         ({"beta": None}, "analysis.beta"),
         ({"zeta": 6}, "losses reach 7"),
         ({"facts": replace(FACTS, momentum=0.9)}, "plain SGD"),
+        ({"facts": replace(FACTS, weight_decay=1e-4)}, "plain SGD"),
         ({"facts": replace(FACTS, optimizer="adam")}, "plain SGD"),
         ({"facts": replace(FACTS, optimizer="sgld")}, "plain SGD"),
     ],
@@ -122,6 +134,7 @@ def test_the_method_changes_only_the_standard_variant():
         ("noise_series", {("hurst", "standard"), *BUILT[::2]}),
         ("frozen_series", {("hurst", "published"), *BUILT[1::2]}),
         ("gradient_series", {("hurst_gradient", "standard")}),
+        ("loss_range", {("bound_fbm", "standard")}),
         ("loss_vectors", {("diameter", "standard"), ("diameter", "published"), *BUILT}),
     ],
 )
