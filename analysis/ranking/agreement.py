@@ -1,5 +1,7 @@
 """Every statistic that reads the runs' means over seeds, for each resample."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..arrays import Array
@@ -20,10 +22,14 @@ _PAIR_BUDGET = 8_000_000  # runs² × resamples
 _FEWEST_RESAMPLES = 50
 
 
-def paired_means(sweep: Sweep, weights: Array) -> tuple[Array, Array]:
-    """(runs, resamples, measures) means of each measure, and of the gap over the same seeds."""
-    gaps = np.where(np.isfinite(sweep.values), sweep.gaps[..., None], np.nan)
-    return run_means(sweep.values, weights), run_means(gaps, weights)
+def paired_means(sweep: Sweep, columns: Array, weights: Array) -> tuple[Array, Array]:
+    """(runs, resamples, columns) means of alike measures, and (runs, resamples, 1) gaps."""
+    return run_means(sweep.values[..., columns], weights), _gap_means(sweep, columns, weights)
+
+
+def _gap_means(sweep: Sweep, columns: Array, weights: Array) -> Array:
+    gaps = np.where(np.isfinite(sweep.values[..., columns[0]]), sweep.gaps, np.nan)
+    return run_means(gaps[..., None], weights)
 
 
 def has_baseline(sweep: Sweep) -> bool:
@@ -41,35 +47,47 @@ def agreement(sweep: Sweep, weights: Array) -> dict[str, Array]:
     """
     runs, _, measures = sweep.values.shape
     weights = weights[: 1 + max(_FEWEST_RESAMPLES, _PAIR_BUDGET // runs**2)]
-    step = max(1, _BLOCK // (runs * measures))
-    blocks = [_block(sweep, weights[i : i + step]) for i in range(0, len(weights), step)]
-    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-
-
-def _block(sweep: Sweep, weights: Array) -> dict[str, Array]:
-    measure, gap = paired_means(sweep, weights)
-    c, g = midranks(measure), midranks(gap)
-    overall = count_pairs(c, g)
-    along = {axis.name: count_pairs_along(axis, c, g) for axis in sweep.axes}
-    by_axis = {f"kendall[{name}]": axis_kendall(groups) for name, groups in along.items()}
-    kendall = overall.tau_b
-    found = {
-        "pearson": np.where(np.isnan(kendall), np.nan, pearson(measure, gap)),
-        "spearman": pearson(c, g),
-        "kendall": kendall,
-        "granulated_kendall": finite_mean(np.reshape([*by_axis.values()], (-1, *kendall.shape))),
-        "baseline_margin": np.full(kendall.shape, np.nan),
-        "baseline_margin_along_n": np.full(kendall.shape, np.nan),
-        **by_axis,
-    }
-    if has_baseline(sweep):
-        base = np.where(np.isnan(c), np.nan, midranks(sweep.baseline)[:, None, None])
-        rival = count_pairs(base, g)
-        pairs = overall.untied_gap * (rival.untied_measure > 0)
-        found["baseline_margin"] = ratio(overall.net - rival.net, pairs)
-        for axis in sweep.axes:
-            if TRAINING_SIZE in axis.keys:
-                own, rival = along[axis.name], count_pairs_along(axis, base, g)
-                lead = (own.net - rival.net).sum(axis=0)
-                found["baseline_margin_along_n"] = ratio(lead, own.untied_gap.sum(axis=0))
+    found: dict[str, Array] = {}
+    for alike in sweep.alike():
+        for columns, block in _blocks(sweep, alike, weights):
+            for name, values in block.items():
+                found.setdefault(name, np.empty((len(weights), measures)))[:, columns] = values
     return found
+
+
+def _blocks(sweep: Sweep, alike: Array, weights: Array) -> Iterator[tuple[Array, dict[str, Array]]]:
+    """The statistics of a few of the measures `alike` at a time. They share the gap's side."""
+    gap = _gap_means(sweep, alike, weights)
+    g = midranks(gap)
+    size = midranks(sweep.baseline) if has_baseline(sweep) else np.zeros(len(g), dtype=g.dtype)
+    base = np.where(np.isnan(g), np.nan, size[:, None, None])
+    rival = count_pairs(base, g)
+    pairs = rival.untied_gap * (rival.untied_measure > 0)
+    rivals_along = {
+        axis.name: count_pairs_along(axis, base, g)
+        for axis in sweep.axes
+        if TRAINING_SIZE in axis.keys and has_baseline(sweep)
+    }
+    step = max(1, _BLOCK // gap.size)
+    for columns in np.split(alike, range(step, len(alike), step)):
+        measure = run_means(sweep.values[..., columns], weights)
+        c = midranks(measure)
+        overall = count_pairs(c, g)
+        along = {axis.name: count_pairs_along(axis, c, g) for axis in sweep.axes}
+        by_axis = {f"kendall[{name}]": axis_kendall(groups) for name, groups in along.items()}
+        kendall = overall.tau_b
+        found = {
+            "pearson": np.where(np.isnan(kendall), np.nan, pearson(measure, gap)),
+            "spearman": pearson(c, g),
+            "kendall": kendall,
+            "granulated_kendall": finite_mean(
+                np.reshape([*by_axis.values()], (-1, *kendall.shape))
+            ),
+            "baseline_kendall": rival.tau_b,
+            "baseline_margin": ratio(overall.net - rival.net, pairs),
+            "baseline_margin_along_n": np.full(kendall.shape, np.nan),
+        }
+        for name, along_n in rivals_along.items():
+            lead = (along[name].net - along_n.net).sum(axis=0)
+            found["baseline_margin_along_n"] = ratio(lead, along_n.untied_gap.sum(axis=0))
+        yield columns, found | by_axis

@@ -1,6 +1,7 @@
 """The hyperparameter axes of a sweep, and the runs that differ along one of them."""
 
 from dataclasses import dataclass
+from math import comb
 
 import numpy as np
 import pandas as pd
@@ -27,12 +28,21 @@ class Axis:
     def name(self) -> str:
         return self.keys[0]
 
-    def pairs(self) -> Array:
-        """The (pairs, 2) runs that differ on this axis alone."""
-        found = [np.empty((0, 2), dtype=np.intp)]
+    def pair_count(self) -> int:
+        """The number of pairs of runs that share a group."""
+        return sum(comb(len(members), 2) * members.shape[1] for members in self.groups)
+
+    def pairs(self, most: int, rng: np.random.Generator) -> Array:
+        """The (pairs, 2) runs that differ on this axis alone, or a sample of `most` of them."""
+        found, share = [np.empty((0, 2), dtype=np.intp)], most / max(self.pair_count(), 1)
         for members in self.groups:
-            first, second = np.triu_indices(len(members), 1)
-            found.append(np.stack([members[first].ravel(), members[second].ravel()], axis=1))
+            count = comb(len(members), 2) * members.shape[1]
+            chosen = rng.choice(count, round(share * count), False) if share < 1 else range(count)
+            pair, group = np.divmod(chosen, members.shape[1])
+            # Pairs are numbered (0, 1), (0, 2), (1, 2), (0, 3), ...
+            second = ((1 + np.sqrt(1 + 8 * pair)) // 2).astype(np.intp)
+            first = pair - second * (second - 1) // 2
+            found.append(np.stack([members[first, group], members[second, group]], axis=1))
         pairs = np.concatenate(found)
         return pairs[self.levels[pairs[:, 0]] != self.levels[pairs[:, 1]]]
 

@@ -1,6 +1,7 @@
 """Correlations down the first axis (runs), for every position on the other axes at once.
 
-NaN marks a run that is left out, and must be in the same places in both arguments.
+NaN marks a run that is left out, and must be in the same places in both arguments. A gap may
+have length 1 on an axis, to stand for every position on it.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from .resampling import ratio
 
 # Means that differ by less than this share are equal but for the order of their sums.
 _ROUNDING = 1e-13
+# Up to this many runs, comparing all pairs is faster than sorting.
+_FEW_RUNS = 160
 
 
 def midranks(values: Array, tolerance: float = _ROUNDING) -> Array:
@@ -65,7 +68,9 @@ class PairCounts:
 
 
 def count_pairs(measure: Array, gap: Array) -> PairCounts:
-    """Compare every run with every later one."""
+    """Compare every run with every later one, given their midranks."""
+    if len(measure) > _FEW_RUNS:
+        return _count_by_sorting(measure, gap)
     totals = np.zeros((3, *measure.shape[1:]))
     # The narrowest type that holds a count of runs sums fastest.
     dtype = np.min_scalar_type(-len(measure))
@@ -74,6 +79,48 @@ def count_pairs(measure: Array, gap: Array) -> PairCounts:
         for total, term in zip(totals, (c * g, c & 1, g & 1), strict=True):
             total += term.sum(axis=0, dtype=dtype)
     return PairCounts(*totals)
+
+
+def _count_by_sorting(measure: Array, gap: Array) -> PairCounts:
+    """Knight's method: in the gap's order, the discordant pairs are the measure's inversions."""
+    runs = len(measure)
+    last = 2 * runs + 1  # above any doubled rank, so runs that are left out tie at the end
+    c, g = (
+        np.fmin(2 * np.moveaxis(ranks, 0, -1), last).astype(np.int64, order="C")
+        for ranks in (measure, gap)
+    )
+    shift = last.bit_length()
+    both = np.sort((g << shift) | c)
+    discordant, ordered = _merge_sort(both & ((1 << shift) - 1), last)
+    absent = (g == last).sum(axis=-1)
+    pairs = runs * (runs - 1) / 2 - absent * (runs - absent)
+    untied_c, untied_g, untied = (pairs - _tied_pairs(x) for x in (ordered, np.sort(g), both))
+    net = untied_c + untied_g - untied - 2 * discordant
+    return PairCounts(net, untied_c, np.broadcast_to(untied_g, net.shape))
+
+
+def _merge_sort(values: Array, largest: int) -> tuple[Array, Array]:
+    """The number of inversions along the last axis of whole numbers, and the sorted numbers."""
+    length = values.shape[-1]
+    place = np.arange(1 << (length - 1).bit_length(), dtype=np.int32)
+    tagged = np.full((*values.shape[:-1], len(place)), 2 * largest, dtype=np.int32)
+    tagged[..., :length] = 2 * values
+    moved = np.zeros_like(tagged)
+    for level in range(len(place).bit_length() - 1):
+        # In a merge, an entry of the right half moves left past each larger one of the left half.
+        # The lowest bit marks the right half.
+        right = (place >> level) & 1
+        tagged &= ~1
+        tagged |= right
+        tagged.reshape(-1, 2 << level).sort()
+        moved += right - (tagged & 1)
+    return moved @ place.astype(float), tagged[..., :length] >> 1
+
+
+def _tied_pairs(ordered: Array) -> Array:
+    place = np.arange(1, ordered.shape[-1], dtype=np.int32)
+    first = np.maximum.accumulate((ordered[..., 1:] != ordered[..., :-1]) * place, axis=-1)
+    return np.asarray((place - first).sum(axis=-1))
 
 
 def signs(first: Array, second: Array) -> Array:

@@ -18,15 +18,25 @@ from .sweep import Sweep
 
 _BLOCK = 2**17  # pairs of networks × measures compared at once
 _TABLE_BUDGET = 2**20  # cells × measures held at once
+_EXACT_RUNS, _EXACT_NETWORKS = 300, 10_000
+_DRAWS, _DRAWN_PAIRS = 1_000, 200  # cells drawn for each S, and pairs read at each draw
 _SAMPLED_PAIRS = 10_000
 _RESAMPLES = 100
 _MOST_CELLS = 2_000  # over all S; with more, the sampled pairs are too few for a cell's table
 
 
-def independence_score(sweep: Sweep) -> Array:
-    """(measures,) scores from all pairs, NaN where no cell's gaps differ."""
-    partitions = _partitions(sweep)
-    ranks = _network_ranks(sweep).reshape(sweep.values.shape)
+def is_exact(sweep: Sweep) -> bool:
+    """Whether the sweep is small enough for the score to read all pairs of networks."""
+    return len(sweep.gaps) <= _EXACT_RUNS and sweep.gaps.size <= _EXACT_NETWORKS
+
+
+def independence_score(sweep: Sweep, rng: np.random.Generator) -> Array:
+    """(measures,) scores, NaN where no cell's gaps differ."""
+    partitions, ranks = _partitions(sweep), _network_ranks(sweep)
+    if not is_exact(sweep):
+        tables = (_sampled_table(ranks, sweep.gaps, groups, rng) for groups in partitions)
+        return np.fmin.reduce([_score(table) for table in tables])
+    ranks = ranks.reshape(sweep.values.shape)
     step = max(1, _TABLE_BUDGET // sum((groups.max() + 1) ** 2 for groups in partitions))
     scores = [
         np.fmin.reduce([_score(table) for table in _tables(part, sweep.gaps, partitions)])
@@ -123,6 +133,37 @@ def _tables(ranks: Array, gaps: Array, partitions: list[Array]) -> list[Array]:
         (table + table.swapaxes(0, 1)[:, :, ::-1, ::-1]).reshape(-1, 3, 3, measures)
         for table in tables
     ]
+
+
+def _sampled_table(ranks: Array, gaps: Array, groups: Array, rng: np.random.Generator) -> Array:
+    """(cells, 3, 3, measures) counts for a sample of cells, scaled to stand for all of them.
+
+    The fewer pairs of a cell are read, the higher its score comes out. So it is the cells that are
+    drawn, in proportion to their pairs, and a small one is read whole.
+    """
+    group = np.repeat(groups, gaps.shape[1])
+    networks = np.flatnonzero(np.isfinite(gaps))
+    if not len(networks):
+        return np.zeros((1, 3, 3, ranks.shape[1]))
+    networks = networks[np.argsort(group[networks], kind="stable")]
+    # A shifted Fibonacci lattice covers the square of pairs more evenly than independent draws.
+    lattice = (np.outer([1 / _DRAWS, (5**0.5 - 1) / 2], range(_DRAWS)) + rng.random((2, 1))) % 1
+    drawn = group[networks[(lattice * len(networks)).astype(np.intp)]]
+    (left, right), draws = np.unique(drawn, axis=1, return_counts=True)
+    sizes = np.bincount(group[networks])
+    starts, pairs = np.cumsum(sizes) - sizes, sizes[left] * sizes[right]
+    read = np.minimum(pairs, draws * _DRAWN_PAIRS)
+
+    table = np.zeros((len(draws), 3, 3, ranks.shape[1]))
+    for cell, (a, b) in enumerate(zip(left, right, strict=True)):
+        chosen = rng.choice(pairs[cell], read[cell], replace=False, shuffle=False)
+        first = networks[starts[a] + chosen // sizes[b]]
+        second = networks[starts[b] + chosen % sizes[b]]
+        for start in range(0, len(first), _SAMPLED_PAIRS):
+            i, j = (each[start : start + _SAMPLED_PAIRS] for each in (first, second))
+            by_gap = _outcomes(gaps.flat[i], gaps.flat[j]) * (i != j)
+            table[cell] += (by_gap @ _outcomes(ranks[i], ranks[j])).swapaxes(0, 1)
+    return np.asarray(table * (draws / read)[:, None, None, None])
 
 
 def _score(table: Array) -> Array:

@@ -12,6 +12,7 @@ from .resampling import ratio
 from .sweep import Sweep
 
 MIN_EFFECTIVE_PAIRS = 12
+MOST_ENVIRONMENTS = 50_000  # along one axis; beyond that, a random sample is read
 _BLOCK = 2**20  # pairs of networks × measures held at once
 _WORST = 64  # environments that a measure's interval resamples
 

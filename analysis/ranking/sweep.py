@@ -7,8 +7,11 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
+from ..families import NAMES, family
 from ..results import BASELINE, GAPS, STANDARD
-from ..status import Status
+from ..status import NUMBERED, Status
+from ..verdicts import BOUNDED, gap_of
+from ..wording import listed
 from .axes import TRAINING_SIZE, Axis, find_axes
 
 OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", *GAPS)
@@ -20,12 +23,13 @@ _DEFAULTS: dict[str, Any] = {
     "n_test": np.nan,
     "held_out": False,
     "reached_stop": True,
+    "bounds": "",
 }
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """What the statistics read. Each run's seeds fill its first slots on the `seeds` axis."""
+    """One gap and the measures that follow it. A run's seeds fill its first slots on `seeds`."""
 
     measures: pd.DataFrame
     """One row per measure and variant: measure, variant, held_out, runs, and what was dropped."""
@@ -42,22 +46,65 @@ class Sweep:
     """(runs,) 1/√n, NaN where unknown."""
     axes: tuple[Axis, ...]
 
+    def alike(self) -> list[Array]:
+        """The measures' columns, in sets that have values for the same networks."""
+        present = np.packbits(np.isfinite(self.values).reshape(self.gaps.size, -1), axis=0)
+        sets: dict[bytes, list[int]] = {}
+        for column, networks in enumerate(present.T):
+            sets.setdefault(networks.tobytes(), []).append(column)
+        return [np.array(columns) for columns in sets.values()]
 
-def read_sweep(seeds: pd.DataFrame, gap: str) -> Sweep:
-    """Check the long table `seeds` and arrange it. `gap` is a measure's name, or "auto"."""
+
+def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[Sweep]:
+    """Check the long table `seeds`, and arrange it once for each gap that its measures follow.
+
+    `gap` is a measure's name, or "auto". The first sweep has the measures that are no bounds.
+    """
     rows = _complete(seeds)
-    gap = _choose_gap(rows, gap)
+    usual = _choose_gap(rows, gap)
     configs = seeds.drop_duplicates("run").reset_index(drop=True)
     baseline = _baseline(rows, configs)
     if np.unique(baseline[np.isfinite(baseline)]).size > 1:
         rows = _with_baseline(rows, baseline)
+    follows = dict.fromkeys(rows["measure"].unique(), usual)
+    if gap == "auto":
+        bounds = _bounds(rows) if "bounds" in seeds else _built_in_bounds()
+        for name, kind in bounds.items():
+            if name in follows and gap_of(kind) in follows:
+                follows[name] = gap_of(kind)
+    followers: dict[str, list[str]] = {usual: []}
+    for name, followed in follows.items():
+        if name not in (*OUTCOMES, usual):
+            followers.setdefault(followed, []).append(name)
+    axes = find_axes(configs)
+    return [_arrange(rows, *each, baseline, axes) for each in followers.items()]
 
+
+def _bounds(rows: pd.DataFrame) -> dict[str, str]:
+    """What each bound bounds, by its name."""
+    declared = rows.loc[rows["bounds"] != "", ["measure", "bounds"]].drop_duplicates()
+    for name, kind in declared.to_numpy():
+        if kind not in BOUNDED:
+            raise ValueError(
+                f"The bounds column says '{kind}' for {name}. Its values are "
+                f"{listed(list(BOUNDED))}. Leave it empty for a measure that is no bound."
+            )
+    return dict(declared.to_numpy())
+
+
+def _built_in_bounds() -> dict[str, str]:
+    return {m.name: m.bounds for name in NAMES for m in family(name).measures if m.bounds}
+
+
+def _arrange(
+    rows: pd.DataFrame, gap: str, names: list[str], baseline: Array, axes: tuple[Axis, ...]
+) -> Sweep:
     networks = rows.groupby(["run", "seed"])
     layout = networks.size().index.to_frame(index=False)
     network = networks.ngroup().to_numpy()
     run = rows["run"].to_numpy()
     slot = layout.groupby("run").cumcount().to_numpy()[network]
-    seed_ids = np.full((len(configs), slot.max() + 1), -1)
+    seed_ids = np.full((len(baseline), slot.max() + 1), -1)
     seed_ids[run, slot] = rows["seed"]
     stopped = networks["reached_stop"].all().to_numpy()[network]
     usable = rows["usable"].to_numpy() & stopped
@@ -67,7 +114,7 @@ def read_sweep(seeds: pd.DataFrame, gap: str) -> Sweep:
     gaps[run[is_gap], slot[is_gap]] = np.where(usable, rows["value"], np.nan)[is_gap]
     used = usable & np.isfinite(gaps[run, slot])
 
-    ranked = ~rows["measure"].isin([*OUTCOMES, gap]).to_numpy()
+    ranked = rows["measure"].isin(names).to_numpy()
     by_measure = rows[ranked].groupby(["measure", "variant"])
     column = by_measure.ngroup().to_numpy()
     values = np.full((*gaps.shape, by_measure.ngroups), np.nan)
@@ -77,13 +124,19 @@ def read_sweep(seeds: pd.DataFrame, gap: str) -> Sweep:
     counts = np.isfinite(values).sum(axis=1)
     measures["runs"] = (counts > 0).sum(axis=0)
     measures["seeds"] = counts.max(axis=0)
-    measures["seeds_dropped"] = len(layout) - counts.sum(axis=0)
+    measures["networks"] = counts.sum(axis=0)
+    measures["seeds_dropped"] = len(layout) - measures["networks"]
     at_null = used & (rows["status"] == Status.AT_NULL).to_numpy()
     measures["at_null"] = np.bincount(column[at_null[ranked]], minlength=len(measures))
-    dropped = rows.assign(stopped=stopped)[ranked & ~used].assign(column=column[~used[ranked]])
+    violated = (used & (rows["status"] == Status.VIOLATED).to_numpy())[ranked]
+    below = np.zeros(counts.shape, dtype=bool)
+    below[run[ranked][violated], column[violated]] = True
+    measures["runs_violated"] = below.sum(axis=0)
+    lost = ranked & ~used
+    dropped = rows[lost].assign(stopped=stopped[lost], column=column[lost[ranked]])
     measures["reasons"], measures["worst_status"] = _explain(dropped, measures, gap)
     n_test = rows.groupby("run")["n_test"].min().to_numpy(dtype=float)
-    return Sweep(measures, values, gaps, gap, seed_ids, n_test, baseline, find_axes(configs))
+    return Sweep(measures, values, gaps, gap, seed_ids, n_test, baseline, axes)
 
 
 def _complete(seeds: pd.DataFrame) -> pd.DataFrame:
@@ -117,8 +170,7 @@ def _complete(seeds: pd.DataFrame) -> pd.DataFrame:
         )
     rows["run"] = pd.factorize(rows["run"])[0]
     rows["seed"] = pd.factorize(rows["seed"], sort=True)[0]
-    trusted = rows["status"].isin([Status.OK.value, Status.AT_NULL.value])
-    rows["usable"] = np.isfinite(rows["value"]) & trusted
+    rows["usable"] = np.isfinite(rows["value"]) & rows["status"].isin(NUMBERED)
     return rows
 
 
@@ -151,7 +203,7 @@ def _with_baseline(rows: pd.DataFrame, baseline: Array) -> pd.DataFrame:
         return rows
     added = rows.drop_duplicates(["run", "seed"])
     value = baseline[added["run"]]
-    plain = {name: _DEFAULTS[name] for name in ("variant", "status", "note", "held_out")}
+    plain = {name: _DEFAULTS[name] for name in ("variant", "status", "note", "held_out", "bounds")}
     added = added.assign(measure=BASELINE, value=value, usable=np.isfinite(value), **plain)
     return pd.concat([rows, added], ignore_index=True)
 
@@ -163,7 +215,7 @@ def _explain(
     causes: list[dict[str, list[str]]] = [{} for _ in range(len(measures))]
     columns = ["column", "status", "note", "usable", "stopped"]
     for column, status, note, usable, stopped in dropped[columns].itertuples(index=False):
-        if status not in (Status.OK, Status.AT_NULL):
+        if status not in NUMBERED:
             cause = status
         elif not stopped:
             cause, note = "missed the stopping rule", ""

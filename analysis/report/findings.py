@@ -1,8 +1,6 @@
 """What a study found, in sentences."""
 
 from dataclasses import dataclass
-from math import factorial
-from typing import Any
 
 import pandas as pd
 
@@ -11,9 +9,8 @@ from ..status import Status
 from ..wording import counted, listed, number, share
 from .content import Content
 from .tightness import tightness
+from .tracking import tracking
 from .trends import trends
-
-_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ def findings(content: Content) -> list[Finding]:
             Finding("Tightest bounds", tightness(content) or ["No bound has a value."]),
             _vacuous(content),
             _at_null(content),
-            Finding("Measures that track the gap", _tracking(content)),
+            Finding("Measures that track the gap", tracking(content)),
         ]
     return [finding for finding in found if finding.sentences]
 
@@ -130,56 +127,3 @@ def _marked(rows: pd.DataFrame, mark: str, words: str) -> list[str]:
             if names:
                 sentences.append(f"{words}{where}, {variant} variant: {listed(names)}.")
     return sentences
-
-
-def _tracking(content: Content) -> list[str]:
-    if content.numbers["run"].nunique() < 2:
-        return ["Ranking needs at least two runs with a measured gap. Sweep a key to get one."]
-    ranked = content.ranking[content.ranking["kendall"].notna()]
-    if ranked.empty:
-        return ["No measure could be ranked. The notes of the ranking say why."]
-    gap = ranked["gap"].iloc[0].replace("_", " ")
-    held_out, sure = ranked["held_out"].astype(bool), ranked["kendall_p_holm"] < _LEVEL
-    along, against = sure & (ranked["kendall"] > 0), sure & (ranked["kendall"] < 0)
-    allowing = f"allowing for the {counted(len(ranked), 'measure')} tried"
-    sentences = []
-    if (along & ~held_out).any():
-        sentences.append(
-            f"These order the runs as the {gap} does, by more than luck "
-            f"(p < {_LEVEL}, {allowing}): {_scored(ranked[along & ~held_out])}."
-        )
-    else:
-        sentences.append(
-            f"No measure of the training data is shown to follow the {gap} by more than luck, "
-            f"{allowing}."
-        )
-        runs = int(ranked["runs"].max())
-        if 2 * len(ranked) >= _LEVEL * factorial(min(runs, 20)):  # of n! orders, 2 are perfect
-            sentences[-1] += f" With {runs} runs, even a perfect order would not show it."
-        # A measure that few runs have gets a high τ more easily.
-        best = ranked[~held_out & (ranked["kendall"] > 0)].sort_values("kendall_p", kind="stable")
-        if len(best):
-            sentences.append(f"The closest, which may be chance: {_scored(best.head(3))}.")
-    if against.any():
-        sentences.append(f"These move against the gap: {_scored(ranked[against])}.")
-    if (along & held_out).any():
-        sentences.append(
-            "These follow it but read held-out data, so they may do so by construction: "
-            f"{_scored(ranked[along & held_out])}."
-        )
-    if ranked["beats_baseline"].isin(["yes", "no", "unclear"]).any():
-        better = ranked[~held_out & (ranked["beats_baseline"] == "yes")]
-        sentences.append(
-            f"These order the runs better than 1/√n does: {_scored(better)}."
-            if len(better)
-            else "No measure of the training data clearly orders the runs better than 1/√n does."
-        )
-    return sentences
-
-
-def _scored(rows: pd.DataFrame) -> str:
-    def describe(row: dict[Any, Any]) -> str:
-        null = ", partly or wholly at its null" * (row["status"] == Status.AT_NULL)
-        return f"{row['measure']} ({row['variant']}, τ = {row['kendall']:.2f}{null})"
-
-    return listed([describe(row) for row in rows.to_dict("records")])

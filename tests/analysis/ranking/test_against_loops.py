@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gapscope.analysis.ranking import agreement, independence, sign_error
 from gapscope.analysis.ranking.resampling import interval, seed_weights
-from gapscope.analysis.ranking.sweep import read_sweep
+from gapscope.analysis.ranking.sweep import read_sweeps
 from gapscope.analysis.ranking.table import rank_measures
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -63,6 +63,7 @@ def loop_correlations(runs):
         found[f"kendall[{key}]"] = mean(taus)
     by_axis = [found[f"kendall[{key}]"] for key in KEYS]
     found["granulated_kendall"] = mean([psi for psi in by_axis if not math.isnan(psi)])
+    found["baseline_kendall"] = stats.kendalltau([-a[0] for a in g], list(g.values())).statistic
     lead = {
         (a, b): (sign(c[a] - c[b]) - sign(b[0] - a[0])) * sign(g[a] - g[b])
         for a, b in itertools.combinations(runs, 2)
@@ -144,10 +145,10 @@ def test_every_estimate_equals_its_loop(rough, seed):
 @sweeps
 def test_a_resample_equals_the_loops_on_repeated_seeds(rough, seed):
     frame, rng = rough(seed), np.random.default_rng(seed)
-    sweep = read_sweep(frame, "auto")
+    (sweep,) = read_sweeps(frame, "auto")
     weights = seed_weights(sweep.seed_ids, 2, rng)
     assert (weights == weights[:, :1]).all() and (weights.sum(axis=2) == 5).all()
-    environments = np.concatenate([axis.pairs() for axis in sweep.axes])
+    environments = np.concatenate([axis.pairs(1_000, rng) for axis in sweep.axes])
     errors = sign_error.environment_errors(sweep, environments)
     maxima = sign_error.resampled_maximum(sweep, environments, errors, weights)
     scores = independence.resampled_scores(sweep, weights, rng)
@@ -155,9 +156,8 @@ def test_a_resample_equals_the_loops_on_repeated_seeds(rough, seed):
     for measure in MEASURES:
         at = 2, list(sweep.measures.measure).index(measure)
         runs = networks(frame, measure, copies=weights[2, 0])
-        assert {name: values[at] for name, values in draws.items()} == close(
-            loop_correlations(runs)
-        )
+        expected = loop_correlations(runs)
+        assert {name: values[at] for name, values in draws.items()} == close(expected)
         assert scores[at] == close(loop_independence(runs), 1e-5)
         kept = kept_errors(networks(frame, measure))
         worst = max(e for pair, (e, _) in loop_environments(runs).items() if pair in kept)
@@ -174,10 +174,10 @@ def test_block_sizes_do_not_change_the_table(rough, monkeypatch):
 
 
 def test_sampled_pairs_give_nearly_the_score_of_all_pairs(rough):
-    sweep = read_sweep(rough(0, seeds=40), "auto")
+    (sweep,) = read_sweeps(rough(0, seeds=40), "auto")
     rng = np.random.default_rng(0)
     sampled = independence.resampled_scores(sweep, seed_weights(sweep.seed_ids, 0, rng), rng)
-    assert sampled[0] == close(independence.independence_score(sweep), 0.03)
+    assert sampled[0] == close(independence.independence_score(sweep, rng), 0.03)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_ties_share_their_rank(table):
     assert [row.spearman, row.kendall] == approx([0.948683, 0.912871], abs=1e-6)
 
 
-@pytest.mark.parametrize("runs", [127, 128, 129, 300])
+@pytest.mark.parametrize("runs", [127, 128, 129, 160, 161, 400])
 def test_pair_counts_do_not_overflow(table, runs):
     row = only_row(table({"a.x": range(runs)}, np.arange(runs), c=np.arange(runs)))
     assert row.kendall == row.granulated_kendall == 1
@@ -70,7 +70,7 @@ def test_the_smaller_held_out_set_decides_what_counts_as_a_difference(table):
     assert np.isnan(only_row(frame).sign_error)
 
 
-@pytest.mark.parametrize(("runs", "tolerance"), [(3, 1e-12), (7, 1e-12), (8, 0.02), (30, 0.02)])
+@pytest.mark.parametrize(("runs", "tolerance"), [(3, 1e-12), (8, 1e-12), (32, 1e-12), (33, 3e-3)])
 def test_p_value_matches_the_exact_distribution(table, runs, tolerance):
     gap, noise = np.random.default_rng(runs).normal(size=(2, runs))
     c = gap + 3 * noise
@@ -78,11 +78,12 @@ def test_p_value_matches_the_exact_distribution(table, runs, tolerance):
     assert only_row(table({"a.x": range(runs)}, gap, c=c)).kendall_p == approx(exact, abs=tolerance)
 
 
-def test_p_value_of_many_runs_matches_scipy_under_ties(table):
+def test_p_value_of_many_runs_is_just_above_scipys_under_ties(table):
     gap, noise = np.random.default_rng(0).integers(0, 5, size=(2, 60))
     c = gap + 3 * noise
     expected = stats.kendalltau(c, gap, method="asymptotic").pvalue
-    assert only_row(table({"a.x": range(60)}, gap, c=c)).kendall_p == approx(expected)
+    # SciPy has no continuity correction, and allows for the ties of both sides.
+    assert expected < only_row(table({"a.x": range(60)}, gap, c=c)).kendall_p < 1.1 * expected
 
 
 def test_p_value_of_few_runs_is_exact_under_ties(table):

@@ -34,19 +34,16 @@ def test_training_only_measures_come_first_and_outcomes_are_not_ranked(study):
     found = rank_measures(pd.concat([study[study.measure != "jittered"], peek]))
     assert list(found.measure) == ["good", "baseline_sqrt_n", "backwards", "a_peek"]
     assert list(found.columns[:8]) == ["measure", "variant", *SIX]
-    assert ranked(study).loc["good", ["status", "note"]].tolist() == ["ok", ""]
+    assert ranked(study).loc["backwards", ["status", "note"]].tolist() == ["ok", ""]
 
 
-def test_only_a_measure_that_adds_to_the_training_size_beats_the_baseline(study):
+def test_only_a_measure_that_adds_to_the_training_size_leads_the_baseline(study):
     found = ranked(study)
-    assert found.beats_baseline.to_dict() == {
-        "good": "yes",
-        "baseline_sqrt_n": "",
-        "jittered": "unclear",
-        "backwards": "no",
-    }
-    assert found.loc["good", "baseline_margin"] == approx(9 / 36)
-    assert found.loc["good", "beats_baseline_along_n"] == "no"
+    assert found.baseline_margin["good"] == approx(9 / 36)
+    assert found.baseline_margin_along_n["good"] == 0
+    assert found.baseline_margin_low["jittered"] < 0 < found.baseline_margin_high["jittered"]
+    assert found.beats_baseline[["baseline_sqrt_n", "backwards"]].tolist() == ["", "no"]
+    assert found.beats_baseline_along_n["good"] == "no"
 
 
 def test_a_given_baseline_equals_the_derived_one(study):
@@ -106,7 +103,7 @@ def test_a_minimal_frame_is_ranked_and_says_that_its_sign_error_is_unweighted(st
 
 def test_one_seed_gives_estimates_without_intervals(study):
     row = ranked(study[study.seed == 3]).loc["good"]
-    assert row.kendall == 1 and row.kendall_p < 0.001 and row.beats_baseline == "unclear"
+    assert row.kendall == 1 and row.tracks_gap == "yes" and row.beats_baseline == "unclear"
     assert row.filter(regex="_low|_high|^sign_error").isna().all()
     assert "no intervals" in row.note and "no sign error" in row.note
 
@@ -133,10 +130,10 @@ def test_a_sweep_where_all_diverged_says_so(study):
     assert found.status["good"] == "diverged" and found.seeds_dropped["good"] == 72
 
 
-def test_values_at_their_null_are_ranked_and_flagged(study):
+def test_a_few_values_at_their_null_are_ranked_and_counted(study):
     study.loc[(study.measure == "good") & (study.run == "run0"), "status"] = "at_null"
     row = ranked(study).loc["good"]
-    assert (row.kendall, row.status) == (1, "at_null") and "8 of the ranked values" in row.note
+    assert (row.kendall, row.status) == (1, "ok") and "8 of the ranked values" in row.note
 
 
 def test_a_constant_measure_stays_constant_when_seeds_are_missing(study):

@@ -108,7 +108,7 @@ def test_a_perfect_order_is_more_than_luck_only_with_enough_runs(make_content, c
     ]
     text = said(make_content(runs, held_out=["peeks"]), "Measures that track the gap")
     assert ("tried): good (standard, τ = 1.00)." in text) == sure
-    assert ("against the gap: wrong" in text) == sure
+    assert ("against the loss gap: wrong" in text) == sure
     assert ("by construction: peeks" in text) == sure
     assert ("even a perfect order" in text) != sure
     assert ("may be chance: good" in text) != sure
