@@ -25,11 +25,13 @@ class DataConfig:
     # Own data that comes without a test set.
     test_fraction: float = 0.2
     # Tables.
+    header: bool | None = None
     separator: str | None = None
     decimal: str | None = None
     sheet: str | None = None
     missing: str = "fill"
     drop: list[str] = field(default_factory=list)
+    keep: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
 
 

@@ -12,6 +12,7 @@ from .builtin import read_builtin
 from .config import OWN, DataConfig, absolute, data_root
 from .download import SOURCES, fetch, stored_files
 from .examples import Examples
+from .scaling import input_scaling
 from .validation import TABLE_KEYS, check_keys
 
 if TYPE_CHECKING:
@@ -80,6 +81,12 @@ def identity(config: DataConfig) -> dict[str, Any]:
         found["label_noise"] = float(config.label_noise) + 0.0
     if config.name in OWN:
         found["contents"] = examples.digest
+        # Named only where limits act, so that other data keeps the ids of its runs.
+        if (
+            examples.x.ndim == 2
+            and input_scaling(examples, config.n_test, config.standardize).limited
+        ):
+            found["limited"] = True
     elif examples.x.ndim == 4:
         found["resize"] = examples.x.shape[-1]
     return found

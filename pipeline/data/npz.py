@@ -9,12 +9,15 @@ import numpy as np
 
 from ..errors import UserError
 from .config import DataConfig
+from .dependence import leak_notes
 from .examples import Examples
 from .resizing import resize
 from .splitting import keep_apart, split_off
 from .targets import encode_targets
 
 _CHANNELS = (1, 3, 4)
+# For a copy of the target. Wider arrays are not put together from columns by hand.
+_MOST_COLUMNS_SEARCHED = 1_000
 _HOW_TO_SAVE = "np.savez(FILE, x=x, y=y), adding x_test and y_test if you have a test set"
 
 
@@ -23,6 +26,9 @@ def read_npz(config: DataConfig, path: Path) -> Examples:
     x, y = _joined(arrays, "x", path), _joined(arrays, "y", path)
     x, notes = _inputs(x, config, path)
     y, classes = _targets(y, config.task, path)
+    if x.ndim == 2 and x.shape[1] <= _MOST_COLUMNS_SEARCHED:
+        columns = {f"x[:, {index}]": column for index, column in enumerate(x.T)}
+        notes += leak_notes(columns, y, "if it is one, remove it")
     if "x_test" in arrays:
         examples = keep_apart(x, y, classes, len(arrays["x"]))
     else:

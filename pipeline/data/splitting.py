@@ -14,6 +14,11 @@ def fixed_order(size: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(size)
 
 
+def fixed_subset(size: int, count: int) -> np.ndarray | slice:
+    """An index of `count` rows out of `size`, in their order. Smaller subsets lie within it."""
+    return np.sort(fixed_order(size)[:count]) if count < size else slice(None)
+
+
 def input_groups(*arrays: np.ndarray) -> np.ndarray:
     """For each row of the arrays in turn, a number that equal rows share: (rows,) int64."""
     seen: dict[bytes, int] = {}

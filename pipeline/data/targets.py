@@ -21,7 +21,7 @@ def encode_targets(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tup
             f"Every value of {what} is '{values[0]}', so there is nothing to learn. "
             "Choose another target."
         )
-    if task == "regression" or (task == "auto" and not text and not _are_labels(values, len(y))):
+    if not text and not are_classes(y, task):
         return y.astype(np.float64)[:, None], ()
     if len(values) > max(FEW_CLASSES, len(y) / 2):
         raise UserError(
@@ -35,9 +35,11 @@ def encode_targets(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tup
     return np.argsort(order)[labels].astype(np.int64), tuple(values.astype(str)[order].tolist())
 
 
-def _are_labels(values: np.ndarray, rows: int) -> bool:
-    """Whole numbers that repeat, and are few or count up from 0 or 1 without a gap."""
-    values = values.astype(np.float64)
-    if (values % 1).any() or len(values) > max(2, rows / 2):
+def are_classes(y: np.ndarray, task: str) -> bool:
+    """Under `auto`: whole numbers that repeat, and are few or count up from 0 or 1 with no gap."""
+    if task != "auto":
+        return task == "classification"
+    values = np.unique(y).astype(np.float64)
+    if (values % 1).any() or len(values) > max(2, len(y) / 2):
         return False
     return len(values) <= FEW_CLASSES or (values[0] in (0, 1) and (np.diff(values) == 1).all())

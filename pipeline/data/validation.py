@@ -4,7 +4,10 @@ from ..errors import UserError, nearest
 from .config import BUILT_IN, OWN, DataConfig
 
 MAX_RESIZE = 4096
-TABLE_KEYS = ("target", "separator", "decimal", "sheet", "missing", "drop", "categorical")
+TABLE_KEYS = (
+    *("header", "separator", "decimal", "sheet", "missing"),
+    *("target", "drop", "keep", "categorical"),
+)
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 DECIMALS = {"point": ".", "comma": ","}
 

@@ -26,9 +26,13 @@ def read_cells(config: DataConfig, path: Path) -> tuple[pd.DataFrame, str | None
     if config.sheet is not None and not workbook:
         raise UserError(f"data.sheet applies to xlsx files, and {path} is none. Remove it.")
     if suffix in (".parquet", ".pq"):
+        if config.header is False:
+            raise UserError(
+                f"The columns of {path} have names, as Parquet's do. Remove data.header."
+            )
         return _parquet(path), None, []
     separator, rows = (None, sheet_rows(config, path)) if workbook else text_rows(config, path)
-    frame, notes = below_header(rows, config.target, path, ragged=workbook)
+    frame, notes = below_header(rows, config, path, ragged=workbook)
     return frame, separator, notes
 
 

@@ -26,6 +26,13 @@ def empty_cells(column: pd.Series) -> np.ndarray:
     return (column == "" if column.dtype == TEXT else column.isna()).to_numpy(bool)
 
 
+def as_numbers(column: pd.Series) -> np.ndarray:
+    """(rows,) float64 with NaN for an empty cell. Categories are numbered as they first appear."""
+    if column.dtype != TEXT:
+        return column.to_numpy(np.float64)
+    return np.where(empty_cells(column), np.nan, pd.factorize(column)[0])
+
+
 def named_columns(
     frame: pd.DataFrame, dropped: set[str], missing: str, path: Path, notes: list[str]
 ) -> Columns:
@@ -52,6 +59,14 @@ def named_columns(
                 "and is no example. Delete that row, or move it up if it is an example."
             )
     remarks = filled == 1
+    if len(columns) == 2:
+        # Here a row of one cell may be an example with an empty cell.
+        for column in columns.values():
+            if column.dtype == TEXT:
+                value = column.isin(column[filled > 1]) | column.str.fullmatch(r"[-+]?[\d.,]+")
+                remarks &= empty_cells(column) | ~value.to_numpy(bool)
+            else:
+                remarks &= empty_cells(column)
     if missing != "error" and remarks.any() and not remarks.all():
         rows = frame.index[remarks]
         notes.append(f"{counted(len(rows), 'row')} of one cell left out (first: row {rows[0]})")

@@ -1,6 +1,7 @@
 """The rows of a CSV or TSV file."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,13 +26,18 @@ def text_rows(config: DataConfig, path: Path) -> tuple[str, Iterator[Row]]:
 
 
 def _separator(lines: list[str], target: str | None, path: Path) -> str:
-    fits = {}
+    fits, even = {}, {}
+    # A target such as 0 may match a piece of any row.
+    target = target if any(map(str.isalpha, target or "")) else None
     for name, mark in SEPARATORS.items():
         try:
             reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
             head = list(enumerate(reader))
         except csv.Error:
             continue
+        widths = Counter(len(cells) for _, cells in head if len(cells) > 1)
+        # A comma may be a decimal mark, so it yields to another separator that fits as well.
+        even[mark] = max(widths.values(), default=0), mark != ","
         if header := find_header(head, target):
             fits[name] = sum(len(cells) == len(header[1]) for _, cells in head)
     best = [name for name, rows in fits.items() if rows == max(fits.values())]
@@ -40,8 +46,8 @@ def _separator(lines: list[str], target: str | None, path: Path) -> str:
             f"The columns of {path} could be separated by {' or by '.join(best)}. "
             f"Say which, as in data.separator={best[0]}."
         )
-    # If no row names the target, the likeliest separator gives the error its column names.
-    return SEPARATORS[best[0]] if best else max(SEPARATORS.values(), key="".join(lines).count)
+    # If no row names the target, take the separator that gives the most rows of one width.
+    return SEPARATORS[best[0]] if best else max(even, key=even.__getitem__, default=",")
 
 
 def _parse(lines: list[str], separator: str, path: Path) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Finding a table's header among its first rows, and lining up the rows below it."""
+"""Finding a table's header, if it has one, and lining up the rows below it."""
 
 import itertools
 import re
@@ -10,11 +10,16 @@ import pandas as pd
 
 from ....analysis.wording import counted
 from ...errors import UserError, nearest
+from ..config import DataConfig
+from .numerals import EMPTY_WORDS
 
 TEXT = "string[pyarrow]"
 # How far down a title and notes may push the header.
 HEAD_ROWS = 100
 _CHUNK_ROWS = 5_000
+# A number or a date, however it is spelled.
+_NUMERAL = re.compile(r"[\W_]*\d[\W\d]*(?:e[-+]?\d+)?")
+_NUMBERED = re.compile(r"column\d+")
 
 # A row's number as an editor or a spreadsheet shows it, and its cells.
 Row = tuple[int, list[str]]
@@ -30,9 +35,12 @@ def find_column(name: str | None, columns: Sequence[str], key: str, path: Path) 
     matches = [column for column in columns if folded(column) == folded(name)]
     if name in matches or len(matches) == 1:
         return name if name in matches else matches[0]
+    hint = nearest(name, columns[:200])
+    if _NUMBERED.fullmatch(folded(name)) and "column1" not in columns:
+        hint += " If the file has no header, set data.header=false."
     raise UserError(
         f"data.{key} names '{name}', but {path} has {'several such' if matches else 'no such'} "
-        f"column{'s' if matches else ''} in its header row. {nearest(name, columns[:200])}"
+        f"column{'s' if matches else ''} in its header row. {hint}"
     )
 
 
@@ -51,32 +59,35 @@ def find_header(head: list[Row], target: str | None) -> Row | None:
 
 
 def below_header(
-    rows: Iterator[Row], target: str | None, path: Path, ragged: bool
+    rows: Iterator[Row], config: DataConfig, path: Path, ragged: bool
 ) -> tuple[pd.DataFrame, list[str]]:
+    """The table and notes. Without a header, its columns are `column1`, `column2` and so on."""
     rows = (row for row in rows if "".join(row[1]).strip())
     head = list(itertools.islice(rows, HEAD_ROWS))
     if not head:
-        raise UserError(f"{path} is empty. Give a table with a header row and rows of data.")
-    header = find_header(head, target) or max(head, key=lambda row: _filled(row[1]))
-    names = [cell.strip() for cell in header[1]]
-    if _filled(names) < 2:
+        raise UserError(f"{path} is empty. Give a table with one example in each row.")
+    if all(_filled(cells) < 2 for _, cells in head):
         raise UserError(
             f"{path} has a single column. Give a target and at least one feature, separated by "
             "commas, semicolons, tabs or |."
         )
-    find_column(target, [name for name in names if name], "target", path)
-    above = head.index(header)
-    for number, cells in head[:above]:
-        numbers = sum(bool(re.fullmatch(r"[-+]?[\d.,]+", cell.strip())) for cell in cells)
-        if _filled(cells) >= _filled(names) and 2 * numbers > _filled(cells):
-            raise UserError(
-                f"Row {number} of {path} looks like data but stands above the header, which is "
-                f"row {header[0]}. Move the header to the top."
-            )
-    notes = [f"{counted(above, 'row')} above the header passed over"] if above else []
-    while not names[-1]:
-        names.pop()
-    body = _even_rows(itertools.chain(head[above + 1 :], rows), header, len(names), path, ragged)
+    start, headed = _first_row(head, config)
+    first, notes = head[start], []
+    if start:
+        notes.append(
+            f"{counted(start, 'row')} above the {'header' if headed else 'data'} passed over"
+        )
+    if headed:
+        names = _header_names(head[: start + 1], config.target, path)
+    else:
+        names = _numbered_names(head[start:], config, path)
+        notes.append(f"no header row, so the columns are named column1 to {names[-1]}")
+    body = _even_rows(
+        itertools.chain(head[start + headed :], rows), first, len(names), path, ragged
+    )
+    if headed:
+        # Files that were joined end to end repeat their header.
+        body = (row for row in body if row[1] != first[1][: len(names)])
     chunks = []
     while chunk := dict(itertools.islice(body, _CHUNK_ROWS)):
         chunks.append(pd.DataFrame(list(chunk.values()), index=list(chunk), dtype=TEXT))
@@ -85,8 +96,90 @@ def below_header(
     return pd.concat(chunks).set_axis(names, axis=1), notes
 
 
+def _first_row(head: list[Row], config: DataConfig) -> tuple[int, bool]:
+    """Where in `head` the table starts, and whether that row is a header."""
+
+    def is_header(place: int) -> bool:
+        return _holds_names(head[place][1], [row[1] for row in head[place + 1 :]], config.target)
+
+    named = find_header(head, config.target)
+    if named and (config.header or (config.header is None and is_header(head.index(named)))):
+        return head.index(named), True
+    start = max(range(len(head)), key=lambda place: _filled(head[place][1]))
+    # The first rows of the table may have empty cells. A title has fewer cells, or just words.
+    while start and not is_header(start):
+        above = head[start - 1][1]
+        lone = _filled(above) == 1 and not _NUMERAL.fullmatch("".join(above))
+        if lone or (_filled(above) < _filled(head[start][1]) / 2 and is_header(start - 1)):
+            break
+        if len(above) < len(head[start][1]) - 1:
+            break
+        start -= 1
+    return start, is_header(start) if config.header is None else config.header
+
+
+def _holds_names(cells: list[str], below: list[list[str]], target: str | None) -> bool:
+    """Whether a row's cells are the names of the columns `below`, and not more of their values."""
+    below = [row for row in below if row != cells and _filled(row) > 1]
+    numerals, words = [], []
+    for place, cell in enumerate(map(folded, cells)):
+        if cell in EMPTY_WORDS:
+            continue
+        column = [folded(row[place]) for row in below if place < len(row)]
+        column = [value for value in column if value not in EMPTY_WORDS]
+        if _NUMERAL.fullmatch(cell):
+            numerals.append((cell, cell in column))
+        elif sum(bool(_NUMERAL.fullmatch(value)) for value in column) > 0.9 * len(column) > 0:
+            return True
+        else:
+            words.append((cell, cell in column))
+    wanted = folded(target or "")
+    if (wanted, False) in words:
+        return True
+    if not numerals:
+        # A name does not come again in its column, and a category does.
+        numbered = _NUMBERED.fullmatch(wanted) and any(again for _, again in words)
+        return not numbered and 2 * sum(again for _, again in words) <= len(words)
+    # Names may be numbers that count up evenly, as years and pandas' own names do.
+    if not all(cell.isdecimal() for cell, _ in numerals) or all(again for _, again in numerals):
+        return False
+    steps = {int(b) - int(a) for (a, _), (b, _) in itertools.pairwise(numerals)}
+    if len(numerals) == 2:
+        return steps == {1} and not _NUMBERED.fullmatch(wanted)
+    return len(steps) == 1 and min(steps) > 0
+
+
+def _header_names(rows: list[Row], target: str | None, path: Path) -> list[str]:
+    """From the header, which is the last of `rows`."""
+    names = [cell.strip() for cell in rows[-1][1]]
+    find_column(target, [name for name in names if name], "target", path)
+    for number, cells in rows[:-1]:
+        numbers = sum(bool(re.fullmatch(r"[-+]?[\d.,]+", cell.strip())) for cell in cells)
+        if _filled(cells) >= _filled(names) and 2 * numbers > _filled(cells):
+            raise UserError(
+                f"Row {number} of {path} looks like data but stands above the header, which is "
+                f"row {rows[-1][0]}. Move the header to the top."
+            )
+    while not names[-1]:
+        names.pop()
+    return names
+
+
+def _numbered_names(rows: list[Row], config: DataConfig, path: Path) -> list[str]:
+    """They are no plain numbers, which could be counted from 0 or 1, or be taken for a cell."""
+    width = max(place for _, cells in rows for place, cell in enumerate(cells, 1) if cell.strip())
+    names = [f"column{place}" for place in range(1, width + 1)]
+    if folded(config.target or "") not in names:
+        raise UserError(
+            f"{path} has no header row, as row {rows[0][0]} ({', '.join(rows[0][1][:5])}) holds "
+            f"values. Its columns are named column1 to {names[-1]}, so choose the target as in "
+            f"data.target={names[-1]}. If that row does hold the names, set data.header=true."
+        )
+    return names
+
+
 def _even_rows(
-    rows: Iterable[Row], header: Row, width: int, path: Path, ragged: bool
+    rows: Iterable[Row], first: Row, width: int, path: Path, ragged: bool
 ) -> Iterator[Row]:
     """Rows of `width` cells. A sheet's short rows are padded, as are one-cell remarks."""
     for number, cells in rows:
@@ -94,14 +187,13 @@ def _even_rows(
             short = len(cells) < width and not ragged and _filled(cells) > 1
             if short or _filled(cells[width:]):
                 raise UserError(
-                    f"Row {number} of {path} has {len(cells)} cells, but the header (row "
-                    f"{header[0]}) names {width} columns. Give every column a name and every row "
-                    "a cell for it, and put quotation marks around values that hold the separator."
+                    f"Row {number} of {path} has {len(cells)} cells, but the table that starts in "
+                    f"row {first[0]} has {width} columns. Give every row, the header too, a cell "
+                    "for each column, and put quotation marks around values that hold the "
+                    "separator."
                 )
             cells = cells[:width] + [""] * (width - len(cells))
-        # Files that were joined end to end repeat their header.
-        if cells != header[1][:width]:
-            yield number, cells
+        yield number, cells
 
 
 def _filled(cells: list[str]) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ...errors import UserError
+from .identifiers import are_codes
 
 EMPTY_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 DATE = r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4})(?:[ T].*)?"
@@ -74,6 +75,8 @@ def _readings(cells: pd.Series, marks: str, name: str, path: Path) -> dict[str, 
         row = cells.index[numeric.argmin()]
         cause = "looks like a number with a unit"
     else:
+        return {}
+    if are_codes(cells):
         return {}
     raise UserError(
         f"'{cells[row]}' in row {row}, column '{name}' of {path} {cause}. Write a plain number or "

@@ -7,12 +7,21 @@ import pandas as pd
 
 from ...errors import UserError
 from ..config import DataConfig
+from ..dependence import leak_notes
 from ..examples import Examples, check_size
 from ..splitting import choose_test
-from ..targets import encode_targets
+from ..targets import are_classes, encode_targets
 from ..validation import DECIMALS
 from .cells import read_cells
-from .columns import check_finite, column_list, named_columns, one_spelling, without_empty_words
+from .columns import (
+    as_numbers,
+    check_finite,
+    column_list,
+    empty_cells,
+    named_columns,
+    one_spelling,
+    without_empty_words,
+)
 from .header import TEXT, find_column
 from .numerals import parse_numbers
 from .selection import complete_rows, features_and_target
@@ -23,9 +32,12 @@ def read_table(config: DataConfig, path: Path) -> Examples:
     names = list(frame.columns)
     target = find_column(config.target, names, "target", path)
     dropped = {find_column(name, names, "drop", path) for name in config.drop}
+    kept = {find_column(name, names, "keep", path) for name in config.keep}
     categorical = {find_column(name, names, "categorical", path) for name in config.categorical}
     if target in dropped:
         raise UserError(f"data.drop lists the target '{target}'. Take it off that list.")
+    if both := sorted(dropped & kept):
+        raise UserError(f"data.drop and data.keep both list '{both[0]}'. Take it off one list.")
 
     columns = named_columns(frame, dropped, config.missing, path, notes)
     text = {n: c for n, c in columns.items() if c.dtype == TEXT and n not in categorical}
@@ -39,12 +51,16 @@ def read_table(config: DataConfig, path: Path) -> Examples:
     if columns[target].dtype == TEXT and target not in categorical:
         columns[target] = without_empty_words(columns[target], config.missing, path)
 
-    columns = features_and_target(columns, target, categorical, path, notes)
+    task = "classification" if target in categorical and config.task == "auto" else config.task
+    known = columns[target][~empty_cells(columns[target])]
+    has_classes = known.dtype == TEXT or are_classes(known.to_numpy(), task)
+    columns = features_and_target(columns, target, categorical | kept, has_classes, path, notes)
     columns = complete_rows(columns, target, config.missing, path, notes)
     labels = columns.pop(target)
-    task = "classification" if target in categorical and config.task == "auto" else config.task
     values = labels.to_numpy(object if labels.dtype == TEXT else np.float64)
     y, classes = encode_targets(values, task, f"column '{target}' of {path}")
+    numbers = {name: as_numbers(column) for name, column in columns.items()}
+    notes += leak_notes(numbers, y, "if it is one, list it in data.drop=[...]")
 
     numeric = [c for n, c in columns.items() if c.dtype != TEXT and n not in categorical]
     coded = {n: _codes(c) for n, c in columns.items() if c.dtype == TEXT or n in categorical}

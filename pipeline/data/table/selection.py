@@ -1,56 +1,102 @@
 """Which of a table's columns are features, and which of its rows are examples."""
 
-import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ....analysis.wording import counted
 from ...errors import UserError
-from .columns import Columns, column_list, empty_cells
+from ..splitting import input_groups
+from .columns import Columns, as_numbers, column_list, empty_cells
 from .header import TEXT
+from .identifiers import identifies_rows, is_dense, is_monotone, is_named_as_identifier
 from .numerals import DATE
 
 # One-hot columns for more categories than this would make memory grow faster than the table.
 MAX_CATEGORIES = 200
-_ID_NAME = re.compile(r"(?i:|#|id|index|row|unnamed: 0|.*[ _.]id)|.*[a-z]I[dD]")
+_IDENTIFIERS = "identifiers or row numbers (data.keep=[...] keeps one)"
 
 
 def features_and_target(
-    columns: Columns, target: str, categorical: set[str], path: Path, notes: list[str]
+    columns: Columns, target: str, chosen: set[str], labels: bool, path: Path, notes: list[str]
 ) -> Columns:
-    left_out: dict[str, list[str]] = {}
-    kept = {}
-    for name, column in columns.items():
-        if name != target and name not in categorical and (why := _no_feature(name, column)):
-            left_out.setdefault(why, []).append(name)
-        else:
-            kept[name] = column
+    """Without the columns that are no features, unless the user has `chosen` them.
+
+    With `labels` the target is a class.
+    """
+    causes = {name: _no_feature(name, column) for name, column in columns.items()}
+    kept = {n: c for n, c in columns.items() if n == target or n in chosen or not causes[n]}
+    numberings = _numberings(kept, target, chosen, labels)
+    if len(numberings) == 1 and len(kept) == 2:
+        numberings = []  # It is all that there is to learn from, as the x of a curve is.
+    causes |= dict.fromkeys(numberings, _IDENTIFIERS)
+    kept = {name: column for name, column in kept.items() if name not in numberings}
+    left_out: dict[str | None, list[str]] = {}
+    for name in columns:
+        if name not in kept:
+            left_out.setdefault(causes[name], []).append(name)
     reasons = [f"left out as {why}: {column_list(names)}" for why, names in left_out.items()]
     if len(kept) < 2:
         raise UserError(
             f"{path} has no feature beside the target ({'; '.join(reasons) or 'see data.drop'}). "
-            "Add columns of numbers or categories, or list text columns in data.categorical=[...]."
+            "Add columns of numbers or categories, or list columns in data.keep=[...]."
         )
     notes += reasons
+    unasked = (n for n in kept if n != target and n not in chosen and kept[n].dtype != TEXT)
+    if doubtful := [name for name in unasked if is_dense(kept[name].dropna().to_numpy())]:
+        notes.append(
+            f"kept, though a different whole number in each row: {column_list(doubtful)} "
+            "(list a row number in data.drop=[...])"
+        )
     return kept
 
 
 def _no_feature(name: str, column: pd.Series) -> str | None:
-    """Why a column cannot serve as a feature, if it cannot."""
+    """Why a column cannot serve as a feature, as far as it alone tells."""
     values = column[~empty_cells(column)]
     if values.empty:
         return "empty"
     if column.dtype != TEXT:
-        # In a table sorted by class, the row number gives the label away.
-        numbered = _ID_NAME.fullmatch(name) and values.is_unique and not (values % 1).any()
-        return "identifiers" if numbered else None
+        return _IDENTIFIERS if is_named_as_identifier(name, values.to_numpy()) else None
     if values.str.fullmatch(DATE).all():
         return "dates"
     distinct = values.nunique()
     if distinct > MAX_CATEGORIES or distinct > max(20, len(values) / 2) or distinct == len(column):
         return "text with too many different values"
     return None
+
+
+def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -> list[str]:
+    """The columns that only number the rows, or that number the examples among repeated rows."""
+    rows = ~empty_cells(columns[target])
+    features = {name: as_numbers(column)[rows] for name, column in columns.items()}
+    y = features.pop(target)
+    y = pd.factorize(y)[0] if labels else y
+    candidates = [name for name in features if name not in chosen]
+    ordering = {name for name, x in features.items() if is_monotone(x)}
+    found = []
+
+    def identifies(name: str, rows: np.ndarray) -> bool:
+        rows = rows & ~np.isnan(features[name])
+        if columns[name].dtype == TEXT:
+            return 20 < len(np.unique(features[name][rows])) == rows.sum()
+        by_another = bool(ordering - {name, *found})
+        return identifies_rows(features[name][rows], y[rows], labels, by_another)
+
+    for name in candidates:
+        if identifies(name, np.ones(len(y), bool)):
+            found.append(name)
+    others = [x for name, x in features.items() if name not in found]
+    if len(others) > 1 and len(y):
+        firsts = ~pd.Series(input_groups(np.column_stack([*others, y]))).duplicated().to_numpy()
+        for name in candidates if len(y) / 10 <= firsts.sum() < len(y) else []:
+            if name not in found and identifies(name, firsts):
+                # It adds nothing only if another feature tells the same examples apart.
+                rest = [x[firsts] for other, x in features.items() if other not in (name, *found)]
+                if rest and input_groups(np.column_stack(rest)).max() >= 0.9 * firsts.sum():
+                    found.append(name)
+    return found
 
 
 def complete_rows(

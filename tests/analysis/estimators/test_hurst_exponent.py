@@ -87,7 +87,9 @@ def test_memory_stays_below_the_inputs_size(how):
 )
 def test_any_series_gives_an_exponent_inside_the_unit_interval_or_a_reason(series, kind, method):
     estimate = hurst(series, kind, method)
-    np.testing.assert_array_equal(estimate.ok, (estimate.value > 0) & (estimate.value < 1))
+    inside = (estimate.value > 0) & (estimate.value < 1)
+    drifts = np.array(["a mean other" in reason for reason in estimate.reason])
+    np.testing.assert_array_equal(estimate.ok, inside & ~drifts)
     np.testing.assert_array_equal(estimate.ok, estimate.reason == "")
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline.data.config import DataConfig
-from gapscope.pipeline.data.loading import load_dataset, resolve
+from gapscope.pipeline.data.loading import identity, load_dataset, resolve
 from gapscope.pipeline.errors import UserError
 
 RANDOM = np.random.default_rng(0)
@@ -100,3 +100,32 @@ def test_a_file_that_is_no_archive_is_explained(tmp_path):
     np.save(tmp_path / "a.npy", X)
     with pytest.raises(UserError, match="savez"):
         resolve(DataConfig("npz", path=str(tmp_path / "a.npy")))
+
+
+def test_nearly_constant_columns_stay_small_in_the_pool_and_in_the_test_set(load):
+    x = np.zeros((1200, 6))
+    x[:, 0], x[:, 1] = RANDOM.normal(size=1200), RANDOM.normal(7, 1e-6, 1200)
+    x[0, 2:4], x[:100, 4] = (255, 1), 1
+    x[-1, 1:] = 255
+    y = np.arange(1200) % 2
+    data = load(x=x[:1000], y=y[:1000], x_test=x[1000:], y_test=y[1000:])
+    np.testing.assert_allclose(data.x[0, 2:], [5, 5, 3, 0], rtol=1e-6)
+    np.testing.assert_allclose(data.x_test[-1, 1:], [50, 5, 5, 10, 0], rtol=1e-6)
+    np.testing.assert_allclose(data.x[:, :2].std(0, correction=0), 1, rtol=1e-5)
+    assert "5 columns nearly constant" in data.description
+
+
+def test_limits_enter_the_identity_only_where_they_act(tmp_path):
+    def keys(lit, **options):
+        x, path = np.column_stack([X, np.zeros(40)]), tmp_path / f"{lit}.npz"
+        x[-1, -1] = lit
+        np.savez(path, x=x[:30], y=Y[:30], x_test=x[30:], y_test=Y[30:])
+        return set(identity(DataConfig("npz", path=str(path), **options)))
+
+    plain = {"name", "n_train", "n_test", "standardize", "label_noise", "contents"}
+    assert keys(0) == keys(9, standardize=False) == plain
+    assert keys(9) == plain | {"limited"}
+
+
+def test_a_copy_of_the_target_gets_a_notice(load):
+    assert "read off x[:, 5] alone" in load(x=np.column_stack([X, 3 - Y]), y=Y).description

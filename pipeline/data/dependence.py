@@ -1,0 +1,86 @@
+"""How a target follows a single column: not at all, somewhat, or so closely as to be given away."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...analysis.wording import listed
+from .splitting import fixed_order
+
+_SAMPLE_ROWS = 1_000
+
+
+def leak_notes(columns: Mapping[str, np.ndarray], y: np.ndarray, remedy: str) -> list[str]:
+    """The notice on columns that tell the target `y`: (rows,) labels or (rows, outputs) numbers."""
+    rows = fixed_order(len(y))[:_SAMPLE_ROWS]
+    targets = y[rows].reshape(len(rows), -1).T
+    names = [
+        name
+        for name, column in columns.items()
+        if any(is_sorted_along(column[rows], target, y.ndim == 1) for target in targets)
+    ]
+    if not names:
+        return []
+    return [
+        f"the target can be read off {listed(names)} alone, as from a copy of it, so expect almost "
+        f"no error and no gap ({remedy})"
+    ]
+
+
+def is_sorted_along(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+    """Whether ordering the rows by `column` sorts `target`, but for a stray row or two.
+
+    So it does if the column is the target under other names or in other units, or if the target
+    was cut from it by thresholds. With `labels`, the target's values have no order of their own.
+    """
+    column, target = _in_order(column, target)
+    if len(target) < 10 or column[0] == column[-1]:
+        return False
+    counts = np.unique(target, return_counts=True)[1]
+    # In a random order, neighbours would differ this often.
+    by_chance = len(target) - counts @ counts / len(target)
+    changes, fewest = np.count_nonzero(np.diff(target)), len(counts) - 1
+    if by_chance >= 2 * fewest + 6 and changes <= fewest + 0.03 * (by_chance - fewest):
+        return True
+    if labels or not fewest:
+        return False
+    pairs = (column, target), (_ranks(column), _ranks(target))
+    return any(abs(np.corrcoef(*pair)[0, 1]) > 0.9999 for pair in pairs)
+
+
+def is_related(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+    """Whether rows that are near in `column` have more alike targets than chance would give."""
+    column, target = _in_order(column, target)
+    if len(target) < 10 or np.ptp(target) == 0:
+        return False
+    if labels:
+        common = np.argsort(-np.bincount(target))[:20]
+        series = (target[:, None] == common[np.isin(common, target)]).astype(np.float64)
+    else:
+        series = _ranks(target)[:, None]
+    series = (series - series.mean(0)) / series.std(0)
+    # The correlations with a trend, with a bend, and with the next row.
+    position = np.linspace(-1, 1, len(target))
+    shapes = [(shape - shape.mean()) / shape.std() for shape in (position, position**2)]
+    sums = [*(shape @ series for shape in shapes), (series[1:] * series[:-1]).sum(0)]
+    return bool(np.abs(sums).max() > 3.5 * math.sqrt(len(target)))
+
+
+def is_smooth_along(column: np.ndarray, target: np.ndarray) -> bool:
+    """Whether the target's slope changes as little as a formula's. Sorted samples are rougher."""
+    column, target = _in_order(column, target)
+    column, first = np.unique(column, return_index=True)
+    slopes = np.diff(target[first]) / np.diff(column)
+    return len(slopes) > 1 and np.median(np.abs(np.diff(slopes))) < np.median(np.abs(slopes)) / 4
+
+
+def _in_order(column: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Without the rows where the column is NaN."""
+    order = np.argsort(column, kind="stable")[: np.count_nonzero(~np.isnan(column))]
+    return column[order].astype(np.float64), target[order]
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[inverse]

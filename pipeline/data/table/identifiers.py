@@ -1,0 +1,126 @@
+"""Columns that only identify or count rows, told from measurements by their values.
+
+In a table that is sorted by its target, a row number gives the target away, and the test error
+then says nothing. Whole numbers are taken for a numbering if they repeat far less often than
+measurements so close together would, or if they are spread as evenly as drawn codes are.
+"""
+
+import math
+import re
+
+import numpy as np
+import pandas as pd
+
+from ..dependence import is_related, is_smooth_along, is_sorted_along
+
+_ID_NAME = re.compile(r"(?i:|#|id|index|row|unnamed: 0|.*[ _.]id)|.*[a-z]I[dD]")
+# Ages and years can come one to a row, as a numbering does.
+_QUANTITIES = (10, 110), (1700, 2100)
+
+
+def is_named_as_identifier(name: str, values: np.ndarray) -> bool:
+    """Whether different whole numbers stand under no name, or under one like `user_id`."""
+    return bool(_ID_NAME.fullmatch(name)) and not (values % 1).any() and _repeats(values) == 0
+
+
+def identifies_rows(
+    values: np.ndarray, target: np.ndarray, labels: bool, table_is_sorted: bool
+) -> bool:
+    """Whether `values` (rows,), in the file's order, are a numbering and no measurement.
+
+    With `labels` the target is a class. `table_is_sorted` says that another column orders the rows.
+    """
+    if not _may_number_rows(values):
+        return False
+    if any(low <= values.min() and values.max() <= high for low, high in _QUANTITIES):
+        return False
+    if not (is_dense(values) or _restarts(values)):
+        return _are_drawn(values, target, labels)
+    if labels or (table_is_sorted and is_monotone(values)):
+        return True
+    # The x of a curve may count up too, but then the target depends on it and is not just sorted.
+    if is_smooth_along(values, target):
+        return False
+    return is_sorted_along(values, target, labels) or not is_related(values, target, labels)
+
+
+def is_monotone(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
+
+
+def is_dense(values: np.ndarray) -> bool:
+    """Whether whole numbers lie so close together that measurements would have repeated."""
+    if not _may_number_rows(values):
+        return False
+    distinct = np.unique(values)
+    repeats = len(values) - len(distinct)
+    if repeats > len(values) / 20 or np.abs(distinct).max() >= 2**53:
+        return False
+    gaps = np.diff(distinct).astype(np.int64)
+    if not repeats and (gaps == 1).all() and (distinct[0] in (0, 1) or len(values) >= 10):
+        return True
+    # The birthday problem, at the density of the typical gap. Gaps count in the numbers' own unit,
+    # such as 10 for 10, 20, 40.
+    expected = len(distinct) * math.log(2) / 2 / (np.median(gaps) / np.gcd.reduce(gaps))
+    return bool(expected > 8 + 3 * repeats)
+
+
+def are_codes(cells: pd.Series) -> bool:
+    """Whether cells such as 4821-KQWZD or #17 are codes, and not numbers with a fault."""
+    cells = cells.drop_duplicates()
+    if cells.str.contains(r"\d[.,]\d{1,2}(?:\D|$)|^[^\d]*$").mean() > 0.5:
+        return False
+    # A unit is the same in most cells, and what a code has beside its digits is not.
+    if cells.str.replace(r"[\d.,\s]+", "0", regex=True).nunique() > max(5, len(cells) ** 0.5):
+        return True
+    if not cells.str.fullmatch(r"[A-Z#]*\d+(?:[-_/]\d+)*[-_]?[A-Z]*").all():
+        return False
+    digits = cells.str.replace(r"\D", "", regex=True)
+    one_width = digits.str.len().nunique() == 1 and len(digits.iloc[0]) >= 6
+    return one_width or is_dense(digits.to_numpy(object).astype(np.float64))
+
+
+def _may_number_rows(values: np.ndarray) -> bool:
+    """A quick test, which spares sorting most columns of a large table."""
+    return len(values) >= 4 and _repeats(values[:32]) < 16 and not (values % 1).any()
+
+
+def _repeats(values: np.ndarray) -> int:
+    return len(values) - len(np.unique(values))
+
+
+def _restarts(values: np.ndarray) -> bool:
+    """Whether they count from 0 or 1 a few times over, as in files that were joined end to end."""
+    starts = values[np.append(True, np.diff(values) != 1)]
+    return len(starts) <= min(10, len(values) / 32) and bool(np.isin(starts, (0, 1)).all())
+
+
+def _are_drawn(values: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+    """Whether numbers that lie far apart are random codes, or a sample of a larger table's rows."""
+    in_order = is_monotone(values)
+    if len(values) < 20 or _repeats(values) or not (in_order or _have_one_width(values)):
+        return False
+    if not is_sorted_along(values, target, labels):
+        # Fewer rows could hide both an uneven spread and a relation to the target.
+        return len(values) >= 100 and _is_even(values) and not is_related(values, target, labels)
+    if not labels and is_smooth_along(values, target):
+        return False
+    # Codes that were given out as the rows were written, perhaps in a block for each class.
+    blocks = [values[target == label] for label in np.unique(target)] if labels else [values]
+    written_so = in_order or is_sorted_along(np.arange(len(values)), target, labels)
+    return written_so and all(map(_is_even, blocks))
+
+
+def _have_one_width(values: np.ndarray) -> bool:
+    """Of six digits or more, or else of four or five and over all the range that these allow."""
+    top = 10.0 ** len(f"{values.max():.0f}")
+    wide = top >= 1e6 or (top >= 1e4 and np.ptp(values) > 0.85 * top)
+    return bool(wide and values.min() >= top / 10)
+
+
+def _is_even(values: np.ndarray) -> bool:
+    """Whether Kolmogorov's test at 0.1% lets them be uniform between their ends."""
+    ordered = np.sort(values)
+    distance = np.abs(ordered - np.linspace(ordered[0], ordered[-1], len(values))).max()
+    return bool(distance <= 1.95 * np.ptp(values) / math.sqrt(len(values)))
