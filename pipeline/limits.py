@@ -10,16 +10,15 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from .architectures import build_module, code_identity
 from .config.schema import Config
 from .data.dataset import Dataset
-from .engine.memory import step_values, total_memory
+from .engine.memory import step_values
 from .errors import UserError
+from .host_memory import NODE_MEMORY, memory_limit
 from .probes.base import Probe
 from .run_setup import Setup
 
 MAX_PARAMETERS = 1_000_000_000
 MAX_TENSORS = 20_000
 MAX_RECORD_BYTES = 200 * 10**9
-# What a cluster's node is taken to have, since it cannot be asked at launch.
-NODE_MEMORY = 10**12
 
 _checked_models: set[str] = set()
 
@@ -30,7 +29,7 @@ class _TooLarge(UserError):
 
 def check_model_size(config: Config, dataset: Dataset) -> None:
     """Count the parameters without allocating them."""
-    limit = min(MAX_PARAMETERS, _memory(config) // 32)
+    limit = min(MAX_PARAMETERS, memory_limit(config.launcher) // 32)
     # This imports the user's code, which must not happen on the meta device.
     code = code_identity(config)
     key = json.dumps([config.model, code, dataset.input_shape, dataset.num_outputs, limit])
@@ -41,9 +40,10 @@ def check_model_size(config: Config, dataset: Dataset) -> None:
 
     def refuse(count: int, what: str, most: int) -> None:
         if count > most:
+            more = _more_memory(config) if most == limit < MAX_PARAMETERS else ""
             raise _TooLarge(
                 f"The model has at least {count:,} {what}, and the limit here is {most:,}. Lower "
-                f"{sizes or 'its size'}."
+                f"{sizes or 'its size'}{more}."
             )
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -65,25 +65,32 @@ def check_model_size(config: Config, dataset: Dataset) -> None:
 
 
 def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
-    config, facts, memory = setup.config, setup.facts, _memory(setup.config)
+    config, facts, memory = setup.config, setup.facts, memory_limit(setup.config.launcher)
     outputs = {probe.name: probe.size() for probe in probes}
     largest = max(outputs, key=lambda name: outputs[name])
     seeds, schedule = f"seeds={config.seeds}", f"the sizes under probes.{largest}"
     step = 4 * step_values(setup.traits, facts.batch_size)
     samples = 16 * config.seeds * (facts.n_train + facts.n_test)
     batch = f"train.batch_size={facts.batch_size} or the model's size"
+    data = setup.dataset.x.nbytes + setup.dataset.x_test.nbytes
+    # A step on a cluster's GPU takes that GPU's memory, whose size is not known at launch.
+    on_gpu = (
+        config.launcher.name != "local" and config.device != "cpu" and config.launcher.gpus != 0
+    )
     for need, limit, what, remedy in (
-        (step, memory, "of memory for one step", batch),
+        (step, NODE_MEMORY if on_gpu else memory, "of memory for one step", batch),
+        (data, memory, "of memory for its data", "data.resize or the number of examples"),
         (samples, memory // 2, "of memory for its training sets", f"{seeds} or data.n_train"),
         (sum(outputs.values()), memory // 2, "of memory for its probes", f"{seeds} or {schedule}"),
         (2 * setup.state_bytes, MAX_RECORD_BYTES, "of disk", f"{seeds} or the model's size"),
     ):
         if need > limit:
+            more = _more_memory(config) if limit <= memory and "memory" in what else ""
             raise UserError(
-                f"The run would need about {need / 1e9:,.0f} GB {what}, and the limit is "
-                f"{limit / 1e9:,.0f} GB. Lower {remedy}."
+                f"The run would need about {need / 1e9:,.1f} GB {what}, and the limit is "
+                f"{limit / 1e9:,.1f} GB. Lower {remedy}{more}."
             )
 
 
-def _memory(config: Config) -> int:
-    return total_memory(torch.device("cpu")) if config.launcher.name == "local" else NODE_MEMORY
+def _more_memory(config: Config) -> str:
+    return "" if config.launcher.name == "local" else ", or raise launcher.mem_gb"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import psutil
 
 from ..errors import UserError
+from ..host_memory import memory_limit
 
 MAX_BYTES = 64 * 2**30
 
@@ -50,9 +50,9 @@ class Examples:
 
 def check_size(values: int, what: str, remedy: str) -> None:
     """Refuse data of `values` float32 numbers before allocating it, if it cannot be held."""
-    limit = min(MAX_BYTES, psutil.virtual_memory().total)
+    limit = min(MAX_BYTES, memory_limit())
     if 4 * values > limit:
         raise UserError(
-            f"{what} would take {4 * values / 2**30:,.0f} GiB of memory, and the limit on this "
-            f"machine is {limit / 2**30:.0f} GiB. {remedy}"
+            f"{what} would take {4 * values / 2**30:,.1f} GiB of memory, and the limit here "
+            f"is {limit / 2**30:.1f} GiB. {remedy}"
         )

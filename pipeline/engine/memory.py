@@ -5,14 +5,12 @@ moment, so that a repeated or resumed run rounds exactly as the first did.
 """
 
 import ctypes
-import os
 import platform
 from functools import cache
-from pathlib import Path
 
-import psutil
 import torch
 
+from ..host_memory import memory_limit
 from .network import Traits
 from .noise import CUDA_BLOCK
 
@@ -20,22 +18,11 @@ from .noise import CUDA_BLOCK
 _CPU_STACK_VALUES = 2**22
 
 
-@cache
-def _host_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and container.read_text().strip().isdigit():
-        limits.append(int(container.read_text()))
-    if int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
-        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20)
-    return min(limits)
-
-
 def total_memory(device: torch.device) -> int:
     """Bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return _host_memory()
+    return memory_limit()
 
 
 @cache
