@@ -1,31 +1,73 @@
 """Torch tensors to and from the record's files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+import torch
+from safetensors.torch import load_file, save
 from torch import Tensor
 
+from .arrays import seal, stamp, verify
 from .files import reading, replacing
+
+_PIECE_BYTES = 2**22
 
 
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any] | None = None
 ) -> None:
-    plain = {name: value.cpu().contiguous() for name, value in tensors.items()}
+    """A safetensors file, written piece by piece.
+
+    The library's writer needs a contiguous copy of every tensor at once, and the state of a run may
+    be on a GPU or larger than memory.
+    """
+    # The widest types come first, which aligns every tensor.
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    entries: dict[str, Any] = {"__metadata__": stamp(path) | {"about": json.dumps(about or {})}}
+    start = 0
+    for name in names:
+        value, end = tensors[name], start + tensors[name].nbytes
+        kind = _type_name(value.dtype)
+        entries[name] = {"dtype": kind, "shape": value.shape, "data_offsets": (start, end)}
+        start = end
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
     with replacing(path) as temporary:
         try:
-            save_file(plain, temporary, {"about": json.dumps(about or {})})
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
-        # safetensors makes private files, but a store is often shared within a group.
+            with temporary.open("wb") as file:
+                file.write(len(header).to_bytes(8, "little") + header)
+                for name in names:
+                    file.writelines(_pieces(tensors[name].detach()))
+            seal(temporary)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        # A store is often shared within a group.
         temporary.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors on the CPU. The file is mapped, so unused ones cost nothing."""
+    """The tensors on the CPU. The file is mapped, so unused ones take no memory."""
+    verify(path)
     with reading(path):
         return load_file(path)
+
+
+def _pieces(value: Tensor) -> Iterator[memoryview]:
+    """The bytes in row-major order."""
+    if value.nbytes <= _PIECE_BYTES:
+        flat = value.cpu().contiguous().as_strided((value.numel(),), (1,))
+        yield flat.view(torch.uint8).numpy().data
+    else:
+        rows = _PIECE_BYTES // value[0].nbytes
+        for part in value.split(rows) if rows else value:
+            yield from _pieces(part)
+
+
+@cache
+def _type_name(dtype: torch.dtype) -> str:
+    """As safetensors spells it, such as F32."""
+    empty = save({"": torch.empty(0, dtype=dtype, device="cpu")})
+    return str(json.loads(empty[8:])[""]["dtype"])
