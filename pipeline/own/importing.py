@@ -1,12 +1,15 @@
 """Importing a user's code so that what runs is exactly what the run's id was made from.
 
 Local modules are compiled from the text that was hashed, never from a bytecode cache, which misses
-an edit within the same second.
+an edit within the same second. A module that the user has imported stays in place if it is up to
+date, so that their classes are the ones that train.
 """
 
 import importlib
 import sys
 import traceback
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
@@ -14,14 +17,18 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+import psutil
+
 from ..errors import UserError, nearest
-from .sources import Code, Source, is_installed, read_code
+from .namespaces import define_the_same
+from .sources import Code, Source, imports_of, is_installed, read_code
 
 
 class _Loader(SourceFileLoader):
     def __init__(self, name: str, source: Source) -> None:
         super().__init__(name, source.path)
         self.source = source
+        self.outdated = False  # a module that it imports was reloaded after it
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.source.text, self.source.path)
@@ -33,7 +40,7 @@ class _Finder:
         self.folder: str | None = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        source = self.gapscope_sources.get(name)
+        source = self.gapscope_sources.get(name) if target is None else _reloading(name)
         if source is None or not source.path.endswith(".py"):
             return None
         return spec_from_file_location(name, source.path, loader=_Loader(name, source))
@@ -139,8 +146,10 @@ def _enter_working_folder() -> None:
 
 
 def _import(name: str, code: Code, key: str) -> ModuleType:
-    _forget_stale(name, code)
     _finder.gapscope_sources.update(code.sources)
+    plain = {each: source for each, source in code.sources.items() if source.path.endswith(".py")}
+    _adopt(plain)
+    _forget_stale(name, plain)
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
@@ -157,20 +166,112 @@ def _import(name: str, code: Code, key: str) -> ModuleType:
         ) from error
 
 
-def _forget_stale(name: str, code: Code) -> None:
-    """If one module is out of date, forget them all: the others may hold on to its objects."""
-    loaded = {
-        each: loader.source
+def _loaders() -> dict[str, _Loader]:
+    """Those of the imported modules whose text is known."""
+    return {
+        each: loader
         for each, module in list(sys.modules.items())
         if type(module) is ModuleType
         and isinstance(loader := vars(module).get("__loader__"), _Loader)
     }
-    plain = {each for each, source in code.sources.items() if source.path.endswith(".py")}
-    watched = (plain | (loaded.keys() & {name})) & sys.modules.keys()
-    gone = not all(Path(source.path).exists() for source in loaded.values())
-    if gone or any(loaded.get(each) != code.sources.get(each) for each in watched):
-        stale = plain | loaded.keys()
-        # Folders without `__init__.py` too, which keep their submodules as attributes.
-        above = {each.rsplit(".", up)[0] for each in stale for up in range(each.count(".") + 1)}
-        for each in above:
+
+
+def _reloading(name: str) -> Source | None:
+    """The text for the user's `importlib.reload`, which is the file's as it is now."""
+    loaders = _loaders()
+    if name not in loaders or not Path(loaders[name].path).exists():
+        return None
+    source = replace(loaders[name].source, text=Path(loaders[name].path).read_bytes())
+    if source != loaders[name].source:
+        for each, loader in loaders.items():
+            for other in _imported_by(each, loader.source):
+                every = other.endswith("*") and name.startswith(other[:-1])
+                loader.outdated |= every or f"{other}.".startswith(f"{name}.")
+    return source
+
+
+def _adopt(sources: dict[str, Source]) -> None:
+    """Take over those modules that the user imported and that are what `sources` would give."""
+    theirs = {
+        each: module
+        for each in sorted(sources.keys() - _loaders().keys())
+        if type(module := sys.modules.get(each)) is ModuleType
+        and vars(module).get("__file__") == sources[each].path
+        and module.__spec__ is not None
+    }
+    if theirs and not all(_is_untouched(*each) for each in sources.items()):
+        # Python keeps no module's text, so only importing them again tells whether it changed.
+        again = _imported_aside(theirs, sources)
+        theirs = {
+            each: theirs[each] for each in again if define_the_same(theirs[each], again[each])
+        }
+    for each, module in theirs.items():
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = _Loader(each, sources[each])
+
+
+def _is_untouched(name: str, source: Source) -> bool:
+    """Whether the file is older than this Python, and its bytecode cache is true to it."""
+    process = psutil.Process()
+    # A fork inherits its parent's modules.
+    while (parent := process.parent()) and _same_command(parent, process):
+        process = parent
+    if Path(source.path).stat().st_ctime >= process.create_time():
+        return False
+    return SourceFileLoader(name, source.path).get_code(name) == _Loader(name, source).get_code(
+        name
+    )
+
+
+def _same_command(*processes: psutil.Process) -> bool:
+    first, second = (process.as_dict(["cmdline"]) for process in processes)
+    return first == second
+
+
+def _imported_aside(names: Iterable[str], sources: dict[str, Source]) -> dict[str, ModuleType]:
+    """New copies of modules, which leave those in use as they are. Empty if importing fails."""
+    hidden = _with_packages(sources)
+    in_use = {each: sys.modules.pop(each) for each in hidden if each in sys.modules}
+    try:
+        return {each: importlib.import_module(each) for each in names}
+    except (Exception, SystemExit):  # the real import reports it
+        return {}
+    finally:
+        for each in hidden:
             sys.modules.pop(each, None)
+        sys.modules.update(in_use)
+
+
+def _forget_stale(name: str, sources: dict[str, Source]) -> None:
+    """Forget the modules that are out of date, and those that may hold on to their objects."""
+    loaders = _loaders()
+    loaded = {each: loader.source for each, loader in loaders.items()}
+    watched = (sources.keys() | (loaded.keys() & {name})) & sys.modules.keys()
+    stale = {each for each in watched if loaded.get(each) != sources.get(each)}
+    stale |= {each for each in watched & loaders.keys() if loaders[each].outdated}
+    stale |= {each for each, source in loaded.items() if not Path(source.path).exists()}
+    known = sources | loaded
+    # A package holds on to its submodules, so it goes as a whole.
+    packages: set[str] = set()
+    while more := _tops(stale) - packages:
+        packages |= more
+        stale = {
+            each
+            for each, source in known.items()
+            if _tops([each, *_imported_by(each, source)]) & packages
+        }
+    for each in _with_packages(stale):
+        sys.modules.pop(each, None)
+
+
+def _imported_by(name: str, source: Source) -> Iterable[str]:
+    return imports_of(source, name if source.folders else name.rpartition(".")[0])
+
+
+def _tops(names: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names}
+
+
+def _with_packages(names: Iterable[str]) -> set[str]:
+    """Folders without `__init__.py` too, which keep their submodules as attributes."""
+    return {name.rsplit(".", up)[0] for name in names for up in range(name.count(".") + 1)}
