@@ -157,7 +157,9 @@ def _read(job: Job, settings: AnalysisSettings, failure: str, troubles: _Trouble
     probes = ProbeOutputs({name: SeedArrays(path, kept) for name, path in paths.items()}, absent)
     seeds = np.array(config.seed_numbers)
     reached = (progress["outcome"] == Outcome.REACHED_LOSS) | (config.train.stop_loss is None)
-    record = Record(job.facts, kept, seeds[kept], progress["step"][kept], probes)
+    record = Record(
+        job.facts, kept, seeds[kept], progress["step"][kept], probes, data=config.data.name
+    )
     return RunInput(record, seeds, reached, families, settings, notes, troubles.add)
 
 

@@ -27,7 +27,8 @@ def show_report(report: Report) -> int:
         say(warning)
     problems = sorted(report.problems, key=lambda problem: not problem.failed)
     for problem in problems[:_MOST_PROBLEMS]:
-        say(f"{'Failed' if problem.failed else 'Missing'}: run {problem.run}. {problem.reason}")
+        state = "Failed" if problem.failed else "Missing"
+        say(f"{state}: run {problem.run} ({problem.seeds}). {problem.reason}")
     if len(problems) > _MOST_PROBLEMS:
         say(f"missing.csv lists all {len(problems)} failed or unfinished runs.")
     say("Wrote" if report.fresh else "Up to date:")

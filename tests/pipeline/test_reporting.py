@@ -120,7 +120,7 @@ def test_gaps_and_bounds_share_one_table_in_80_columns(study, capsys, monkeypatc
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines if line.startswith("sgld")]
     assert [row[1] for row in rows] == ["0", "0.4"]
-    assert {len(row) for row in rows} == {6}
+    assert {len(row) for row in rows} == {7}
     assert max(map(len, lines)) <= 80
     assert "  study/report.html" in lines
 

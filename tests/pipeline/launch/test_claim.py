@@ -69,3 +69,21 @@ def test_the_heart_beats_and_learns_of_a_successor(monkeypatch, lab):
         assert not held.lost
         (LOCK / "2").touch()
         lab.until(lambda: held.lost)
+
+
+def test_a_lock_keeps_few_files_and_a_deleted_number_cannot_be_claimed_again(monkeypatch):
+    for _ in range(20):
+        with try_claim(LOCK):
+            pass
+    assert len(list(LOCK.iterdir())) <= 4
+    with try_claim(LOCK):
+        monkeypatch.setattr(claim, "_highest", lambda lock: 3)  # as seen long ago
+        assert try_claim(LOCK) is None
+
+
+def test_a_long_wait_says_who_holds_the_lock(monkeypatch, capsys):
+    plant(Holder("far", pid=41, job="7_3"))
+    monkeypatch.setattr(claim, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(claim.time, "sleep", lambda seconds: os.utime(LOCK / "1", (0, 0)))
+    with claim.wait_for(LOCK):
+        assert "Process 41 on far holds it, in SLURM job 7_3" in capsys.readouterr().err

@@ -1,8 +1,12 @@
 from pathlib import Path
 
 import pytest
-from gapscope.pipeline import load
+from gapscope.pipeline import load, reporting, run
 from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.store.arrays import read_about
+from gapscope.pipeline.store.status import Failure, RunStatus, lacking, write_status
+from gapscope.pipeline.store.study import add_to_study
+from gapscope.pipeline.store.tensors import read_tensors, write_tensors
 
 KEYS = ("plugins=[my_measures]", "model.width=4", "data.n_train=40")
 HEAD = "import torch\nfrom gapscope.pipeline import measure\n"
@@ -66,3 +70,58 @@ def test_a_faulty_plugin_is_named_before_training(write, plan, body, key, messag
     write("my_measures.py", HEAD + body)
     with pytest.raises(UserError, match=message):
         plan(key)
+
+
+def test_a_measure_that_reaches_for_the_test_set_is_held_out(write, train):
+    ways = {
+        "by_name": "data.y_test.sum()",
+        "by_vars": "vars(data)['x_test'].sum()",
+        "by_tuple": "dataclasses.astuple(data)[2].sum()",
+        "by_copy": "copy.copy(data).x_test.sum()",
+        "by_pickle": "pickle.loads(pickle.dumps(data)).x_test.sum()",
+        "honest": "data.x_train.sum() + data.y_train.sum()",
+    }
+    functions = (f"@measure\ndef {name}(model, data): return {way}\n" for name, way in ways.items())
+    write("my_measures.py", f"{HEAD}import copy, dataclasses, pickle\n{''.join(functions)}")
+    study = train(*KEYS)
+    seeds = study.seeds[study.seeds.measure.isin(ways)]
+    assert set(seeds.status) == {"ok"}
+    assert set(seeds.measure[~seeds.held_out]) == {"honest"}
+
+    path = study.index.jobs[0].output("plugin-my_measures.honest")
+    unwatched = {name: value for name, value in read_tensors(path).items() if name != "held_out"}
+    write_tensors(path, unwatched, read_about(path))
+    assert load("study").seeds.query("measure == 'honest'").held_out.all()
+
+
+def test_a_failure_is_logged_and_tried_again_and_successes_are_kept(write, monkeypatch):
+    body = """
+import os
+from pathlib import Path
+
+@measure
+def flaky(model, data):
+    with Path("calls").open("a") as file:
+        file.write("x")
+    if Path("calls").read_text() == "xx":
+        raise OSError("the server is down")
+    return float(os.environ["NUMBER"])
+"""
+    write("my_measures.py", HEAD + body)
+    monkeypatch.setattr(reporting, "_write_page", lambda *given: None)
+    for number in "123":
+        monkeypatch.setenv("NUMBER", number)
+        run([*KEYS, "seeds=2", "train.epochs=1", "train.batch_size=20", "measures=[]"])
+    study = load()
+    assert sorted(study.seeds.query("measure == 'flaky'").value) == [1, 2]
+    assert Path("calls").read_text() == "xxx"
+    assert 'raise OSError("the server is down")' in study.index.jobs[0].folder.log.read_text()
+
+
+def test_a_plugin_whose_probe_failed_leaves_the_study_with_it(write, train, plan):
+    write("my_measures.py", HEAD + "@measure\ndef one(model, data): return 1")
+    train(*KEYS[1:])
+    (job,) = add_to_study(Path("study"), plan(*KEYS).jobs, "with the plugin").jobs
+    write_status(job.folder, RunStatus(failures=[Failure("It was killed.", "", lacking(job))]))
+    assert row(load("study"), "one").note == "It was killed."
+    assert "one" not in set(train(*KEYS[1:]).summary.measure)
