@@ -39,8 +39,7 @@ _SUPERSEDED = "From an earlier version or earlier settings of the probe {}."
 class Problem:
     """A run that the tables lack, in whole or in part. `failed` is False if it is yet to finish.
 
-    `seeds` names its seeds in words. `damage` has the files that could not be read, and `raised`
-    says that the analysis of sound files ended in an exception.
+    `seeds` names its seeds in words. `damage` has the files that could not be read.
     """
 
     run: str
@@ -48,7 +47,6 @@ class Problem:
     reason: str
     seeds: str = ""
     damage: tuple[DamagedFile, ...] = ()
-    raised: bool = False
 
 
 @dataclass
@@ -58,15 +56,12 @@ class _Troubles:
     job: Job
     reasons: list[str] = field(default_factory=list)
     damage: list[DamagedFile] = field(default_factory=list)
-    raised: bool = False
 
     def add(self, subject: str, error: Exception) -> str:
         """Returns the reason, for the rows of `subject`: a family's name, or else `the run`."""
         reason = str(error)
         if isinstance(error, DamagedFile):
             self.damage.append(error)
-        else:
-            self.raised = True
         if not isinstance(error, UserError):
             what = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
             reason = f"The analysis of {subject} raised {what}. {self._log(subject, error)}"
@@ -107,7 +102,7 @@ def analyse(study: StudyIndex) -> tuple[Tables, list[Problem]]:
         if reason := join_notes(reason, *troubles.reasons):
             failed |= bool(troubles.reasons)
             seeds, damage = seeds_named(job.config.seed_numbers), tuple(troubles.damage)
-            problems.append(Problem(labels["run"], failed, reason, seeds, damage, troubles.raised))
+            problems.append(Problem(labels["run"], failed, reason, seeds, damage))
     return join_rows(study.labels, rows), problems
 
 

@@ -20,6 +20,7 @@ from .store.job import Job
 from .store.record import check_probe
 from .store.study import StudyIndex, open_study
 from .terminal import say
+from .versions import with_versions
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -163,4 +164,4 @@ class Study:
 
 def load(out: str | Path | None = None) -> Study:
     """Open the study in the folder `out`, or else the latest one."""
-    return Study(open_study(out))
+    return Study(with_versions(open_study(out)))

@@ -69,13 +69,8 @@ def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
     leading = list(seeds.columns[: list(seeds.columns).index("seed")])
     texts = ["measure", "variant", "status", "note"]
     texts += [name for name in leading if pd.api.types.is_string_dtype(seeds[name].dropna())]
-    summary = pd.read_csv(
-        path,
-        dtype=dict.fromkeys(texts, str),
-        keep_default_na=False,
-        na_values=[""],
-        float_precision="round_trip",
-    )
+    types = dict.fromkeys(texts, str)
+    summary = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
     for name in texts:  # `write_csv` guards text that a spreadsheet would take for a formula
         summary[name] = summary[name].str.replace(r"^'(?=[\t\r]|\s*[=+\-@])", "", regex=True)
     return summary.fillna({"note": ""})

@@ -20,14 +20,14 @@ from ..analysis.results import Measure
 from ..analysis.settings import AnalysisSettings
 from ..analysis.status import Status
 from ..analysis.tables import Tables
-from ..analysis.wording import seeds_named
+from ..analysis.wording import listed, seeds_named
 from .analysing import Problem, analyse
 from .config.checks import check_analysis
 from .errors import UserError
 from .measures import families_of
-from .report_cache import ReportCache, saved_tables
+from .report_cache import ReportCache
 from .store.claim import wait_for
-from .store.files import DamagedFile, replacing
+from .store.files import DamagedFile, read_json, reading, replacing
 from .store.guards import RecordsLost, check_folder, check_records
 from .store.reported import Reported
 from .store.study import StudyIndex, open_study, update_study
@@ -97,8 +97,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         check_records(study, damage)
         made = Report(study, tables, _rank(study, tables), problems)
         content = replace(made.content(), measures=_measures(study, tables))
-        if any(problem.raised for problem in problems):
-            _keep_results_that_failed(study, tables)
+        _keep_replaced_results(study, tables)
         _write_tables(study, content)
         Reported.of_records(study.jobs, (error.path for error in damage)).write(folder)
         if changed:
@@ -120,20 +119,34 @@ def _checked_study(out: str | Path | None, store: str | None) -> StudyIndex:
     return study
 
 
-def _keep_results_that_failed(study: StudyIndex, tables: Tables) -> None:
-    """Copy the saved results if they have a number whose analysis now ends in an exception."""
-    folder, keys = study.folder, ["run", "measure"]
+def _keep_replaced_results(study: StudyIndex, tables: Tables) -> None:
+    """Copy the saved results if they have a number that the same run no longer gives.
+
+    That happens when an analysis or a plugin fails, and when a release withdraws a number. What
+    merely does not apply under new `analysis.` settings comes back with the old ones.
+    """
+    folder, keys = study.folder, ["run", "measure", "variant"]
     try:
-        saved = saved_tables(folder).summary.dropna(subset="mean")[keys]
+        with reading(path := folder.table("summary.csv")):
+            saved = pd.read_csv(path, usecols=[*keys, "mean"], dtype=str).dropna()[keys]
+        with reading(path := folder.table("analysis.json")):
+            same_settings = study.analysis.items() <= read_json(path).items()
     except DamagedFile:
         return
-    failed = tables.summary[tables.summary.status == Status.FAILED][keys]
-    if not saved.merge(failed).empty:
-        copy = folder.earlier_results(f"{datetime.now(UTC):%Y%m%d-%H%M%S}")
-        for own, copied in ((folder.tables, copy.tables), (folder.figures, copy.figures)):
-            if own.is_dir():
-                shutil.copytree(own, copied, dirs_exist_ok=True)
-        say(f"The last report had numbers that now fail. Its results are kept in {copy.path}.")
+    now = tables.summary
+    found = saved[saved.run.isin(now.run)].merge(now[[*keys, "mean"]], "left", keys)
+    lost = found[found["mean"].isna()]
+    failed = now.loc[now.status == Status.FAILED, ["run", "measure"]]
+    if (lost if same_settings else lost.merge(failed)).empty:
+        return
+    copy = folder.earlier_results(f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3])
+    for own, copied in ((folder.tables, copy.tables), (folder.figures, copy.figures)):
+        if own.is_dir():
+            shutil.copytree(own, copied)
+    if folder.report.exists():
+        shutil.copy2(folder.report, copy.report)
+    names = listed(list(lost.measure.unique()), 5)
+    say(f"This report lacks numbers of {names}. The last one is kept in {copy.path}.")
 
 
 def _rank(study: StudyIndex, tables: Tables) -> pd.DataFrame:

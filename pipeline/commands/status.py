@@ -66,6 +66,7 @@ def main(arguments: Namespace) -> int:
 def _checked(study: "StudyIndex", job: "Job", standing: "Standing") -> "Standing":
     """A run is done only if its files are whole, and its note names the seeds that diverged."""
     from ..errors import UserError
+    from ..store.arrays import check_header
     from ..store.record import damage_in, diverged_seeds
     from ..store.status import State
 
@@ -77,7 +78,7 @@ def _checked(study: "StudyIndex", job: "Job", standing: "Standing") -> "Standing
             return replace(standing, state=State.MISSING, reason=lost[0]) if lost else standing
         if standing.state != State.DONE:
             return standing
-        if damage := damage_in(job, study.reported.sound(job)):
+        if damage := damage_in(job, study.reported.sound(job), check_header):
             raise damage[0]
         diverged = diverged_seeds(job)
     except UserError as error:

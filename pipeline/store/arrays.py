@@ -50,6 +50,12 @@ def verify(path: Path) -> None:
         _verify(path, *state_of(path) or ())
 
 
+def check_header(path: Path) -> None:
+    """The part of `verify` that reads no array: the file's length, and its place."""
+    with reading(path):
+        _check_place(path)
+
+
 def read_arrays(path: Path, prefix: str = "") -> dict[str, Array]:
     """The arrays whose names start with `prefix`, without it."""
     with reading(path), safe_open(path, "numpy") as file:
@@ -68,12 +74,11 @@ def read_about(path: Path) -> dict[str, Any]:
         return dict(json.loads((file.metadata() or {})["about"]))
 
 
-def progress_of(folder: RunFolder) -> dict[str, Array]:
-    """Each seed's `step` and `outcome`, from the final state or, if that is gone, the manifest."""
-    path = folder.final if folder.final.exists() else folder.manifest
+def progress_of(folder: RunFolder, path: Path) -> dict[str, Array]:
+    """Each seed's `step` and `outcome`, from `path`: the folder's manifest or final state."""
     with reading(path):
         if path == folder.final:
-            _check_place(path)  # its checksum would mean reading all the weights
+            check_header(path)  # its checksum would mean reading all the weights
             found = read_arrays(path, "progress.")
         else:
             found = read_versioned(path)["progress"]
@@ -85,7 +90,7 @@ def progress_of(folder: RunFolder) -> dict[str, Array]:
 
 def progress_entry(folder: RunFolder) -> dict[str, list[int]]:
     """The manifest's `progress`, which lets a report do without the weights' files."""
-    return {name: values.tolist() for name, values in progress_of(folder).items()}
+    return {name: values.tolist() for name, values in progress_of(folder, folder.final).items()}
 
 
 class SeedArrays(Mapping[str, Array]):

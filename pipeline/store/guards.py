@@ -60,11 +60,7 @@ def check_addition(out: Path, jobs: Sequence[Job], command: str) -> None:
     check_out(out)
     folder = StudyFolder(out)
     for path in {Path(job.config.data.path) for job in jobs if job.config.data.path}:
-        if path.resolve().parent == folder.tables.resolve() and path.name in folder.TABLES:
-            raise UserError(
-                f"The report would replace {path}, the data of these runs. Train on a copy of it, "
-                "or name another folder with out=."
-            )
+        _check_data_is_apart(path.resolve(), folder, Path(jobs[0].config.store))
     if not folder.index.exists():
         return
     before = open_study(out, hints=[job.config.store for job in jobs])
@@ -77,6 +73,23 @@ def check_addition(out: Path, jobs: Sequence[Job], command: str) -> None:
     if dropped or (left and not mending):
         outcome = "Nothing was trained or changed. Another out= starts a new study."
         raise RecordsLost(_explain(before, dropped or left, outcome))
+
+
+def _check_data_is_apart(data: Path, folder: StudyFolder, store: Path) -> None:
+    """Raise an error if the command would write over its own data, or into a folder of images."""
+    is_table = data.parent == folder.tables.resolve() and data.name in folder.TABLES
+    is_figure = data.parent == folder.figures.resolve() and data.with_suffix(".pdf").exists()
+    if is_table or is_figure:
+        raise UserError(
+            f"The report would replace {data}, the data of these runs. Train on a copy of it, or "
+            "name another folder with out=."
+        )
+    for key, path in (("out", folder.path), ("store", store)):
+        if path.resolve().is_relative_to(data):
+            raise UserError(
+                f"{key}={path} lies in {data}, so its files would be read as data. Name a folder "
+                f"outside it with {key}=."
+            )
 
 
 def _losses(

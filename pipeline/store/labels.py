@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config.schema import Config, differing, flatten
+from ..own.recorded import RecordedConfig
 from .job import Job
 
 _TRAINING_GROUPS = ("data", "model", "optimizer", "train")
@@ -14,14 +15,17 @@ _UNSHOWN = {"data.name", "model.name", "optimizer.name", "data.root"}
 _AFTER_READING = {"data.n_train", "data.n_test", "data.label_noise", "data.standardize"}
 # For each version of the user's code, the key that names that code.
 _CODE_KEYS = {"model.version": "model._target_", "train.loss.version": "train.loss"}
+# How a version starts if a run of release 0.2.0 did not record it.
+UNKNOWN = "unknown_"
 
 
 def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
     """Each job's name, its groups, the keys that differ, and versions that no key explains."""
     settings = [_shown_settings(job) for job in jobs]
     keys = differing(settings)
-    names = dict.fromkeys(name for job in jobs for name in job.versions)
-    versions = {name: column for name in names if (column := _versions(name, jobs, settings))}
+    found = [job.versions or unknown_versions(job) for job in jobs]
+    names = dict.fromkeys(name for own in found for name in own)
+    versions = {n: column for n in names if (column := _versions(n, jobs, settings, found))}
     seen: Counter[str] = Counter()
     labels = []
     for place, (job, own) in enumerate(zip(jobs, settings, strict=True)):
@@ -43,7 +47,7 @@ def training_settings(config: Config) -> dict[str, Any]:
     return flatten({name: g if isinstance(g, dict) else vars(g) for name, g in groups.items()})
 
 
-def source_of(name: str, config: Config) -> str:
+def _source_of(name: str, config: Config) -> str:
     """The keys that say which data or code has the version `name`."""
     settings = training_settings(config)
     if name in _CODE_KEYS:
@@ -52,8 +56,25 @@ def source_of(name: str, config: Config) -> str:
     return repr({k: v for k, v in settings.items() if k.startswith("data.") and k not in unrelated})
 
 
+def unknown_versions(job: Job) -> dict[str, str]:
+    """Stand-ins for versions that were not recorded. The runs of one command share theirs."""
+    config = job.config
+    if job.versions or isinstance(config, RecordedConfig):
+        return {}
+    is_own = {
+        "data.version": config.data.path is not None,
+        "model.version": config.model["name"] == "custom",
+        "train.loss.version": "." in config.train.loss,
+    }
+    mark = job.commands[0][:6] if job.commands else job.id
+    return {name: UNKNOWN + mark for name, own in is_own.items() if own}
+
+
 def _versions(
-    name: str, jobs: Sequence[Job], settings: Sequence[dict[str, Any]]
+    name: str,
+    jobs: Sequence[Job],
+    settings: Sequence[dict[str, Any]],
+    versions: Sequence[dict[str, str]],
 ) -> list[str | None] | None:
     """The column of a version, or None if the other columns explain how it differs.
 
@@ -63,18 +84,18 @@ def _versions(
     """
     sources: dict[str, set[str]] = {}
     builds: dict[str, set[str]] = {}
-    for job, own in zip(jobs, settings, strict=True):
-        if name in job.versions:
-            source, _, built = job.versions[name].partition("-")
-            sources.setdefault(source_of(name, job.config), set()).add(source)
+    for job, own, found in zip(jobs, settings, versions, strict=True):
+        if name in found:
+            source, _, built = found[name].partition("-")
+            sources.setdefault(_source_of(name, job.config), set()).add(source)
             model = {key: value for key, value in own.items() if key.startswith("model.")}
-            data = source_of("data.version", job.config), job.versions.get("data.version")
-            inputs = repr([source, source_of(name, job.config), model, data])
+            data = _source_of("data.version", job.config), found.get("data.version")
+            inputs = repr([source, _source_of(name, job.config), model, data])
             builds.setdefault(inputs, set()).update({built} - {""})
-    column = [job.versions.get(name) for job in jobs]
-    if any(len(found) > 1 for found in builds.values()):
+    column = [found.get(name) for found in versions]
+    if any(len(each) > 1 for each in builds.values()):
         return column
-    if any(len(found) > 1 for found in sources.values()):
+    if any(len(each) > 1 for each in sources.values()):
         return [version and version.partition("-")[0] for version in column]
     return None
 

@@ -101,7 +101,7 @@ class StudyFolder:
         return self.report_cache / "reported.json"
 
     def earlier_results(self, date: str) -> "StudyFolder":
-        """A copy of results that a failing analysis could not give again."""
+        """A copy of results that a later report could not give again."""
         return StudyFolder(self.path / f"results-before-{date}")
 
     def outputs(self) -> list[Path]:

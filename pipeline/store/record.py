@@ -1,6 +1,6 @@
 """Reading a run's record with every check that its files allow, and mending it."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from ...analysis.arrays import Array
 from ...analysis.record import SHARED
 from ..outcome import Outcome
 from ..own.plugins import PROBE_PREFIX
-from .arrays import progress_of, read_about, read_arrays, read_shapes, verify
+from .arrays import check_header, progress_of, read_about, read_arrays, read_shapes, verify
 from .files import DamagedFile, digest, read_versioned, reading, state_of
 from .job import STEP_COUNTER, Job
 
@@ -22,11 +22,12 @@ def read_progress(job: Job) -> dict[str, Array]:
     manifest = read_versioned(folder.manifest)
     if manifest.get("id") != job.id:
         raise DamagedFile(folder.manifest, f"it is not the manifest of run {job.id}")
-    if not folder.final.exists() and "progress" not in manifest:
+    # A manifest of release 0.2.0 has no progress.
+    path = folder.manifest if "progress" in manifest else folder.final
+    if not path.exists():
         return _progress_from_probes(job)
-    progress = progress_of(folder)
+    progress = progress_of(folder, path)
     if any(values.shape != (job.config.seeds,) for values in progress.values()):
-        path = folder.final if folder.final.exists() else folder.manifest
         raise DamagedFile(path, f"it does not hold {job.config.seeds} seeds")
     return progress
 
@@ -52,16 +53,18 @@ def check_probe(job: Job, path: Path) -> None:
             raise DamagedFile(path, f"its array '{name}' does not hold {seeds} seeds")
 
 
-def damage_in(job: Job, sound: Container[Path] = (), weights: bool = False) -> list[DamagedFile]:
+def damage_in(
+    job: Job, sound: Container[Path] = (), check_weights: Callable[[Path], None] | None = None
+) -> list[DamagedFile]:
     """What is wrong with the files that the record has, other than those known to be `sound`.
 
-    The files of `weights` are large, so they are read whole only on request.
+    No table needs the weights, and their files are large, so the caller chooses their check.
     """
     found: dict[Path, DamagedFile] = {}
     folder = job.folder
     checks = [(folder.manifest, lambda path: read_progress(job))] if job.is_trained() else []
     checks += [(path, lambda path: check_probe(job, path)) for path in job.outputs()]
-    checks += [(path, verify) for path in (folder.initial, folder.final) if weights]
+    checks += [(path, check_weights) for path in (folder.initial, folder.final) if check_weights]
     for path, check in checks:
         try:
             if path not in sound and path.exists():
@@ -75,7 +78,7 @@ def set_aside_damaged(job: Job, sound: Container[Path] = ()) -> list[DamagedFile
     """Rename the record's damaged files, so that they are computed again, and return them."""
     moved: list[DamagedFile] = []
     # One damaged file can hide another, and only a missing probe needs the weights.
-    while found := list(_movable(damage_in(job, sound, weights=not job.is_done()))):
+    while found := list(_movable(damage_in(job, sound, check_header if job.is_done() else verify))):
         for error in found:
             with suppress(FileNotFoundError):  # another command may be mending it too
                 error.path.replace(job.folder.damaged(error.path))

@@ -195,7 +195,7 @@ def _find_study(out: str | Path | None) -> StudyFolder:
         out = _latest()
     if not str(out).strip():
         raise UserError(f"The study's name is empty. {_NAME_THE_STUDY}")
-    folder = StudyFolder(Path(out))
+    folder = StudyFolder(Path(out).expanduser())
     if not folder.index.exists():
         inside = sorted(str(path.parent) for path in folder.path.glob(f"*/{folder.index.name}"))
         raise UserError(
