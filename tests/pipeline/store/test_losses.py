@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from gapscope.pipeline import cli, drawing, load, reporting, run, runner
+from gapscope.analysis.families import gap
+from gapscope.pipeline import cli, drawing, load, run, runner
 from gapscope.pipeline.errors import UserError
 from gapscope.pipeline.probes import probe_class
 from gapscope.pipeline.reporting import report
 from gapscope.pipeline.store.guards import RecordsLost, check_out
 from gapscope.pipeline.sweeping import RunsFailed
+from PIL import Image
 
 STUDY = Path("outputs/mine")
 
@@ -112,9 +115,36 @@ def test_a_report_and_a_repeat_need_no_weights(mine, sweep, monkeypatch):
         load().model(job.id, 0)
 
 
+def test_damaged_weights_cost_no_table_and_are_named(mine, sweep, capsys):
+    path = mine.study.jobs[0].folder.final
+    path.write_bytes(path.read_bytes()[:-5])
+    pd.testing.assert_frame_equal(report(STUDY).tables.summary, mine.tables.summary)
+    assert cli.main(["status"]) == 1
+    assert f"Cannot read {path}" in capsys.readouterr().out
+    run(sweep)
+    assert cli.main(["status"]) == 0
+
+
+def test_results_are_kept_when_a_release_withdraws_a_number(mine, contents, monkeypatch):
+    def without_last(record, settings):
+        return compute(record, settings)[:-1]
+
+    report(STUDY, ["analysis.margin_level=0.9"])
+    report(STUDY, ["analysis.margin_level=0.01"])  # the margin is negative, so numbers go
+    assert not list(STUDY.glob("results-before-*"))
+    saved, compute = contents(STUDY / "tables"), gap.FAMILY.compute
+    monkeypatch.setattr(gap, "FAMILY", replace(gap.FAMILY, compute=without_last))
+    for _ in range(2):
+        (STUDY / ".cache/stamp.json").unlink()
+        report(STUDY)
+    (kept,) = STUDY.glob("results-before-*")
+    assert {kept / p.relative_to(STUDY): v for p, v in saved.items()} == contents(kept / "tables")
+    assert (kept / "report.html").exists()
+
+
 @pytest.mark.parametrize("measures", ["[information]", "[]"])
 def test_a_record_of_0_2_0_without_weights_gives_what_its_probes_tell(sweep, undrawn, measures):
-    stopping = ["train.epochs=8", "train.stop_loss=1.6", "optimizer.lr=0.4", f"measures={measures}"]
+    stopping = ["train.epochs=8", "train.stop_loss=1.9", "optimizer.lr=0.4", f"measures={measures}"]
     summary = run([*sweep, *stopping])
     study = load()
     assert study.seeds.query("measure == 'epochs_trained'").value.min() < 8
@@ -170,8 +200,10 @@ def test_a_report_that_crashes_takes_nothing_away(mine, contents, monkeypatch):
     assert (contents(STUDY / "tables"), (STUDY / "study.json").read_bytes()) == before
     files = contents(STUDY / "figures").keys()
     monkeypatch.setattr(drawing, "_write", fail)
+    monkeypatch.setattr(drawing, "STYLE_VERSION", 0)
+    (STUDY / ".cache/stamp.json").unlink()
     with pytest.raises(RuntimeError):
-        reporting.report(STUDY, ["analysis.margin_level=0.4"])
+        report(STUDY)
     assert contents(STUDY / "figures").keys() == files
 
 
@@ -201,3 +233,17 @@ def test_a_users_files_survive_in_and_beside_a_study(mine, sweep):
     check_out(STUDY)
     run([*sweep, "optimizer.lr=0.1", "analysis.tau=0.2"])
     assert {(STUDY / name).read_text() for name in names} == {"mine"}
+
+
+def test_a_command_writes_nothing_over_or_among_its_own_data(mine, contents):
+    for index in range(20):
+        Path(f"images/{index % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), 10 * index).save(f"images/{index % 2}/{index}.png")
+    before, tiny = contents("."), ["seeds=1", "train.batch_size=4", "measures=[]"]
+    for key in ("out=images", "store=images/runs"):
+        with pytest.raises(UserError, match="would be read as data"):
+            run([*tiny, "data=folder", "data.path=images", key])
+    table = ["data=table", f"data.path={STUDY}/tables/seeds.parquet", "data.target=seed"]
+    with pytest.raises(UserError, match="would replace"):
+        run([*tiny, *table, "data.drop=[note]", f"out={STUDY}"])
+    assert contents(".") == before

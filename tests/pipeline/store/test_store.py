@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,16 @@ from gapscope.pipeline.store.study import add_to_study
 TINY = ["data.n_train=60", "data.n_test=50", "model.width=4", "train.batch_size=20"]
 TINY += ["train.epochs=2", "seeds=2"]
 FORMAT_1 = Path(__file__).parent / "format-1"
+# Standard variants that have changed since that record was made, and that its probes cannot give.
+NEED_NEW_PROBES = ["subgaussian_r", "flatness_term", "hurst", "rademacher_fbm", "bound_trace"]
+NEED_NEW_PROBES += ["bound_logdet", "bound_logdet_layers", "bound_logdet_diagonal"]
+NEED_NEW_PROBES += ["bound_variance", "bound_lipschitz", "bound_dispersion"]
+# Those that no probe brings back, with what their notes point to.
+WITHDRAWN = {
+    "bound_fbm": "analysis.beta",
+    "bound_kernel_weights": "published",
+    "bound_kernel_steps": "published",
+}
 
 
 def job(*overrides):
@@ -80,10 +91,8 @@ def test_report_takes_analysis_settings_and_touches_no_record():
 def test_commands_add_to_a_named_study_and_unnamed_ones_never_mix():
     run([*TINY, "measures=[]", "optimizer.lr=0.1", "out=o"])
     summary = run([*TINY, "measures=[]", "optimizer.lr=0.2", "out=o"])
-    assert list(summary.columns) == [
-        *("run", "data", "model", "optimizer", "optimizer.lr", "measure", "variant", "mean"),
-        *("stderr", "seeds", "null", "status", "note"),
-    ]
+    leading = ["run", "data", "model", "optimizer", "optimizer.lr", "measure"]
+    assert list(summary.columns[:6]) == leading
     assert set(summary["optimizer.lr"]) == {0.1, 0.2}
     for lr in (0.1, 0.2):
         assert run([*TINY, "measures=[]", f"optimizer.lr={lr}"]).run.nunique() == 1
@@ -124,20 +133,44 @@ def test_sgds_virtual_noise_is_swept_over_one_training():
     assert len(list(Path("outputs/runs").iterdir())) == 1
 
 
+def _by_measure(summary):
+    return summary.set_index(["measure", "variant"]).sort_index()
+
+
 def test_a_record_of_format_1_opens_whole():
     """The folder was written by the first release. It is never regenerated."""
     shutil.copytree(FORMAT_1, "old")
     study = load("old/study")
-    stored = pd.read_csv("old/summary.csv").set_index(["measure", "variant"])
-    now = study.summary.set_index(["measure", "variant"]).loc[stored.index]
-    assert now.status.tolist() == stored.status.tolist()
-    assert now["mean"].tolist() == pytest.approx(stored["mean"].tolist(), rel=1e-4, nan_ok=True)
+    stored, now = _by_measure(pd.read_csv("old/summary.csv")), _by_measure(study.summary)
+    stored = stored.drop("bound_fbm_full", level="measure")  # `bound_fbm` has absorbed it
+    changed = [(name, "standard") for name in (*NEED_NEW_PROBES, *WITHDRAWN)]
+    same = stored.drop(changed)
+    assert now.status[same.index].tolist() == same.status.tolist()
+    pinned = pytest.approx(same["mean"].tolist(), rel=1e-4, nan_ok=True)
+    assert now["mean"][same.index].tolist() == pinned
+
+    assert set(now.status[changed]) == {"not_applicable"}
+    for name, remedy in (dict.fromkeys(NEED_NEW_PROBES, "Repeat") | WITHDRAWN).items():
+        assert remedy in now.note[name, "standard"]
+    renamed = stored["mean"]["hurst", "standard"]
+    assert now["mean"]["hurst_gradient", "standard"] == pytest.approx(renamed, rel=1e-4)
+    assert "failed" not in set(now.status)
+
     name = study.runs[0]
     data = study.data(name, 1)
     errors = study.model(name, 1)(data.x_train).argmax(1) != data.y_train
     recorded = study.seeds.query("seed == 1 and measure == 'train_error'").value.item()
     assert errors.double().mean().item() == pytest.approx(recorded)
-    assert cli.main(["report", "old/study"]) == 0
+    assert cli.main(["report", "old/study"]) == cli.main(["status", "old/study"]) == 0
+
+
+def test_repeating_its_command_completes_a_record_of_format_1(undrawn, contents):
+    shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
+    before, (command,) = contents("runs"), load("study").index.commands
+    now = _by_measure(run([*shlex.split(command)[2:], "probes.noise_series.steps=128"]))
+    assert set(now.run) == {"r1ce1ee042127"}
+    assert before.items() < contents("runs").items()
+    assert now["mean"][[(name, "standard") for name in NEED_NEW_PROBES]].notna().all()
 
 
 def test_a_newer_format_asks_for_an_upgrade(capsys):

@@ -1,0 +1,96 @@
+"""Runs on different versions of the user's data or code are told apart by a column."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gapscope.pipeline import load, run
+from gapscope.pipeline.reporting import report
+from gapscope.pipeline.store.labels import labels_of
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+TINY = ["seeds=1", "train.epochs=1", "train.batch_size=20", "measures=[]", "out=study"]
+NET = """
+from torch import nn
+def Net(width=3): return nn.Sequential(nn.Linear(4, width), nn.{}(), nn.Linear(width, 2))
+"""
+OWN = ["data=npz", "data.path=data.npz", "model=custom", "model._target_=versioned.Net"]
+
+
+def write_data(version):
+    x = np.random.default_rng(version).normal(size=(50, 4))
+    np.savez("data.npz", x=x, y=(x[:, 0] > 0).astype(int))
+
+
+def write_model(version):
+    Path("versioned.py").write_text(NET.format(("ReLU", "Tanh")[version]))
+
+
+def train(*overrides):
+    return run([*TINY, *OWN, *overrides])
+
+
+def versions(summary):
+    """Each version column's values, run by run."""
+    return summary.drop_duplicates("run").filter(like=".version").to_dict("list")
+
+
+def forget_versions():
+    """As release 0.2.0 would have written the study."""
+    index = json.loads(Path("study/study.json").read_text())
+    for entry in index["runs"]:
+        del entry["versions"]
+    Path("study/study.json").write_text(json.dumps(index))
+
+
+@pytest.fixture(autouse=True)
+def first_versions(scratch_folder):
+    write_data(0)
+    write_model(0)
+
+
+@pytest.mark.parametrize(
+    ("edit", "column"), [(write_data, "data.version"), (write_model, "model.version")]
+)
+def test_an_edit_between_two_commands_gets_a_column_until_both_are_repeated(edit, column):
+    assert not versions(train("optimizer.lr=0.1", "model.width=3,4"))
+    edit(1)
+    ((name, values),) = versions(train("optimizer.lr=0.2")).items()
+    assert name == column
+    assert values[0] == values[1] != values[2]
+    assert not versions(train("optimizer.lr=0.1", "model.width=3,4"))
+
+
+def test_old_runs_of_several_commands_share_a_version_if_their_files_still_fit():
+    train("optimizer.lr=0.1")
+    train("optimizer.lr=0.2")
+    forget_versions()
+    assert not versions(load().summary)
+    assert not versions(report(None).tables.summary)
+    Path("data.npz").unlink()
+    assert not versions(load().summary)  # the report has kept what it found
+
+
+def test_old_runs_whose_files_have_changed_have_an_unknown_version():
+    train("optimizer.lr=0.1,0.3")
+    forget_versions()
+    write_data(1)
+    assert not versions(load().summary)  # one command read the file once
+    first, second, new = versions(train("optimizer.lr=0.2"))["data.version"]
+    assert first == second != new
+    assert first.startswith("unknown")
+
+
+def test_what_the_code_builds_is_shown_only_if_no_key_explains_it():
+    train("model.width=3,4")
+    narrow, wide = load().index.jobs
+
+    def built(job, version):
+        return replace(job, versions={"model.version": version})
+
+    assert "model.version" not in labels_of([built(narrow, "a-1"), built(wide, "a-2")])[0]
+    labels = labels_of([built(narrow, "a-1"), built(narrow, "a-3")])
+    assert [label["model.version"] for label in labels] == ["a-1", "a-3"]
