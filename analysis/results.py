@@ -14,6 +14,7 @@ from .status import Status
 STANDARD = "standard"
 PUBLISHED = "published"
 GAPS = ("loss_gap", "error_gap")
+LARGEST_GAP = "max_loss_gap"
 BASELINE = "baseline_sqrt_n"
 # The note of a seed that is marked in `Result.diverged`.
 DIVERGED = "The loss or the weights blew up in the steps after training. Lower optimizer.lr."
@@ -21,13 +22,17 @@ DIVERGED = "The loss or the weights blew up in the steps after training. Lower o
 
 @dataclass(frozen=True)
 class Measure:
-    """`bounds` names the gap that it bounds, and `held_out` says that it reads held-out data."""
+    """`bounds` names the gap that it bounds, and `held_out` says that it reads held-out data.
+
+    A bound on the loss gap that is `uniform` holds at all points of training at once.
+    """
 
     name: str
     formula: str
     source: str
     bounds: Literal["loss", "squared_loss", "error"] | None = None
     held_out: bool = False
+    uniform: bool = False
 
 
 @dataclass(frozen=True)

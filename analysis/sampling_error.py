@@ -83,8 +83,9 @@ def deviations_of(record: Record, kind: str, split: str) -> Array:
     if f"{split}_loss_deviation" in probe:
         return probe[f"{split}_loss_deviation"]
     # Version 1 has the test set's alone. A rare loss's variance is in proportion to its mean.
-    ratio = mean / probe["test_loss"]
-    return probe["test_loss_deviation"] * np.sqrt(np.where(ratio >= 0, ratio, 1))
+    tested = probe["test_loss"]
+    ratio = np.divide(mean, tested, out=np.ones_like(mean), where=(mean >= 0) & (tested > 0))
+    return probe["test_loss_deviation"] * np.sqrt(ratio)
 
 
 def overlaps_of(record: Record) -> Overlaps:
@@ -92,9 +93,11 @@ def overlaps_of(record: Record) -> Overlaps:
     probe, facts = record.probes["gap"], record.facts
     if len(record.seeds) == 1:
         return Overlaps()
-    if "train_examples" in probe:
+    if "train_labels" in probe:
         train, test = probe["train_examples"], probe["test_examples"]
-        return Overlaps(_overlap(train, train), _overlap(test, test), _overlap(test, train))
+        # Random augmentation gives one training set new inputs in each loop, but no new labels.
+        of_train = max(_overlap(train, train), _equal_share(probe["train_labels"]))
+        return Overlaps(of_train, _overlap(test, test), _overlap(test, train))
     if facts.supersample:
         return Overlaps(train=0.5)
     return Overlaps(train=facts.n_train / _POOLS.get(record.data, facts.n_train))
@@ -120,6 +123,12 @@ def _overlap(first: Array, second: Array) -> float:
     theirs = np.sort(second, None)
     holders = theirs.searchsorted(ours, "right") - theirs.searchsorted(ours)
     return float(holders.mean() - (first is second)) / (len(first) - 1)
+
+
+def _equal_share(values: Array) -> float:
+    """The share of the pairs of seeds whose (seeds,) values are equal."""
+    counts = np.unique(values, return_counts=True)[1]
+    return float(counts @ (counts - 1)) / (len(values) * (len(values) - 1))
 
 
 def _correlation(record: Record, kind: str, split: str, overlap: float) -> Array:

@@ -30,16 +30,17 @@ class Tables:
         missed = ~diverged & ~rows.reached_stop.astype(bool)
         return rows[["run"]].assign(diverged=diverged, missed_stop=missed)
 
-    def main_bounds(self, kind: str) -> list[str]:
-        """The standard bounds on the `loss` or the `error` gap that a first look shows.
+    def main_bounds(self, kind: str, variants: Sequence[str] = (STANDARD,)) -> list[str]:
+        """The bounds on the `loss` or the `error` gap that a first look at `variants` shows.
 
-        They are the usual ones that apply to some run, and the one that is tightest in most runs.
+        They are the usual ones that apply to some run, and the standard one that is tightest in
+        most runs.
         """
-        rows = self.summary[self.summary.variant == STANDARD]
+        rows = self.summary[self.summary.variant.isin(variants)]
         applying = set(rows.measure[rows.status != Status.NOT_APPLICABLE].unique())
         usual = [name for name in _MAIN_BOUNDS[kind] if name in applying]
         names = self.seeds.measure[self.seeds.bounds == kind].unique()
-        rows = rows[rows.measure.isin(names) & rows["mean"].notna()]
+        rows = rows[rows.measure.isin(names) & (rows.variant == STANDARD) & rows["mean"].notna()]
         rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(usual))
         best = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
         return list(dict.fromkeys([*usual, *best.mode()[:1]]))

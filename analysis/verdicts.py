@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from .record import Record
-from .results import STANDARD, Measure, Result, join_notes
+from .results import LARGEST_GAP, STANDARD, Measure, Result, join_notes
 from .sampling_error import deviations_of
 from .status import Status
 from .wording import number, with_error
@@ -23,18 +23,22 @@ def gap_of(kind: str) -> str:
 
 
 def judged(results: Sequence[tuple[Measure, Result]], record: Record) -> list[Result]:
-    """`results`, in which each bound with a number is `violated`, or has `vacuous` decided."""
-    known = {(r.measure, r.variant): r for _, r in results if _has_number(r)}
+    """`results`, in which each bound with a number is `violated`, or has `vacuous` decided.
+
+    Both variants are held against the standard gap. The published one, on clean test labels,
+    compares two distributions, so no theorem speaks of it.
+    """
+    known = {r.measure: r for _, r in results if r.variant == STANDARD and _has_number(r)}
     found = []
     for measure, result in results:
         kind = measure.bounds
         if kind and _has_number(result):
-            gap = known.get((gap_of(kind), result.variant)) or known.get((gap_of(kind), STANDARD))
+            gap = known.get(LARGEST_GAP if measure.uniform else gap_of(kind))
             if gap and (shortfall := _shortfall(result, kind, gap, record)):
                 note = join_notes(shortfall, result.note)
                 result = replace(result, status=Status.VIOLATED, note=note, vacuous=False)
             elif result.vacuous is None:
-                limit = _vacuous_above(kind, known.get(("test_loss", STANDARD)), record)
+                limit = _vacuous_above(kind, known.get("test_loss"), record)
                 result = replace(result, vacuous=_final(result)[0] > limit)
         found.append(result)
     return found
@@ -59,16 +63,14 @@ def _shortfall(bound: Result, kind: str, gap: Result, record: Record) -> str | N
     if kind == "squared_loss":
         shared *= 2 * abs(np.nanmean(values))
         # A measured gap's square is too large, on average, by the variance of its test loss.
-        split = "test" if gap.variant == STANDARD else "clean_test"
-        values = values**2 - deviations_of(record, "loss", split)[:, -1] ** 2 / record.facts.n_test
-    (mean, error), (value, own_error) = (
-        _final(Result("", values, shared_error=shared)),
-        _final(bound),
-    )
+        values = values**2 - deviations_of(record, "loss", "test")[:, -1] ** 2 / record.facts.n_test
+    mean, error = _final(Result(gap.measure, values, shared_error=shared))
+    value, own_error = _final(bound)
     if not value < mean - CLEAR * np.hypot(error, own_error):
         return None
     measured = " ± ".join(filter(None, with_error(mean, error)))
-    return f"At {number(value)} it is below the {BOUNDED[kind]} of {measured}."
+    what = "largest " * (gap.measure == LARGEST_GAP) + BOUNDED[kind]
+    return f"At {number(value)} it is below the {what} of {measured}."
 
 
 def _vacuous_above(kind: str, test_loss: Result | None, record: Record) -> float:

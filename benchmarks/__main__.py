@@ -9,14 +9,24 @@ import threadpoolctl
 import torch
 from gapscope.pipeline.run_setup import choose_device
 
-from . import estimators, families, growth, launching, machine, recording, training, wide
+from . import (
+    calibration,
+    estimators,
+    families,
+    growth,
+    launching,
+    machine,
+    recording,
+    training,
+    wide,
+)
 
 _DONG = [
     *("data.n_train=5000", "optimizer=sgld", "optimizer.lr=0.01", "optimizer.noise_var=1e-5"),
     *("train.batch_size=50", "measures=[information,kernel]"),
 ]
 _DEFAULT = ("A", "B", "C", "D", "E")
-_OTHERS = ("B-short", "slurm", "families", "wide", "recorder", "growth")
+_OTHERS = ("B-short", "slurm", "families", "wide", "recorder", "growth", "calibration")
 
 
 def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
@@ -49,7 +59,9 @@ def main() -> None:
         nargs="*",
         help=f"of {', '.join(_DEFAULT)} (the default), {', '.join(_OTHERS)}",
     )
-    parser.add_argument("--only", help="the cases of `wide` whose name contains this")
+    parser.add_argument(
+        "--only", help="the cases of `wide` or `calibration` whose name contains this"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cifar-folder", help="a folder of CIFAR-10 images, instead of a download")
     arguments = parser.parse_args()
@@ -74,6 +86,7 @@ def main() -> None:
         "wide": lambda: wide.compare(arguments.only),
         "recorder": recording.compare,
         "growth": growth.compare,
+        "calibration": lambda: calibration.compare(arguments.only),
     }
     if unknown := set(arguments.workloads) - set(workloads):
         parser.error(f"unknown workloads {sorted(unknown)}. Choose from {', '.join(workloads)}.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..record import Facts, Record
-from ..results import BASELINE, PUBLISHED, STANDARD, Family, Measure, Result
+from ..results import BASELINE, LARGEST_GAP, PUBLISHED, STANDARD, Family, Measure, Result
 from ..sampling_error import shared_errors
 from ..settings import AnalysisSettings
 
@@ -44,7 +44,7 @@ def _largest(gap: Result) -> Result:
     largest = np.maximum.accumulate(gap.values, 1)
     places = np.maximum.accumulate((gap.values == largest) * np.arange(largest.shape[1]), 1)
     shared = np.asarray(gap.shared_error)[places].mean(0)
-    return replace(gap, measure="max_loss_gap", values=largest, shared_error=shared)
+    return replace(gap, measure=LARGEST_GAP, values=largest, shared_error=shared)
 
 
 FAMILY = Family(
@@ -54,7 +54,7 @@ FAMILY = Family(
         Measure("test_loss", "mean loss on the test set", _DEFINITION, held_out=True),
         Measure("loss_gap", "test_loss − train_loss", _DEFINITION, held_out=True),
         Measure(
-            "max_loss_gap",
+            LARGEST_GAP,
             "the largest loss_gap at the recorded points of training",
             "Tan et al., Section 4",
             held_out=True,

@@ -235,6 +235,7 @@ FAMILY = Family(
             "2ζ·rademacher_fbm + (ζ + 2βn)·√(log(1/τ)/2n); published: 2·rademacher_fbm",
             f"{_PAPER}, Theorem 13",
             bounds="loss",
+            uniform=True,
         ),
     ),
     probes=lambda facts: ("gap", "loss_range", "loss_vectors", *READINGS),

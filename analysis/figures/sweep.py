@@ -1,9 +1,9 @@
-"""The gap and the main standard bounds of any sweep: at the end of training, and along it."""
+"""The gap and the main bounds of any sweep: at the end of training, and along it."""
 
 import numpy as np
 import pandas as pd
 
-from ..results import STANDARD
+from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import NUMBERED
 from ..tables import GROUPS
 from ..verdicts import gap_of
@@ -11,6 +11,7 @@ from .chart import COLUMNS, VACUOUS, Chart, Panel
 from .labels import ERROR_UNIT, key_axis
 from .study import BANDS, Study, curve_rows, final_rows, is_numeric, split, swept
 
+_VARIANTS = (STANDARD, PUBLISHED)
 _MOST_FACETS = 4
 _MOST_KEYS = 6
 _MOST_LEVELS = 12
@@ -23,7 +24,7 @@ def gap_and_bounds(study: Study) -> Chart:
     key = max(keys, key=lambda k: (is_numeric(runs[k]), runs[k].nunique()), default="data")
     others = swept(runs, [key])
     facets = [(title, part, key) for title, part in split(runs, others)]
-    caption = f"The final gap and the main standard bounds of each run. {BANDS}"
+    caption = f"The final gap and the main bounds of each run. {BANDS}"
     pooled = len(facets) > _MOST_FACETS
     if pooled:
         # In a random search the first key tells all runs apart, but the others matter as much.
@@ -32,16 +33,15 @@ def gap_and_bounds(study: Study) -> Chart:
         ]
         facets = [("", runs, each) for each in free[:_MOST_KEYS]]
         caption = (
-            "The final gap and the main standard bounds against each swept key. A point is the "
-            "median over the runs that share a value or a range of the key, and a band is their "
-            "middle half."
+            "The final gap and the main bounds against each swept key. A point is the median over "
+            "the runs that share a value or a range of the key, and a band is their middle half."
         )
         if len(free) > _MOST_KEYS:
             caption += f" These are the first {_MOST_KEYS} of {len(free)} keys."
     panels = []
     for measures, ylabel in _gaps(study):
         for title, part, each in facets:
-            rows = _standard(final_rows(study, part, measures, each))
+            rows = _bounded(final_rows(study, part, measures, each))
             rows = _with_limit(study, rows, measures)
             rows = _medians(rows) if pooled else rows
             panels.append(Panel("points", title, key_axis(each), ylabel, rows))
@@ -50,7 +50,7 @@ def gap_and_bounds(study: Study) -> Chart:
 
 def curves(study: Study) -> Chart:
     runs = study.runs[study.runs.index.isin(study.tables.curves.run.unique())]
-    caption = f"The loss gap and the main standard bounds along training. {BANDS}"
+    caption = f"The loss gap and the main bounds along training. {BANDS}"
     keys = swept(runs)
     if len(runs) > _MOST_CURVES:
         caption += (
@@ -59,9 +59,9 @@ def curves(study: Study) -> Chart:
         )
         runs = runs.iloc[np.linspace(0, len(runs) - 1, _MOST_CURVES).round().astype(int)]
     ylabel = f"loss gap ({study.loss_unit})"
-    measures = ["loss_gap", *study.tables.main_bounds("loss")]
+    measures = ["loss_gap", *study.tables.main_bounds("loss", _VARIANTS)]
     panels = [
-        Panel("curves", title, "epoch", ylabel, _standard(curve_rows(study, part, measures)))
+        Panel("curves", title, "epoch", ylabel, _bounded(curve_rows(study, part, measures)))
         for title, part in split(runs, keys)
     ]
     columns = len(panels) if len(panels) <= 3 else (len(panels) + 1) // 2
@@ -74,13 +74,14 @@ def _gaps(study: Study) -> list[tuple[list[str], str]]:
     if summary["mean"][summary.measure == "error_gap"].notna().any():
         units["error"] = ERROR_UNIT
     return [
-        ([gap_of(kind), *study.tables.main_bounds(kind)], f"{kind} gap ({unit})")
+        ([gap_of(kind), *study.tables.main_bounds(kind, _VARIANTS)], f"{kind} gap ({unit})")
         for kind, unit in units.items()
     ]
 
 
-def _standard(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[rows.variant == STANDARD]
+def _bounded(rows: pd.DataFrame) -> pd.DataFrame:
+    """Without the gaps on clean test labels: under label noise no theorem speaks of those."""
+    return rows[~rows.measure.isin(GAPS) | (rows.variant == STANDARD)]
 
 
 def _with_limit(study: Study, rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:

@@ -171,9 +171,8 @@ def _same_data(keys: set[str], first: Array, second: Array) -> Array:
     other_train, other_test = (known & (first != second)).any(1).T
     if any(key.partition(".")[0] == "data" for key in keys - _RESHAPING - _DRAWING):
         return known.any((1, 2)) & ~other_train & ~other_test
-    if keys & _RESHAPING:
-        return np.ones(len(first), bool)
-    return ~other_test & (~other_train | bool(keys & _DRAWING))
+    # Loops with one test set have one pool, however they sample, relabel or augment it.
+    return ~other_test | bool(keys & _RESHAPING)
 
 
 def _turn(compare: _Compare, grid: Array, means: Array, names: list[str]) -> str:

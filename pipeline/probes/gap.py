@@ -26,7 +26,8 @@ class Gap(ScheduledProbe):
 
     `SPLIT_loss_deviation` is their standard deviation, and `SET_loss_lowest` and `_highest` their
     range. `SPLIT_KIND_sketch` is a count sketch of a test split's centred values, of length one.
-    `SET_examples` holds a set's smallest keys, which are a random sample of it.
+    `SET_examples` holds a set's smallest keys, which are a random sample of it, and `train_labels`
+    a hash of the training labels in their order.
     """
 
     name = "gap"
@@ -48,7 +49,7 @@ class Gap(ScheduledProbe):
             slots[f"{name}_sketch"] = Slot((points, _BUCKETS), torch.float16)
         for split, size in zip(_SETS, (facts.n_train, facts.n_test), strict=True):
             slots[f"{split}_examples"] = Slot((min(size, _KEYS),), torch.int64, 0)
-        return slots
+        return slots | {"train_labels": Slot((), torch.int64, 0)}
 
     def start(self) -> None:
         super().start()
@@ -58,6 +59,7 @@ class Gap(ScheduledProbe):
         for name, keys in zip(_SETS, (of_pool[train.rows.cpu()], self._test_keys), strict=True):
             kept = self.arrays[f"{name}_examples"]
             kept[:] = keys.topk(kept.shape[1], largest=False).values
+        self.arrays["train_labels"][:] = torch.from_numpy(_hashes(train.labels).view(np.int64))
 
     def measure(self, stack: Stack) -> Tensors:
         values = {}
@@ -68,9 +70,8 @@ class Gap(ScheduledProbe):
             losses = stack.network.losses(outputs, split.labels).double() * split.loss_scale
             values[f"{name}_loss_deviation"] = losses.std(1, correction=0)
             if name in _SETS:
-                values[f"{name}_loss_lowest"], values[f"{name}_loss_highest"] = losses.aminmax(
-                    dim=1
-                )
+                ends = losses.aminmax(dim=1)
+                values[f"{name}_loss_lowest"], values[f"{name}_loss_highest"] = ends
             for kind in self.kinds:
                 each = losses if kind == "loss" else (outputs.argmax(2) != split.labels).double()
                 values[f"{name}_{kind}"] = each.mean(1)
@@ -100,6 +101,7 @@ def example_keys(*sets: Tensor) -> tuple[Tensor, ...]:
 
 
 def _hashes(x: Tensor) -> Array:
+    """(rows,) uint64, each from a few hundred of a row's values."""
     flat = x.reshape(len(x), -1)
     stride = (flat.shape[1] // _FEATURES) | 1  # an even one would follow an image's columns
     bits = flat[:, ::stride].float().cpu().contiguous().numpy().view(np.uint32)

@@ -1,8 +1,5 @@
 """The plain ways that `make bench ARGS=wide` times must find gapscope's numbers."""
 
-from importlib import import_module
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -10,13 +7,6 @@ from gapscope.analysis import diameter, enclosing_ball, hurst, kernel_mi
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.reference.gradients import half_logdet, looped_gradients
 from pytest import approx
-
-
-@pytest.fixture
-def benchmarks(monkeypatch):
-    """Imports a module of the benchmarks, which are not installed."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])
-    return lambda name: import_module(f"benchmarks.{name}")
 
 
 class Untimed:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from gapscope.analysis.figures import dong, panels, papers, style, sweep, tan
 from gapscope.analysis.figures.render import save
-from gapscope.analysis.figures.study import Study, final_rows, swept
+from gapscope.analysis.figures.study import Study, swept
 from gapscope.analysis.tables import Tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -71,18 +71,14 @@ def test_users_text_is_never_read_as_math():
 
 
 def test_the_legend_tells_the_variants_apart_and_explains_the_null():
-    study = study_of({"model.width": [1, 2]}, status="at_null")
-    chart = sweep.gap_and_bounds(study)
-    assert set(chart.numbers.variant) == {"standard"}
-    rows = final_rows(study, study.runs, ["bound_logdet"], "model.width")
-    chart = replace(chart, panels=[replace(chart.panels[0], rows=rows)])
+    chart = sweep.gap_and_bounds(study_of({"model.width": [1, 2]}, status="at_null"))
     entries = dict(style.legend_entries(chart, style.looks(chart), clipped=False))
     dashes = [entries[f"{variant} variant"].is_dashed() for variant in ("standard", "published")]
     assert dashes == [False, True]
     assert "hollow: at its null (chance)" in entries
 
 
-@pytest.mark.parametrize(("draw", "marks"), [(sweep.gap_and_bounds, 2), (sweep.curves, 1)])
+@pytest.mark.parametrize(("draw", "marks"), [(sweep.gap_and_bounds, 4), (sweep.curves, 2)])
 def test_a_violated_bound_is_marked_and_the_legend_says_so(draw, marks):
     study = study_of({"model.width": [1, 2]})
     for table in (study.tables.summary, study.tables.curves):
