@@ -10,7 +10,7 @@ from ..estimators.fbm import fractional_brownian_motion
 from ..estimators.hurst_exponent import hurst
 from ..families.trajectory import HURST_PROBES, READINGS
 from ..results import STANDARD, mean_and_stderr
-from ..status import Status
+from ..status import NUMBERED, Status
 from .chart import COLUMNS, Panel
 from .labels import ERROR_UNIT, key_axis, key_name, measure_name
 from .study import Study, by_run, described, final_rows, split, swept
@@ -69,8 +69,9 @@ def architecture_correlations(study: Study) -> tuple[list[Panel], int]:
                 values = part.pivot(index="seed", columns="run", values="value")
                 sizes = runs[key][values.columns].to_numpy(float)
                 r, stderr = pearson(sizes, values.to_numpy(float))
-                at_null = (part.status == Status.AT_NULL).any()
-                name, status = f"{measure} ({variant})", "at_null" if at_null else "ok"
+                seen = {Status.OK, *part.status}
+                status = next(str(worst) for worst in reversed(NUMBERED) if worst in seen)
+                name = f"{measure} ({variant})"
                 rows.append([line, measure, variant, name, r, r - stderr, r + stderr, status])
         frame = _frame(rows)
         frame = frame.sort_values("measure", key=lambda m: m.map(measures.index), kind="stable")
