@@ -31,6 +31,8 @@ class Facts:
     supersample: bool = False
     # Layers such as batch norm make an example's loss depend on the rest of its batch.
     coupled: bool = False
+    # Why a step is not the optimizer's step on the mean of the examples' gradients, if it is not.
+    departure: str = ""
     one_training_set: bool = False
     # Whether the user chose SGD's virtual noise. Otherwise the bounds may take the best one.
     noise_var_fixed: bool = False

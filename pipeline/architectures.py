@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,19 +12,27 @@ from torch import Tensor, nn
 
 from .config.schema import Config
 from .data.dataset import Dataset
+from .engine.attributes import copy_module
 from .engine.network import Loss
 from .engine.streams import torch_seed
 from .errors import UserError, nearest
 from .own.importing import explain, own_digest, own_object
 from .own.losses import ExampleLoss
-from .own.modules import prepare, trial_outputs
+from .own.modules import as_built, trial_outputs
 from .own.randomness import own_randomness
+from .own.recorded import RECORDED
 
 _TRIAL_EXAMPLES = 5
 
 
 def is_custom(config: Config) -> bool:
     return config.model["name"] == "custom"
+
+
+def is_built_in(config: Config) -> bool:
+    """Whether neither the model nor the loss is the user's."""
+    own_model = is_custom(config) or config.data.name == RECORDED
+    return not own_model and "." not in config.train.loss
 
 
 def model_name(config: Config) -> str:
@@ -60,7 +69,7 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
                     f"{name} returns a {type(module).__name__}. Set model._target_ to an "
                     "nn.Module class, or to a function that returns an nn.Module."
                 )
-            return prepare(module, dataset.x[:2])
+            return as_built(module, dataset.x[:2])
     except UserError:
         raise
     except Exception as error:
@@ -69,6 +78,16 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
             f"Building {name} for inputs of shape {dataset.input_shape} raised {explain(error)} "
             f"Check the model against the data{f', and the keys{keys}' if keys else ''}."
         ) from error
+
+
+def builder(config: Config, dataset: Dataset) -> Callable[[int], nn.Module]:
+    """`build_module` by seed, with copies if the constructor hands out layers that it keeps."""
+    build = partial(build_module, config, dataset)
+    if is_custom(config):
+        first, second = build(0), build(0)
+        if not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters())):
+            return lambda seed: copy_module(build(seed))
+    return build
 
 
 def trial_examples(dataset: Dataset) -> tuple[Tensor, Tensor]:

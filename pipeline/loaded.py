@@ -73,9 +73,11 @@ class Study:
 
     def model(self, run: str, seed: int, initial: bool = False) -> "nn.Module":
         """One seed's trained (or initial) model, on the CPU, in evaluation mode."""
-        from .architectures import build_module
+        from .architectures import builder
         from .data.loading import load_dataset
-        from .engine.stack import with_tensors
+        from .engine.attributes import load_tensors
+        from .own.fingerprints import mismatch
+        from .run_setup import fingerprints_of
         from .store.tensors import read_tensors
 
         job = self._unchanged_job(run, seed)
@@ -90,7 +92,15 @@ class Study:
             for name, value in flat.items()
             if name.startswith(("weights.", "buffers."))
         }
-        return with_tensors(build_module(job.config, load_dataset(job.config.data), seed), tensors)
+        dataset = load_dataset(job.config.data)
+        if part := mismatch(fingerprints_of(job.config, dataset), job.fingerprints):
+            raise UserError(
+                f"The code of run {run} now builds something else than it trained, as the {part} "
+                "show. Restore what it reads, such as an environment variable or a file."
+            )
+        module = load_tensors(builder(job.config, dataset)(seed), tensors)
+        module.train(False)
+        return module
 
     def data(self, run: str, seed: int) -> SeedData:
         """One seed's training and test sets, on the CPU."""
@@ -133,6 +143,7 @@ class Study:
         from .data import loading
         from .own import importing
         from .planning import run_id
+        from .reuse import source_id
 
         job = self._job(run, seed)
         if isinstance(config := job.config, RecordedConfig):
@@ -143,7 +154,8 @@ class Study:
             )
         loading.refresh()
         importing.refresh()
-        if (config.data.path is not None or code_identity(config)) and run_id(config) != job.id:
+        own = config.data.path is not None or code_identity(config)
+        if own and run_id(config) != source_id(job.id):
             raise UserError(
                 f"The data or code of run {run} has changed since it was trained, or this version "
                 "of gapscope reads the data differently. Restore it, or repeat the command to "

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,12 +14,15 @@ from .data import loading
 from .data.config import absolute
 from .errors import UserError
 from .limits import check_model_size, check_run_size
+from .losses import loss_identity
 from .measures import families_of
 from .own import importing
 from .own.description import describe
+from .own.fingerprints import Fingerprints, short_hash
 from .own.plugins import resolve_plugins
 from .probes import probe_class
 from .probes.base import Probe
+from .reuse import source_id, stored_id
 from .run_setup import Setup, Surveys, choose_device
 from .store.files import digest
 from .store.job import Job
@@ -44,11 +48,11 @@ def plan_sweep(sweep: Sweep) -> Plan:
     loading.refresh()
     importing.refresh()
     surveys: Surveys = {}
-    probe_settings = [flatten(asdict(config.probes), "probes.") for config in sweep.configs]
-    swept = differing(probe_settings)
+    by_config = [flatten(asdict(config.probes), "probes.") for config in sweep.configs]
+    swept = differing(by_config)
     jobs: dict[tuple[str, str], Job] = {}
     notices: dict[str, int] = {}
-    for config, settings in zip(sweep.configs, probe_settings, strict=True):
+    for config, settings in zip(sweep.configs, by_config, strict=True):
         setup = _checked_setup(config, surveys)
         probes = probes_of(setup)
         check_run_size(setup, probes)
@@ -56,7 +60,16 @@ def plan_sweep(sweep: Sweep) -> Plan:
         if config.optimizer.name == "sgd":
             view["optimizer.noise_var"] = config.optimizer.noise_var
         keys = {probe.name: probe_key(probe) for probe in probes}
-        job = Job(run_id(setup.config), setup.config, setup.facts, keys, view, _asked(config))
+        job = Job(
+            stored_id(setup, run_id(setup.config)),
+            setup.config,
+            setup.facts,
+            keys,
+            view,
+            _asked(config),
+            versions=versions_of(setup.config, setup.fingerprints),
+            fingerprints=setup.fingerprints,
+        )
         earlier = jobs.get(job.key)
         if earlier is not None:
             job = job.with_earlier(earlier)
@@ -72,16 +85,40 @@ def run_id(config: Config) -> str:
     optimizer = asdict(config.optimizer)
     if config.optimizer.name != "sgld":
         del optimizer["noise_var"]
-    parts = {"data": loading.identity(config.data), "model": config.model, "optimizer": optimizer}
+    parts: dict[str, Any] = {
+        "data": loading.identity(config.data),
+        "model": config.model,
+        "optimizer": optimizer,
+    }
     if code := code_identity(config):
         parts["code"] = code
+    if (weight := loss_identity(config)) is not None:
+        parts["class_weight"] = weight
     seeds = [config.first_seed, config.seeds]
     # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
     return "r" + digest([TRAINING_VERSION, parts, asdict(config.train), seeds])
 
 
+def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dict[str, str]:
+    """Short hashes of the user's data and code, for a resolved config. See `Job.versions`."""
+    versions = {}
+    if contents := loading.identity(config.data).get("contents"):
+        versions["data.version"] = f"v{digest(contents, 6)}"
+    for key, source in code_identity(config).items():
+        name, owner = ("train.loss", "loss") if key == "train.loss" else ("model", "model")
+        built = f"-{short_hash(fingerprints, owner)}" if fingerprints else ""
+        versions[f"{name}.version"] = f"v{digest(source, 6)}{built}"
+    return versions
+
+
+def probe_settings(probe: Probe) -> dict[str, Any]:
+    """A probe of the last weights may once have met other code than the training did."""
+    checked = probe.setup.fingerprints and probe.course() is not None
+    return probe.settings() | ({"fingerprinted": True} if checked else {})
+
+
 def probe_key(probe: Probe) -> str:
-    return f"{probe.name}-{digest([probe.version, probe.settings()], 8)}"
+    return f"{probe.name}-{digest([probe.version, probe_settings(probe)], 8)}"
 
 
 def probes_of(setup: Setup) -> list[Probe]:
@@ -136,9 +173,18 @@ def _notices(setup: Setup, job: Job, probes: list[Probe]) -> list[str]:
     for each in families_of(setup.config):
         if obstacle := each.obstacle(setup.facts):
             notices.append(f"The family {each.name} does not apply. {obstacle}")
+    for obstacle in dict.fromkeys(filter(None, (probe.obstacle() for probe in probes))):
+        notices.append(f"Some measures do not apply. {obstacle}")
+    if job.id != source_id(job.id) and not job.folder.path.exists():
+        notices.append(
+            "The store's run with these keys is not known to be that of the model and loss as "
+            "they are built now, so a new one is trained."
+        )
     if job.is_trained():
         missing = job.missing_probes()
-        if watching := [p.name for p in probes if p.name in missing and p.course() is None]:
+        if missing and not job.folder.final.exists():
+            notices.append("Training will be replayed, since the record's weights are gone.")
+        elif watching := [p.name for p in probes if p.name in missing and p.course() is None]:
             notices.append(
                 f"Training will be replayed, for probes that watch it: {', '.join(watching)}."
             )

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import yaml
 
-from .planning import probe_key
-from .probes.base import Probe
+from .planning import probe_key, probe_settings
+from .probes.guard import Guard
+from .store.arrays import progress_entry
 from .store.files import FORMAT, replacing, write_json
 from .store.job import Job
 from .store.layout import RunFolder
@@ -18,10 +19,19 @@ from .store.tensors import write_tensors
 
 
 def write_probe(
-    folder: RunFolder, probe: Probe, measured: torch.Tensor, seconds: float, about: dict[str, str]
+    folder: RunFolder, guard: Guard, measured: torch.Tensor, seconds: float, about: dict[str, str]
 ) -> None:
-    details = {"settings": probe.settings(), "version": probe.version, "seconds": seconds, **about}
-    write_tensors(folder.probe(probe_key(probe)), probe.arrays | {"measured": measured}, details)
+    """A probe that failed leaves no file, so that the next command tries it again."""
+    if guard.failure:
+        return
+    probe, arrays = guard.probe, guard.probe.arrays | {"measured": measured}
+    if guard.obstacle:
+        arrays, about = (
+            {"measured": torch.zeros_like(measured)},
+            about | {"obstacle": guard.obstacle},
+        )
+    details = {"settings": probe_settings(probe), "version": probe.version, "seconds": seconds}
+    write_tensors(folder.probe(probe_key(probe)), arrays, details | about)
 
 
 def write_config(job: Job) -> None:
@@ -44,6 +54,7 @@ def write_manifest(
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in ("gapscope", "torch", "numpy")},
         "facts": asdict(job.facts),
+        "progress": progress_entry(folder or job.folder),
     }
     write_json((folder or job.folder).manifest, manifest)
 

@@ -1,7 +1,7 @@
 """What a checked config stands for: its data, network, facts and initial state."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,23 +9,35 @@ from typing import Any
 import torch
 
 from ..analysis.record import Facts
-from .architectures import build_module, check_fit, code_identity, trial_examples
+from .architectures import (
+    build_module,
+    builder,
+    check_fit,
+    code_identity,
+    is_custom,
+    model_name,
+    trial_examples,
+)
 from .config.schema import Config
 from .data.dataset import Dataset
 from .data.loading import load_dataset
+from .engine.attributes import changed, outline
 from .engine.course import TRAINING, Course
 from .engine.memory import total_memory
 from .engine.network import Network, Tensors, Traits
 from .engine.optimizers import initial_moments, moments_of
-from .engine.samples import Samples, draw_samples
+from .engine.samples import Samples, Split, draw_samples
+from .engine.stack import Stack
 from .engine.state import Home, State
-from .engine.survey import survey, tensors_of
+from .engine.survey import stacked, survey
 from .errors import UserError
-from .losses import build_loss
+from .losses import build_loss, loss_identity
+from .own.fidelity import checked_network
+from .own.fingerprints import Fingerprints, loss_fingerprints, model_fingerprints
 from .store.tensors import read_tensors
 
 # Surveys by model and data, since the runs of a sweep share a few between them.
-Surveys = dict[Any, Network]
+Surveys = dict[Any, tuple[Network, Fingerprints]]
 
 
 @dataclass(frozen=True)
@@ -38,24 +50,24 @@ class Setup:
     spill: Path | None = None
     # The record's file of initial weights, for the probes that start from the final state.
     initial_file: Path | None = None
+    fingerprints: Fingerprints = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Config, device: torch.device, surveys: Surveys | None = None) -> "Setup":
         dataset = load_dataset(config.data)
         surveys = {} if surveys is None else surveys
         kind = (dataset.input_shape, dataset.num_outputs, dataset.task, dataset.x.dtype, device)
-        key = (
-            json.dumps([config.model, code_identity(config)], sort_keys=True),
-            config.train.loss,
-            kind,
-        )
+        code = [config.model, code_identity(config), config.train.loss, loss_identity(config)]
+        key = json.dumps(code, sort_keys=True), kind, is_custom(config) and config.train.shared_init
         if key not in surveys:
-            module = build_module(config, dataset, 0)
-            check_fit(config, dataset, module, build_loss(config))
-            module, loss = module.to(device), build_loss(config)
-            x, y = (part.to(device) for part in trial_examples(dataset))
-            surveys[key] = Network(module, loss, survey(module, loss, x, y))
-        return cls(config, dataset, surveys[key], device)
+            surveys[key] = _network(config, dataset, device), fingerprints_of(config, dataset)
+        network, fingerprints = surveys[key]
+        return cls(config, dataset, network, device, fingerprints=fingerprints)
+
+    @property
+    def template(self) -> tuple[Tensors, Tensors]:
+        """Weights and buffers with the names and shapes of each seed's."""
+        return self.network.tensors_of(self.network.module)
 
     @property
     def traits(self) -> Traits:
@@ -83,6 +95,8 @@ class Setup:
             supersample=train.supersample,
             coupled=self.traits.coupled,
             one_training_set=data.n_train == len(self.dataset.x) and not data.label_noise,
+            weight_decay=config.optimizer.weight_decay,
+            departure=self.traits.departure,
             noise_var_fixed=config.noise_var_fixed,
         )
 
@@ -119,25 +133,41 @@ class Setup:
 
     def initial_state(self) -> State:
         seeds = self.config.seed_numbers
-        trainable, fixed = tensors_of(self.network.module)
+        trainable, fixed = self.template
         weights = {
             name: self.home.weight_zeros(name, (len(seeds), *v.shape), self.traits, v.dtype)
             for name, v in trainable.items()
         }
         buffers = {k: self.home.zeros((len(seeds), *v.shape), v.dtype) for k, v in fixed.items()}
-        stacked = weights | buffers
-        shapes = {name: value.shape[1:] for name, value in stacked.items()}
+        together = weights | buffers
+        shapes = {name: value.shape[1:] for name, value in together.items()}
         for row, seed in enumerate(seeds):
-            trainable, fixed = tensors_of(build_module(self.config, self.dataset, seed))
+            module = build_module(self.config, self.dataset, seed)
+            if (common := self.traits.outline) and (own := outline(module)):
+                for path in common.keys() & set(changed(common, own)):
+                    raise UserError(
+                        f"The model's {path.removesuffix('()')} for seed {seed} differs from that "
+                        "of the first seeds. Keep what is drawn for each seed in a buffer."
+                    )
+            trainable, fixed = self.network.tensors_of(module, seed)
             if {name: value.shape for name, value in (trainable | fixed).items()} != shapes:
                 raise UserError(
                     f"The model's tensors for seed {seed} differ in name or shape from those for "
                     "seed 0. Make its architecture depend on its arguments alone."
                 )
             for name, value in (trainable | fixed).items():
-                stacked[name][row] = value
-        moments = initial_moments(self.config.optimizer, weights, self.home)
+                together[name][row] = value
+        moments = initial_moments(
+            self.config.optimizer, weights, self.home, bool(self.traits.plain)
+        )
         return State.at_start(weights, buffers, moments)
+
+    def trial_stack(self) -> Stack:
+        """The template alone, with a few examples as all its data."""
+        x, y = (part.to(self.device) for part in trial_examples(self.dataset))
+        split = Split(x, torch.arange(len(x), device=self.device)[None], y[None])
+        tensors, samples = stacked(*self.template, self.traits), Samples(split, split, split)
+        return Stack(torch.arange(1), [0], 0, *tensors, samples, self.network.copy())
 
     def initial_tensors(self, rows: torch.Tensor) -> tuple[Tensors, Tensors]:
         """The recorded initial weights and buffers of some seeds, on the device."""
@@ -145,11 +175,29 @@ class Setup:
         flat = read_tensors(self.initial_file)
         weights, buffers = (
             {name: flat[f"{group}.{name}"][rows].to(self.device) for name in names}
-            for group, names in zip(
-                ("weights", "buffers"), tensors_of(self.network.module), strict=True
-            )
+            for group, names in zip(("weights", "buffers"), self.template, strict=True)
         )
         return weights, buffers
+
+
+def fingerprints_of(config: Config, dataset: Dataset) -> Fingerprints:
+    """Of the model and the loss that are the user's own."""
+    x, y = trial_examples(dataset)
+    found = model_fingerprints(builder(config, dataset), x) if is_custom(config) else {}
+    if "." in config.train.loss:
+        found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
+    return found
+
+
+def _network(config: Config, dataset: Dataset, device: torch.device) -> Network:
+    build = builder(config, dataset)
+    check_fit(config, dataset, build(0), build_loss(config))
+    x, y = (part.to(device) for part in trial_examples(dataset))
+    loss = build_loss(config)
+    if is_custom(config):
+        return checked_network(lambda seed: build(seed).to(device), loss, x, y, model_name(config))
+    module = build(0).to(device)
+    return Network(module, loss, survey(module, loss, x, y))
 
 
 def choose_device(name: str) -> torch.device:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from .engine.course import Control, Course
+from .engine.loop import PassFailed
 from .engine.memory import keep_freed_memory
 from .engine.network import Tensors
 from .engine.numerics import numerics
@@ -14,10 +15,13 @@ from .engine.optimizers import moments_of
 from .engine.state import State
 from .errors import UserError
 from .outcome import Outcome
+from .own.fingerprints import STRUCTURE, mismatch
 from .planning import probe_key, run_id
 from .probes import probe_class
 from .probes.base import Probe
+from .probes.guard import Guard, raise_failures
 from .record_writing import write_config, write_manifest
+from .reuse import has_recorded_loss, read_fingerprints, source_id, write_fingerprints
 from .run_setup import Setup, Surveys, choose_device
 from .stage import Stage
 from .store.arrays import read_about
@@ -67,45 +71,72 @@ def _compute(job: Job, control: Control, surveys: Surveys | None) -> None:
     setup = Setup.of(config, choose_device(config.device), surveys)
     setup = replace(setup, spill=folder.path, initial_file=folder.initial)
     probes = [probe_class(name)(setup) for name in job.missing_probes()]
-    if run_id(config) != job.id or any(probe_key(p) != job.probes[p.name] for p in probes):
+    _check_unchanged(job, setup, probes)
+    write_fingerprints(folder, job.fingerprints)
+    # Nets with batch norm have no gradient statistics to protect, so they may use TF32.
+    with numerics(setup.device, setup.network.module, exact=not setup.traits.coupled):
+        watching, guards = [probe for probe in probes if probe.course() is None], []
+        if watching or not (job.is_trained() and folder.initial.exists() and folder.final.exists()):
+            guards = _train(job, setup, watching, control)
+        raise_failures(guards + probe_final_state(folder, setup, probes, control))
+
+
+def _check_unchanged(job: Job, setup: Setup, probes: list[Probe]) -> None:
+    # A module may note the machine that builds it, so its structure is compared at launch only.
+    now = {part: value for part, value in setup.fingerprints.items() if part != STRUCTURE}
+    part = mismatch(now, job.fingerprints) or mismatch(now, read_fingerprints(job.folder))
+    if part:
+        raise UserError(
+            f"The {part} of run {job.id} differ from those that it was launched with, so the code "
+            "reads something that has changed, such as an environment variable or a file. Make "
+            "that the same, or repeat the command to start a new run."
+        )
+    changed = any(probe_key(probe) != job.probes[probe.name] for probe in probes)
+    if changed or run_id(job.config) != source_id(job.id):
         raise UserError(
             f"The data or code of run {job.id} has changed since it was launched. Undo the change, "
             "or repeat the command to start a new run."
         )
-    # Nets with batch norm have no gradient statistics to protect, so they may use TF32.
-    with numerics(setup.device, setup.network.module, exact=not setup.traits.coupled):
-        watching = [probe for probe in probes if probe.course() is None]
-        if watching or not job.is_trained():
-            _train(job, setup, watching, control)
-        probe_final_state(folder, setup, probes, control)
 
 
 def probe_final_state(
     folder: RunFolder, setup: Setup, probes: Sequence[Probe], control: Control
-) -> None:
+) -> list[Guard]:
     """Run those of `probes` that start from the recorded final state, and write their outputs."""
+    guards = []
     for course, sharing in _courses(probes).items():
         stage = Stage(folder, setup, course, _final_state(folder, setup, course), sharing)
-        stage.run(control)
-        stage.write_outputs()
+        try:
+            stage.run(control)
+        except PassFailed as error:
+            for guard in stage.guards:
+                guard.fail(error)
+        stage.write_outputs(read_about(folder.final).get("note"))
+        guards += stage.guards
+    return guards
 
 
-def _train(job: Job, setup: Setup, probes: list[Probe], control: Control) -> None:
+def _train(job: Job, setup: Setup, probes: list[Probe], control: Control) -> list[Guard]:
+    """Train, or replay the training for probes that watch it or for weights that are gone."""
     folder, state = job.folder, setup.initial_state()
     if not folder.initial.exists():
         write_config(job)
         write_tensors(folder.initial, {k: v for k, v in state.flat().items() if _is_model(k)})
-    if job.is_trained() and not probes:
-        return
+    if job.is_trained() and folder.final.exists() and not probes:
+        return []
     stage = Stage(folder, setup, setup.training, state, probes)
     stage.run(control)
-    drifted = folder.final.exists() and not _ends_as_recorded(folder, state)
+    if folder.final.exists():
+        drifted = not _ends_as_recorded(folder, state)
+    else:
+        drifted = job.is_trained() and not has_recorded_loss(folder, setup, state.flat())
     stage.write_outputs(_DRIFTED if drifted else None, keep_checkpoint=True)
     if not folder.final.exists():
-        write_tensors(folder.final, state.flat())
+        write_tensors(folder.final, state.flat(), {"note": _DRIFTED} if drifted else None)
     if not folder.manifest.exists():
         write_manifest(job, setup.device, stage.seconds)
     folder.checkpoint(setup.training.name).unlink(missing_ok=True)
+    return stage.guards
 
 
 def _courses(probes: Sequence[Probe]) -> dict[Course, list[Probe]]:

@@ -10,6 +10,7 @@ from .engine.state import State
 from .engine.workers import Workers
 from .planning import probe_key
 from .probes.base import Probe
+from .probes.guard import Guard
 from .record_writing import device_name, write_probe
 from .run_setup import Setup
 from .store.arrays import read_about
@@ -25,16 +26,16 @@ class Stage:
         self, folder: RunFolder, setup: Setup, course: Course, state: State, probes: list[Probe]
     ) -> None:
         self.folder, self.setup, self.course = folder, setup, course
-        self.state, self.probes = state, probes
+        self.state, self.guards = state, list(map(Guard, probes))
         self.checkpoint = folder.checkpoint(course.name)
         self.seconds = 0.0
 
     def run(self, control: Control) -> None:
         setup, course = self.setup, self.course
-        for probe in self.probes:
-            probe.start()
+        for guard in self.guards:
+            guard.start()
         resumed = self._resume()
-        names = ", ".join(probe.name for probe in self.probes)
+        names = ", ".join(guard.probe.name for guard in self.guards)
         log.info(
             "%s %s, with probes: %s", "Resuming" if resumed else "Starting", course.name, names
         )
@@ -42,7 +43,7 @@ class Stage:
         seeds = setup.config.seed_numbers
         with Workers(setup.network, len(seeds), course.batch_size, setup.device) as workers:
             loop = Loop(
-                course, self.state, seeds, setup.samples, self.probes, workers, control, self._save
+                course, self.state, seeds, setup.samples, self.guards, workers, control, self._save
             )
             if course is setup.training and not resumed:
                 loop.set_loss_limits()
@@ -53,17 +54,17 @@ class Stage:
     def write_outputs(self, note: str | None = None, keep_checkpoint: bool = False) -> None:
         about = {"device": device_name(self.setup.device), "course": self.course.name}
         about |= {"note": note} if note else {}
-        for probe in self.probes:
-            write_probe(self.folder, probe, self.state.progress["closed"], self.seconds, about)
-            probe.arrays.clear()
-            probe.scratch.clear()
+        for guard in self.guards:
+            write_probe(self.folder, guard, self.state.progress["closed"], self.seconds, about)
+            guard.probe.arrays.clear()
+            guard.probe.scratch.clear()
         if not keep_checkpoint:
             self.checkpoint.unlink(missing_ok=True)
 
     def _probe_tensors(self) -> Tensors:
         return {
             f"{probe_key(probe)}.{kind}.{name}": value
-            for probe in self.probes
+            for probe in (guard.probe for guard in self.guards if guard.active)
             for kind, tensors in (("arrays", probe.arrays), ("scratch", probe.scratch))
             for name, value in tensors.items()
         }
@@ -72,7 +73,8 @@ class Stage:
         about = {
             "seconds": time.perf_counter() - self.started,
             "steps": self.course.steps,
-            "probes": list(map(probe_key, self.probes)),
+            "probes": [probe_key(guard.probe) for guard in self.guards],
+            "failures": {probe_key(g.probe): g.failure for g in self.guards if g.failure},
         }
         write_tensors(self.checkpoint, self.state.flat() | self._probe_tensors(), about)
 
@@ -84,10 +86,16 @@ class Stage:
         except DamagedFile:
             log.warning("The checkpoint %s is damaged, so its work is repeated", self.checkpoint)
             return False
-        wanted = self._probe_tensors()
+        # A probe that failed before the pause stays failed, or no run with one would ever resume.
+        failures = about.get("failures", {})
+        wanted = {
+            k: v for k, v in self._probe_tensors().items() if not k.startswith(tuple(failures))
+        }
         if not wanted.keys() <= saved.keys() or about["steps"] != self.course.steps:
             log.info("The checkpoint lacks a probe that is now asked for, so its work is repeated")
             return False
+        for guard in self.guards:
+            guard.failure = failures.get(probe_key(guard.probe), guard.failure)
         self.state.restore(saved)
         for name, value in wanted.items():
             value.copy_(saved[name])

@@ -9,7 +9,7 @@ from ..estimators.norm_measures import reported
 from ..estimators.pac_bayes import isotropic, magnitude_aware
 from ..estimators.sigma_search import LARGEST_SIGMA, Ending
 from ..record import Facts, Record
-from ..results import Family, Measure, Result, not_applicable
+from ..results import Family, Measure, Result, not_applicable, where_available
 from ..settings import AnalysisSettings
 from .hessian import HESSIAN_TRACE, hessian_trace_results
 from .obstacles import DZIUGAITE, first_obstacle, obstacles_of
@@ -44,10 +44,14 @@ _TOP_EIGENVALUE = Measure(
 
 def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
     if record.facts.task == "classification":
-        results = pac_bayes_results(record.probes["perturbation"], record.facts.n_train)
+        results = where_available(
+            lambda: pac_bayes_results(record.probes["perturbation"], record.facts.n_train),
+            _PAC_BAYES,
+        )
     else:
         results = [not_applicable(name, _NO_ACCURACY) for name in _PAC_BAYES]
-    return [*results, *hessian_trace_results(record), _top_eigenvalue(record)]
+    top = where_available(lambda: [_top_eigenvalue(record)], [_TOP_EIGENVALUE.name])
+    return [*results, *hessian_trace_results(record), *top]
 
 
 def pac_bayes_results(probe: Mapping[str, Array], examples: int) -> list[Result]:

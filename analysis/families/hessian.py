@@ -4,7 +4,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..record import Record
-from ..results import PUBLISHED, STANDARD, Measure, Result, mean_and_stderr
+from ..results import PUBLISHED, STANDARD, Measure, Result, mean_and_stderr, where_available
 
 HESSIAN_TRACE = Measure(
     "hessian_trace",
@@ -16,9 +16,12 @@ HESSIAN_TRACE = Measure(
 
 def hessian_trace_results(record: Record) -> list[Result]:
     """`standard` reads the test labels noised as in training, and `published` the clean ones."""
-    probe = record.probes["hessian"]
     splits = {STANDARD: "test"} | ({PUBLISHED: "clean_test"} if record.facts.label_noise else {})
-    return [_result(probe[split], variant) for variant, split in splits.items()]
+    return where_available(
+        lambda: [_result(record.probes["hessian"][split], v) for v, split in splits.items()],
+        [HESSIAN_TRACE.name],
+        *splits,
+    )
 
 
 def _result(draws: Array, variant: str) -> Result:

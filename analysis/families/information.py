@@ -63,6 +63,8 @@ def obstacle(facts: Facts) -> str | None:
         return "The theorems do not cover momentum."
     if facts.coupled:
         return "The theorems do not cover layers that couple a batch's examples (batch norm)."
+    if facts.departure:
+        return f"The theorems do not cover this model's steps, since {facts.departure}."
     if facts.batch_size < 2:
         return "A batch of one example has no gradient covariance. Use train.batch_size=2 or more."
     return None

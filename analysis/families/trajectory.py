@@ -190,7 +190,7 @@ def _theorem_13(
 ) -> Result:
     """`built` applies a formula to the standard diameter, n and exponent."""
     facts = record.facts
-    if facts.optimizer != "sgd" or facts.momentum or facts.weight_decay:
+    if facts.optimizer != "sgd" or facts.momentum or facts.weight_decay or facts.departure:
         return not_applicable("bound_fbm", _NOT_PLAIN)
     if settings.beta is None:
         return not_applicable("bound_fbm", _NO_BETA)

@@ -60,6 +60,10 @@ class Watcher:
     def conclude(self, state: State) -> None:
         """Called once every seed has ended."""
 
+    def fail(self, error: BaseException, stack: Stack | None = None) -> None:
+        """Called when the per-example gradients that it needs cannot be had."""
+        raise error
+
 
 class Control(Protocol):
     """The outside's hold on a run."""

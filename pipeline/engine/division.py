@@ -35,7 +35,7 @@ def divide_cores(
     size, values = stack_size(traits, batch, device), step_values(traits, batch)
     small = values * min(seeds, size) < _VALUES_PER_WORKER
     # Dropout draws from torch's one global generator, which threads cannot share.
-    if device.type != "cpu" or traits.stochastic:
+    if device.type != "cpu" or traits.draws:
         return Division(size, Team(1, 1 if small else cores))
     fitting = total_memory(device) // 16 // (values * size)
 

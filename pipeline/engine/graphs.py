@@ -81,7 +81,7 @@ def _graph(plain: Replay, weights: Tensors, buffers: Tensors, x: Tensor, y: Tens
         launch()
         _copy(buffers, own_buffers)
         blocks = None if result.examples is None else _without_grams(result.examples)
-        return Gradients(result.losses.clone(), result.sums, blocks)
+        return replace(result, losses=result.losses.clone(), examples=blocks)
 
     return replay
 

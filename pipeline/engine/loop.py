@@ -2,19 +2,23 @@
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from ...analysis.wording import seeds_named
+from ..errors import UserError
 from ..outcome import Outcome
+from ..own.importing import explain
 from .course import TRAINING, Control, Course, Watcher
-from .network import Network
+from .network import ExampleGradientsFailed, Gradients, Network
 from .noise import GaussianNoise
 from .optimizers import learning_rate, update
-from .samples import Samples, epoch_order
+from .samples import Samples, Split, epoch_order
 from .stack import Stack
 from .state import State, as_stored, in_layout
 from .workers import Workers
@@ -23,6 +27,16 @@ from .workers import Workers
 _REVIEW_EVERY = 100
 # A seed has diverged once a batch's loss is not finite or is this many times its untrained loss.
 _DIVERGENCE_FACTOR = 1e4
+
+
+class PassFailed(UserError):
+    """The model or the loss raised an error for some seeds."""
+
+    def __init__(self, course: Course, stack: Stack, error: Exception) -> None:
+        why = str(error) if isinstance(error, UserError) else explain(error)
+        super().__init__(
+            f"At step {stack.step} of {course.name}, {seeds_named(stack.seeds)} failed: {why}"
+        )
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,8 @@ class Loop:
         """Record each seed's `loss_limit`, before training."""
 
         def measure(network: Network, rows: Tensor) -> None:
-            self.state.progress["loss_limit"][rows] = loss_limit(self._stack(network, rows))
+            with self._naming(stack := self._stack(network, rows)):
+                self.state.progress["loss_limit"][rows] = loss_limit(stack)
 
         self.workers.map(measure, self.workers.partition(torch.arange(len(self.seeds))))
 
@@ -76,7 +91,6 @@ class Loop:
         noise, stored = None, [as_stored(weight) for weight in stack.weights.values()]
         if optimizer is not None and optimizer.name == "sgld":
             noise = GaussianNoise(course.name, stack.seeds, network.traits.size, stack.device)
-        examples = any(watcher.needs_examples for watcher in self.watchers)
         train, size, ordered = stack.samples.train, course.batch_size, None
 
         while stack.step < until:
@@ -91,9 +105,7 @@ class Loop:
             for watcher in self.watchers:
                 watcher.prepare(stack, lr)
             stack.seed_randomness(course.name, stack.step)
-            gradients = network.gradients(
-                stack.weights, stack.buffers, batch.inputs(), batch.labels, examples
-            )
+            gradients = self._gradients(stack, batch)
             peak_loss = torch.maximum(peak_loss, gradients.losses.mean(1).abs())
             for watcher in self.watchers:
                 watcher.observe(stack, gradients, lr)
@@ -114,6 +126,19 @@ class Loop:
             for name, value in values.items():
                 tensors[name][own] = value.to(tensors[name].device)
         state.step[rows] = stack.step
+
+    def _gradients(self, stack: Stack, batch: Split) -> Gradients:
+        needy = [watcher for watcher in self.watchers if watcher.needs_examples]
+        try:
+            return stack.network.gradients(
+                stack.weights, stack.buffers, batch.inputs(), batch.labels, bool(needy)
+            )
+        except ExampleGradientsFailed as failed:
+            for watcher in needy:
+                watcher.fail(failed.__cause__ or failed, stack)
+            return failed.gradients
+        except Exception as error:
+            raise PassFailed(self.course, stack, error) from error
 
     def _advance_all(self, running: Tensor, until: int) -> None:
         steps = self.state.step
@@ -137,13 +162,15 @@ class Loop:
         if stack.step == self.course.steps:
             outcome[:] = Outcome.COMPLETED
         if self.course.stop_loss is not None:
-            loss = stack.losses(stack.samples.train).mean(1).cpu()
+            with self._naming(stack):
+                loss = stack.losses(stack.samples.train).mean(1).cpu()
             outcome[loss <= self.course.stop_loss] = Outcome.REACHED_LOSS
         sound = progress["peak_loss"][rows] < progress["loss_limit"][rows]
         if self.course.name == TRAINING and (outcome != Outcome.RUNNING).any():
             # No batch will see what the last update did.
-            sound &= _sample_loss(stack) < progress["loss_limit"][rows]
-        sums = [weight.reshape(len(rows), -1).sum(1) for weight in stack.weights.values()]
+            with self._naming(stack):
+                sound &= _sample_loss(stack) < progress["loss_limit"][rows]
+        sums = [as_stored(weight).sum(1) for weight in stack.weights.values()]
         sound &= torch.stack(sums).isfinite().all(0).cpu()
         outcome[~sound] = Outcome.DIVERGED
         self.state.outcome[rows] = outcome
@@ -177,6 +204,13 @@ class Loop:
         if self.control.pausing():
             self.checkpoint()
             self.control.paused()
+
+    @contextmanager
+    def _naming(self, stack: Stack) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise PassFailed(self.course, stack, error) from error
 
     def _stack(self, network: Network, rows: Tensor) -> Stack:
         """A copy of some seeds' state, on the data's device."""

@@ -3,8 +3,9 @@
 Weights and buffers come as dictionaries of (seeds, ...) tensors, and data as (seeds, batch, ...).
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from .attributes import copy_module, load_tensors
 from .blocks import Block, Dense, Factored
 from .chain import Chain
 from .products import product
@@ -40,6 +42,18 @@ class Traits:
     chain: Chain | None = None  # its layers, if its passes can be written out
     activations: int = 0  # values that one example keeps for the backward pass
     gradient_size: int = 0  # values in one example's blocks
+    output_shape: tuple[int, ...] | None = None  # of one example
+    # Why the module takes the plain path of `plain.py`, if it does.
+    plain: str = ""
+    # Why a step is not the optimizer's step on the mean of the examples' gradients, if it is not.
+    departure: str = ""
+    # The layers and attributes that every seed's module must have, if one module serves them all.
+    outline: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def draws(self) -> bool:
+        """Whether a pass may use the global random generators, which threads cannot share."""
+        return self.stochastic or bool(self.plain)
 
     @property
     def size(self) -> int:
@@ -53,6 +67,8 @@ class Gradients:
     losses: Tensor
     sums: Mapping[str, Tensor | Factored]
     examples: dict[str, Block] | None
+    # The tensors that the pass did not reach. Their sums are zero, and optimizers skip them.
+    unused: frozenset[str] = frozenset()
 
     def sum(self, name: str) -> Tensor:
         """(seeds, ...) in the parameter's shape."""
@@ -60,6 +76,22 @@ class Gradients:
         if isinstance(value, Factored):
             return product(value.inputs.mT, value.outputs.values).mT
         return value
+
+
+class ExampleGradientsFailed(RuntimeError):
+    """A step's pass over single examples raised its `__cause__`. The step itself can be taken."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        super().__init__("The per-example gradients failed")
+        self.gradients = gradients
+
+
+def tensors_of(module: nn.Module) -> tuple[Tensors, Tensors]:
+    """The trainable tensors, and the rest (buffers and frozen weights). Tied ones appear once."""
+    parameters = dict(module.named_parameters())
+    weights = {name: value.detach() for name, value in parameters.items() if value.requires_grad}
+    others = parameters | dict(module.named_buffers())
+    return weights, {name: value.detach() for name, value in others.items() if name not in weights}
 
 
 class Network:
@@ -72,12 +104,33 @@ class Network:
         tensors = module.state_dict(keep_vars=True).values()
         self._tied = len(set(map(id, tensors))) < len(tensors)
 
+    def copy(self) -> "Network":
+        """One for another thread. A module that has run may keep activations, so copy it before."""
+        return Network(copy.deepcopy(self.module), self.loss, self.traits)
+
+    def tensors_of(self, module: nn.Module, seed: int = 0) -> tuple[Tensors, Tensors]:
+        """The weights and buffers that the passes need of one seed's module."""
+        return tensors_of(module)
+
+    def module_with(self, tensors: Tensors) -> nn.Module:
+        """An ordinary module in evaluation mode, with a copy of one seed's tensors."""
+        module = load_tensors(copy_module(self.module), tensors)
+        module.train(False)
+        return module
+
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
-        """(seeds, batch, outputs), differentiable in `weights`. Training updates `buffers`."""
-        if (chain := self.traits.chain) and chain.takes(x) and not torch.is_grad_enabled():
-            return chain.outputs(weights, x)
+        """(seeds, batch, outputs). Training may update `buffers`."""
+        if (fused := self.traits.chain) and fused.takes(x) and not torch.is_grad_enabled():
+            return fused.outputs(weights, x)
         self._set_mode(training)
         return _over_seeds(self._call, len(x))(weights | buffers, x)
+
+    def differentiable_outputs(
+        self, weights: Tensors, buffers: Tensors, x: Tensor
+    ) -> tuple[Tensors, Tensor]:
+        """Leaves that hold the weights' values, and the outputs in evaluation mode."""
+        leaves = {name: value.detach().requires_grad_() for name, value in weights.items()}
+        return leaves, self.outputs(leaves, buffers, x, training=False)
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """(seeds, batch)"""
@@ -89,13 +142,12 @@ class Network:
         """A training step's gradients. Asking for `examples` leaves `sums` as they are, exactly."""
         traits = self.traits
         if traits.examples != "batch":
-            losses, sums, _ = self._backward(weights, buffers, x, y, frozenset(), set(weights))
-            blocks = self.example_gradients(weights, buffers, x, y) if examples else None
-            return Gradients(losses, sums, blocks)
+            return self._in_two_passes(weights, buffers, x, y, examples)
         watched = traits.linear | traits.convolutional if examples else traits.linear
         losses, plain, blocks = self._backward(
             weights, buffers, x, y, watched, set(traits.convolutional)
         )
+        plain = _with_zeros(plain, weights, traits.convolutional)
         linear = {name: _sum(blocks[name], traits.shapes[name]) for name in traits.linear}
         return Gradients(losses, plain | linear, self._ordered(blocks) if examples else None)
 
@@ -110,12 +162,14 @@ class Network:
         if self.traits.examples == "vmap":
             others = set(weights) - watched
             _, dense, blocks = self._backward(weights, buffers, x, y, watched, others, apart=True)
+            for name in others - dense.keys():
+                dense[name] = weights[name].new_zeros(*y.shape[:2], *self.traits.shapes[name])
         else:
             each = [
-                self._backward(weights, buffers, one_x, one_y, frozenset(), set(weights))[1]
+                self._step_gradients(weights, buffers, one_x, one_y)
                 for one_x, one_y in zip(x.split(1, 1), y.split(1, 1), strict=True)
             ]
-            dense = {name: torch.stack([one[name] for one in each], 1) for name in weights}
+            dense = {name: torch.stack([one.sum(name) for one in each], 1) for name in weights}
             blocks = {}
         for name, value in dense.items():
             blocks[name] = Dense(value.reshape(*y.shape[:2], -1))
@@ -128,6 +182,24 @@ class Network:
         with torch.no_grad(), Taps({name: tensors[name] for name in watched}, None) as taps:
             self._call(tensors, x)
         return taps
+
+    def _in_two_passes(
+        self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
+    ) -> Gradients:
+        gradients = self._step_gradients(weights, buffers, x, y)
+        if not examples:
+            return gradients
+        try:
+            return replace(gradients, examples=self.example_gradients(weights, buffers, x, y))
+        except Exception as error:
+            raise ExampleGradientsFailed(gradients) from error
+
+    def _step_gradients(
+        self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor
+    ) -> Gradients:
+        losses, sums, _ = self._backward(weights, buffers, x, y, frozenset(), set(weights))
+        unused = frozenset(weights.keys() - sums.keys())
+        return Gradients(losses, _with_zeros(sums, weights, weights), None, unused)
 
     def _backward(
         self,
@@ -142,11 +214,11 @@ class Network:
         """The losses, the gradients of the `plain` tensors, and the blocks of the `watched` ones.
 
         With `apart`, each example runs as a batch of one with its own view of the plain tensors,
-        whose gradients are then (seeds, batch, ...).
+        whose gradients are then (seeds, batch, ...). Plain tensors that go unused are left out.
         """
-        if (chain := self.traits.chain) and chain.takes(x):
+        if (fused := self.traits.chain) and fused.takes(x):
             examples = watched >= self.traits.convolutional
-            return chain.backward(weights, x, partial(self.losses, y=y), bool(plain), examples)
+            return fused.backward(weights, x, partial(self.losses, y=y), bool(plain), examples)
         seeds, batch = x.shape[:2]
         shared = {name: value for name, value in (weights | buffers).items() if name not in plain}
         leaves = {name: value.detach() for name, value in weights.items() if name in plain}
@@ -167,9 +239,14 @@ class Network:
         with torch.enable_grad():
             outputs, inputs = _over_seeds(forward, seeds)(shared, leaves, zeros, x)
             losses = self.losses(outputs[:, :, 0] if apart else outputs, y)
-            found = torch.autograd.grad(losses.sum(), variables, materialize_grads=True)
-        blocks = blocks_of_calls(calls, [each.detach() for each in inputs], found[len(leaves) :])
-        return losses.detach(), dict(zip(leaves, found, strict=False)), blocks
+            found = torch.autograd.grad(losses.sum(), variables, allow_unused=True)
+        at_outputs = [
+            torch.zeros_like(zero) if gradient is None else gradient
+            for zero, gradient in zip(zeros, found[len(leaves) :], strict=True)
+        ]
+        blocks = blocks_of_calls(calls, [each.detach() for each in inputs], at_outputs)
+        pairs = zip(leaves, found, strict=False)
+        return losses.detach(), {name: each for name, each in pairs if each is not None}, blocks
 
     def _tapped(
         self, watched: frozenset[str], shared: Tensors, own: Tensors, zeros: list[Tensor], x: Tensor
@@ -181,7 +258,10 @@ class Network:
             return self._call(tensors, x), taps.inputs
 
     def _call(self, tensors: Tensors, x: Tensor) -> Tensor:
-        return functional_call(self.module, tensors, (x,), tie_weights=self._tied)
+        outputs = functional_call(self.module, tensors, (x,), tie_weights=self._tied)
+        if len(x) == 1 and self.traits.output_shape is not None:
+            return outputs.reshape(1, *self.traits.output_shape)  # `squeeze()` drops the batch
+        return outputs
 
     def _calls_of(self, tensors: Tensors, watched: frozenset[str], x: Tensor) -> list[Call]:
         key = watched, x.shape[2:]
@@ -219,6 +299,10 @@ def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         return [_map(function, branch) for branch in tree]
     return function(tree)
+
+
+def _with_zeros(sums: Tensors, weights: Tensors, names: Iterable[str]) -> Tensors:
+    return {name: sums[name] if name in sums else torch.zeros_like(weights[name]) for name in names}
 
 
 def _sum(block: Block, shape: tuple[int, ...]) -> Tensor | Factored:

@@ -34,7 +34,10 @@ def moments_of(config: OptimizerConfig) -> tuple[str, ...]:
     return ("velocity",) if config.momentum else ()
 
 
-def initial_moments(config: OptimizerConfig, weights: Tensors, home: Home) -> Tensors:
+def initial_moments(
+    config: OptimizerConfig, weights: Tensors, home: Home, may_skip: bool = False
+) -> Tensors:
+    """With `may_skip`, Adam also counts the steps in which each tensor went unused."""
     moments = {
         f"{moment}.{name}": home.zeros(tuple(value.shape), value.dtype)
         for moment in moments_of(config)
@@ -43,6 +46,8 @@ def initial_moments(config: OptimizerConfig, weights: Tensors, home: Home) -> Te
     if "mean" in moments_of(config):
         # For each seed, since further steps go on from where each one stopped.
         moments["count"] = home.zeros((len(next(iter(weights.values()))),), torch.float64)
+        for name in weights if may_skip else ():
+            moments[f"skipped.{name}"] = home.keep(moments["count"])
     return moments
 
 
@@ -50,6 +55,11 @@ def update(
     config: OptimizerConfig, lr: float, weights: Tensors, moments: Tensors, gradients: Gradients
 ) -> None:
     """Take one step in place. SGLD's noise is added apart, by `noise.py`."""
+    if gradients.unused:
+        weights = {name: value for name, value in weights.items() if name not in gradients.unused}
+        for name in (f"skipped.{name}" for name in gradients.unused):
+            if name in moments:
+                moments[name] += 1
     batch, values, decay = gradients.losses.shape[1], list(weights.values()), config.weight_decay
     if decay and (config.name == "adamw" or not moments_of(config)):
         torch._foreach_mul_(values, 1 - lr * decay)
@@ -86,6 +96,9 @@ def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
 def _adam_direction(gradient: Tensor, name: str, moments: Tensors) -> Tensor:
     mean = moments[f"mean.{name}"].lerp_(gradient, 1 - _BETAS[0])
     square = moments[f"square.{name}"].lerp_(gradient.square_(), 1 - _BETAS[1])
-    count = moments["count"].view(-1, *[1] * (gradient.dim() - 1))
+    count = moments["count"]
+    if (skipped := moments.get(f"skipped.{name}")) is not None:
+        count = count - skipped
+    count = count.view(-1, *[1] * (gradient.dim() - 1))
     first, second = ((1 - beta**count).to(gradient.dtype) for beta in _BETAS)
     return mean / (square / second).sqrt_().add_(_EPSILON).mul_(first)

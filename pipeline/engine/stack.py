@@ -1,6 +1,5 @@
 """Some seeds of a run, on the device, that take their steps together."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..own.randomness import seed_generators
 from .memory import pass_values
 from .network import Network, Tensors
 from .samples import Samples, Split
@@ -89,22 +89,9 @@ class Stack:
     def module(self, place: int) -> nn.Module:
         """One seed as an ordinary module in evaluation mode. It shares nothing with the stack."""
         tensors = {name: value[place] for name, value in (self.weights | self.buffers).items()}
-        return with_tensors(self.network.module, tensors)
+        return self.network.module_with(tensors)
 
     def seed_randomness(self, purpose: str, *place: int) -> None:
         """Fix the draws of the next pass, for a module that makes any. It is never stacked."""
-        if self.network.traits.stochastic:
-            generator = torch.default_generator
-            if self.device.type == "cuda":
-                generator = torch.cuda.default_generators[self.device.index]
-            generator.manual_seed(torch_seed(f"{purpose} dropout", self.seeds[0], *place))
-
-
-def with_tensors(template: nn.Module, tensors: Tensors) -> nn.Module:
-    """A copy of `template` that holds `tensors`, in evaluation mode."""
-    module = copy.deepcopy(template)
-    own = dict(module.named_parameters()) | dict(module.named_buffers())
-    with torch.no_grad():
-        for name, value in tensors.items():
-            own[name].copy_(value)
-    return module.eval()
+        if self.network.traits.draws:
+            seed_generators(torch_seed(f"{purpose} dropout", self.seeds[0], *place), self.device)

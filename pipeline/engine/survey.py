@@ -5,29 +5,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from ..own.randomness import generator_states, seed_generators
 from .chain import Chain
-from .network import Gradients, Loss, Network, Tensors, Traits
+from .network import Gradients, Loss, Network, Tensors, Traits, tensors_of
 from .numerics import numerics
 from .state import in_layout
-
-# vmap loops over an operation that it has no rule for. The rest of the pass is still mapped, and
-# the warning's advice is for torch's developers.
-warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
-
-
-def tensors_of(module: nn.Module) -> tuple[Tensors, Tensors]:
-    """The trainable tensors, and the rest (buffers and frozen weights). Tied ones appear once."""
-    weights: Tensors = {}
-    buffers: Tensors = {}
-    for name, value in chain(module.named_parameters(), module.named_buffers()):
-        trainable = isinstance(value, nn.Parameter) and value.requires_grad
-        (weights if trainable else buffers)[name] = value.detach()
-    return weights, buffers
 
 
 def survey(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Traits:
@@ -37,22 +23,74 @@ def survey(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Traits:
         return _Trial(copy.deepcopy(module), loss, x, y).traits()
 
 
+def without_zeros(weights: Tensors) -> Tensors:
+    """Tensors that start at zero, such as a last layer or a gate, would hide what lies before."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: value
+        if value.any()
+        else 0.1 * torch.randn(value.shape, generator=generator).to(value)
+        for name, value in weights.items()
+    }
+
+
+def stacked(
+    weights: Tensors, buffers: Tensors, traits: Traits, seeds: int = 1
+) -> tuple[Tensors, Tensors]:
+    """Copies of one seed's tensors, as a stack of `seeds` equal ones."""
+    weights, buffers = (
+        {name: torch.stack([value] * seeds) for name, value in tensors.items()}
+        for tensors in (weights, buffers)
+    )
+    return {name: in_layout(name, value, traits) for name, value in weights.items()}, buffers
+
+
+def observe(network: Network, weights: Tensors, buffers: Tensors, x: Tensor) -> Traits:
+    """The network's traits with its randomness, the coupling of its examples and its memory."""
+    kept: list[int] = []
+    sizes = {value.numel() for value in weights.values()}
+
+    def keep(value: Tensor) -> Tensor:
+        kept.append(0 if value.numel() in sizes else value.numel())
+        return value.detach()
+
+    def outputs(x: Tensor) -> Tensor:
+        seed_generators(0, x.device)
+        leaves, fixed = stacked(weights, buffers, network.traits)
+        leaves = {name: value.requires_grad_() for name, value in leaves.items()}
+        kept.clear()
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda v: v):
+            return network.outputs(leaves, fixed, x[None], training=True)[0].detach().clone()
+
+    first, after = outputs(x), generator_states(x.device)
+    seed_generators(0, x.device)
+    stochastic = after != generator_states(x.device)
+    scale = 1e-4 * float(first.abs().max())
+    # At both ends, since a recurrence along the batch's axis leaves the first example alone.
+    among_copies = torch.stack([outputs(x[end].expand_as(x).contiguous())[end] for end in (0, -1)])
+    coupled = not torch.allclose(first[[0, -1]], among_copies, 0, scale, equal_nan=True) or any(
+        isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
+        for layer in network.module.modules()
+    )
+    return replace(
+        network.traits,
+        stochastic=stochastic,
+        coupled=coupled,
+        activations=sum(kept) // len(x) + x[0].numel(),
+        output_shape=tuple(first.shape[1:]),
+    )
+
+
 class _Trial:
     def __init__(self, module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
         self.module, self.loss, self.x, self.y = module, loss, x, y
         weights, self.buffers = tensors_of(module)
-        # Tensors that start at zero, such as a last layer or a gate, would hide what lies before.
-        generator = torch.Generator().manual_seed(0)
-        self.weights = {
-            name: value
-            if value.any()
-            else 0.1 * torch.randn(value.shape, generator=generator).to(value)
-            for name, value in weights.items()
-        }
+        self.weights = without_zeros(weights)
 
     def traits(self) -> Traits:
         traits = Traits({name: tuple(value.shape) for name, value in self.weights.items()})
-        traits = self._observe(self._sort_tensors(traits))
+        network = Network(self.module, self.loss, self._sort_tensors(traits))
+        traits = observe(network, self.weights, self.buffers, self.x)
         convolutional = any(len(shape) == 4 for shape in traits.shapes.values())
         if convolutional and not (self.x.is_cpu and _crashes_channels_last(self.module)):
             traits = self._first_working(self._train, traits, replace(traits, channels_last=True))
@@ -60,8 +98,7 @@ class _Trial:
             traits = self._choose_example_path(traits)
         if traits.stochastic:
             return traits
-        stacked = replace(traits, stackable=True)
-        traits = self._first_working(self._stack, traits, stacked)
+        traits = self._first_working(self._stack, traits, replace(traits, stackable=True))
         direct = replace(traits, chain=Chain.of(self.module))
         if traits.examples != "batch" or direct.chain is None:
             return traits
@@ -85,38 +122,6 @@ class _Trial:
         }
         linear = frozenset(name for name in is_linear if is_linear[name])
         return replace(traits, linear=linear, convolutional=frozenset(is_linear) - linear)
-
-    def _observe(self, traits: Traits) -> Traits:
-        """Find randomness, coupling between examples, and the memory that a pass keeps."""
-        network = Network(self.module, self.loss, traits)
-        kept: list[int] = []
-        generator = _generator(self.x.device)
-
-        def outputs(x: Tensor) -> Tensor:
-            generator.manual_seed(0)
-            weights, buffers = self._stacked(traits, 1)
-            sizes = {value.requires_grad_().numel() for value in weights.values()}
-            kept.clear()
-            with torch.autograd.graph.saved_tensors_hooks(
-                lambda value: kept.append(0 if value.numel() in sizes else value.numel()),
-                lambda _: x,
-            ):
-                return network.outputs(weights, buffers, x[None], training=True)[0].detach()
-
-        first = outputs(self.x)
-        after = generator.get_state()
-        stochastic = not torch.equal(after, generator.manual_seed(0).get_state())
-        scale = 1e-4 * float(first.abs().max())
-        # At both ends, since a recurrence along the batch's axis leaves the first example alone.
-        among_copies = torch.stack(
-            [outputs(self.x[end].expand_as(self.x).contiguous())[end] for end in (0, -1)]
-        )
-        coupled = not torch.allclose(first[[0, -1]], among_copies, 0, scale, equal_nan=True) or any(
-            isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
-            for layer in self.module.modules()
-        )
-        activations = sum(kept) // len(self.x) + self.x[0].numel()
-        return replace(traits, stochastic=stochastic, coupled=coupled, activations=activations)
 
     def _choose_example_path(self, traits: Traits) -> Traits:
         """The fastest path whose Gram matrices equal those of a loop over the examples."""
@@ -164,8 +169,8 @@ class _Trial:
 
     def _stack(self, traits: Traits) -> None:
         """Raise an error unless a seed has the same gradients in a stack as alone."""
-        stacked, alone = self._train(traits, seeds=2), self._train(traits)
-        pairs = [(stacked.sum(name)[1], alone.sum(name)[0]) for name in traits.shapes]
+        together, alone = self._train(traits, seeds=2), self._train(traits)
+        pairs = [(together.sum(name)[1], alone.sum(name)[0]) for name in traits.shapes]
         errors, sizes = torch.tensor([[(a - b).norm(), b.norm()] for a, b in pairs]).T
         # Batch norm on a few examples magnifies rounding, up to flipping a ReLU.
         tolerance = 0.2 if traits.coupled else 1e-2
@@ -181,11 +186,7 @@ class _Trial:
         return network.gradients(weights, buffers, x, y, examples=traits.examples != "loop")
 
     def _stacked(self, traits: Traits, seeds: int) -> tuple[Tensors, Tensors]:
-        weights, buffers = (
-            {name: torch.stack([value] * seeds) for name, value in tensors.items()}
-            for tensors in (self.weights, self.buffers)
-        )
-        return {name: in_layout(name, value, traits) for name, value in weights.items()}, buffers
+        return stacked(self.weights, self.buffers, traits, seeds)
 
     @staticmethod
     def _first_working(attempt: Callable[[Traits], object], safe: Traits, fast: Traits) -> Traits:
@@ -211,10 +212,3 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     """Tensor by tensor, so that a large one hides no other. Some are zero but for rounding."""
     scales = expected.abs().amax((1, 2), keepdim=True)
     return bool(((found - expected).abs() <= 2e-3 * scales + 1e-9 * scales.max()).all())
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    """The one that dropout draws from. `torch.manual_seed` would also reseed every other GPU."""
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator

@@ -1,6 +1,5 @@
 """Threads that each work on one stack at a time."""
 
-import copy
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -22,20 +21,21 @@ from .stack import Helpers
 class _Pool:
     """Threads with a network each. They start when first needed."""
 
-    def __init__(self, network: Network, kind: type[Network], team: Team) -> None:
+    def __init__(self, network: Network, graphed: bool, team: Team) -> None:
         self._local = threading.local()
-        start = partial(self._start_thread, network, kind, team.cores_each)
+        start = partial(self._start_thread, network, graphed, team.cores_each)
         self.executor = ThreadPoolExecutor(team.threads, initializer=start)
 
     def map(self, work: Callable[[Network, Any], Any], items: Sequence[Any]) -> list[Any]:
         return list(self.executor.map(lambda item: work(self._local.network, item), items))
 
-    def _start_thread(self, network: Network, kind: type[Network], cores: int) -> None:
+    def _start_thread(self, network: Network, graphed: bool, cores: int) -> None:
         torch.get_num_threads()  # or torch's lazy set-up of this thread would undo the next line
         torch.set_num_threads(cores)
         torch.set_flush_denormal(True)
         torch.set_grad_enabled(False)
-        self._local.network = kind(copy.deepcopy(network.module), network.loss, network.traits)
+        own = network.copy()
+        self._local.network = GraphedNetwork(own.module, own.loss, own.traits) if graphed else own
 
 
 class Workers:
@@ -48,11 +48,11 @@ class Workers:
     def __init__(self, network: Network, seeds: int, batch: int, device: torch.device) -> None:
         self._cores = torch.get_num_threads()
         self._division = division = divide_cores(network.traits, seeds, batch, device, self._cores)
-        kind = GraphedNetwork if device.type == "cuda" and can_be_graphed(network) else Network
-        self._pools = [_Pool(network, kind, division.workers)]
+        graphed = device.type == "cuda" and can_be_graphed(network)
+        self._pools = [_Pool(network, graphed, division.workers)]
         self.helpers: Helpers | None = None
         if division.helpers is not None:
-            self._pools.append(_Pool(network, Network, division.helpers))
+            self._pools.append(_Pool(network, False, division.helpers))
             self.helpers = self._pools[1].map
 
     def __enter__(self) -> "Workers":

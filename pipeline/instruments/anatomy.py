@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from ..engine.attributes import is_scripted
+from ..own.importing import explain
 from .dataflow import INPUT, Dataflow, Operation, trace_dataflow
 from .layers import Layer, layer_calls
 
@@ -41,7 +43,12 @@ class Anatomy:
 
 def anatomy_of(module: nn.Module, x: Tensor) -> Anatomy:
     """From one pass over a few examples (batch, ...)."""
-    flow = trace_dataflow(module, x)
+    if is_scripted(module):
+        return _unknown("TorchScript hides the net's layers. Give the module without scripting it.")
+    try:
+        flow = trace_dataflow(module, x)
+    except Exception as error:
+        return _unknown(f"Tracing the net's layers raised {explain(error)}")
     shapes = {name: tuple(value.shape) for name, value in module.named_parameters()}
     calls, others = layer_calls(flow, shapes)
     # A weight that is used twice counts once, with its first call.
@@ -56,6 +63,10 @@ def anatomy_of(module: nn.Module, x: Tensor) -> Anatomy:
         "two_layers": _two_layers_obstacle(flow, calls, others),
     }
     return Anatomy(tuple(layers.values()), obstacles)
+
+
+def _unknown(reason: str) -> Anatomy:
+    return Anatomy((), dict.fromkeys(("layers", "chain", "relu", "two_layers"), reason))
 
 
 def _layers_obstacle(stray: list[str], depth: int) -> str:

@@ -1,6 +1,5 @@
 """The torch functions that a module applies to its input, in call order."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from ..engine.attributes import copy_module
+from ..own.randomness import kept_randomness
 
 INPUT = -1
 
@@ -45,10 +47,11 @@ class Dataflow:
 
 def trace_dataflow(module: nn.Module, x: Tensor) -> Dataflow:
     """One pass over `x` (batch, ...), by a copy of `module` in evaluation mode."""
-    module, x = copy.deepcopy(module).eval(), x.clone()
+    module, x = copy_module(module), x.clone()
+    module.train(False)
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     with (
-        torch.random.fork_rng([x.device] if x.is_cuda else []),
+        kept_randomness(x.device),
         torch.no_grad(),
         _Tracer({id(value): name for name, value in tensors.items()}, x) as tracer,
     ):

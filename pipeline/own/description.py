@@ -5,12 +5,14 @@ from ..engine.network import Traits
 
 def describe(name: str, traits: Traits) -> str:
     """The path that the engine takes for a module, in a few sentences."""
-    stacking = "Its seeds can be stacked."
-    if not traits.stackable:
-        why = "it draws random numbers" if traits.stochastic else "torch.vmap cannot run it"
-        stacking = f"It runs one seed at a time, since {why}."
-    size = f"{traits.size:,} trainable parameters"
-    return f"Model: {name} has {size}. {stacking} {gradient_path(traits)}"
+    size = f"Model: {name} has {traits.size:,} trainable parameters."
+    if traits.plain:
+        path = f"It runs as plain PyTorch, one seed at a time, since {traits.plain}."
+    elif traits.stackable:
+        path = "Its seeds can be stacked."
+    else:
+        path = "It runs one seed at a time, since it draws random numbers."
+    return f"{size} {path} {gradient_path(traits)}"
 
 
 def gradient_path(traits: Traits) -> str:
@@ -19,7 +21,7 @@ def gradient_path(traits: Traits) -> str:
     if traits.coupled:
         examples = "none, since an example's output depends on the rest of its batch"
     elif traits.examples == "loop":
-        examples = "a loop over the examples, which is slow, since torch.func cannot map over them"
+        examples = "a loop over the examples, which is slow"
     else:
         ways = (("Gram rules", ruled), ("torch.func", others))
         examples = "; ".join(f"{way} for {_some(keys)}" for way, keys in ways if keys)

@@ -1,7 +1,5 @@
 """Making any module fit for the engine, and naming its faults before training."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
@@ -11,18 +9,17 @@ from .importing import explain
 from .layers import STAND_INS
 
 
-def prepare(module: nn.Module, x: Tensor) -> nn.Module:
+def as_built(module: nn.Module, x: Tensor) -> nn.Module:
     """Change `module` in place: float32, with every tensor known to torch, in training mode."""
     module.float()
-    module.register_forward_pre_hook(copy_input)
     if lazy := [p for p in module.parameters() if isinstance(p, nn.UninitializedParameter)]:
+        module.train(False)
         with torch.no_grad():
-            module.eval()(x.to(lazy[0].device))
+            module(x.to(lazy[0].device, copy=True))
     for layer in module.modules():
-        layer.__class__ = STAND_INS.get(type(layer), type(layer))
         # A plain tensor attribute, such as random features, then belongs to its seed and device.
         # Hooks such as spectral_norm's keep attributes that they compute anew in each pass.
-        if not has_pre_hooks(layer):
+        if not has_pre_hooks(layer) and not isinstance(layer, torch.jit.ScriptModule):
             for name, value in list(vars(layer).items()):
                 if isinstance(value, Tensor) and not value.requires_grad:
                     delattr(layer, name)
@@ -32,24 +29,25 @@ def prepare(module: nn.Module, x: Tensor) -> nn.Module:
     return module
 
 
+def with_stand_ins(module: nn.Module) -> nn.Module:
+    """Change `module` in place, for the fast path."""
+    module.register_forward_pre_hook(copy_input)
+    for layer in module.modules():
+        layer.__class__ = STAND_INS.get(type(layer), type(layer))
+    return module
+
+
 def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
-    """The outputs of a copy of `module` on a few examples, after a check of both passes."""
+    """The outputs on a few examples, after a check of both passes. They may change `module`."""
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise UserError(
             f"{name} has no trainable parameters. Keep its layers in attributes, an nn.Sequential "
             "or an nn.ModuleList (not a plain list), and leave at least one unfrozen."
         )
-    try:
-        module = copy.deepcopy(module)
-    except Exception as error:
-        raise UserError(
-            f"{name} cannot be copied: {explain(error)} Make it work with copy.deepcopy, for "
-            "instance by detaching any activations that it keeps."
-        ) from error
     for training in (False, True):
         try:
             module.train(training)
-            outputs = module(x)
+            outputs = module(x.clone())
             if training and isinstance(outputs, Tensor):
                 outputs.sum().backward()
         except Exception as error:

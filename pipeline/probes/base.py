@@ -51,6 +51,10 @@ class Probe(Watcher):
         """
         return None
 
+    def obstacle(self) -> str | None:
+        """Why it cannot measure this model, if that shows before training. Its rows then say so."""
+        return None
+
     def slots(self) -> dict[str, Slot]:
         """Its arrays that have the seeds as their first axis."""
         return {}

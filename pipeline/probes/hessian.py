@@ -1,21 +1,43 @@
 """Hutchinson's draws vᵀHv for the Hessian of the mean test loss, whose mean is its trace."""
 
 import math
+import warnings
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from ..engine.network import Tensors
+from ..architectures import is_built_in
+from ..engine.network import Network, Tensors
+from ..engine.numerics import numerics
 from ..engine.stack import Stack
 from ..engine.streams import signs, stream
-from ..instruments.curvature import quadratic_forms
+from ..instruments.curvature import quadratic_forms, second_derivative_fault
 from ..run_setup import Setup
 from .base import FinalProbe, Slot
 
 _LEAST_PART = 128
 
 
-class Hessian(FinalProbe):
+# The runs of a sweep share a few networks between them.
+_FAULTS: WeakKeyDictionary[Network, str | None] = WeakKeyDictionary()
+
+
+class CurvatureProbe(FinalProbe):
+    """A probe that needs second derivatives, which a user's model or loss may lack."""
+
+    def obstacle(self) -> str | None:
+        setup, network = self.setup, self.setup.network
+        if is_built_in(setup.config):
+            return None
+        if network not in _FAULTS:
+            with warnings.catch_warnings(), numerics(setup.device, network.module, exact=True):
+                warnings.simplefilter("ignore")
+                _FAULTS[network] = second_derivative_fault(setup.trial_stack())
+        return _FAULTS[network]
+
+
+class Hessian(CurvatureProbe):
     """Each Rademacher vector meets its own part of the test set.
 
     The parts cycle through a random order of the set, so every draw is unbiased, also for a set

@@ -1,6 +1,5 @@
 """Distances between the iterates of plain SGD after training, and their spanning trees."""
 
-import copy
 import math
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from ...analysis.estimators.persistence import subset_edges, tree_sizes
 from ...analysis.families.topology import METRICS
 from ..engine.memory import total_memory
-from ..engine.network import Network, Tensors
+from ..engine.network import Tensors
 from ..engine.products import product
 from ..engine.samples import random_part
 from ..engine.stack import Stack
@@ -86,9 +85,9 @@ class Iterates(MoveProbe):
         self._sketch = None if exact else Sketch(setup.traits.size, self.width, setup.device)
 
     def reader(self, stack: Stack) -> Reader:
-        moves, trained = Moves(list(stack.weights.values())), stack.network
+        moves = Moves(list(stack.weights.values()))
         # A copy can stay in evaluation mode. Switching at every step would slow small nets.
-        network = Network(copy.deepcopy(trained.module), trained.loss, trained.traits)
+        network = stack.network.copy()
         subset = random_part(stack.samples.train, self.examples, "iterate examples", stack.seeds)
         inputs = [part.inputs() for part in stack.chunks(subset)]
         # When a step is read, the next batch may already have moved the running statistics.

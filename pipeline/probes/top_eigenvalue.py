@@ -9,10 +9,11 @@ from ..engine.stack import Stack
 from ..engine.streams import stream
 from ..instruments.curvature import hessian_product
 from ..instruments.lanczos import top_eigenvalues
-from .base import FinalProbe, Slot
+from .base import Slot
+from .hessian import CurvatureProbe
 
 
-class TopEigenvalue(FinalProbe):
+class TopEigenvalue(CurvatureProbe):
     name = "top_eigenvalue"
 
     def slots(self) -> dict[str, Slot]:

@@ -17,12 +17,13 @@ from ..config.compose import compose_sweep
 from ..config.schema import Config, TrainConfig
 from ..data.config import DataConfig
 from ..data.dataset import Dataset
+from ..engine.attributes import copy_module
 from ..engine.network import Network
 from ..engine.samples import Samples, Split
-from ..engine.survey import survey
 from ..errors import UserError
+from ..own.fidelity import checked_network
 from ..own.losses import ExampleLoss
-from ..own.modules import prepare, trial_outputs
+from ..own.modules import as_built, trial_outputs
 from ..own.plugins import resolve_plugins
 from ..own.recorded import RECORDED, RecordedConfig, RecordedFacts
 from ..run_setup import Setup
@@ -94,8 +95,8 @@ def network_and_dataset(
         raise UserError(f"{name} has lazy layers. Call it on one batch before making the Recorder.")
     dataset = Dataset(*train, *test, "regression", 1, (), torch.ones(()), "")
     x, y = (part.to(device) for part in trial_examples(dataset))
-    trial_outputs(model, x.to(_input_type(model, x)), name)
-    module = prepare(copy.deepcopy(model), x)
+    trial_outputs(copy_module(model), x.to(_input_type(model, x)), name)
+    module = as_built(copy_module(model), x)
     if optimizer is not None:
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
         if held.isdisjoint(map(id, model.parameters())):
@@ -105,14 +106,14 @@ def network_and_dataset(
             )
         for live, own in zip(model.parameters(), module.parameters(), strict=True):
             own.requires_grad_(live.requires_grad and id(live) in held)
-    outputs = trial_outputs(module, x, name)
+    outputs = trial_outputs(copy_module(module), x, name)
     example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
     example_loss.check(outputs, y)
     dataset = replace(dataset, num_outputs=outputs[0].numel())
     if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
         classes = tuple(map(str, range(outputs.shape[1])))
         dataset = replace(dataset, task="classification", classes=classes)
-    return Network(module, example_loss, survey(module, example_loss, x, y)), dataset
+    return checked_network(lambda seed: copy_module(module), example_loss, x, y, name), dataset
 
 
 def _input_type(model: nn.Module, x: Tensor) -> torch.dtype:

@@ -1,13 +1,11 @@
 """The probes that watch training, called for a user's loop as the engine's loop calls them."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from ..engine.network import Network
 from ..engine.numerics import numerics
 from ..engine.stack import Stack
 from ..engine.state import State
@@ -27,7 +25,7 @@ class Watch:
         for probe in self.probes:
             probe.start()
         # A copy, since a module that has run may keep activations, and then cannot be copied.
-        network = Network(copy.deepcopy(network.module), network.loss, network.traits)
+        network = network.copy()
         # For the hooks that read no weights, which are nearly all.
         seeds = [setup.config.first_seed]
         self._empty = Stack(torch.arange(1), seeds, 0, {}, {}, setup.samples, network)

@@ -12,6 +12,7 @@ from ..engine.state import State
 from ..own.recorded import RecordedConfig
 from ..planning import probe_key, probes_of
 from ..probes.base import Probe
+from ..probes.guard import Guard
 from ..record_writing import device_name, write_manifest, write_probe
 from ..run_setup import Setup
 from ..runner import Unattended, probe_final_state
@@ -58,7 +59,7 @@ def _write(loop: FinishedLoop, folder: RunFolder) -> Job:
     for probe in loop.watched:
         about = {"device": device_name(device), "course": "training"}
         about |= {"note": _PARTIAL} if loop.had_smaller_batch and probe.needs_examples else {}
-        write_probe(folder, probe, loop.final.progress["closed"], loop.seconds, about)
+        write_probe(folder, Guard(probe), loop.final.progress["closed"], loop.seconds, about)
     first, last = State(*loop.initial, {}, {}).flat() if loop.initial else {}, loop.final.flat()
     write_tensors(folder.initial, first)
     write_tensors(folder.final, last)

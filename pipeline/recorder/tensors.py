@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from ..engine.network import Network, Tensors
 from ..engine.state import in_layout
-from ..engine.survey import tensors_of
 from ..errors import UserError
 
 
@@ -22,7 +21,7 @@ def copied_tensors(
     """The weights and buffers of the live `model`, or of its state_dict `given`."""
     saved = model.state_dict().keys() if given is not None else ()
     groups: tuple[Tensors, Tensors] = {}, {}
-    for group, templates in zip(groups, tensors_of(network.module), strict=True):
+    for group, templates in zip(groups, network.tensors_of(network.module), strict=True):
         for (name, like), holder in zip(templates.items(), holders(model, templates), strict=True):
             value = getattr(*holder)
             if given is not None and name in saved:

@@ -4,7 +4,6 @@ Both work on a copy of the module, on the CPU and in evaluation mode. `loss` map
 to each example's loss. The caller's module and random state are left as they were.
 """
 
-import copy
 import math
 import warnings
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..engine.attributes import copy_module
 from ..engine.network import Loss
 from ..engine.numerics import numerics
 
@@ -52,7 +52,7 @@ def _hessian(
     """PyHessian's object for H + shift·I. It adds to `.grad`, so each needs a fresh copy."""
     import pyhessian
 
-    module = copy.deepcopy(module).cpu()
+    module = copy_module(module).cpu()
     module.zero_grad()
     weights = [value for value in module.parameters() if value.requires_grad]
 

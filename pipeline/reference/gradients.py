@@ -1,6 +1,5 @@
 """Per-example gradients by BackPACK, and their statistics in dense float64."""
 
-import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from ..engine.attributes import copy_module
 from ..engine.network import Loss
 
 
@@ -17,7 +17,7 @@ def extended(module: nn.Module) -> Iterator[nn.Module]:
     from backpack import extend
 
     with warnings.catch_warnings(action="ignore"):  # torch's remarks on BackPACK's hooks
-        yield extend(copy.deepcopy(module).train())
+        yield extend(copy_module(module).train())
 
 
 def backpack_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> list[Tensor]:
@@ -37,7 +37,7 @@ def backpack_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> l
 
 def looped_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> list[Tensor]:
     """The same by one backward pass for each example, for layers that BackPACK does not know."""
-    module = copy.deepcopy(module).train()
+    module = copy_module(module).train()
     each = [
         torch.autograd.grad(
             loss(module(one_x), one_y).sum(), _trainable(module), materialize_grads=True

@@ -1,6 +1,5 @@
 """Gradient noise by autograd, Hurst exponents by hurst, and the enclosing ball by cyminiball."""
 
-import copy
 import math
 import warnings
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...analysis.arrays import Array, as_float64
+from ..engine.attributes import copy_module
 from ..engine.network import Loss
 
 _PACKAGE_KINDS = {"increments": "change", "path": "random_walk"}
@@ -22,7 +22,7 @@ def gradient_noise(module: nn.Module, loss: Loss, x: Tensor, y: Tensor, batches:
     """
 
     def gradient(batch: Tensor) -> Tensor:
-        own = copy.deepcopy(module).train()
+        own = copy_module(module).train()
         weights = [weight for weight in own.parameters() if weight.requires_grad]
         mean = loss(own(x[batch]), y[batch]).mean()
         parts = torch.autograd.grad(mean, weights, materialize_grads=True)

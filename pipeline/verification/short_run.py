@@ -11,7 +11,6 @@ from ...analysis.record import SHARED
 from ..config import probes as sizes
 from ..config.compose import Sweep
 from ..config.schema import Config
-from ..engine.stack import with_tensors
 from ..planning import plan_sweep
 from ..run_setup import Setup
 from ..runner import Unattended, complete
@@ -85,4 +84,4 @@ class ShortRun:
         if step is not None:
             tensors |= {n: v[step] for n, v in self.probe("snapshots").items() if n in tensors}
         named = {name.partition(".")[2]: torch.tensor(value) for name, value in tensors.items()}
-        return with_tensors(self.setup.network.module, named)
+        return self.setup.network.module_with(named)

@@ -8,7 +8,7 @@ from gapscope.models.mlp import MLP
 from gapscope.pipeline.engine.network import Network
 from gapscope.pipeline.engine.state import in_layout
 from gapscope.pipeline.engine.survey import survey, tensors_of
-from gapscope.pipeline.own.modules import prepare
+from gapscope.pipeline.own.modules import with_stand_ins
 from torch import nn
 
 LOSS = partial(nn.functional.cross_entropy, reduction="none")
@@ -23,7 +23,7 @@ def with_head(*layers):
 def surveyed(build):
     torch.manual_seed(0)
     x, y = torch.randn(7, *SHAPE), torch.randint(3, (7,))
-    module = prepare(build(), x)
+    module = with_stand_ins(build())
     x[:, :, :4] = 0  # a flat background ties the maxima
     return module, survey(module, LOSS, x, y), x[None], y[None]
 

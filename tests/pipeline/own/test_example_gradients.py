@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 import torch
-from gapscope.pipeline.engine.network import Network
+from gapscope.pipeline.engine.network import tensors_of
 from gapscope.pipeline.engine.numerics import numerics
 from gapscope.pipeline.engine.state import in_layout
-from gapscope.pipeline.engine.survey import survey, tensors_of
-from gapscope.pipeline.own.modules import prepare
+from gapscope.pipeline.own.fidelity import checked_network
+from gapscope.pipeline.own.modules import as_built
 from torch import nn
 from torch.nn import functional as F
 
@@ -141,8 +141,7 @@ def examples(shape, *size):
 def surveyed(module, shape):
     x, y = examples(shape, 5)
     x = x[x.flatten(1)[:, 0].argsort()]
-    module = prepare(copy.deepcopy(module), x)
-    return Network(module, LOSS, survey(module, LOSS, x, y))
+    return checked_network(lambda seed: as_built(copy.deepcopy(module), x), LOSS, x, y, "Net")
 
 
 def engine_gradients(network, modules, x, y):

@@ -1,0 +1,201 @@
+"""Choosing a path for a user's module that computes what plain PyTorch computes.
+
+The truth is the module as its constructor built it. A few steps cannot show what a hook or a
+counter does later, so whatever could do that rules the fast path out by itself. A rehearsal then
+checks the path that is left.
+"""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from ..engine.attributes import (
+    attributes_of,
+    changed,
+    has_gradient_hooks,
+    is_scripted,
+    load_tensors,
+    outline,
+)
+from ..engine.network import Loss, Network, Traits, tensors_of
+from ..engine.numerics import numerics
+from ..engine.plain import Blueprint, PlainNetwork
+from ..engine.survey import observe, survey, without_zeros
+from ..errors import UserError
+from .importing import explain
+from .modules import with_stand_ins
+from .randomness import generator_states, seed_generators
+from .rehearsal import STEPS, Build, Rehearsal, difference
+
+_COMPARED_SEEDS = 8
+_CHANGES_WEIGHTS = "its forward pass changes its own weights"
+_NONLINEAR = "its backward pass is not linear in the loss, as when a hook clips the gradient"
+
+
+class _TooFast(Exception):
+    """Its text says why the fast path will not do."""
+
+
+@dataclass(frozen=True)
+class _Habits:
+    """What a module does besides mapping inputs and weights to outputs."""
+
+    blueprint: Blueprint
+    reason: str  # why it needs the plain path, if that is known without a rehearsal
+    departure: str
+    outline: dict[str, str]  # what every seed's module must have
+    changing: list[str]  # the attributes that its passes change
+
+
+def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -> Network:
+    """The fastest network that equals the modules of `build` on a few examples (batch, ...).
+
+    `build` gives a seed's module, `as_built` and on the examples' device. No two may share tensors.
+    """
+    template = build(0)
+    with warnings.catch_warnings(), numerics(x.device, template, exact=True):
+        warnings.simplefilter("ignore")
+        rehearsal = Rehearsal(build, loss, x, y)
+        habits = _habits(rehearsal, name)
+        if not (reason := habits.reason):
+            try:
+                return _fast_network(template, rehearsal, habits)
+            except _TooFast as error:
+                reason = str(error)
+            except Exception as error:
+                reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
+        return _plain_network(rehearsal, replace(habits, reason=reason), name)
+
+
+def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) -> Network:
+    module, loss = with_stand_ins(template), rehearsal.loss
+    traits = replace(survey(module, loss, rehearsal.x, rehearsal.y), outline=habits.outline)
+    looped = traits.examples == "loop" and not traits.coupled
+    if looped or not (traits.stackable or traits.stochastic):
+        raise _TooFast("torch.vmap cannot run it")  # it may have branches that no trial takes
+    # The layout decides which unit gets which of dropout's draws.
+    layout = traits.channels_last and not traits.stochastic
+    tried = Network(module, loss, replace(traits, channels_last=layout))
+    fault = rehearsal.training_fault(tried)
+    # On a GPU, vmap draws other masks than a plain pass. Planning has compared them on the CPU.
+    if not (fault or traits.coupled or (traits.stochastic and rehearsal.x.is_cuda)):
+        plain = PlainNetwork(habits.blueprint, loss, traits, module)
+        fault = rehearsal.example_fault(tried, plain)
+    if fault:
+        raise _TooFast(f"the {fault} differs when it is called functionally")
+    return Network(module, loss, traits)
+
+
+def _plain_network(rehearsal: Rehearsal, habits: _Habits, name: str) -> Network:
+    blueprint, loss, module = habits.blueprint, rehearsal.loss, rehearsal.build(0)
+    shapes = {key: tuple(value.shape) for key, value in tensors_of(module)[0].items()}
+    traits = Traits(shapes, plain=habits.reason, departure=habits.departure, outline=habits.outline)
+    network = PlainNetwork(blueprint, loss, traits, module)
+    weights, buffers = network.tensors_of(module)
+    traits = observe(network, without_zeros(weights), buffers, rehearsal.x)
+    traits = replace(traits, gradient_size=traits.size)
+    for by_seed in dict.fromkeys((blueprint.by_seed, True)):
+        network = PlainNetwork(replace(blueprint, by_seed=by_seed), loss, traits, module)
+        if not (fault := rehearsal.training_fault(network)):
+            return network
+    if not rehearsal.is_repeatable():
+        return network
+    lost = [path for path in habits.changing if path not in blueprint.stored]
+    raise UserError(
+        f"{name} carries state from one pass to the next"
+        f"{f' in its attribute {lost[0]}' if lost else ''}, which cannot be kept for each seed, so "
+        f"the {fault} would differ from plain PyTorch's. Keep that state in a number or in a "
+        "buffer of fixed shape that the constructor sets, and draw random numbers with torch."
+    )
+
+
+def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
+    build, x = rehearsal.build, rehearsal.x
+    module = build(0)
+    built, hooked = outline(module), has_gradient_hooks(module)
+    storable = {
+        path for path, each in attributes_of(module).items() if each.as_tensor() is not None
+    }
+    try:
+        for step in range(STEPS):
+            rehearsal.backward(module, step)
+    except Exception as error:
+        raise UserError(
+            f"{name} fails when plain PyTorch trains it for a few steps on a batch of shape "
+            f"{tuple(x.shape)}, with {explain(error)} Make it work in a plain loop first."
+        ) from error
+    after = generator_states(x.device)
+    seed_generators(STEPS - 1, x.device)
+    unused = generator_states(x.device)
+    foreign = [library for library in ("Python", "NumPy") if after[library] != unused[library]]
+
+    # What a pass computes anew, as the hook of spectral_norm does its weight, is no state. What
+    # differs between two builds of one seed, such as a time stamp, belongs to no seed.
+    computed = {path for path, each in attributes_of(module).items() if each.is_computed}
+    ignored = computed.union(changed(built, outline(build(0))))
+    changing = [path for path in changed(built, outline(module)) if path not in computed]
+    stored = tuple(path for path in changing if path in storable)
+    others = (changed(built, outline(build(seed))) for seed in range(1, _COMPARED_SEEDS))
+    by_seed = next((path for paths in others for path in paths if path not in ignored), "")
+    common = {} if by_seed else {path: v for path, v in built.items() if path not in ignored}
+
+    departure = _departure(rehearsal)
+    module.train(False)
+    differentiates = _needs_gradients(module, x)
+    reasons = (
+        (is_scripted(module), "it is compiled with TorchScript"),
+        (departure, departure),
+        (hooked or has_gradient_hooks(module), "it has gradient hooks"),
+        (stored, f"it changes its attribute {min(stored, default='')} as it trains"),
+        (by_seed, f"its attribute {by_seed.removesuffix('()')} differs between seeds"),
+        (foreign, f"it draws random numbers from {' and '.join(foreign)}"),
+        (differentiates, "its forward pass takes gradients"),
+    )
+    blueprint = Blueprint(build, stored, bool(by_seed), _fails_alone(module, x), differentiates)
+    reason = next((text for holds, text in reasons if holds), "")
+    return _Habits(blueprint, reason, departure, common, changing)
+
+
+def _departure(rehearsal: Rehearsal) -> str:
+    """Why a step is not the optimizer's step on the mean of the examples' gradients, or ""."""
+    weights, buffers = tensors_of(rehearsal.build(0))
+    weights = without_zeros(weights)
+    # A limit on the weights' norm, or on the gradient's, may bind only later in training.
+    for growth in (1, 64):
+        start = {name: growth * value for name, value in weights.items()}
+        module = load_tensors(rehearsal.build(0), start)
+        with suppress(Exception):  # such weights may overflow
+            rehearsal.backward(module, 0)
+            now = tensors_of(module)[0]
+            if not all(torch.allclose(now[name], v, 0, 0, True) for name, v in start.items()):
+                return _CHANGES_WEIGHTS
+
+    def gradients(factors: Tensor) -> dict[tuple[str | int, ...], Tensor]:
+        module = load_tensors(rehearsal.build(0), weights | buffers)
+        return {(name,): v for name, v in rehearsal.backward(module, 0, factors).items()}
+
+    first, scale = torch.arange(len(rehearsal.x), device=rehearsal.x.device) == 0, 2.0**12
+    one, rest, whole = gradients(first), gradients(~first), gradients(scale * (first | ~first))
+    summed = {key: scale * (one[key] + rest[key]) for key in one.keys() & rest.keys()}
+    return _NONLINEAR if difference({"": whole}, {"": summed}, 5e-2) else ""
+
+
+@torch.no_grad()
+def _needs_gradients(module: nn.Module, x: Tensor) -> bool:
+    try:
+        module(x.clone())
+    except Exception:
+        return True
+    return False
+
+
+@torch.enable_grad()
+def _fails_alone(module: nn.Module, x: Tensor) -> bool:
+    """Whether a batch of one example raises an error, or loses its axis."""
+    try:
+        return module(x[:1].clone()).shape != module(x.clone())[:1].shape
+    except Exception:
+        return True
