@@ -7,13 +7,15 @@ measurements so close together would, or if they are spread as evenly as drawn c
 
 import math
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
 from ..dependence import is_related, is_smooth_along, is_sorted_along
 
-_ID_NAME = re.compile(r"(?i:|#|id|index|row|unnamed: 0|.*[ _.]id)|.*[a-z]I[dD]")
+_ID_NAME = re.compile(r"(?i:|#|id|index|row|unnamed: 0|.*[ _.]id)|.*[a-z]I[dD]|[Nn][or]\.?")
+_TIME_NAME = re.compile(r"(?i)(?<![a-z])(t|time|date|year|month|week|day|hour|step)s?(?![a-z])")
 # Ages and years can come one to a row, as a numbering does.
 _QUANTITIES = (10, 110), (1700, 2100)
 
@@ -24,11 +26,11 @@ def is_named_as_identifier(name: str, values: np.ndarray) -> bool:
 
 
 def identifies_rows(
-    values: np.ndarray, target: np.ndarray, labels: bool, table_is_sorted: bool
+    name: str, values: np.ndarray, target: np.ndarray, labels: bool, others: Iterable[np.ndarray]
 ) -> bool:
     """Whether `values` (rows,), in the file's order, are a numbering and no measurement.
 
-    With `labels` the target is a class. `table_is_sorted` says that another column orders the rows.
+    With `labels` the target is a class. `others` are the other features.
     """
     if not _may_number_rows(values):
         return False
@@ -36,15 +38,22 @@ def identifies_rows(
         return False
     if not (is_dense(values) or _restarts(values)):
         return _are_drawn(values, target, labels)
-    if labels or (table_is_sorted and is_monotone(values)):
-        return True
     # The x of a curve may count up too, but then the target depends on it and is not just sorted.
-    if is_smooth_along(values, target):
+    follows = is_related(values, target, labels) and not is_sorted_along(values, target, labels)
+    if follows and _TIME_NAME.search(name):
         return False
-    return is_sorted_along(values, target, labels) or not is_related(values, target, labels)
+    if labels or (_is_monotone(values) and any(_orders_rows(x, values) for x in others)):
+        return True
+    return not (follows or is_smooth_along(values, target))
 
 
-def is_monotone(values: np.ndarray) -> bool:
+def _orders_rows(feature: np.ndarray, count: np.ndarray) -> bool:
+    """Whether the rows are sorted or grouped by it, so that a count of them only stands for it."""
+    known = ~np.isnan(feature)
+    return _is_monotone(feature) or is_related(count[known], feature[known], labels=False)
+
+
+def _is_monotone(values: np.ndarray) -> bool:
     steps = np.diff(values)
     return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
 
@@ -98,7 +107,7 @@ def _restarts(values: np.ndarray) -> bool:
 
 def _are_drawn(values: np.ndarray, target: np.ndarray, labels: bool) -> bool:
     """Whether numbers that lie far apart are random codes, or a sample of a larger table's rows."""
-    in_order = is_monotone(values)
+    in_order = _is_monotone(values)
     if len(values) < 20 or _repeats(values) or not (in_order or _have_one_width(values)):
         return False
     if not is_sorted_along(values, target, labels):

@@ -10,7 +10,7 @@ from ...errors import UserError
 from ..splitting import input_groups
 from .columns import Columns, as_numbers, column_list, empty_cells
 from .header import TEXT
-from .identifiers import identifies_rows, is_dense, is_monotone, is_named_as_identifier
+from .identifiers import identifies_rows, is_dense, is_named_as_identifier
 from .numerals import DATE
 
 # One-hot columns for more categories than this would make memory grow faster than the table.
@@ -74,15 +74,14 @@ def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -
     y = features.pop(target)
     y = pd.factorize(y)[0] if labels else y
     candidates = [name for name in features if name not in chosen]
-    ordering = {name for name, x in features.items() if is_monotone(x)}
-    found = []
+    found: list[str] = []
 
     def identifies(name: str, rows: np.ndarray) -> bool:
         rows = rows & ~np.isnan(features[name])
         if columns[name].dtype == TEXT:
             return 20 < len(np.unique(features[name][rows])) == rows.sum()
-        by_another = bool(ordering - {name, *found})
-        return identifies_rows(features[name][rows], y[rows], labels, by_another)
+        others = (x[rows] for other, x in features.items() if other not in (name, *found))
+        return identifies_rows(name, features[name][rows], y[rows], labels, others)
 
     for name in candidates:
         if identifies(name, np.ones(len(y), bool)):

@@ -106,6 +106,14 @@ def test_row_numbers_that_follow_a_sorting_are_left_out(table):
         assert identity(table(frame.assign(No=numbers))) == identity(table(frame))
 
 
+def test_the_numbers_of_grouped_rows_are_left_out_but_a_time_stays(table):
+    level = np.repeat(np.random.default_rng(1).normal(size=30), 10)
+    grouped = NOISE.assign(town=level, y=level + NOISE["a"] / 2)
+    assert identity(table(grouped.assign(No=COUNT))) == identity(table(grouped))
+    assert load_dataset(table(grouped.assign(day=COUNT))).input_shape == (4,)
+    assert identity(table(BY_CLASS.assign(day=COUNT))) == identity(table(BY_CLASS))
+
+
 @pytest.mark.parametrize("numbers", [np.arange(3 * ROWS), np.tile(COUNT, 3), "text"], ids=range(3))
 def test_a_numbering_does_not_hide_repeated_rows(table, numbers):
     frame = pd.concat([BY_CLASS] * 3)
