@@ -1,26 +1,12 @@
-"""The versions of the user's own data and code, for new runs and for those of release 0.2.0."""
+"""Working out the versions of data and code behind runs that release 0.2.0 put in a study."""
 
 from contextlib import suppress
 from dataclasses import replace
 
-from .config.schema import Config
 from .errors import UserError
-from .store.files import digest
 from .store.job import Job
 from .store.labels import UNKNOWN, unknown_versions
 from .store.study import StudyIndex
-
-
-def versions_of(config: Config) -> dict[str, str]:
-    """Short hashes of the user's data and source as they are now, by the names of their columns."""
-    from .architectures import code_identity
-    from .data.loading import identity
-
-    sources = {key.removesuffix("._target_"): code for key, code in code_identity(config).items()}
-    if config.data.path is not None:
-        sources = {"data": identity(config.data)["contents"]} | sources
-    # The letter keeps a spreadsheet from reading a hash such as 12e345 as a number.
-    return {f"{name}.version": "v" + digest(source, 6) for name, source in sources.items()}
 
 
 def with_versions(study: StudyIndex) -> StudyIndex:
@@ -42,7 +28,7 @@ def with_versions(study: StudyIndex) -> StudyIndex:
 
 def _identified(job: Job) -> Job:
     """A run's id hashes its data and code, so today's versions are its own if the id still fits."""
-    from .planning import run_id
+    from .planning import run_id, versions_of
 
     if unknown_versions(job):
         with suppress(UserError):  # the files are gone, or are not in this working folder

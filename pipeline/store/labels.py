@@ -79,8 +79,8 @@ def _versions(
     """The column of a version, or None if the other columns explain how it differs.
 
     A version is `SOURCE` or `SOURCE-BUILT`. The second part is a hash of what the code builds,
-    which differs with the model's keys and the data too. It is shown only if it differs without
-    them, so that the column does not follow a sweep over the model's size.
+    which differs with the model's keys, its initial weights and the data too. It is shown only if
+    it differs without them, so that the column does not follow a sweep over the model's size.
     """
     sources: dict[str, set[str]] = {}
     builds: dict[str, set[str]] = {}
@@ -90,6 +90,7 @@ def _versions(
             sources.setdefault(_source_of(name, job.config), set()).add(source)
             model = {key: value for key, value in own.items() if key.startswith("model.")}
             data = _source_of("data.version", job.config), found.get("data.version")
+            model["shared_init"] = job.config.train.shared_init
             inputs = repr([source, _source_of(name, job.config), model, data])
             builds.setdefault(inputs, set()).update({built} - {""})
     column = [found.get(name) for found in versions]

@@ -167,7 +167,7 @@ def test_a_record_of_format_1_opens_whole():
 def test_repeating_its_command_completes_a_record_of_format_1(undrawn, contents):
     shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
     before, (command,) = contents("runs"), load("study").index.commands
-    now = _by_measure(run([*shlex.split(command)[2:], "probes.noise_series.steps=128"]))
+    now = _by_measure(run(shlex.split(command)[2:]))
     assert set(now.run) == {"r1ce1ee042127"}
     assert before.items() < contents("runs").items()
     assert now["mean"][[(name, "standard") for name in NEED_NEW_PROBES]].notna().all()

@@ -1,14 +1,12 @@
 """Runs on different versions of the user's data or code are told apart by a column."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gapscope.pipeline import load, run
 from gapscope.pipeline.reporting import report
-from gapscope.pipeline.store.labels import labels_of
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -84,13 +82,11 @@ def test_old_runs_whose_files_have_changed_have_an_unknown_version():
     assert first.startswith("unknown")
 
 
-def test_what_the_code_builds_is_shown_only_if_no_key_explains_it():
-    train("model.width=3,4")
-    narrow, wide = load().index.jobs
-
-    def built(job, version):
-        return replace(job, versions={"model.version": version})
-
-    assert "model.version" not in labels_of([built(narrow, "a-1"), built(wide, "a-2")])[0]
-    labels = labels_of([built(narrow, "a-1"), built(narrow, "a-3")])
-    assert [label["model.version"] for label in labels] == ["a-1", "a-3"]
+def test_what_the_code_builds_is_shown_only_if_no_key_explains_it(monkeypatch):
+    reading = NET.replace("nn.{}()", "getattr(nn, os.environ['ACT'])()")
+    Path("versioned.py").write_text(f"import os{reading}")
+    monkeypatch.setenv("ACT", "ReLU")
+    assert not versions(train("model.width=3,4", "train.shared_init=false,true"))
+    monkeypatch.setenv("ACT", "Sigmoid")
+    shown = versions(train("model.width=3", "optimizer.lr=0.2"))["model.version"]
+    assert shown[0] != shown[-1]
