@@ -17,7 +17,7 @@ from .report_cache import saved_tables
 from .store.arrays import read_arrays
 from .store.guards import RecordsLost, check_records
 from .store.job import Job
-from .store.record import check_probe
+from .store.record import check_model, check_probe
 from .store.study import StudyIndex, open_study
 from .terminal import say
 from .versions import with_versions
@@ -167,6 +167,7 @@ class Study:
         if run not in self._jobs:
             raise UserError(f"The study has no run '{run}'. {nearest(str(run), self.runs)}")
         job = self._jobs[run]
+        check_model(job)
         seeds = job.config.seed_numbers
         if seed is not None and seed not in seeds:
             choices = f"{seeds[0]} to {seeds[-1]}" if isinstance(seeds, range) else seeds

@@ -1,6 +1,6 @@
 """Reading a run's record with every check that its files allow, and mending it."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,9 @@ from ..outcome import Outcome
 from ..own.plugins import PROBE_PREFIX
 from .arrays import check_header, progress_of, read_about, read_arrays, read_shapes, verify
 from .files import DamagedFile, digest, read_versioned, reading, state_of
+from .fingerprints import mismatch, read_fingerprints
 from .job import STEP_COUNTER, Job
+from .layout import RunFolder
 
 
 def read_progress(job: Job) -> dict[str, Array]:
@@ -22,6 +24,7 @@ def read_progress(job: Job) -> dict[str, Array]:
     manifest = read_versioned(folder.manifest)
     if manifest.get("id") != job.id:
         raise DamagedFile(folder.manifest, f"it is not the manifest of run {job.id}")
+    check_model(job)
     # A manifest of release 0.2.0 has no progress.
     path = folder.manifest if "progress" in manifest else folder.final
     if not path.exists():
@@ -30,6 +33,24 @@ def read_progress(job: Job) -> dict[str, Array]:
     if any(values.shape != (job.config.seeds,) for values in progress.values()):
         raise DamagedFile(path, f"it does not hold {job.config.seeds} seeds")
     return progress
+
+
+def check_model(job: Job) -> None:
+    """Raise `DamagedFile` if the job's folder holds another model that was built from its source.
+
+    That can happen if the code reads its environment, and the store is not the one of the launch.
+    """
+    if part := differing_part(job, job.folder):
+        cause = f"it is the record of another model or loss, as the {part} show"
+        remedy = "Name the store that the run was trained in, or train it again in a new study."
+        raise DamagedFile(job.folder.fingerprints, cause, remedy)
+
+
+def differing_part(job: Job, folder: RunFolder) -> str:
+    """The first of the job's fingerprints that the record in `folder` contradicts, or ""."""
+    with suppress(DamagedFile), reading(folder.fingerprints):  # no number depends on the file
+        return mismatch(job.fingerprints, read_fingerprints(folder))
+    return ""
 
 
 def diverged_seeds(job: Job) -> Array:
@@ -78,7 +99,7 @@ def set_aside_damaged(job: Job, sound: Container[Path] = ()) -> list[DamagedFile
     """Rename the record's damaged files, so that they are computed again, and return them."""
     moved: list[DamagedFile] = []
     # One damaged file can hide another, and only a missing probe needs the weights.
-    while found := list(_movable(damage_in(job, sound, check_header if job.is_done() else verify))):
+    while found := _movable(job, damage_in(job, sound, check_header if job.is_done() else verify)):
         for error in found:
             with suppress(FileNotFoundError):  # another command may be mending it too
                 error.path.replace(job.folder.damaged(error.path))
@@ -97,9 +118,10 @@ def with_retries(job: Job) -> Job:
     return replace(job, retry={key: state_of(paths[key]) for key in failed})
 
 
-def _movable(damage: list[DamagedFile]) -> Iterator[DamagedFile]:
-    """A file that the system will not open, for want of permission say, may well be sound."""
-    return (error for error in damage if not isinstance(error.__cause__, OSError))
+def _movable(job: Job, damage: list[DamagedFile]) -> list[DamagedFile]:
+    """Not a file that the system will not open, for want of permission say, nor another model's."""
+    readable = (error for error in damage if not isinstance(error.__cause__, OSError))
+    return [error for error in readable if error.path != job.folder.fingerprints]
 
 
 def _progress_from_probes(job: Job) -> dict[str, Array]:

@@ -49,7 +49,7 @@ class Reported:
         runs: dict[str, dict[str, list[int] | None]] = {}
         unread = set(damaged)
         for job in jobs:
-            if job.is_trained() and unread.isdisjoint((job.folder.manifest, job.folder.final)):
+            if job.is_trained() and unread.isdisjoint(_foundations(job)):
                 states = {path.stem: state_of(path) for path in set(_inputs(job)) - unread}
                 runs.setdefault(job.id, {}).update({k: s for k, s in states.items() if s})
         return cls(runs)
@@ -88,12 +88,17 @@ class Reported:
             absent = (path for path in (folder.path, folder.manifest) if not path.exists())
             return [Loss(job, next(absent, folder.final))]
         damage = {error.path: error for error in (*known, *damage_in(job, self.sound(job)))}
-        paths = [path for path in (folder.manifest, folder.final) if path in damage]
+        paths = [path for path in _foundations(job) if path in damage]
         for name, key in job.probes.items():
             if key in keys or job.superseded.get(name) in keys:
                 path = folder.probe(key) if key in keys else job.output(name)
                 paths += [path] if path in damage or not path.exists() else []
         return [Loss(job, path, damage.get(path)) for path in paths]
+
+
+def _foundations(job: Job) -> tuple[Path, ...]:
+    """The files whose damage, if the analysis meets it, costs all the run's rows."""
+    return job.folder.manifest, job.folder.fingerprints, job.folder.final
 
 
 def _inputs(job: Job) -> list[Path]:

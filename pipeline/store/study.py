@@ -21,7 +21,8 @@ from .claim import wait_for
 from .files import FORMAT, DamagedFile, digest, read_json, read_versioned, reading, write_json
 from .job import Job
 from .labels import labels_of, training_settings
-from .layout import LATEST, StudyFolder
+from .layout import LATEST, RunFolder, StudyFolder
+from .record import differing_part
 from .reported import Reported
 from .status import read_status
 
@@ -260,7 +261,8 @@ def _with_stores(
 ) -> StudyIndex:
     """The study with absolute stores. `last` has each job's as it was when the index was written.
 
-    A run's id is a hash of what it trains, so any store that has the id has the same run.
+    A run's id is a hash of what it trains, so any store that has the id, with the same
+    fingerprints, has the same run.
     """
     groups: dict[tuple[Path, Path | None], list[Job]] = {}
     here = study.folder.path.resolve()
@@ -300,7 +302,8 @@ def _has_left(stated: Path, earlier: Path | None, jobs: list[Job]) -> bool:
 
 
 def _has_any(store: Path, jobs: list[Job]) -> bool:
-    return any((store / job.id).is_dir() for job in jobs)
+    folders = ((job, RunFolder(store / job.id)) for job in jobs)
+    return any(folder.path.is_dir() and not differing_part(job, folder) for job, folder in folders)
 
 
 def _holds_anything(path: Path) -> bool:

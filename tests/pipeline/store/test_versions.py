@@ -1,11 +1,13 @@
 """Runs on different versions of the user's data or code are told apart by a column."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gapscope.pipeline import load, run
+from gapscope.pipeline.errors import UserError
 from gapscope.pipeline.reporting import report
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -15,6 +17,7 @@ NET = """
 from torch import nn
 def Net(width=3): return nn.Sequential(nn.Linear(4, width), nn.{}(), nn.Linear(width, 2))
 """
+READS_ENVIRONMENT = "import os" + NET.replace("nn.{}()", "getattr(nn, os.environ['ACT'])()")
 OWN = ["data=npz", "data.path=data.npz", "model=custom", "model._target_=versioned.Net"]
 
 
@@ -83,10 +86,24 @@ def test_old_runs_whose_files_have_changed_have_an_unknown_version():
 
 
 def test_what_the_code_builds_is_shown_only_if_no_key_explains_it(monkeypatch):
-    reading = NET.replace("nn.{}()", "getattr(nn, os.environ['ACT'])()")
-    Path("versioned.py").write_text(f"import os{reading}")
+    Path("versioned.py").write_text(READS_ENVIRONMENT)
     monkeypatch.setenv("ACT", "ReLU")
     assert not versions(train("model.width=3,4", "train.shared_init=false,true"))
     monkeypatch.setenv("ACT", "Sigmoid")
     shown = versions(train("model.width=3", "optimizer.lr=0.2"))["model.version"]
     assert shown[0] != shown[-1]
+
+
+def test_another_models_record_under_the_same_id_is_not_taken_for_the_studys(monkeypatch):
+    Path("versioned.py").write_text(READS_ENVIRONMENT)
+    monkeypatch.setenv("ACT", "ReLU")
+    saved = train()
+    shutil.rmtree("outputs/runs")
+    monkeypatch.setenv("ACT", "Sigmoid")
+    assert set(train("out=other").run) == set(saved.run)
+    with pytest.raises(UserError, match="record of another model"):
+        report("study")
+    study = load("study")
+    assert study.summary["mean"].tolist() == pytest.approx(saved["mean"].tolist(), nan_ok=True)
+    with pytest.raises(UserError, match="record of another model"):
+        study.probe(study.runs[0], "gap")
