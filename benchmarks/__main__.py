@@ -16,6 +16,7 @@ from . import (
     growth,
     launching,
     machine,
+    ranking,
     recording,
     training,
     wide,
@@ -26,7 +27,10 @@ _DONG = [
     *("train.batch_size=50", "measures=[information,kernel]"),
 ]
 _DEFAULT = ("A", "B", "C", "D", "E")
-_OTHERS = ("B-short", "slurm", "families", "wide", "recorder", "growth", "calibration")
+_OTHERS = (
+    *("B-short", "slurm", "families", "wide", "recorder", "growth"),
+    *("calibration", "ranking-verdicts", "ranking-cost"),
+)
 
 
 def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
@@ -87,6 +91,8 @@ def main() -> None:
         "recorder": recording.compare,
         "growth": growth.compare,
         "calibration": lambda: calibration.compare(arguments.only),
+        "ranking-verdicts": ranking.calibration,
+        "ranking-cost": ranking.cost,
     }
     if unknown := set(arguments.workloads) - set(workloads):
         parser.error(f"unknown workloads {sorted(unknown)}. Choose from {', '.join(workloads)}.")

@@ -145,15 +145,17 @@ def _values(content: Content) -> Table:
 def _ranking(rows: pd.DataFrame) -> Table:
     if not (rows["runs"] > 1).any():
         return Table({})
-    columns = _columns(rows, ["measure", "variant"])
+    columns = _columns(rows, ["measure", "variant", "gap"])
     columns |= {title: _numbers(rows[name].round(12), 2) for name, title in _RANKING.items()}
     columns["runs"] = _texts(rows["runs"])
+    columns["tracks the gap"] = _texts(rows["tracks_gap"])
+    if (rows["carried_by"] != "").any():
+        columns["carried by"] = _texts(rows["carried_by"])
     columns["reads held-out data"] = _texts("yes" if each else "no" for each in rows["held_out"])
     if (rows["beats_baseline"] != "").any():
         columns["beats 1/√n"] = _texts(rows["beats_baseline"])
     columns |= _columns(rows, ["status", "note"])
-    gap = rows["gap"].iloc[0]
-    return Table(columns, list(_RANKING.values()), f"Against {gap}, standard variant")
+    return Table(columns, list(_RANKING.values()), "Each row against its gap, standard variant")
 
 
 def _missing(content: Content) -> Table:

@@ -28,7 +28,7 @@ def violations(content: Content) -> list[str]:
     for variant, rows in content.numbers.groupby("variant", sort=False):
         totals, counts = (each["measure"].value_counts() for each in (rows, rows[rows["violated"]]))
         if names := [f"{name} in {share(count, totals[name])}" for name, count in counts.items()]:
-            sentences.append(f"Violated, and so no bound here, {variant} variant: {listed(names)}.")
+            sentences.append(f"Violated (below the gap), {variant} variant: {listed(names)}.")
     return sentences
 
 

@@ -16,12 +16,15 @@ MEMORIZING = (
 def test_a_violated_bound_is_marked_in_every_output(monkeypatch, capsys):
     true_results = rows.results_of
 
-    def shrunk(result):
+    def shrunk(result, run):
         errors = dict.fromkeys(["mean", "stderr", "shared_error"])
-        return replace(result, values=0 * result.values + 0.125, **errors)
+        value = 0.125 + 1e-8 * run.record.facts.parameters  # a constant could not be ranked
+        return replace(result, values=0 * result.values + value, **errors)
 
     def with_a_false_bound(run):
-        return [(m, shrunk(r) if m.name == "bound_logdet" else r) for m, r in true_results(run)]
+        return [
+            (m, shrunk(r, run) if m.name == "bound_logdet" else r) for m, r in true_results(run)
+        ]
 
     monkeypatch.setattr(rows, "results_of", with_a_false_bound)
     assert cli.main(["run", "-m", *MEMORIZING.split()]) == 0
@@ -51,5 +54,5 @@ def test_a_violated_bound_is_marked_in_every_output(monkeypatch, capsys):
     for text in (terminal, latex, markdown, page):
         assert "! violated (clearly below the gap" in text
     for text in (terminal, page):
-        assert "no bound here, published variant: bound_logdet in both runs" in text
+        assert "Violated (below the gap), published variant: bound_logdet in both runs" in text
     assert "is bound_logdet in" not in page
