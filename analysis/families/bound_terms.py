@@ -90,6 +90,7 @@ class VirtualNoise:
             raise Unavailable(Status.NOT_APPLICABLE, _NOT_FINITE)
         used = np.flatnonzero(measured.any((0, 1)))
         self.noise_vars = probe["shared.noise_vars"][used]
+        self.searched = len(probe["shared.noise_vars"]) > 1
         # Below a seed's lowest σ² its losses hardly change, and that σ² stands in for the rest.
         places = np.maximum(used, measured.argmax(2)[..., None])
         self.arrays = {
@@ -125,7 +126,7 @@ class VirtualNoise:
             self.noise_vars[best],
         )
         how = "as optimizer.noise_var gives it"
-        if not self.facts.noise_var_fixed:
+        if self.searched:
             tried = self.noise_vars[np.isfinite(bounds[:, -1])]
             how = f"the best from {tried.min(initial=np.inf):.2g} to {tried.max(initial=0):.2g}"
         return replace(terms, note=f"At σ² = {self.noise_vars[best[-1]]:.3g}, {how}.")

@@ -20,12 +20,14 @@ from ..estimators.step_sums import (
     running_total,
     smooth_interval_sums,
 )
-from ..record import Record
+from ..record import Record, Unavailable
+from ..status import Status
 
 # From the loosest to the tightest. Each is an upper bound on the next (Proposition 5).
 _CHAIN = {"logdet_diagonal": "diagonal", "logdet_layers": "layers", "logdet": "logdet"}
 # (seeds, intervals) sums of c‖ḡ_train − ḡ_test‖², their noise, and the test set's error in them.
 _Shifts = tuple[Array, Array, Array]
+_ONE_SCALE = "The log-dets were recorded at one σ² only. Repeat the run's command to add the rest."
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,8 @@ class GradientInformation:
         """
         whole, width = self.whole, f"{name}_width"
         if "first_scale" not in whole:
+            if (self.factors != 1).any():
+                raise Unavailable(Status.NOT_APPLICABLE, _ONE_SCALE)
             terms = self._filled(whole[name][None])
             return terms, self._filled(whole[width][None]) if width in whole else 0 * terms, 1.0
         counts, scales = self.batch["octave_steps"], self.batch["octave_scale"]

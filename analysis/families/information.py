@@ -199,9 +199,11 @@ class _Rows:
         if len(values) == 1 and sampling[-1] > 0:
             stderr = sampling
             notes.append(_ONE_SEED)
-        if (error := information.error[-1] / mean[-1]) > _ERROR_LIMIT:
-            notes.append(_ROUGH.format(error))
         shared = formula(mean + information.shared_error, r.value) - value + flatness.shared_error
+        # More points are of use only where their error is much of the whole.
+        matters = not errors[0][-1] < np.hypot(stderr, shared)[-1] / 2
+        if (error := information.error[-1] / mean[-1]) > _ERROR_LIMIT and matters:
+            notes.append(_ROUGH.format(error))
         return Result(
             measure,
             values + flatness.seeds,

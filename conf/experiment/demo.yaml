@@ -4,7 +4,7 @@ model:
   width: 64
 optimizer:
   lr: 0.05
-  noise_var: 1e-4
+  noise_var: ${gapscope.default:1e-4}  # for SGLD. SGD's bounds still take their best
 train:
   epochs: 60
   shared_init: true

@@ -30,8 +30,9 @@ from .stand_ins import with_stand_ins
 SITE_FOLDER = Path("~/.config/gapscope")
 # The groups in config.yaml's defaults that are no key of `Config`.
 _OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
-# The default in a form that nobody types, so that it can be told from the same number typed.
-_DEFAULT_NOISE_VAR: Any = f"${{oc.decode:'{OptimizerConfig.noise_var}'}}"
+# `${gapscope.default:X}` is X, in a form that can be told from the same number typed.
+_DEFAULT = "${gapscope.default:"
+_DEFAULT_NOISE_VAR: Any = f"{_DEFAULT}{OptimizerConfig.noise_var}}}"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class _Composer:
         schema = Config(optimizer=OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR))
         ConfigStore.instance().store(name="gapscope_schema", node=schema)
         OmegaConf.register_new_resolver("tenths", _tenths, replace=True)
+        OmegaConf.register_new_resolver("gapscope.default", lambda value: value, replace=True)
         path = create_config_search_path("pkg://gapscope.conf")
         if SITE_FOLDER.expanduser().is_dir():
             path.prepend("site", f"file://{SITE_FOLDER.expanduser()}")
@@ -118,7 +120,7 @@ class _Composer:
         experiment, scale = groups.get("experiment"), groups.get("scale", "quick")
         values["origins"] = [f"{experiment}:{scale}"] if experiment else []
         optimizer: Any = OmegaConf.to_container(composed.optimizer)
-        if optimizer.get("noise_var", _DEFAULT_NOISE_VAR) != _DEFAULT_NOISE_VAR:
+        if not str(optimizer.get("noise_var", _DEFAULT)).startswith(_DEFAULT):
             values["noise_var_fixed"] = True
         return from_dict(Config, values)
 

@@ -23,7 +23,8 @@ class CovarianceSettings:
 
 @dataclass
 class NoisedLossSettings:
-    points: int = 4
+    # By default 4, or all of the covariance's if `optimizer.noise_var` is given.
+    points: int | None = None
     draws: int = 4
     examples: int = 256
 

@@ -28,6 +28,24 @@ class Bracket:
     width: Tensor
     deviation: Tensor
 
+    def anchored(self, known: Tensor, exact: Tensor) -> "Bracket":
+        """These (seeds, factors, groups) estimates, given the `exact` values at one factor.
+
+        The (seeds, factors) mask `known` marks that factor. The same vectors serve all factors, so
+        the error there is a control variate for the rest.
+        """
+        known = known[..., None].expand_as(self.upper)
+        place = known.int().argmax(1, keepdim=True)
+        upper, width, deviation = (each.gather(1, place) for each in vars(self).values())
+        # The error is shared between the quadrature and the vectors, as their variances are.
+        variance = width.square() + deviation.square()
+        slope = ((self.width * width + self.deviation * deviation) / variance).nan_to_num(0, 0, 0)
+        error = (upper - exact).clamp(-3 * variance.sqrt(), 3 * variance.sqrt())
+        upper = exact.where(known, (self.upper - slope * error).clamp(min=0))
+        return Bracket(
+            upper, self.width.masked_fill(known, 0), self.deviation.masked_fill(known, 0)
+        )
+
 
 def half_logdet_bracket(
     multiply: Callable[[Tensor], Tensor],

@@ -15,6 +15,7 @@ from ..engine.blocks import Block
 from ..engine.products import cholesky_diagonal, log1p, product
 
 _SMALL = 512
+_BINS = 2**11
 
 
 @dataclass(frozen=True)
@@ -115,3 +116,17 @@ def mean_and_diagonal(batches: Iterable[tuple[Sequence[Block], int]]) -> tuple[T
 def half_logdet_of_diagonal(diagonal: Tensor, scale: Tensor | float) -> Tensor:
     """½ Σ_j log(1 + scale · diagonal_j), (seeds,)."""
     return log1p(diagonal * scale).sum(1, dtype=torch.float64) / 2
+
+
+def half_logdets_of_diagonal(diagonal: Tensor, scales: Tensor) -> Tensor:
+    """The same at each of (seeds, scales) scales, too high by 0.03% at most.
+
+    Entries that share their exponent and three more bits are replaced by their mean.
+    """
+    bins = (diagonal.float().view(torch.int32) >> 20).long() % _BINS
+    counts, sums = scales.new_zeros(2, len(diagonal), _BINS)
+    counts.scatter_add_(1, bins, counts.new_ones(()).expand(bins.shape))
+    sums.scatter_add_(1, bins, diagonal.to(sums))
+    used = counts.any(0)
+    counts, sums = counts[:, None, used], sums[:, None, used]
+    return (counts * log1p(scales[..., None] * sums / counts.clamp(min=1))).sum(2) / 2

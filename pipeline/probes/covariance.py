@@ -4,7 +4,7 @@ With V that covariance over the batch size and c = η²/σ², it records c·tr V
 whole, by tensor, and of the diagonal. With many seeds, each step takes only some of them.
 
 SGD's bounds choose their σ² afterwards, and a user's loop may change its rate and batch size at
-every step. So for SGD it also records each log-det as a function of the scale c/b.
+every step. For those it also records each log-det as a function of the scale c/b.
 """
 
 import math
@@ -19,7 +19,11 @@ from ..engine.samples import random_part
 from ..engine.stack import Stack
 from ..engine.streams import signs, stream
 from ..instruments.quadrature import Bracket
-from ..instruments.scatter import half_logdet_of_diagonal, mean_and_diagonal
+from ..instruments.scatter import (
+    half_logdet_of_diagonal,
+    half_logdets_of_diagonal,
+    mean_and_diagonal,
+)
 from ..instruments.set_gradients import SetGradients
 from ..run_setup import Setup
 from .base import ScheduledProbe, Slot, spaced_steps
@@ -36,9 +40,13 @@ _NAMES = (
     *("logdet_width", "layers_width", "logdet_deviation", "layers_deviation"),
     *("squared_shift", "squared_shift_deviation"),
 )
-# The values of c·tr V, to within a factor √2, at which the log-dets are recorded for SGD.
+# The values of c·tr V, to within a factor √2, at which the log-dets are recorded by scale.
 _FACTORS = 2.0 ** torch.arange(-10, 26, dtype=torch.float64)
 _BY_SCALE = ("logdet", "layers", "diagonal", "logdet_width", "layers_width")
+# Above this side, Lanczos and one factorization cost less than finding all the eigenvalues.
+_EIGENVALUES_UP_TO = 160
+# The best σ² seldom leaves c·tr V above this. Past it, anchored Lanczos need not converge.
+_USEFUL_TRACE = 128
 
 
 def covariance_steps(setup: Setup) -> list[int]:
@@ -57,7 +65,12 @@ class Covariance(ScheduledProbe):
         facts, own = setup.facts, setup.config.probes.covariance
         self.side = min(facts.n_train, facts.parameters)
         self.exact = self.side <= own.exact_up_to
-        self.by_scale = facts.optimizer == "sgd"
+        optimizer = setup.config.optimizer
+        own_loop = optimizer.schedule == "own"
+        self.by_scale = facts.optimizer == "sgd" and (own_loop or not facts.noise_var_fixed)
+        constant = optimizer.schedule == "constant" and not optimizer.warmup
+        # At one rate the sums need one scale exactly, and the others only serve the choice of σ².
+        self.anchored = self.exact and self.by_scale and constant and self.side > _EIGENVALUES_UP_TO
         super().__init__(setup, covariance_steps(setup))
         work = facts.seeds * facts.n_train * facts.parameters
         all_seeds = facts.seeds <= _FEW_SEEDS or work <= _LITTLE_WORK
@@ -65,7 +78,8 @@ class Covariance(ScheduledProbe):
         self._rates: dict[int, float] = {}
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"noise_var": self.setup.facts.noise_var}
+        noise_var = self.setup.facts.noise_var
+        return super().settings() | {"noise_var": noise_var, "by_scale": self.by_scale}
 
     def slots(self) -> dict[str, Slot]:
         slots = dict.fromkeys(_NAMES, Slot((len(self.steps),)))
@@ -115,8 +129,9 @@ class Covariance(ScheduledProbe):
             peak *= facts.batch_size / last_batch if 0 < last_batch < facts.batch_size else 1
             scale, own = peak / divisor, 1
             unit = (scale * trace).log2().round().neg().nan_to_num(0, 0, 0).exp2()[:, None]
-            factors = torch.cat([factors, factors * (c / peak), unit * _FACTORS.to(unit)], 1)
-        found = self._half_logdets(gradients, diagonal, scale, factors)
+            first = (unit * _USEFUL_TRACE).clamp(max=1) if self.anchored else factors
+            factors = torch.cat([first, factors * (c / peak), unit * _FACTORS.to(unit)], 1)
+        found = self._half_logdets(gradients, diagonal, scale, factors, own)
         del gradients
         values = {name: value[:, own] for name, value in found.items()}
         if self.by_scale:
@@ -148,23 +163,31 @@ class Covariance(ScheduledProbe):
         }
 
     def _half_logdets(
-        self, gradients: SetGradients, diagonal: Tensor, scale: float, factors: Tensor
+        self, gradients: SetGradients, diagonal: Tensor, scale: float, factors: Tensor, own: int
     ) -> Tensors:
-        """Each log-det of the scatter matrix times `scale` times `factors`, (seeds, factors)."""
+        """Each log-det of the scatter matrix times `scale` times `factors`, (seeds, factors).
+
+        `own` is the place of the step's own factor.
+        """
         scales = scale * factors
-        if self.exact:
+        if self.exact and not self.anchored:
             logdets = gradients.exact_half_logdets(scales)
             found = Bracket(logdets, torch.zeros_like(logdets), torch.zeros_like(logdets))
         else:
             tolerance = self.setup.config.probes.covariance.tolerance
             # Many seeds' values are only wanted as a mean, in which their errors average out.
             sampled = self.setup.facts.seeds / self.stride if self.stride > 1 else 1
-            scatter = _SCATTER * math.sqrt(sampled)
+            scatter = math.inf if self.anchored else _SCATTER * math.sqrt(sampled)
             found = gradients.lanczos_half_logdets(scale, factors, diagonal, tolerance, scatter)
-        each_scale = scales.to(diagonal).split(1, 1)
-        diagonals = [half_logdet_of_diagonal(diagonal, each) for each in each_scale]
+            if self.anchored:
+                exact = gradients.exact_half_logdets(scales[:, own, None])
+                found = found.anchored(factors == factors[:, own, None], exact)
+        diagonals = half_logdet_of_diagonal(diagonal, scales[:, own, None].to(diagonal))[:, None]
+        if self.by_scale:
+            rough = half_logdets_of_diagonal(diagonal, scales)
+            diagonals = rough * (diagonals / rough[:, own, None]).nan_to_num(1, 1, 1)
         fields = {"": found.upper, "_width": found.width, "_deviation": found.deviation}
-        return {"diagonal": torch.stack(diagonals, 1)} | {
+        return {"diagonal": diagonals} | {
             name + suffix: field[..., group]
             for group, name in enumerate(("logdet", "layers"))
             for suffix, field in fields.items()

@@ -27,8 +27,9 @@ _GRID = 1e-5 * 2.0 ** np.arange(-40, 32)
 # A seed starts at this t·σ². It goes down the grid until its losses change by less than the first
 # share of their range, and up until they change by more than the second.
 _FIRST_VARIANCE = 2.0**-8
-_LEAST_CHANGE, _MOST_CHANGE = 2e-4, 2.0
+_LEAST_CHANGE, _MOST_CHANGE = 2e-3, 2.0
 _MOST_VARIANCE = 1e4
+_SEARCHED_POINTS = 4
 
 
 class NoisedLosses(ScheduledProbe):
@@ -37,12 +38,13 @@ class NoisedLosses(ScheduledProbe):
     name = "noised_losses"
 
     def __init__(self, setup: Setup) -> None:
-        self.sizes = setup.config.probes.noised_losses
+        self.sizes, fixed = setup.config.probes.noised_losses, setup.facts.noise_var_fixed
         # The information is summed up to the covariance's steps, so these are among them.
         steps = covariance_steps(setup)
-        places = np.linspace(0, len(steps) - 1, min(self.sizes.points + 1, len(steps)))
+        points = self.sizes.points or (len(steps) if fixed else _SEARCHED_POINTS)
+        places = np.linspace(0, len(steps) - 1, min(points + 1, len(steps)))
         super().__init__(setup, [steps[round(place)] for place in places])
-        self.grid = np.array([setup.facts.noise_var]) if setup.facts.noise_var_fixed else _GRID
+        self.grid = np.array([setup.facts.noise_var]) if fixed else _GRID
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"steps": self.steps, "noise_vars": self.grid.tolist()}

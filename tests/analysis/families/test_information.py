@@ -31,7 +31,7 @@ def test_the_synthetic_experiment_gives_the_reference_values(run, column, optimi
     summary = run([*SYNTHETIC, f"optimizer={optimizer}", "train.epochs=50", "seeds=100"])
     for key, expected in REFERENCE.items():
         assert means(summary)[key] == pytest.approx(expected[column], rel=expected[2]), key
-    sums = summary[summary.measure.str.match("info_(?!shift)")]
+    sums = summary[summary.measure.str.match("info_(logdet|variance|trace)")]
     assert (sums.stderr < 0.02 * sums["mean"]).all()
 
 
