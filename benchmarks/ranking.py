@@ -11,8 +11,10 @@ from gapscope.analysis import rank_measures
 from gapscope.analysis.arrays import Array
 
 _SIZE, _NOISE, _WIDTH, _RATE = "data.n_train", "data.label_noise", "model.width", "optimizer.lr"
-_MEASURES, _SEEDS, _SWEEPS = 90, 10, 40
-KINDS = ("run", "seed", "value of a key", "value of a key, by a coin")
+_MEASURES, _SEEDS, _SWEEPS = 90, 10, 10
+# Noise is drawn once a run, once a seed, or once for each value of one key or of every key. A coin
+# is one key's noise with two outcomes.
+KINDS = ("run", "seed", "one key", "coin", "every key")
 
 
 def _grid(levels: Mapping[str, Sequence[float]]) -> pd.DataFrame:
@@ -23,7 +25,7 @@ def _search(rng: np.random.Generator, sizes: Array) -> pd.DataFrame:
     """A random search: a key of three values, one that seldom repeats and one that never does."""
     runs = len(sizes)
     keys = {_NOISE: rng.choice([0, 0.1, 0.2], runs), _WIDTH: rng.integers(32, 257, runs)}
-    return pd.DataFrame({_SIZE: sizes, **keys, _RATE: rng.random(runs)})
+    return pd.DataFrame({**keys, _SIZE: sizes, _RATE: rng.random(runs)})
 
 
 _LEADERBOARD = _grid(
@@ -62,14 +64,19 @@ def simulated_gap(runs: pd.DataFrame, seeds: int, rng: np.random.Generator) -> t
     return gap, measure
 
 
-def luck(runs: pd.DataFrame, kind: str, key: str, seeds: int, rng: np.random.Generator) -> Array:
-    """(runs, seeds) noise that is drawn once for each `kind`."""
+def luck(runs: pd.DataFrame, kind: str, rng: np.random.Generator) -> Array:
+    """(runs, seeds) noise of one of the `KINDS`. Half of one key's noise falls on the first key."""
     if kind in ("run", "seed"):
-        return rng.normal(size=(len(runs), seeds if kind == "seed" else 1)) * np.ones(seeds)
-    levels = pd.factorize(runs[key])[0]
-    drawn = rng.normal(size=levels.max() + 1)
-    drawn = np.sign(drawn) if kind.endswith("coin") else drawn
-    return drawn[levels, None] + rng.choice([0, 0.01, 1]) * rng.normal(size=(len(runs), seeds))
+        return rng.normal(size=(len(runs), _SEEDS if kind == "seed" else 1)) * np.ones(_SEEDS)
+    keys = list(runs.columns)
+    if kind != "every key":
+        keys = [rng.choice([keys[0], rng.choice(keys)])]
+    noise = rng.choice([0, 0.01, 1]) * rng.normal(size=(len(runs), _SEEDS))
+    for key in keys:
+        levels = pd.factorize(runs[key])[0]
+        drawn = rng.normal(size=levels.max() + 1)
+        noise += (np.sign(drawn) if kind == "coin" else drawn)[levels, None]
+    return np.asarray(noise)
 
 
 def long_table(runs: pd.DataFrame, measures: Mapping[str, Array]) -> pd.DataFrame:
@@ -80,46 +87,39 @@ def long_table(runs: pd.DataFrame, measures: Mapping[str, Array]) -> pd.DataFram
     return rows.assign(run=run, seed=seed, measure=names, value=values.ravel())
 
 
-def verdicts(design: str, kinds: Sequence[str], seed: int, bootstrap: int = 50) -> pd.DataFrame:
-    """One sweep's ranking of 90 measures, with a `role` for each.
+def verdicts(design: str, kind: str, seed: int) -> pd.DataFrame:
+    """One sweep's ranking, with a `role` for each measure.
 
-    The role `true` follows the gap. `luck` is noise of the `kinds` in turn, and `blend` is such
-    noise times 1/√n. Every other key's noise belongs to the key that moves the gap most.
+    The role `true` follows the gap. `luck` is noise, and `blend` is noise times 1/√n.
     """
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, list(DESIGNS).index(design), KINDS.index(kind)])
     runs = DESIGNS[design](rng)
     measures = dict(zip(("error_gap", "true"), simulated_gap(runs, _SEEDS, rng), strict=True))
     for number in range(_MEASURES - 1):
-        key = rng.choice([runs.columns[int(design.startswith("random"))], rng.choice(runs.columns)])
-        noise = luck(runs, kinds[number // 2 % len(kinds)], key, _SEEDS, rng)
+        noise = luck(runs, kind, rng)
         if number % 2 and _SIZE in runs:
             measures[f"blend {number}"] = _baseline(runs) * np.exp(rng.choice([0.01, 1]) * noise)
         else:
             measures[f"luck {number}"] = noise
-    table = rank_measures(long_table(runs, measures), bootstrap=bootstrap)
+    table = rank_measures(long_table(runs, measures), bootstrap=50)
     return table.assign(role=table["measure"].str.split().str[0], sweep=seed)
 
 
-def calibration() -> None:
-    print(
-        f"  {_SWEEPS} sweeps of {_MEASURES} measures for each design and kind of noise. Each cell"
-    )
-    print("  gives the share of luck with p < 0.05, with a verdict, and of sweeps with one.")
-    for design in DESIGNS:
+def calibration(designs: Sequence[str] = tuple(DESIGNS)) -> None:
+    print(f"  {_SWEEPS} sweeps of {_MEASURES} measures for each design and kind of noise.")
+    print("  Shares of the noise with p < 0.05, of the noise with a verdict, and of such sweeps:")
+    for design in designs:
         print(f"  {design}")
         true = []
-        for index, kind in enumerate(KINDS):
-            seeds = range(index * _SWEEPS, (index + 1) * _SWEEPS)
-            rows = pd.concat(verdicts(design, [kind], seed) for seed in seeds)
+        for kind in KINDS:
+            rows = pd.concat(verdicts(design, kind, seed) for seed in range(_SWEEPS))
             true.append(rows[rows["role"] == "true"])
             pure, blended = rows[rows["role"] == "luck"], rows[rows["role"].isin(["luck", "blend"])]
             tracks = _rates(pure, "kendall_p", pure["tracks_gap"].isin(["yes", "against"]))
             beats = _rates(blended, "baseline_p", blended["beats_baseline"] == "yes")
-            print(f"    once a {kind:<26} tracks the gap: {tracks}   beats 1/√n: {beats}")
-        power = (pd.concat(true)[["tracks_gap", "beats_baseline"]] == "yes").mean()
-        print(
-            "    the true measure tracks the gap in {:.0%} and beats 1/√n in {:.0%}".format(*power)
-        )
+            print(f"    {kind:<10} tracks the gap: {tracks}   beats 1/√n: {beats}")
+        tracked, beaten = (pd.concat(true)[["tracks_gap", "beats_baseline"]] == "yes").mean()
+        print(f"    The true measure tracks the gap in {tracked:.0%}, beats 1/√n in {beaten:.0%}.")
 
 
 def _rates(rows: pd.DataFrame, p: str, verdict: "pd.Series[bool]") -> str:

@@ -8,13 +8,13 @@ import pandas as pd
 
 from ..arrays import Array
 from ..families import NAMES, family
-from ..results import BASELINE, GAPS, STANDARD
+from ..results import BASELINE, GAPS, LARGEST_GAP, STANDARD
 from ..status import NUMBERED, Status
 from ..verdicts import BOUNDED, gap_of
 from ..wording import listed
 from .axes import TRAINING_SIZE, Axis, find_axes
 
-OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", *GAPS)
+OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", LARGEST_GAP, *GAPS)
 _REQUIRED = ("run", "seed", "measure", "value")
 _DEFAULTS: dict[str, Any] = {
     "variant": STANDARD,

@@ -31,7 +31,7 @@ def findings(content: Content) -> list[Finding]:
         moves = trends(content)
         paired = (
             "Standard variant. Changes hold the other keys equal and compare the same seeds; "
-            "± gives a 95% interval over seeds."
+            "± gives a 95% interval over seeds, and over the data where runs do not share it."
         )
         found += [
             Finding("The gap", _gaps(content) + moves, paired if moves else ""),
@@ -83,7 +83,8 @@ def _gaps(content: Content) -> list[str]:
             sentences.append(f"Over {counted(len(rows), 'run')}, the {name} ranges {span}.")
         elif len(rows):
             row = rows.iloc[0]
-            error = f", with a standard error of {number(row['stderr'], 2)}" * int(row["seeds"] > 1)
+            stderr = number(row["stderr"], 2)
+            error = f", with a standard error of {stderr}" if stderr else ""
             seeds = counted(row["seeds"], "seed")
             sentences.append(f"The {name} is {number(row['mean'])} from {seeds}{error}.")
     return sentences

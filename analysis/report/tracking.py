@@ -96,7 +96,8 @@ def _closest(rows: pd.DataFrame) -> list[str]:
 
 def _carried(rows: pd.DataFrame, gap: str) -> list[str]:
     return [
-        f"These follow {gap} through {key} alone, which luck can do: {_named(own)}."
+        f"With {key} held fixed these no longer clearly follow {gap}, and luck can get one key "
+        f"right: {_named(own)}."
         for key, own in rows[rows["carried_by"] != ""].groupby("carried_by", sort=False)
     ]
 

@@ -25,7 +25,8 @@ def study(table, grid):
     size, width = keys["data.n_train"] ** -0.5, keys["model.width"]
     gap = (4 * size + 0.03 * width)[:, None] + 0.002 * rng.normal(size=(9, 8))
     jittered = size[:, None] + 1e-5 * rng.normal(size=gap.shape)
-    frame = table(keys, gap, good=gap, backwards=-gap, jittered=jittered, test_error=gap)
+    outcomes = {"test_error": gap, "max_loss_gap": gap}
+    frame = table(keys, gap, good=gap, backwards=-gap, jittered=jittered, **outcomes)
     return frame.assign(status="ok", note="", held_out=False, reached_stop=True)
 
 

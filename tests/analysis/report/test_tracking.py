@@ -31,4 +31,4 @@ def test_one_bit_is_not_more_than_luck_and_its_key_is_named(make_content):
     ]
     text = " ".join(tracking(make_content(runs)))
     assert "more than luck" not in text
-    assert "through a.x alone, which luck can do: coin (standard)." in text
+    assert "With a.x held fixed" in text and text.endswith("one key right: coin (standard).")
