@@ -19,6 +19,7 @@ from . import (
     ranking,
     recording,
     training,
+    validity,
     wide,
 )
 
@@ -29,7 +30,7 @@ _DONG = [
 _DEFAULT = ("A", "B", "C", "D", "E")
 _OTHERS = (
     *("B-short", "slurm", "families", "wide", "recorder", "growth"),
-    *("calibration", "ranking-verdicts", "ranking-cost"),
+    *("calibration", "validity", "ranking-verdicts", "ranking-cost"),
 )
 
 
@@ -64,7 +65,7 @@ def main() -> None:
         help=f"of {', '.join(_DEFAULT)} (the default), {', '.join(_OTHERS)}",
     )
     parser.add_argument(
-        "--only", help="the cases of `wide` or `calibration` whose name contains this"
+        "--only", help="the cases of `wide`, `calibration` or `validity` whose name contains this"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cifar-folder", help="a folder of CIFAR-10 images, instead of a download")
@@ -91,6 +92,7 @@ def main() -> None:
         "recorder": recording.compare,
         "growth": growth.compare,
         "calibration": lambda: calibration.compare(arguments.only),
+        "validity": lambda: validity.compare(arguments.only),
         "ranking-verdicts": ranking.calibration,
         "ranking-cost": ranking.cost,
     }

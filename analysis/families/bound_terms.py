@@ -72,9 +72,11 @@ def r_term(record: Record, steps: Array, variant: str) -> Term:
 
 def hessian_flatness(record: Record, points: Array) -> Term:
     """The paper's ½·t·σ²·tr H after each seed's (seeds, points) steps, with the last Hessian."""
-    traces = {result.variant: result.values for result in hessian_trace_results(record)}
-    trace, noise_var = traces.get(PUBLISHED, traces[STANDARD]), record.facts.noise_var
-    assert trace is not None
+    traces = {result.variant: result for result in hessian_trace_results(record)}
+    found = traces.get(PUBLISHED, traces[STANDARD])
+    if found.values is None:
+        raise Unavailable(found.status, found.note)
+    trace, noise_var = found.values, record.facts.noise_var
     mean = flatness_term(points.mean(0), noise_var, mean_and_stderr(trace)[0])
     return Term(flatness_term(points, noise_var, trace[:, None]), mean)
 

@@ -78,7 +78,7 @@ def probes(facts: Facts) -> tuple[str, ...]:
 def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
     results = []
     if record.facts.optimizer == "sgd":
-        results += where_available(partial(hessian_trace_results, record), [HESSIAN_TRACE.name])
+        results += hessian_trace_results(record)
     information = cache(partial(GradientInformation, record))
     for variant in (STANDARD, PUBLISHED):
         for measure, row in _Rows(record, information, variant, settings.delta).all().items():

@@ -9,17 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...analysis.arrays import Array
 from ...analysis.estimators.ball import enclosing_ball
 from ...analysis.estimators.hurst_exponent import hurst
 from ...analysis.families import family
 from ..config.schema import Config
+from ..engine.noise import GaussianNoise
 from ..engine.numerics import numerics
 from ..engine.optimizers import learning_rate
 from ..engine.samples import epoch_order
 from ..probes.noise_series import SECOND
-from ..reference import curvature, gradients, trajectory
+from ..reference import curvature, gradients, noised, trajectory
 from ..store.job import Job
-from .short_run import SERIES, VECTORS, ShortRun, short_jobs
+from .short_run import DRAWS, SERIES, VECTORS, ShortRun, short_jobs
 
 _MOST_DENSE_VALUES = 3e8
 _RANDOM_MASKS = "The model draws random masks, which a reference cannot repeat."
@@ -64,13 +66,15 @@ def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
     known = _backpack_knows(seed)
     library = "BackPACK" if known else "autograd loop"
 
-    def statistics(step: int, positions: Tensor | slice, divisor: int) -> dict[str, float]:
+    def per_example(step: int, positions: Tensor | slice) -> list[Tensor]:
         module, batch = seed.module(step).double(), (_double(x[positions]), _double(y[positions]))
-        if known:
-            with gradients.extended(module) as module:
-                found = gradients.backpack_gradients(module, loss, *batch)
-        else:
-            found = gradients.looped_gradients(module, loss, *batch)
+        if not known:
+            return gradients.looped_gradients(module, loss, *batch)
+        with gradients.extended(module) as module:
+            return gradients.backpack_gradients(module, loss, *batch)
+
+    def statistics(step: int, positions: Tensor | slice, divisor: int) -> dict[str, float]:
+        found = per_example(step, positions)
         last = min(step, facts.steps - 1)
         lr = learning_rate(setup.config.optimizer, last, facts.steps, facts.steps_per_epoch)
         return gradients.covariance_statistics(found, lr**2 / facts.noise_var / divisor)
@@ -101,6 +105,43 @@ def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
         total = sum(each[name] for each in whole)
         ours = estimated[name][steps].sum()
         yield Check(f"training set: {name}, Lanczos", library, ours, total, allowed + 1e-4 * total)
+    if "first_scale" in exact:
+        yield from _scale_checks(exact, per_example(facts.steps, slice(None)), library)
+    if "noised_losses" in seed.job.probes:
+        yield _rise_check(seed)
+
+
+def _scale_checks(probe: dict[str, Array], last: list[Tensor], library: str) -> Iterator[Check]:
+    """The last point's log-dets where c·tr V is about 1/16 and 1, as other σ² would make it."""
+    octaves = [6, 10]
+    scales = [float(probe["first_scale"][-1]) * 2**octave for octave in octaves]
+    expected = [gradients.covariance_statistics(last, scale) for scale in scales]
+    for name in ("logdet", "layers", "diagonal"):
+        ours, exact = probe[f"{name}_by_scale"][-1, octaves], [each[name] for each in expected]
+        # One random vector may have carried the exact value over to these scales.
+        estimated = f"{name}_width" in probe and probe[f"{name}_width_by_scale"][-1].any()
+        allowed = 0.15 if estimated else 1e-3
+        yield _compare(f"training set: {name}, other σ²", library, ours, exact, allowed)
+
+
+def _rise_check(seed: ShortRun) -> Check:
+    """At the final weights, with the probe's own draws of SGD's virtual noise."""
+    setup, probe, name = seed.setup, seed.probe("noised_losses"), "rise in loss under noise"
+    measured = np.flatnonzero(np.isfinite(probe["train_rise"][-1]))
+    if not len(measured):
+        return Check(name, "plain loop", skipped="The noised losses are not finite.")
+    module, loss, (x, y) = seed.module().double(), setup.network.loss, map(_double, seed.train)
+    numbers, cpu = [setup.config.first_seed + 1], torch.device("cpu")
+    source = GaussianNoise("virtual", numbers, setup.traits.size, cpu)
+    draws = torch.stack([source.at(number)[0].double() for number in range(DRAWS)])
+    with torch.no_grad():
+        plain = float(loss(module(x), y).mean())
+    expected = [
+        float(noised.noised_losses(module, loss, x, y, deviation * draws).mean()) - plain
+        for deviation in np.sqrt(setup.facts.steps * probe["shared.noise_vars"][measured]).tolist()
+    ]
+    ours = probe["train_rise"][-1, measured]
+    return _compare(name, "plain loop", ours, expected, 1e-3, 1e-5 * abs(plain) + 1e-9)
 
 
 def _backpack_knows(seed: ShortRun) -> bool:

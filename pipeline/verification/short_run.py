@@ -19,6 +19,7 @@ from ..store.job import Job
 
 SERIES = 32
 VECTORS = 64
+DRAWS = 2
 _STEPS_PER_EPOCH = 8
 _EXAMPLES = 500
 _SKIPPED_PROBES = ("perturbation", "frozen_series")
@@ -47,6 +48,7 @@ def short_jobs(config: Config, store: Path) -> list[Job]:
         snapshots=sizes.SnapshotSettings(2 * _STEPS_PER_EPOCH + 1),
         gradient_series=sizes.GradientSeriesSettings(128, SERIES),
         hessian=sizes.HessianSettings(VECTORS),
+        noised_losses=sizes.NoisedLossSettings(2, DRAWS, max(n_train, _EXAMPLES)),
     )
     jobs = [
         planned(

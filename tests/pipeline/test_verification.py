@@ -19,7 +19,9 @@ SMALL = ["model.width=6", "train.batch_size=16", "data.n_test=64"]
 )
 def test_every_number_agrees_with_its_reference_library(overrides):
     checks = verify(compose_sweep([*SMALL, *overrides]).configs[0])
-    assert sum(check.library == "BackPACK" and not check.skipped for check in checks) == 10
+    sgd = "optimizer=sgld" not in overrides
+    libraries = [check.library for check in checks if not check.skipped]
+    assert (libraries.count("BackPACK"), libraries.count("plain loop")) == (10 + 3 * sgd, sgd)
     assert [check for check in checks if not check.passed and not check.skipped] == []
 
 

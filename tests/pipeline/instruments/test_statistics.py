@@ -9,6 +9,7 @@ from gapscope.pipeline.instruments.scatter import (
     half_logdet,
     half_logdet_by_tensor,
     half_logdet_of_diagonal,
+    half_logdets_of_diagonal,
     mean_and_diagonal,
     scatter_matrices,
 )
@@ -63,6 +64,18 @@ def test_log_dets_equal_the_covariances_and_rise_in_order(seed, batch, inputs, o
     assert (np.diff(chain) > -1e-9).all()
 
 
+@given(st.integers(0, 99), st.floats(0, 8))
+def test_the_binned_diagonal_is_never_low_and_hardly_high(seed, spread):
+    generator = torch.Generator().manual_seed(seed)
+    diagonal = (spread * torch.randn(3, 500, generator=generator)).exp()
+    diagonal[1, ::2], diagonal[2, 0] = 0, torch.nan
+    scales = torch.logspace(-6, 6, 13, dtype=torch.float64).expand(3, -1)
+    exact = (scales[..., None] * diagonal[:, None]).log1p().sum(2) / 2
+    ratios = half_logdets_of_diagonal(diagonal, scales) / exact
+    assert ((ratios[:2] > 1 - 1e-12) & (ratios[:2] < 1.0003)).all()
+    assert ratios[2].isnan().all()
+
+
 @pytest.mark.parametrize("batch", [127, 128])
 def test_a_padded_gram_matrix_has_the_same_log_det(batch):
     block, dense = random_layer(0, batch, 1, 20, 10)
@@ -108,3 +121,7 @@ def test_lanczos_covers_the_exact_log_det_within_its_stated_error(rank, top):
         assert (errors.abs() <= 3 * deviation + width + slack).sum() >= 95
         noise = 3 * errors.std() / 10 + slack
         assert -noise < errors.mean() < noise + width.mean()
+    anchored = found.anchored(factors == 1, spectrum.double().log1p().sum().expand(100, 1, 1) / 2)
+    assert anchored.upper[:, 0].numpy() == pytest.approx(float(spectrum.log1p().sum() / 2))
+    assert not anchored.width[:, 0].any() and not anchored.deviation[:, 0].any()
+    assert anchored.upper[:, 2].std() <= found.upper[:, 2].std() + slack
