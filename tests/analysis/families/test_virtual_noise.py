@@ -26,7 +26,7 @@ def standard(summary):
 
 
 def final(seed, name):
-    """Of the study `o`: a seed's net and data in float64, and its arrays at a probe's last point."""
+    """Of the study `o`: a seed's net and data in float64, and a probe's last point."""
     study = load("o")
     run, data = study.runs[0], study.data(study.runs[0], seed)
     sets = (data.x_train.double(), data.y_train), (data.x_test.double(), data.y_test)

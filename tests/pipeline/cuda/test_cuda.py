@@ -90,6 +90,16 @@ def test_the_gpu_agrees_with_the_cpu(captures, overrides):
     assert_close(cuda, cpu, 0.01)
 
 
+@pytest.mark.parametrize("noise", [[], ["optimizer.noise_var=1e-4"]], ids=["best", "given"])
+def test_sgds_virtual_noise_is_the_same_on_the_gpu(gpu, noise):
+    # Enough examples for anchored Lanczos, and for each draw to take its own part of them.
+    sizes = "data.n_train=180", "probes.noised_losses.examples=50", "probes.noised_losses.points=2"
+    common = [*sizes, *noise, "seeds=2", "train.epochs=1", "measures=[information]"]
+    cpu, cuda = (recorded(*common, f"device={name}", f"store={name}") for name in ("cpu", "cuda"))
+    assert np.isfinite(cuda["noised_losses.train_rise"][:, -1]).any(1).all()
+    assert_close(cuda, cpu, 0.01)
+
+
 @pytest.mark.parametrize(
     "overrides",
     [
