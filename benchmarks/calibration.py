@@ -54,7 +54,10 @@ CASES: dict[str, tuple[Draw, str]] = {
     "fresh classes, the whole pool": (fresh_classes, "data.n_train=200"),
     "fresh classes, the whole pool memorized": (fresh_classes, f"data.n_train=200 {_FITTED}"),
     "fresh classes, half the pool memorized": (fresh_classes, f"data.n_train=100 {_FITTED}"),
-    "fresh regression": (fresh_regression, "data.n_train=300 optimizer.lr=0.05"),
+    "fresh regression": (
+        fresh_regression,
+        "data.n_train=300 data.standardize=false optimizer.lr=0.05",
+    ),
 }
 
 

@@ -5,13 +5,12 @@ from ..analysis.report.findings import seed_warnings
 from ..analysis.report.grids import ERRORS, MARKS, Cell, Grid, grid, measured, split
 from ..analysis.report.tightness import violations
 from ..analysis.results import GAPS, STANDARD
-from ..analysis.status import VACUOUS_MARK
 from ..analysis.wording import number
 from .reporting import Report
 from .terminal import console, say, show_table
 
-# A bound's standard error is printed once it is this share of the bound, or of a vacuous one.
-_LARGE_ERROR, _LARGE_IF_VACUOUS = 0.05, 0.5
+# A bound's standard error is printed once it is this share of the bound.
+_LARGE_ERROR = 0.25
 _MOST_ROWS = 40
 _MOST_PROBLEMS = 10
 
@@ -74,7 +73,6 @@ def _brief(cell: Cell, is_gap: bool) -> Cell:
     """A bound's small error is left out, so that gaps and bounds fit in 80 columns."""
     if not cell.error:
         return cell
-    large = _LARGE_IF_VACUOUS if VACUOUS_MARK in cell.marks else _LARGE_ERROR
-    matters = is_gap or cell.stderr >= large * abs(cell.value)
+    matters = is_gap or cell.stderr >= _LARGE_ERROR * abs(cell.value)
     text = f"{cell.text}±{cell.error}" if matters else number(cell.value)
     return cell._replace(text=text, error="")
