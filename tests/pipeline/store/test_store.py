@@ -173,6 +173,13 @@ def test_repeating_its_command_completes_a_record_of_format_1(undrawn, contents)
     assert now["mean"][[(name, "standard") for name in NEED_NEW_PROBES]].notna().all()
 
 
+def test_a_command_of_release_0_2_0_finds_its_study_and_its_runs():
+    words = ["data.n_train=40", "train.batch_size=20", "train.epochs=2", "seeds=2", "measures=[]"]
+    plan = plan_sweep(compose_sweep([*words, "optimizer=sgd,sgld"], True))
+    assert plan.out == Path("outputs/digits-mlp-c6f3c0")
+    assert [job.id for job in plan.jobs] == ["r28211573f817", "rd266258fb3a3"]
+
+
 def test_a_newer_format_asks_for_an_upgrade(capsys):
     run([*TINY, "measures=[]", "out=o"])
     index = Path("o/study.json")
