@@ -83,7 +83,9 @@ def damage_in(
     """
     found: dict[Path, DamagedFile] = {}
     folder = job.folder
-    checks = [(folder.manifest, lambda path: read_progress(job))] if job.is_trained() else []
+    checks: list[tuple[Path, Callable[[Path], object]]] = []
+    if job.is_trained():
+        checks.append((folder.manifest, lambda path: read_progress(job)))
     checks += [(path, lambda path: check_probe(job, path)) for path in job.outputs()]
     checks += [(path, check_weights) for path in (folder.initial, folder.final) if check_weights]
     for path, check in checks:

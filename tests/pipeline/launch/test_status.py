@@ -15,7 +15,6 @@ from gapscope.pipeline.outcome import Outcome
 from gapscope.pipeline.store.claim import Holder
 from gapscope.pipeline.store.status import Failure, RunStatus, lacking, write_status
 from gapscope.pipeline.store.study import open_study
-from gapscope.pipeline.store.tensors import read_tensors, write_tensors
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_an_unfinished_study_is_analysed_with_what_is_missing_and_why(lab):
 def test_a_truncated_record_is_named_and_harms_no_other_run(lab, capsys):
     study, (cut, sound) = lab.plan("first_seed=0,2")
     dispatch.launch(study, [cut, sound])
-    cut.folder.final.write_bytes(cut.folder.final.read_bytes()[:-9])
+    cut.folder.manifest.write_bytes(cut.folder.manifest.read_bytes()[:-9])
     sound.folder.status.write_text("{")
     assert cli.main(["status"]) == 1
     shown = capsys.readouterr().out
@@ -68,7 +67,7 @@ def test_a_truncated_record_is_named_and_harms_no_other_run(lab, capsys):
     tables, problems = analyse(open_study("study"))
     assert [problem.run for problem in problems] == [cut.id]
     assert set(tables.summary.dropna(subset="mean").run) == {sound.id}
-    cut.folder.final.unlink()
+    cut.folder.manifest.unlink()
     dispatch.launch(study, [cut, sound])
     assert cli.main(["status"]) == 0
 
@@ -76,9 +75,9 @@ def test_a_truncated_record_is_named_and_harms_no_other_run(lab, capsys):
 def test_a_done_run_says_how_many_of_its_seeds_diverged(lab, capsys):
     study, (sound, mixed, lost) = lab.plan("optimizer.lr=0.125,0.25,1e30")
     dispatch.launch(study, [sound, mixed, lost])
-    final = read_tensors(mixed.folder.final)
-    final["progress.outcome"][0] = Outcome.DIVERGED
-    write_tensors(mixed.folder.final, final)
+    manifest = json.loads(mixed.folder.manifest.read_text())
+    manifest["progress"]["outcome"][0] = Outcome.DIVERGED
+    mixed.folder.manifest.write_text(json.dumps(manifest))
     assert cli.main(["status"]) == 0
     rows = capsys.readouterr().out.splitlines()[1:4]
     assert [" ".join(row.split()[2:]) for row in rows] == [
