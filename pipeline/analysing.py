@@ -144,6 +144,10 @@ def _read(job: Job, settings: AnalysisSettings, failure: str, troubles: _Trouble
         if obstacle := about.get("obstacle"):
             absent[name] = Unavailable(Status.NOT_APPLICABLE, obstacle)
             continue
+        if reason := about.get("failure"):  # only a Recorder's probes leave a file when they fail
+            absent[name] = Unavailable(Status.FAILED, reason)
+            troubles.reasons.append(reason)
+            continue
         paths[name], notes[name] = path, about.get("note", "")
         if notes[name] and about["course"] == "training":  # a replay can diverge by itself
             kept &= read_arrays(path, "measured")[""]

@@ -13,6 +13,7 @@ from ..status import NUMBERED, Status
 from ..verdicts import BOUNDED, gap_of
 from ..wording import listed
 from .axes import TRAINING_SIZE, Axis, find_axes
+from .repeats import each_network_once
 
 OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", LARGEST_GAP, *GAPS)
 _REQUIRED = ("run", "seed", "measure", "value")
@@ -61,6 +62,8 @@ def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[Sweep]:
     `gap` is a measure's name, or "auto". The first sweep has the measures that are no bounds.
     """
     rows = _complete(seeds)
+    if (once := each_network_once(seeds, rows)) is not seeds:
+        seeds, rows = once, _complete(once)
     usual = _choose_gap(rows, gap)
     configs = seeds.drop_duplicates("run").reset_index(drop=True)
     baseline = _baseline(rows, configs)

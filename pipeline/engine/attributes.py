@@ -226,11 +226,12 @@ def copy_module(module: nn.Module) -> nn.Module:
                 copy.deepcopy(value)
             except Exception:
                 memo[id(value)] = value
-    copied = copy.deepcopy(module, memo)
+    with torch.no_grad():  # TorchScript clones its parameters, which would make them no leaves
+        copied = copy.deepcopy(module, memo)
     for cell, own_cell in cells.values():
         own_cell.cell_contents = copy.deepcopy(Attribute(cell).value, memo)
     for given, parameter in zip(module.parameters(), copied.parameters(), strict=True):
-        parameter.grad = None
+        parameter.requires_grad_(given.requires_grad).grad = None
         registers = parameter.register_hook, parameter.register_post_accumulate_grad_hook
         for kind, register in zip(_TENSOR_HOOKS, registers, strict=True):
             for hook in _hooks(given, (kind,)) if parameter.requires_grad else ():

@@ -85,7 +85,7 @@ class PluginProbe(FinalProbe):
         arrays = read_arrays(path)
         return {
             row: _Value(value, "", bool(arrays["held_out"][row]))
-            for row, value in enumerate(arrays["value"].tolist())
+            for row, value in enumerate(np.asarray(arrays.get("value", ())).tolist())
             if math.isfinite(value)
         }
 

@@ -69,7 +69,7 @@ class PluginMeasure:
         if all(reasons):
             return [Result(self.name, None, status=Status.FAILED, note=note, held_out=held_out)]
         note = join_notes(note, None if watched or self.held_out else _UNWATCHED)
-        return [Result(self.name, probe["value"], note=note, held_out=held_out)]
+        return [Result(self.name, probe["value"], note=note, undefined=reasons, held_out=held_out)]
 
 
 def resolve_plugins(modules: Iterable[str]) -> list[str]:

@@ -1,30 +1,112 @@
-"""The data of a user's own loop, read once into tensors."""
+"""The examples that a user's data source yields, read once into tensors.
 
+A loader itself is never iterated: copies of its samplers are, and every random generator that
+reading may draw from is put back.
+"""
+
+import copy
+import inspect
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.utils import data
 
 from ..errors import UserError
 from ..own.importing import explain
 
+# A sampler of the user's own is tried until each example has come about this often,
+_DRAWS_EACH = 14
+# or else for this many draws.
+_MOST_DRAWS = 4 * 10**6
+_AS_SUBSET = "Give the examples as a torch.utils.data.Subset, with batch_size and steps_per_epoch."
 
-def read_examples(source: Any, part: str) -> tuple[Tensor, Tensor]:
-    """A copy of the inputs and targets of an (x, y) pair, a Dataset or a DataLoader.
 
-    A loader is not iterated, which would use up its generator's draws.
-    """
+@dataclass(frozen=True)
+class Examples:
+    """Each example once, on the CPU, with what their loader says of its epochs."""
+
+    x: Tensor
+    y: Tensor
+    batch_size: int | None = None
+    batches: int | None = None
+    # Whether some examples are drawn more often than others.
+    uneven: bool = False
+    # Whether each reading gives other values, as it does with random augmentation.
+    augmented: bool = False
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def where(self, kept: Tensor) -> "Examples":
+        return self if kept.all() else replace(self, x=self.x[kept], y=self.y[kept])
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """The indices that a sampler can give. The sizes are known if it gives batches of them."""
+
+    rows: list[Any]
+    uneven: bool = False
+    batch_size: int | None = None
+    batches: int | None = None
+
+
+def read_examples(source: Any, part: str, epochs: int = 1) -> Examples:
+    """The examples of an (x, y) pair, a Dataset or a DataLoader that is run for `epochs`."""
     if isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "shape"):
-        batches = [source]
-    else:
-        batches = _batches(source, part)
+        return Examples(*_joined([source], part))
+    is_loader = isinstance(source, data.DataLoader)
+    dataset = source.dataset if is_loader else source
+    streamed = isinstance(dataset, data.IterableDataset)
+    if not isinstance(dataset, Sized) and (streamed or not is_loader):
+        raise UserError(
+            f"The {part} data is a {type(dataset).__name__}, which has no length. Give a pair of "
+            "tensors (x, y), a Dataset with a length, or a DataLoader of one."
+        )
+    loader = source if is_loader else data.DataLoader(source, 256)
+    with _generators_restored(loader):
+        draws = _Draws([]) if streamed else _draws(loader, part, epochs)
+        size = loader.batch_size or draws.batch_size
+        batches = list(_batches(loader, draws, size, part))
+        again = list(islice(_batches(loader, draws, size, part), -(-64 // (size or 64))))
+    x, y = _joined(batches, part)
+    repeated = torch.cat([_as_batch(*pair)[0] for pair in again])
+    augmented = not streamed and not torch.allclose(repeated, x[: len(repeated)], 0, 0, True)
+    if not is_loader:
+        return Examples(x, y, augmented=augmented)
+    size = size or max(len(_as_batch(*pair)[0]) for pair in batches)
+    return Examples(x, y, size, draws.batches or len(loader), draws.uneven, augmented)
+
+
+def plain(values: Any) -> Tensor:
+    """A tensor outside autograd, in float32 unless it holds whole numbers."""
+    tensor = torch.as_tensor(values).detach()
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def is_uneven(counts: np.ndarray, shares: np.ndarray | None = None) -> bool:
+    """Whether `counts` stray further from equal `shares` than independent draws ever do."""
+    shares = np.ones(len(counts)) if shares is None else shares
+    expected = counts.sum() * shares / shares.sum()
+    chi_square = ((counts - expected) ** 2 / expected).sum()
+    return bool(chi_square > len(counts) + 6 * (2 * len(counts)) ** 0.5 + 20)
+
+
+def _joined(batches: list[Any], part: str) -> tuple[Tensor, Tensor]:
     if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
         raise UserError(
             f"The {part} data must give pairs (input, target). Wrap it in a Dataset that does."
         )
     try:
-        x, y = (torch.cat([plain(each).cpu() for each in c]) for c in zip(*batches, strict=True))
+        x, y = map(torch.cat, zip(*(_as_batch(*pair) for pair in batches), strict=True))
     except (RuntimeError, TypeError, ValueError) as error:
         raise UserError(
             f"The {part} data does not make one tensor of inputs and one of targets: "
@@ -38,30 +120,166 @@ def read_examples(source: Any, part: str) -> tuple[Tensor, Tensor]:
     return x, y
 
 
-def plain(values: Any) -> Tensor:
-    """A tensor outside autograd, in float32 unless it holds whole numbers."""
-    tensor = torch.as_tensor(values).detach()
-    return tensor.float() if tensor.is_floating_point() else tensor
+def _as_batch(inputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+    """A loader with `batch_size=None` may give single examples."""
+    x, y = plain(inputs).cpu(), plain(targets).cpu()
+    return (x, y) if y.dim() else (x[None], y[None])
 
 
-def _batches(source: Any, part: str) -> list[Any]:
-    loader = source if isinstance(source, data.DataLoader) else None
-    dataset = source if loader is None else loader.dataset
-    if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
+def _batches(loader: data.DataLoader, draws: _Draws, size: int | None, part: str) -> Iterable[Any]:
+    """Each example once, fetched and collated as the loader would."""
+    dataset, collate, rows = loader.dataset, loader.collate_fn, draws.rows
+    if isinstance(dataset, data.IterableDataset):
+        stream = _copied(dataset, None, part)
+        again = data.DataLoader(stream, size, drop_last=loader.drop_last, collate_fn=collate)
+        return islice(again, len(loader))
+    if size is not None:
+        rows = [rows[start : start + size] for start in range(0, len(rows), size)]
+    if loader.batch_sampler is None:
+        return data.DataLoader(dataset, None, sampler=rows, collate_fn=collate)
+    return data.DataLoader(dataset, batch_sampler=rows, collate_fn=collate)
+
+
+def _draws(loader: data.DataLoader, part: str, epochs: int) -> _Draws:
+    outer: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    batched = type(outer) is data.BatchSampler
+    sampler = outer.sampler if batched else outer
+    if (known := _of_torch(sampler, part)) is not None:
+        return replace(known, batch_size=outer.batch_size if batched else None)
+    fixed = _tried(outer, loader.dataset, part, set_epoch=False)
+    if epochs == 1 or not _told_of_epochs(outer):
+        return fixed
+    moving = _tried(outer, loader.dataset, part, set_epoch=True)
+    if len(fixed.rows) < 0.9 * len(moving.rows):
         raise UserError(
-            f"The {part} data is a {type(dataset).__name__}, which cannot be indexed. Give a pair "
-            "of tensors (x, y), a Dataset with a length, or a DataLoader of one."
+            f"The {part} loader's sampler, a {type(sampler).__name__}, gives {len(fixed.rows):,} "
+            f"examples, or {len(moving.rows):,} if the loop calls its set_epoch. {_AS_SUBSET}"
         )
-    collate, rows = None, None
-    if loader is not None and loader.batch_sampler is not None:
-        sampler = getattr(loader.batch_sampler, "sampler", None)
-        collate = loader.collate_fn
-        # A sampler may keep part of the data set out, as a split by SubsetRandomSampler does.
-        rows = sampler if isinstance(sampler, list | range) else getattr(sampler, "indices", None)
-        if rows is None and sampler is not None and len(sampler) < len(dataset):
+    return moving
+
+
+def _of_torch(sampler: Any, part: str) -> _Draws | None:
+    """Torch's random samplers say what they can give."""
+    kind = type(sampler)
+    if kind is data.RandomSampler:
+        return _Draws(list(range(len(sampler.data_source))))
+    if kind is data.WeightedRandomSampler:
+        rows = sampler.weights.nonzero()[:, 0]
+        weights = sampler.weights[rows]
+        every_one = not sampler.replacement and sampler.num_samples >= len(rows)
+        return _Draws(rows.tolist(), not every_one and not torch.allclose(weights, weights[0]))
+    shared = distributed.is_available() and distributed.is_initialized()
+    if kind is data.DistributedSampler and shared and part == "training":
+        return _Draws(list(range(len(sampler.dataset))))  # the processes train one model together
+    return None
+
+
+def _tried(original: Any, dataset: Any, part: str, set_epoch: bool) -> _Draws:
+    """What some epochs of a copy of the sampler give."""
+    sampler = _copied(original, dataset, part)
+    counts: Counter[Any] = Counter()
+    lengths: list[int] = []
+    sizes: set[int] = set()
+    while (draws := counts.total()) < _MOST_DRAWS:
+        for each in _told_of_epochs(sampler) if set_epoch else ():
+            each.set_epoch(len(lengths))
+        rows, length = _epoch(sampler, dataset, part, sizes)
+        lengths.append(length)
+        same = len(lengths) == 4 and all(counts[row] == 3 * n for row, n in rows.items())
+        counts.update(rows)
+        if same and len(rows) == len(counts):
+            # A few examples may come twice, to fill the last batch.
+            extra = rows.total() - min(rows.values()) * len(rows)
+            uneven = extra > min(max(sizes, default=8), len(rows) / 10)
+            break
+        enough = len(lengths) > 4 and counts.total() >= _DRAWS_EACH * len(counts)
+        if enough and min(counts.values()) > 1:
+            uneven = is_uneven(np.array([*counts.values()]))
+            break
+    else:
+        if sum(count == 1 for count in counts.values()) > draws / 1000 and not (
+            isinstance(dataset, Sized) and len(counts) == len(dataset)
+        ):
             raise UserError(
-                f"The {part} loader's sampler takes {len(sampler):,} of {len(dataset):,} examples, "
-                "and does not say which. Give the examples as a torch.utils.data.Subset."
+                f"The {part} loader's sampler, a {type(original).__name__}, still gives new "
+                f"examples after {draws:,} draws. {_AS_SUBSET}"
             )
-    order = None if rows is None else [int(row) for row in rows]
-    return list(data.DataLoader(dataset, 256, sampler=order, collate_fn=collate))
+        uneven = is_uneven(np.array([*counts.values()]))
+    return _Draws(sorted(counts), uneven, max(sizes, default=None), max(lengths))
+
+
+def _epoch(sampler: Any, dataset: Any, part: str, sizes: set[int]) -> tuple[Counter[Any], int]:
+    """How often each index comes, and the number of batches. Their sizes are added to `sizes`."""
+    rows: list[Any] = []
+    length = 0
+    # An endless sampler has no epochs of its own.
+    most = 4 * len(dataset) if isinstance(dataset, Sized) else _MOST_DRAWS
+    for item in sampler:
+        item = item.tolist() if isinstance(item, Tensor | np.ndarray | np.generic) else item
+        length += 1
+        if isinstance(item, list | tuple | range):
+            sizes.add(len(item))
+            rows += (int(row) if hasattr(row, "__index__") else row for row in item)
+        else:
+            rows.append(item)
+        if len(rows) > most and not _has_length(sampler):
+            break
+    if not rows:
+        raise UserError(
+            f"The {part} loader's sampler, a {type(sampler).__name__}, gives no examples in some "
+            f"epoch. {_AS_SUBSET}"
+        )
+    return Counter(rows), length
+
+
+def _has_length(sampler: Any) -> bool:
+    return isinstance(sampler, Sized) and isinstance(getattr(sampler, "sampler", ()), Sized)
+
+
+def _told_of_epochs(sampler: Any) -> list[Any]:
+    return [s for s in (sampler, getattr(sampler, "sampler", None)) if hasattr(s, "set_epoch")]
+
+
+def _copied(source: Any, dataset: Any, part: str) -> Any:
+    """A copy that shares `dataset`, which may be large."""
+    try:
+        return copy.deepcopy(source, {id(dataset): dataset})
+    except Exception as error:
+        raise UserError(
+            f"The {part} loader's sampler or stream, a {type(source).__name__}, cannot be read "
+            f"without using it up: {explain(error)} {_AS_SUBSET}"
+        ) from error
+
+
+@contextmanager
+def _generators_restored(loader: data.DataLoader) -> Iterator[None]:
+    """Put back the generators that the loader's parts hold, or that their code names."""
+    with ExitStack() as stack:
+        level: list[Any] = [loader.dataset, loader.sampler, loader.batch_sampler, loader.collate_fn]
+        seen: dict[int, Any] = {}
+        for _ in range(8):
+            level = [seen.setdefault(id(each), each) for each in level if id(each) not in seen]
+            for each in level:
+                if isinstance(each, torch.Generator | np.random.RandomState):
+                    stack.callback(each.set_state, each.get_state())
+                elif isinstance(each, np.random.Generator):
+                    stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+                elif type(each) is random.Random:
+                    stack.callback(each.setstate, each.getstate())
+            level = [part for each in level for part in _parts(each)]
+        yield
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple | dict):  # a long one holds data
+        return islice(value.values() if isinstance(value, dict) else value, 32)
+    if inspect.ismethod(value):
+        return value.__self__, value.__func__
+    if inspect.isfunction(value):
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        cells = [cell for cell in value.__closure__ or () if "empty" not in repr(cell)]
+        return named + [cell.cell_contents for cell in cells]
+    if inspect.ismodule(value) or inspect.isclass(value) or isinstance(value, Tensor):
+        return ()
+    methods = (getattr(type(value), name, None) for name in ("__iter__", "__getitem__", "__call__"))
+    return [*getattr(value, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]

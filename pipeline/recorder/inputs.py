@@ -1,12 +1,15 @@
-"""A user's model, loss, data and optimizer as the `Setup` of a run with one seed."""
+"""A user's model, loss, data and optimizer, checked, as the `Setup` of a run with one seed."""
 
 import copy
-from collections.abc import Callable, Sequence
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -27,7 +30,10 @@ from ..own.modules import as_built, trial_outputs
 from ..own.plugins import resolve_plugins
 from ..own.recorded import RECORDED, RecordedConfig, RecordedFacts
 from ..run_setup import Setup
+from .examples import Examples
+from .joining import LOOP
 from .optimizer import optimizer_config
+from .provenance import in_both
 
 _KEYS = ("probes.", "analysis.", "plugins", "optimizer.noise_var")
 # A run shares its series out among its seeds, but a loop cannot know how many more will come.
@@ -36,7 +42,14 @@ _DEFAULTS = ("probes.gradient_series.series=512", "probes.frozen_series.series=5
 
 @dataclass(frozen=True)
 class LoopSetup(Setup):
+    """`batches` is the length of an epoch, and `test_scale` the test split's `loss_scale`."""
+
     batches: int = 1
+    test_scale: float = 1.0
+
+    @property
+    def loss(self) -> ExampleLoss:
+        return cast(ExampleLoss, self.network.loss)
 
     @cached_property
     def facts(self) -> RecordedFacts:
@@ -52,8 +65,72 @@ class LoopSetup(Setup):
                 *(part.to(self.device) for part in (x, torch.arange(len(x))[None], y[None]))
             )
 
-        test = split(self.dataset.x_test, self.dataset.y_test)
+        test = replace(split(self.dataset.x_test, self.dataset.y_test), loss_scale=self.test_scale)
         return Samples(split(self.dataset.x, self.dataset.y), test, test)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What the probes work on. `note` tells of the examples that were left out of the sets."""
+
+    network: Network
+    loss: ExampleLoss
+    dataset: Dataset
+    train: Examples
+    test: Examples
+    scale: float  # the test split's `loss_scale`
+    note: str
+
+
+def check_arguments(
+    out: Any,
+    optimizer: Any,
+    initial: Any,
+    epochs: Any,
+    batch_size: Any,
+    steps_per_epoch: Any,
+    seed: Any,
+) -> None:
+    if not isinstance(out, str | os.PathLike) or not str(out).strip():
+        raise UserError(f"The Recorder's out is {out!r}. Give it the folder of a study.")
+    counts = {"epochs": epochs, "batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
+    for name, value in {k: v for k, v in counts.items() if v is not None}.items():
+        if not isinstance(value, numbers.Integral) or int(value) < 1:
+            raise UserError(f"The Recorder's {name} is {value!r}. Give a whole number above 0.")
+    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**63:
+        raise UserError(f"The Recorder's seed is {seed!r}. Give a whole number of at least 0.")
+    if (epochs or optimizer is not None) and not isinstance(optimizer, Optimizer):
+        raise UserError("The Recorder needs the loop's torch optimizer, as its sixth argument.")
+    if epochs and initial is not None:
+        raise UserError(
+            "`initial` is for a model that is already trained. Remove it, or remove epochs."
+        )
+
+
+def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's settings as the tables' columns."""
+    view = {}
+    for key, value in settings.items():
+        value = value.item() if isinstance(value, np.generic) else value
+        if f"settings.{key}" == LOOP or key == "seed":
+            raise UserError(
+                f"'{key}' cannot be one of the Recorder's settings. Rename it, and give the seed "
+                "as seed=NUMBER."
+            )
+        plain = value is None or isinstance(value, bool | int | float | str)
+        view[f"settings.{key}"] = value if plain else str(value)
+    return view
+
+
+def check_batch(x: Tensor, y: Tensor, data: Dataset, batch_size: int) -> None:
+    alike = x.shape[1:] == data.x.shape[1:] and y.shape == x.shape[:1] + data.y.shape[1:]
+    if not alike or not x.dim() or not 0 < x.shape[0] <= batch_size:
+        raise UserError(
+            f"The batch has the shapes {tuple(x.shape)} and {tuple(y.shape)}, but the Recorder "
+            f"expects at most {batch_size} examples out of data of the shapes "
+            f"{tuple(data.x.shape)} and {tuple(data.y.shape)}. Give it the batch_size, and the "
+            "data as the model and the loss get it."
+        )
 
 
 def base_config(overrides: Sequence[str], measures: Sequence[str]) -> Config:
@@ -75,45 +152,93 @@ def _composed(overrides: tuple[str, ...]) -> Config:
     return compose_sweep([*_DEFAULTS, *overrides], multirun=False).configs[0]
 
 
-def network_and_dataset(
+def what_is_measured(
     model: nn.Module,
     loss: Callable[..., Any],
     optimizer: Optimizer | None,
-    train: tuple[Tensor, Tensor],
-    test: tuple[Tensor, Tensor],
+    train: Examples,
+    test: Examples,
     device: torch.device,
-) -> tuple[Network, Dataset]:
-    """The network is a copy of `model`, in which what `optimizer` does not hold is frozen."""
+) -> Measured:
+    """A copy of the model with its loss, and the examples that count."""
     name = type(model).__name__
-    if train[0].shape[1:] != test[0].shape[1:] or train[1].shape[1:] != test[1].shape[1:]:
-        shapes = [tuple(part.shape) for part in (*train, *test)]
+    if train.x.shape[1:] != test.x.shape[1:] or train.y.shape[1:] != test.y.shape[1:]:
+        shapes = [tuple(part.shape) for part in (train.x, train.y, test.x, test.y)]
         raise UserError(
             f"The training data has the shapes {shapes[:2]} and the test data {shapes[2:]}. Give "
             "both examples of one shape."
         )
     if any(isinstance(each, nn.UninitializedParameter) for each in model.parameters()):
         raise UserError(f"{name} has lazy layers. Call it on one batch before making the Recorder.")
-    dataset = Dataset(*train, *test, "regression", 1, (), torch.ones(()), "")
+    x = trial_examples(_dataset(train, test))[0].to(device)
+    outputs = trial_outputs(copy_module(model), x.to(_input_type(model, x)), name).float()
+    example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
+    example_loss.weigh(outputs[0], train.y, test.y)
+    train, test, test_scale, note = _examples_that_count(example_loss, train, test)
+
+    dataset = replace(_dataset(train, test), num_outputs=outputs[0].numel())
     x, y = (part.to(device) for part in trial_examples(dataset))
-    trial_outputs(copy_module(model), x.to(_input_type(model, x)), name)
-    module = as_built(copy_module(model), x)
+    example_loss.check(outputs[torch.arange(len(y)) % len(outputs)], y)
+    if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
+        classes = tuple(map(str, range(outputs.shape[1])))
+        dataset = replace(dataset, task="classification", classes=classes)
+    network = _network(model, optimizer, example_loss, x, y)
+    return Measured(network, example_loss, dataset, train, test, test_scale, note)
+
+
+def plain_copy(model: nn.Module, optimizer: Optimizer | None) -> nn.Module:
+    """A copy of the live `model`, in which what `optimizer` does not hold is frozen."""
+    module = copy_module(model)
     if optimizer is not None:
         held = {id(each) for group in optimizer.param_groups for each in group["params"]}
         if held.isdisjoint(map(id, model.parameters())):
             raise UserError(
-                f"The optimizer holds none of this {name}'s parameters. Make a new optimizer for "
-                "each new model."
+                f"The optimizer holds none of this {type(model).__name__}'s parameters. Make a new "
+                "optimizer for each new model."
             )
         for live, own in zip(model.parameters(), module.parameters(), strict=True):
             own.requires_grad_(live.requires_grad and id(live) in held)
-    outputs = trial_outputs(copy_module(module), x, name)
-    example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
-    example_loss.check(outputs, y)
-    dataset = replace(dataset, num_outputs=outputs[0].numel())
-    if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
-        classes = tuple(map(str, range(outputs.shape[1])))
-        dataset = replace(dataset, task="classification", classes=classes)
-    return checked_network(lambda seed: copy_module(module), example_loss, x, y, name), dataset
+    return module
+
+
+def _network(
+    model: nn.Module, optimizer: Optimizer | None, loss: ExampleLoss, x: Tensor, y: Tensor
+) -> Network:
+    module, name = as_built(plain_copy(model, optimizer), x), type(model).__name__
+    trial_outputs(copy_module(module), x, name)
+    return checked_network(lambda seed: copy_module(module), loss, x, y, name)
+
+
+def _dataset(train: Examples, test: Examples) -> Dataset:
+    return Dataset(train.x, train.y, test.x, test.y, "regression", 1, (), torch.ones(()), "")
+
+
+def _examples_that_count(
+    loss: ExampleLoss, train: Examples, test: Examples
+) -> tuple[Examples, Examples, float, str]:
+    """The two sets, the test set's `loss_scale`, and a note on what was left out of them."""
+    notes = []
+    if (shared := in_both(train, test)).any():
+        if len(test) - shared.sum() < 2:
+            raise UserError(
+                "The test examples are training examples too, so there is no gap to measure. Give "
+                "a test set that the loop does not train on, and check the loaders' samplers."
+            )
+        notes.append(f"{shared.sum():,} test examples are training examples too, and are left out.")
+        test = test.where(~shared)
+    counted = {"training": loss.counted(train.y), "test": loss.counted(test.y)}
+    for part, kept in counted.items():
+        if kept.sum() < 2:
+            raise UserError(
+                f"The loss {loss.name} ignores the labels of {(~kept).sum():,} of the "
+                f"{len(kept):,} {part} examples. Give at least two that it counts."
+            )
+        if not kept.all():
+            notes.append(
+                f"{(~kept).sum():,} {part} examples have an ignored label, and are left out."
+            )
+    scale = loss.set_factor(test.y)
+    return train.where(counted["training"]), test.where(counted["test"]), scale, " ".join(notes)
 
 
 def _input_type(model: nn.Module, x: Tensor) -> torch.dtype:

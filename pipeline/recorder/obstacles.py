@@ -1,61 +1,62 @@
-"""Which families a user's loop rules out, and saying so."""
+"""Which families and probes a user's loop rules out."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
-from ...analysis.families import ALWAYS
+from ...analysis.families import ALWAYS, family
 from ..measures import families_of
-from ..own.description import gradient_path
 from ..probes import probe_class
+from ..probes.base import Probe
 from ..run_setup import Setup
-from ..terminal import say
 from .optimizer import cannot_continue, has_one_rate
 
 _LOCKSTEP = "It compares all seeds at each step, and a Recorder sees one at a time."
 _PAIRED = "It needs the paired sampling of `gapscope run train.supersample=true`."
+_ASSUMING = ("information", "trajectory")
+# They read only the weights, however these came about.
+_OF_THE_WEIGHTS = ("gap", "hessian")
 
-_said: set[tuple[Path, str]] = set()
 
-
-def obstacles(setup: Setup, optimizer: Optimizer | None) -> dict[str, str]:
+def family_obstacles(setup: Setup, optimizer: Optimizer | None) -> dict[str, str]:
     """Why a loop like this cannot have a family, for each such family."""
     found = {"kernel": _LOCKSTEP, "supersample": _PAIRED}
-    for family in families_of(setup.config):
-        if family.name == ALWAYS or family.name in found:
+    for each in families_of(setup.config):
+        if each.name == ALWAYS or each.name in found:
             continue
-        names = family.probes(setup.facts)
+        names = each.probes(setup.facts)
         courses = [probe_class(name)(setup).course() for name in names]
-        rules = [each.optimizer for each in courses if each and each.optimizer]
+        rules = [course.optimizer for course in courses if course and course.optimizer]
         if None in courses and not setup.facts.steps:
-            found[family.name] = "It needs to watch training, and the model was already trained."
-        elif not (rules or "batch_gradients" in names) or family.obstacle(setup.facts):
+            found[each.name] = "It needs to watch training, and the model was already trained."
+        elif not (rules or "batch_gradients" in names) or each.obstacle(setup.facts):
             continue
         elif optimizer is None:
-            found[family.name] = "It takes further steps. Give the Recorder an optimizer."
+            found[each.name] = "It takes further steps. Give the Recorder an optimizer."
         elif not has_one_rate(optimizer):
-            found[family.name] = (
-                "It needs one learning rate, and the parameter groups have several."
-            )
+            found[each.name] = "It needs one learning rate, and the parameter groups have several."
         elif (what := cannot_continue(optimizer)) and any(
             rule.name != "sgd" or rule.momentum for rule in rules
         ):
-            found[family.name] = (
+            found[each.name] = (
                 f"It takes further steps with the loop's optimizer, and gapscope has no {what}."
             )
     return found
 
 
-def announce(out: Path, setup: Setup) -> None:
-    """Say what does not apply, once for each study."""
-    notices = [
-        f"The family {family.name} does not apply. {reason}"
-        for family in families_of(setup.config)
-        if (reason := family.obstacle(setup.facts))
+def assuming_the_steps(setup: Setup, probes: Sequence[Probe]) -> list[str]:
+    """The probes that take the loop's steps to be its optimizer's rule on the given loss.
+
+    Those of `information` sum over these steps, and those of `trajectory` go on taking them.
+    """
+    summing, continuing = (family(name).probes(setup.facts) for name in _ASSUMING)
+    return [
+        probe.name
+        for probe in probes
+        if setup.facts.steps
+        and (
+            probe.name in continuing and course.optimizer
+            if (course := probe.course())
+            else probe.name in summing and probe.name not in _OF_THE_WEIGHTS
+        )
     ]
-    if setup.facts.steps and not setup.traits.coupled and setup.traits.examples == "loop":
-        notices.append(gradient_path(setup.traits))
-    for notice in notices:
-        if (out, notice) not in _said:
-            _said.add((out, notice))
-            say(notice)

@@ -1,6 +1,7 @@
 """Reading a user's torch optimizer. Nothing here changes it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ _USUAL = {
 _STATE = {"velocity": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq"}
 
 
-def current_rate(optimizer: Optimizer) -> float:
-    return max(float(group.get("lr") or 0.0) for group in optimizer.param_groups)
+def current_rate(optimizer: Optimizer | None) -> float:
+    groups = [{}] if optimizer is None else optimizer.param_groups
+    return max(float(group.get("lr") or 0.0) for group in groups)
 
 
 def has_one_rate(optimizer: Optimizer) -> bool:
@@ -71,20 +73,47 @@ def cannot_continue(optimizer: Optimizer) -> str | None:
     return None
 
 
+def on_mean_loss(
+    config: OptimizerConfig, optimizer: Optimizer | None, lr: float, multiple: float
+) -> OptimizerConfig:
+    """The rule that steps on the mean loss as `optimizer`, at `lr`, steps on a `multiple` of it.
+
+    SGD's step grows with the loss, and that of Adam and its kin does not. A weight decay that is
+    added to the gradient weighs less beside a larger one.
+    """
+    groups = [] if optimizer is None else optimizer.param_groups
+    decoupled = config.name == "adamw" or any(g.get("decoupled_weight_decay") for g in groups)
+    decay = config.weight_decay / (1 if decoupled else multiple)
+    return replace(
+        config, lr=lr * (multiple if isinstance(optimizer, SGD) else 1), weight_decay=decay
+    )
+
+
 def moments(
-    optimizer: Optimizer, config: OptimizerConfig, weights: Mapping[str, Tensor]
+    optimizer: Optimizer | None,
+    config: OptimizerConfig,
+    weights: Mapping[str, Tensor],
+    multiple: float,
 ) -> Tensors:
-    """The optimizer's running averages of the live `weights`, as the engine keeps one seed's."""
+    """The optimizer's running averages of the live `weights`, as the engine keeps one seed's.
+
+    They are those of the mean loss, where the optimizer saw a `multiple` of it.
+    """
+    if optimizer is None or cannot_continue(optimizer):
+        return {}
     states = {name: optimizer.state.get(weight, {}) for name, weight in weights.items()}
     found = {}
     for moment in moments_of(config):
         for name, state in states.items():
             value = state.get(_STATE[moment])
             value = torch.zeros_like(weights[name]) if value is None else value
-            found[f"{moment}.{name}"] = value.detach().to("cpu", torch.float32, copy=True)[None]
+            value = value.detach().to_dense().to("cpu", torch.float32)
+            found[f"{moment}.{name}"] = value[None] / multiple ** (2 if moment == "square" else 1)
     if "mean" in moments_of(config):
         count = max(float(state.get("step", 0)) for state in states.values())
         found["count"] = torch.tensor([count], dtype=torch.float64)
+        for name, state in states.items():
+            found[f"skipped.{name}"] = found["count"] - float(state.get("step", 0))
     return found
 
 

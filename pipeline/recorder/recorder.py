@@ -1,41 +1,50 @@
 """The probes, attached to a user's own training loop."""
 
-import inspect
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from ..config.schema import TrainConfig
 from ..data.config import absolute
+from ..engine.attributes import outline
 from ..engine.loop import loss_limit
 from ..engine.stack import Stack
 from ..engine.state import State
 from ..errors import UserError
 from ..outcome import Outcome
 from ..own import importing
-from ..own.losses import ExampleLoss
+from ..own.importing import explain
+from ..own.plugins import PROBE_PREFIX
 from ..own.randomness import own_randomness
-from ..planning import probe_key, probes_of
+from ..planning import probes_of
 from ..store.files import digest
-from ..terminal import say
-from . import optimizer as loop_optimizer
-from .arguments import check_arguments, check_batch, columns
-from .backlog import Step
-from .examples import plain, read_examples
-from .identity import loop_code
-from .inputs import LoopSetup, base_config, loop_config, network_and_dataset
-from .joining import LOOP, join_study
-from .observer import Watch, apart
-from .obstacles import announce, obstacles
-from .saving import FinishedLoop, write_record
-from .tensors import copied_tensors
+from . import notices
+from .examples import Examples, plain, read_examples
+from .identity import layers_of, loop_code
+from .inputs import (
+    LoopSetup,
+    base_config,
+    check_arguments,
+    check_batch,
+    columns,
+    loop_config,
+    what_is_measured,
+)
+from .joining import check_study, join_study
+from .observer import Observer, Step, isolated
+from .obstacles import assuming_the_steps, family_obstacles
+from .optimizer import current_rate, hyperparameters, moments, on_mean_loss
+from .provenance import Tally
+from .saving import FinishedLoop, probe_saved_loop, save_loop
+from .steps import StepCheck
+from .tensors import copied_tensors, unfollowed_change
 
 
 class Recorder:
@@ -64,153 +73,242 @@ class Recorder:
         initial: Mapping[str, Tensor] | None = None,
         overrides: Sequence[str] = (),
     ) -> None:
-        self._out, self._optimizer = absolute(out), optimizer
+        check_arguments(out, optimizer, initial, epochs, batch_size, steps_per_epoch, seed)
+        self._out, self._optimizer, given = absolute(out), optimizer, model
         self._model = model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
-        if isinstance(train, DataLoader):
-            batch_size = batch_size or getattr(train.batch_sampler, "batch_size", None)
-        check_arguments(optimizer, initial, epochs, batch_size, steps_per_epoch, seed)
+        check_study(self._out)
         if measures is None:
             measures = ["information", "trajectory"] if epochs else ["norms", "flatness"]
         self._view, seed = columns(settings or {}), int(seed)
         device = next(model.parameters(), torch.zeros(())).device
-        with own_randomness(seed, device), torch.enable_grad():
+        with own_randomness(seed, device), torch.inference_mode(False), torch.enable_grad():
             base = base_config(overrides, measures)
             importing.refresh()
-            parts = read_examples(train, "training"), read_examples(test, "test")
-            network, dataset = network_and_dataset(model, loss, optimizer, *parts, device)
-            size, example_loss = len(dataset.x), network.loss
-            assert isinstance(example_loss, ExampleLoss)
-            batch_size = min(int(batch_size or base.train.batch_size), size)
-            training = TrainConfig(batch_size, int(epochs or 0), loss=example_loss.name)
+            train = read_examples(train, "training", int(epochs or 1))
+            default = base.train.batch_size if optimizer is None else None
+            self._batch_size, batches = _epoch(train, batch_size, default)
+            found = what_is_measured(
+                model, loss, optimizer, train, read_examples(test, "test"), device
+            )
+            # The examples of a batch that count, on average.
+            counted = min(self._batch_size, len(train)) * len(found.train) / len(train)
+            training = TrainConfig(math.ceil(counted), int(epochs or 0), loss=found.loss.name)
             name = type(model).__name__
-            config = loop_config(base, name, dataset, optimizer, training, seed, self._out)
-        batches = len(train) if isinstance(train, DataLoader) else -(-size // batch_size)
+            config = loop_config(base, name, found.dataset, optimizer, training, seed, self._out)
+        batches = int(steps_per_epoch or batches)
         self._setup = setup = LoopSetup(
-            config, dataset, network, device, batches=int(steps_per_epoch or batches)
+            config, found.dataset, found.network, device, batches=batches, test_scale=found.scale
         )
-        with apart(setup):
-            config.obstacles = obstacles(setup, optimizer)
+        self._check: StepCheck | None = None
+        with isolated(setup):
+            config.obstacles = family_obstacles(setup, optimizer)
             probes = probes_of(setup)
-            self._watch = Watch(setup, model, probes)
-            self._initial = copied_tensors(model, network, initial) if epochs or initial else None
-            stack = self._watch.stack(0)
-            self._loss_limit = float(loss_limit(stack))
-            summed = example_loss.summed
-        # Adam and its kin take the same step for a multiple of the loss.
-        self._rate_grows_with_batch = summed and isinstance(optimizer, torch.optim.SGD)
-        caller = inspect.currentframe().f_back.f_globals  # type: ignore[union-attr]
-        config.setting = digest(
-            [
-                [asdict(replace(config, first_seed=0, numbers=[], store="")), self._view],
-                [asdict(setup.facts), network.traits.shapes, bool(self._initial)],
-                [loop_optimizer.hyperparameters(optimizer), loop_code(caller, model, loss)],
-                [probe_key(probe) for probe in probes],
-            ]
-        )
-        announce(self._out, setup)
-        self._step = self._updates = 0
-        self._peak_rate, self._had_smaller_batch = 0.0, False
+            self._assuming = assuming_the_steps(setup, probes)
+            if self._assuming and optimizer is not None:
+                screened = any(p.needs_examples and p.course() is None for p in probes)
+                self._check = StepCheck(setup, model, optimizer, screened, given is not model)
+            screen = self._check.screen if self._check else None
+            self._observer = Observer(setup, model, probes, screen)
+            self._initial = None
+            if epochs or initial:
+                self._initial = copied_tensors(model, setup.network, initial)
+            self._loss_limit = float(loss_limit(self._observer.stack(0)))
+        config.setting, self._outline = self._setting(loss), outline(model, False)
+        self._tally, self._note = Tally(found.train, found.test, self._batch_size), found.note
+        notices.at_start(self._out, setup, found.note)
+        self._steps = self._updates = 0
+        # The latest step until its update, and its weights if its batch may have further parts.
+        self._coming: Step | None = None
+        self._part_weights: list[Tensor] | None = None
+        self._peak_rate, self._finding = 0.0, ""
         self._started, self._finished = time.perf_counter(), False
+        self._loop: FinishedLoop | None = None
         if epochs and optimizer is not None:
-            self._hook = optimizer.register_step_post_hook(self._count_update)
+            self._hook = optimizer.register_step_post_hook(self._after_update)
 
     def observe(self, x: Tensor, y: Tensor) -> None:
-        """Show the probes the batch of the coming update, at the weights before it."""
-        setup, batch_size = self._setup, self._setup.facts.batch_size
-        x, y = plain(x), plain(y)
-        self._check_turn()
-        check_batch(x, y, setup.dataset, batch_size)
-        size = x.shape[0]
-        self._peak_rate = max(self._peak_rate, full_rate := self._rate(batch_size))
-        self._had_smaller_batch |= size < batch_size
-        if size == 1:  # one example has no covariance, so it gets a companion
-            other = [self._step % len(setup.dataset.x)]
-            x = torch.cat([x, setup.dataset.x[other].to(x.device)])
-            y = torch.cat([y, setup.dataset.y[other].to(y.device)])
-        rate = full_rate if size == batch_size else self._rate(size)
-        self._watch.show(Step(self._step, rate, x, y))
-        self._step += 1
+        """Show the probes the batch of the coming update, or a part of it, before that update."""
+        setup = self._setup
+        if self._loop is not None:
+            raise UserError("This Recorder has finished. Make a new one for each seed.")
+        # Copies, since a loop may overwrite its batch.
+        x = torch.as_tensor(x).detach().to(setup.device, copy=True)
+        y = plain(y).to(setup.device, copy=True)
+        check_batch(x, y, setup.dataset, self._batch_size)
+        step = Step.of(setup, self._steps, current_rate(self._optimizer), x, y)
+        is_part = self._extend(step)
+        if not is_part:
+            self._check_turn()
+        if step.factor:
+            self._tally.add(x if len(step.inputs) == len(x) else step.inputs, step.targets)
+        if is_part:
+            return
+        self._coming, self._part_weights = step, None
+        if len(x) < self._batch_size:
+            self._part_weights = [weight.detach().clone() for weight in self._model.parameters()]
+        if self._check is not None:
+            self._check.open(step)
+            self._rule_out(self._check.finding)
+        self._peak_rate = max(self._peak_rate, step.lr)
+        self._observer.before_step(step, step.lr * self._multiple())
+        self._steps += 1
 
     def finish(self) -> None:
-        """Measure the final weights, and add the record to the study."""
+        """Measure the final weights, and add the record to the study.
+
+        Whatever stops a probe, the weights and the other probes' outputs are saved.
+        """
         if self._finished:
             return
-        if self._setup.facts.steps and not self._step:
+        if self._setup.facts.steps and not self._steps and not self._has_moved():
             raise UserError(
                 "The Recorder saw no step. Call recorder.observe(x, y) before each update, or "
                 "leave out epochs for a model that is already trained."
             )
-        self._check_nothing_missed()
-        with apart(self._setup):
-            stack = self._watch.stack(self._step)
-            state = self._final_state(stack)
-            self._watch.close(stack, state)
-            loop = FinishedLoop(
-                self._setup,
-                self._view,
-                self._initial,
-                state,
-                self._watch.probes,
-                self._peak_rate or self._rate(self._setup.facts.batch_size),
-                self._had_smaller_batch,
-                time.perf_counter() - self._started,
-            )
-            job = write_record(loop)
-        run = join_study(self._out, job)
+        with isolated(self._setup):
+            self._loop = loop = self._loop or self._close()
+            job = save_loop(loop)
+            try:
+                probe_saved_loop(loop, job)
+            finally:
+                run = join_study(self._out, job)
         self._finished = True
-        if self._setup.facts.steps:
-            self._hook.remove()
-        if run.view[LOOP] > 1 and run.config.seeds == 1:
-            say(
-                f"{self._out} has another loop with these settings, so this one is {LOOP}="
-                f"{run.view[LOOP]}. Give `settings` or `seed` to say how they differ."
-            )
+        notices.at_end(self._out, loop, job, run)
 
-    def _final_state(self, stack: Stack) -> State:
-        optimizer, moments = self._optimizer, {}
-        if optimizer is not None and not loop_optimizer.cannot_continue(optimizer):
-            live = {n: p for n, p in self._model.named_parameters() if n in stack.weights}
-            moments = loop_optimizer.moments(optimizer, self._setup.config.optimizer, live)
-        state = State.at_start(stack.weights, stack.buffers, moments)
-        sound = all(weight.isfinite().all() for weight in stack.weights.values())
-        sound = sound and bool(stack.losses(stack.samples.train).mean().abs() < self._loss_limit)
-        state.step[:] = self._step
-        state.outcome[:] = Outcome.COMPLETED if sound else Outcome.DIVERGED
-        state.progress["closed"][:] = sound
-        state.progress["loss_limit"][:] = self._loss_limit
-        return state
+    def _setting(self, loss: Any) -> str:
+        """A hash of how the loop trains. What is measured of it does not count."""
+        setup, model = self._setup, self._model
+        config, facts = setup.config, setup.facts
+        rules = [config.model, asdict(config.optimizer), asdict(config.train), self._view]
+        sizes = [asdict(facts), setup.traits.shapes]
+        code = [layers_of(model), layers_of(loss), loop_code(type(self), model, loss)]
+        return digest([rules, sizes, bool(self._initial), hyperparameters(self._optimizer), code])
 
-    def _count_update(self, *step: object) -> None:
+    def _extend(self, part: Step) -> bool:
+        """Add `part` to the coming step's batch, if the loop is accumulating their gradients."""
+        step, weights = self._coming, self._part_weights
+        if step is None or weights is None or len(step.x) + len(part.x) > self._batch_size:
+            return False
+        if not all(map(torch.equal, weights, self._model.parameters())):  # updated by hand
+            return False
+        x, y = torch.cat([step.x, part.x]), torch.cat([step.y, part.y])
+        vars(step).update(vars(Step.of(self._setup, step.number, part.lr, x, y)))
+        return True
+
+    def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
         self._updates += 1
-
-    def _check_nothing_missed(self) -> None:
-        if self._updates > self._step:
-            raise UserError(
-                f"The optimizer has made {self._updates} updates, but the Recorder saw only "
-                f"{self._step}, so its sums would be too small. Call recorder.observe(x, y) before "
-                "every optimizer.step()."
-            )
+        if (step := self._coming) is not None:
+            step.lr, self._coming = current_rate(optimizer), None  # it may be set after `observe`
+            self._peak_rate = max(self._peak_rate, step.lr)
+        if self._check is not None:
+            self._check.after_update()
 
     def _check_turn(self) -> None:
         facts = self._setup.facts
-        if self._finished:
-            raise UserError("This Recorder has finished. Make a new one for each seed.")
-        if self._step >= facts.steps:
+        if self._steps >= facts.steps:
             raise UserError(
                 f"The Recorder expects {facts.epochs} epochs of {facts.steps_per_epoch} steps, and "
-                f"this is step {self._step + 1}. Raise its epochs or steps_per_epoch: ending "
+                f"this is step {self._steps + 1}. Raise its epochs or steps_per_epoch: ending "
                 "earlier is fine."
             )
-        if self._step == 0 and self._initial:
-            weights = self._watch.stack(0).weights
-            if not all(torch.equal(weights[name], self._initial[0][name]) for name in weights):
-                raise UserError(
-                    "The weights changed before the first recorder.observe(x, y). Call it before "
-                    "optimizer.step(), and make the Recorder after the weights are initialized."
-                )
-        self._check_nothing_missed()
+        if self._steps == 0 and self._has_moved():
+            raise UserError(
+                "The weights changed before the first recorder.observe(x, y). Call it before "
+                "optimizer.step(), and make the Recorder after the weights are initialized."
+            )
+        if missed := self._missed():
+            raise UserError(missed)
 
-    def _rate(self, batch: int) -> float:
-        """The learning rate on the batch's mean loss."""
-        rate = 0.0 if self._optimizer is None else loop_optimizer.current_rate(self._optimizer)
-        return rate * batch if self._rate_grows_with_batch else rate
+    def _has_moved(self) -> bool:
+        assert self._initial is not None
+        weights = self._observer.stack(0).weights
+        return not all(torch.equal(weights[name], self._initial[0][name]) for name in weights)
+
+    def _missed(self) -> str:
+        advice = "Call recorder.observe(x, y) before every optimizer.step()."
+        if self._updates > self._steps:
+            return (
+                f"The optimizer made {self._updates} updates, but the Recorder saw only "
+                f"{self._steps}. {advice}"
+            )
+        return ""
+
+    def _rule_out(self, finding: str) -> None:
+        """Give up the probes that assume plain steps, at the first sign that these are not."""
+        if finding and self._assuming and not self._finding:
+            self._finding = finding
+            self._observer.rule_out(self._assuming, finding)
+            notices.of_steps(self._setup, self._assuming, finding)
+
+    def _multiple(self) -> float:
+        """The loop's gradient on a full batch, over that of the mean loss."""
+        summed = self._setup.facts.batch_size if self._setup.loss.summed else 1
+        return summed * (self._check.multiple if self._check else 1.0)
+
+    def _close(self) -> FinishedLoop:
+        setup, observer, check = self._setup, self._observer, self._check
+        missed = self._missed()
+        if setup.facts.steps:
+            self._hook.remove()
+            self._rule_out(missed or ("" if self._steps else "The Recorder saw no step."))
+        if check is not None:
+            check.close()
+        stack = observer.stack(self._steps)
+        state, losses = self._final_state(stack)
+        observer.close(stack, state)
+        seen = self._tally.provenance(complete=not missed)
+        self._rule_out((check.finding if check else "") or seen.other_draws)
+        obstacles = dict.fromkeys(self._assuming if self._finding else (), self._finding)
+        if wrong := seen.leak or seen.other_set or self._unfollowed(stack):
+            names = (probe.name for probe in probes_of(setup))
+            obstacles = {name: wrong for name in names if not name.startswith(PROBE_PREFIX)}
+            notices.of_everything(setup, wrong)
+        lr = self._peak_rate or current_rate(self._optimizer)
+        return FinishedLoop(
+            setup,
+            self._view,
+            self._initial,
+            state,
+            losses,
+            observer.guards,
+            on_mean_loss(setup.config.optimizer, self._optimizer, lr, self._multiple()),
+            obstacles,
+            self._note,
+            time.perf_counter() - self._started,
+        )
+
+    def _unfollowed(self, stack: Stack) -> str:
+        try:
+            return unfollowed_change(self._model, self._outline, stack)
+        except Exception as error:
+            return f"The trained model could not be compared with its copy: {explain(error)}"
+
+    def _final_state(self, stack: Stack) -> tuple[State, Tensor]:
+        """The state to go on from, and the training examples' losses."""
+        live = {n: p for n, p in self._model.named_parameters() if n in stack.weights}
+        averages = moments(self._optimizer, self._setup.config.optimizer, live, self._multiple())
+        state = State.at_start(stack.weights, stack.buffers, averages)
+        sound = all(weight.isfinite().all() for weight in stack.weights.values())
+        try:
+            losses = stack.losses(stack.samples.train)
+            sound = sound and bool(losses.mean().abs() < self._loss_limit)
+        except Exception as error:  # the weights are still worth saving
+            losses = torch.zeros(0)
+            self._observer.guards["gap"].fail(error, stack)
+        state.step[:] = self._steps
+        state.outcome[:] = Outcome.COMPLETED if sound else Outcome.DIVERGED
+        state.progress["closed"][:] = sound
+        state.progress["loss_limit"][:] = self._loss_limit
+        return state, losses
+
+
+def _epoch(train: Examples, given: int | None, default: int | None) -> tuple[int, int]:
+    """The size of a full batch, and the updates in an epoch."""
+    size = given or train.batch_size or default
+    if size is None:
+        raise UserError(
+            "The Recorder needs the loop's batch_size. Give it, or give the DataLoader."
+        )
+    if train.batches and train.batch_size:  # several of the loader's batches may make one update
+        return int(size), math.ceil(train.batches / max(1, size // train.batch_size))
+    return int(size), math.ceil(len(train) / size)

@@ -64,7 +64,7 @@ def check_probe(job: Job, path: Path) -> None:
     about, shapes, seeds = read_about(path), read_shapes(path), job.config.seeds
     if "measured" not in shapes:
         raise DamagedFile(path, "it is not a probe's output")
-    if not about.get("obstacle"):
+    if not (about.get("obstacle") or about.get("failure")):
         with reading(path):
             named = digest([about["version"], about["settings"]], 8)
         if not path.stem.endswith(named):

@@ -16,7 +16,7 @@ from ..config.schema import Config
 from ..data.config import absolute
 from ..errors import UserError
 from ..own.plugins import PluginMeasure
-from ..own.recorded import RecordedConfig, without_repeats
+from ..own.recorded import RecordedConfig
 from .claim import wait_for
 from .files import FORMAT, DamagedFile, digest, read_json, read_versioned, reading, write_json
 from .job import Job
@@ -91,7 +91,7 @@ def open_study(
     successors = {name for job in jobs for name in job.successors}
     trained = {job.id for job in jobs if job.id in successors and job.is_trained()}
     current = [job for job in jobs if trained.isdisjoint(job.successors)]
-    return replace(study, jobs=without_repeats(current))
+    return replace(study, jobs=current)
 
 
 def add_to_study(
