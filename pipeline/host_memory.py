@@ -18,8 +18,8 @@ _SLURM_UNITS = {"K": 2**10, "M": 2**20, "": 2**20, "G": 2**30, "T": 2**40}
 def memory_limit(launcher: LauncherConfig | None = None) -> int:
     """The bytes that this process may use, or else a job that `launcher` sends to a cluster."""
     if launcher is None or launcher.name == "local":
-        job = (os.environ.get(f"SLURM_{name}") for name in ("MEM_PER_NODE", "MEM_PER_CPU"))
-        granted = _slurm_bytes(*job, os.environ.get("SLURM_CPUS_ON_NODE", 1))
+        per_node, per_cpu = (os.environ.get(f"SLURM_MEM_PER_{each}") for each in ("NODE", "CPU"))
+        granted = _slurm_bytes(per_node, per_cpu, os.environ.get("SLURM_CPUS_ON_NODE", 1))
         return min(_machine_memory(), granted or _machine_memory())
     from .launch.batch import run_options
 

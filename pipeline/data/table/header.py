@@ -121,7 +121,7 @@ def _first_row(head: list[Row], config: DataConfig) -> tuple[int, bool]:
 def _holds_names(cells: list[str], below: list[list[str]], target: str | None) -> bool:
     """Whether a row's cells are the names of the columns `below`, and not more of their values."""
     below = [row for row in below if row != cells and _filled(row) > 1]
-    numerals, words = [], []
+    numerals, words, above_numbers = [], [], 0
     for place, cell in enumerate(map(folded, cells)):
         if cell in EMPTY_WORDS:
             continue
@@ -130,10 +130,14 @@ def _holds_names(cells: list[str], below: list[list[str]], target: str | None) -
         if _NUMERAL.fullmatch(cell):
             numerals.append((cell, cell in column))
         elif sum(bool(_NUMERAL.fullmatch(value)) for value in column) > 0.9 * len(column) > 0:
-            return True
+            above_numbers += 1
         else:
             words.append((cell, cell in column))
     wanted = folded(target or "")
+    # Where the user counts columns, a stray word among a row's numbers is a faulty cell.
+    counts = _NUMBERED.fullmatch(wanted) and wanted not in map(folded, cells)
+    if above_numbers > (len(numerals) / 2 if counts else 0):
+        return True
     if (wanted, False) in words:
         return True
     if not numerals:

@@ -71,6 +71,12 @@ def test_a_first_row_that_looks_like_a_header_can_be_declared_data(table):
     assert "301 rows" in load_dataset(table(text, "column3", header=False)).description
 
 
+def test_a_faulty_cell_does_not_make_the_first_row_a_header(table):
+    text = "0.5,#DIV/0!,7\n" + BY_SIZE.to_csv(index=False, header=False)
+    with pytest.raises(UserError, match="'#DIV/0!' in row 1, column 'column2'"):
+        load_dataset(table(text, "column3"))
+
+
 NUMBERINGS = {
     "from one": COUNT + 1,
     "downward": 5000 - COUNT,
@@ -180,3 +186,10 @@ def test_an_empty_cell_in_a_table_of_two_columns_is_filled(table):
     text = WITH_A_GAP[["a", "y"]].to_csv(index=False) + "Source: a survey\n"
     description = load_dataset(table(text)).description
     assert "300 rows" in description and "1 empty cell in a filled" in description
+
+
+def test_an_ordinary_table_keeps_the_identity_that_stored_runs_have(table):
+    text = "a,b,y\n" + "".join(f"{i / 8},{'pq'[i % 2]},{i % 3}\n" for i in range(30))
+    stored = {"name": "table", "n_train": 24, "n_test": 6, "standardize": True, "label_noise": 0.0}
+    stored["contents"] = "18f885af2d6dd5bcdc16eeffe348ed98148803753841d52c455e2d732e1c2b4f"
+    assert identity(table(text)) == stored
