@@ -149,7 +149,7 @@ def test_seeds_too_large_to_stack_or_to_hold_give_the_same_numbers(monkeypatch):
     job = plan_sweep(compose_sweep([*TINY, *common, "store=tight"])).jobs[0]
     job.folder.path.mkdir(parents=True)
     monkeypatch.setattr(memory, "_CPU_STACK_VALUES", 1)
-    monkeypatch.setattr(memory, "_host_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 1000)
     complete(job, Pauses(None))
     for name, values in everything(job).items():
         np.testing.assert_allclose(values, roomy[name], rtol=2e-3, atol=1e-4, err_msg=name)
