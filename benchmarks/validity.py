@@ -92,7 +92,7 @@ def compare(only: str | None = None) -> None:
         checked, broken = checked + len(valued), broken + len(wrong)
         print(f"\n  {name}: {overrides}")
         for family, rows in valued.groupby("family"):
-            closest = rows.loc[(rows.gap / rows["mean"]).idxmax()]
+            closest = rows.loc[(rows["mean"] - rows.gap).idxmin()]
             beside = f"{closest.name} = {closest['mean']:.3g} over a gap of {closest.gap:.3g}"
             print(f"    {family}: {len(rows)} ok, the closest {beside}", flush=True)
         if len(wrong):

@@ -37,11 +37,11 @@ class Bracket:
         known = known[..., None].expand_as(self.upper)
         place = known.int().argmax(1, keepdim=True)
         upper, width, deviation = (each.gather(1, place) for each in vars(self).values())
-        # The error is shared between the quadrature and the vectors, as their variances are.
-        variance = width.square() + deviation.square()
-        slope = ((self.width * width + self.deviation * deviation) / variance).nan_to_num(0, 0, 0)
-        error = (upper - exact).clamp(-3 * variance.sqrt(), 3 * variance.sqrt())
-        upper = exact.where(known, (self.upper - slope * error).clamp(min=0))
+        # The quadrature's bias is taken off first, so that it is not mistaken for chance.
+        bias = ((upper - exact) / width).nan_to_num(0).clamp(0, 1)
+        chance = ((upper - exact - bias * width) / deviation).nan_to_num(0).clamp(-3, 3)
+        upper = (self.upper - bias * self.width - chance * self.deviation).clamp(min=0)
+        upper = exact.where(known, upper)
         return Bracket(
             upper, self.width.masked_fill(known, 0), self.deviation.masked_fill(known, 0)
         )

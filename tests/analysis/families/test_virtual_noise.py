@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import load
+from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.engine.noise import GaussianNoise
 from gapscope.pipeline.reference.gradients import covariance_statistics, looped_gradients
 from gapscope.pipeline.reference.noised import noised_losses
@@ -78,11 +79,10 @@ def test_a_linear_models_squared_loss_rises_by_its_closed_form(run):
     ("overrides", "tolerance"),
     [
         (["data.n_train=100"], 1e-3),
-        (["data.n_train=180"], 0.1),
         (["data.n_train=180", "optimizer.warmup=1"], 1e-3),
         (["data.n_train=180", "probes.covariance.exact_up_to=0"], 0.15),
     ],
-    ids=["eigenvalues", "anchored Lanczos", "a changing rate", "Lanczos"],
+    ids=["eigenvalues", "a changing rate", "Lanczos"],
 )
 def test_the_log_dets_at_every_scale_equal_dense_ones(run, overrides, tolerance):
     run([*SMALL, "train.epochs=2", "seeds=1", *overrides])
@@ -94,6 +94,21 @@ def test_the_log_dets_at_every_scale_equal_dense_ones(run, overrides, tolerance)
         for name in ("logdet", "layers", "diagonal"):
             ours = found[f"{name}_by_scale"][octave]
             assert ours == pytest.approx(expected[name], rel=tolerance), (name, octave)
+
+
+def test_anchored_lanczos_is_exact_at_the_own_scale_and_unbiased_at_the_others(run, monkeypatch):
+    common = [*SMALL, "data.n_train=180", "train.epochs=2", "probes.covariance.points=10"]
+    anchored = standard(run(common))["mean"]
+    monkeypatch.setattr("gapscope.pipeline.probes.covariance._EIGENVALUES_UP_TO", 180)
+    exact = standard(run([*common, "out=exact", "store=exact/runs"]))["mean"]
+    assert anchored.info_logdet == pytest.approx(exact.info_logdet, rel=1e-5)
+    assert anchored.info_total == pytest.approx(exact.info_total, rel=0.03)
+    ours, theirs = (
+        load(out).probe(load(out).runs[0], "covariance")["logdet_by_scale"][..., :19]
+        for out in ("o", "exact")
+    )
+    assert not np.array_equal(ours, theirs)
+    np.testing.assert_allclose(ours.mean((0, 1)), theirs.mean((0, 1)), rtol=0.04)
 
 
 def test_the_shift_is_the_distance_of_the_mean_gradients_less_the_test_sets_scatter(run):
@@ -153,3 +168,17 @@ def test_a_model_with_no_second_derivative_keeps_its_standard_bounds(run):
     assert status["bound_logdet"].to_dict() == {"standard": "ok", "published": "not_applicable"}
     assert status["info_logdet", "published"] == "ok"
     assert "failed" not in set(status)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "noise_var", "fixed"),
+    [
+        ([], 1e-5, False),
+        (["optimizer.noise_var=1e-5"], 1e-5, True),
+        (["task=dong_synthetic"], 1e-3, True),
+        (["experiment=demo"], 1e-4, False),
+    ],
+)
+def test_only_a_noise_variance_that_is_given_is_fixed(overrides, noise_var, fixed):
+    configs = compose_sweep(overrides).configs
+    assert {(c.optimizer.noise_var, c.noise_var_fixed) for c in configs} == {(noise_var, fixed)}
