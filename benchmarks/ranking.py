@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import tracemalloc
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -140,20 +139,21 @@ def cost() -> None:
         "random search": lambda runs: _search(rng, rng.integers(100, 1600, runs)),
     }
     rng = np.random.default_rng(0)
-    for (name, shape), (count, seeds) in itertools.product(shapes.items(), [(20, 5), (90, 10)]):
-        seconds = []
-        for size in (750, 1500, 3000):
-            runs = shape(size)
-            measures = {f"m{k}": simulated_gap(runs, seeds, rng)[1] for k in range(count)}
-            table = long_table(runs, measures | {"error_gap": simulated_gap(runs, seeds, rng)[0]})
-            start = time.process_time()
-            rank_measures(table)
-            seconds.append(f"{time.process_time() - start:.1f}")
-        tracemalloc.start()
-        rank_measures(table)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        print(
-            f"  {name}, {count} measures, {seeds} seeds: {', '.join(seconds)} CPU seconds", end=" "
-        )
-        print(f"for 750, 1,500 and 3,000 runs; {peak / 1e6:.0f} MB at most", flush=True)
+    print("  CPU seconds for 750, 1,500 and 3,000 runs:")
+    for name, shape in shapes.items():
+        for count, seeds, missing in [(20, 5, 0), (90, 10, 0), (90, 10, 0.02)]:
+            seconds = [seconds_to_rank(shape(n), count, seeds, missing) for n in (750, 1500, 3000)]
+            case = f"{name}, {count} measures, {seeds} seeds, {missing:.0%} of values missing"
+            print(f"  {case}: {', '.join(f'{each:.1f}' for each in seconds)}", flush=True)
+
+
+def seconds_to_rank(runs: pd.DataFrame, count: int, seeds: int, missing: float) -> float:
+    """Measures that lack different networks cannot share the work on the gap's side."""
+    rng = np.random.default_rng(0)
+    measures = {f"m{k}": simulated_gap(runs, seeds, rng)[1] for k in range(count)}
+    for values in measures.values():
+        values[rng.random(values.shape) < missing] = np.nan
+    table = long_table(runs, measures | {"error_gap": simulated_gap(runs, seeds, rng)[0]})
+    start = time.process_time()
+    rank_measures(table)
+    return time.process_time() - start

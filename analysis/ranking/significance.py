@@ -158,7 +158,7 @@ def _key_test(runs: _Runs, baseline: Array, sizes: Array, levels: Array) -> Arra
     present[sizes, levels] = True
     compared = present[present.sum(axis=1).argmax()]
     if compared.mean() > 0.5:
-        complete = present[:, compared].all(axis=1)[sizes] & compared[levels]
+        complete = np.asarray(present[:, compared].all(axis=1))[sizes] & compared[levels]
         # Each size counts alike in a value's mean, however many runs it has there.
         means = _means(c[complete], levels[complete], 1 / np.bincount(cells)[cells[complete]])
         between = concordance(means, means[:, -1], _one_block(means))
