@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gapscope.pipeline import load, run
 from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.launch import pool
 from gapscope.pipeline.reporting import report
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -48,7 +49,8 @@ def forget_versions():
 
 
 @pytest.fixture(autouse=True)
-def first_versions(scratch_folder):
+def first_versions(scratch_folder, monkeypatch):
+    monkeypatch.setattr(pool, "is_harmless", lambda job: True)  # no worker has to load torch
     write_data(0)
     write_model(0)
 
