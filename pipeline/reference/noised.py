@@ -22,6 +22,6 @@ def noised_losses(
             for weight, part in zip(
                 weights, noise.split([w.numel() for w in weights]), strict=True
             ):
-                weight += sign * part.view(weight.shape)
+                weight.add_(part.view(weight.shape), alpha=sign)
             found.append(loss(moved(x), y))
     return torch.stack(found)
