@@ -261,7 +261,7 @@ def _generators_restored(loader: data.DataLoader) -> Iterator[None]:
             level = [seen.setdefault(id(each), each) for each in level if id(each) not in seen]
             for each in level:
                 if isinstance(each, torch.Generator | np.random.RandomState):
-                    stack.callback(each.set_state, each.get_state())
+                    stack.callback(each.set_state, each.get_state())  # type: ignore[arg-type]
                 elif isinstance(each, np.random.Generator):
                     stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
                 elif type(each) is random.Random:

@@ -140,7 +140,7 @@ class _Pruner(ast.NodeTransformer):
         if isinstance(body := getattr(node, "body", None), list):
             # `train(0); train(1)` has become one call twice over, and is a list of seeds too.
             kept = [b for a, b in zip([None, *body], body, strict=False) if not self._repeats(a, b)]
-            node.body = kept or [ast.Pass()]  # type: ignore[attr-defined]
+            node.body = kept or [ast.Pass()]
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

@@ -61,9 +61,8 @@ class LoopSetup(Setup):
         """All the examples, in the order given."""
 
         def split(x: Tensor, y: Tensor) -> Split:
-            return Split(
-                *(part.to(self.device) for part in (x, torch.arange(len(x))[None], y[None]))
-            )
+            rows = torch.arange(len(x), device=self.device)[None]
+            return Split(x.to(self.device), rows, y[None].to(self.device))
 
         test = replace(split(self.dataset.x_test, self.dataset.y_test), loss_scale=self.test_scale)
         return Samples(split(self.dataset.x, self.dataset.y), test, test)

@@ -154,8 +154,9 @@ class Tally:
         return bool(self._distances(*self._sampled).median() > 0.8 * self._spacing)
 
     @cached_property
-    def _sampled(self) -> list[Tensor]:
-        return [torch.cat(parts) for parts in zip(*self._sample, strict=True)]
+    def _sampled(self) -> tuple[Tensor, Tensor]:
+        x, y = map(torch.cat, zip(*self._sample, strict=True))
+        return x, y
 
     @cached_property
     def _spacing(self) -> float:

@@ -42,6 +42,13 @@ for width in [2]:
     for seed in [0, 1]:
         train(width, seed)
 """
+SUBCLASS = """
+from gapscope.pipeline import Recorder
+
+class Own(Recorder):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+"""
 PLUGIN = """
 from gapscope.pipeline import measure
 
@@ -89,6 +96,16 @@ def test_other_code_is_another_run_unless_it_trains_the_same_networks():
     run_script(harmless, ("[0, 1]", "[0, 1, 2]"))
     assert runs() == [[0, 1, 2]]
     run_script((".backward()", ".mul(2).backward()"), ("[0, 1]", "[3]"))
+    assert runs() == [[0, 1, 2], [3]]
+
+
+def test_the_script_counts_when_a_subclass_in_another_file_makes_the_recorder(monkeypatch):
+    Path("wrapping.py").write_text(SUBCLASS)
+    monkeypatch.syspath_prepend(Path.cwd())
+    wrapped = ("from gapscope.pipeline import Recorder", "from wrapping import Own as Recorder")
+    run_script(wrapped)
+    run_script(wrapped, ("[0, 1]", "[2]"))
+    run_script(wrapped, (".backward()", ".mul(2).backward()"), ("[0, 1]", "[3]"))
     assert runs() == [[0, 1, 2], [3]]
 
 

@@ -1,0 +1,284 @@
+"""Repeating one step of a user's loop on a copy of the model, to tell how it differs.
+
+The replay takes the batch as the loop did: in the same parts, precision and dropout masks.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..engine.attributes import load_tensors
+from ..engine.network import Tensors
+from ..own.randomness import own_randomness
+from .inputs import LoopSetup, plain_copy
+from .observer import Step
+from .tensors import LiveTensors
+
+# A gradient's largest relative error, in float32 or float64 and in a 16-bit type.
+TOLERANCE, _SHORT_TOLERANCE = 1e-3, 4e-2
+# Near a minimum a gradient is mostly rounding, so this share of the largest yet is added to it.
+_FLOOR = 1e-2
+_UNSEEN_PARTS = (
+    "was not the observed batch's alone, and the batch before had no update. With gradient "
+    "accumulation, give the Recorder the batch_size of a whole update."
+)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of the model by the loop, with the generator's state and the buffers before it."""
+
+    rows: int
+    dtype: torch.dtype
+    autocast: torch.dtype | None = None
+    random_state: Tensor | None = None
+    buffers: Tensors | None = None
+
+
+@dataclass
+class Update:
+    """The weights are flat. The optimizer's `state` and `gradient` are kept at sampled steps."""
+
+    step: Step
+    before: Tensor
+    sampled: bool
+    passes: list[Pass] = field(default_factory=list)
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    after: Tensor | None = None
+    state: list[dict[str, Any]] | None = None
+    gradient: list[Tensor | None] | None = None
+    optimizer_steps: int = 0
+    evaluating: bool = False
+
+
+@dataclass
+class _Draws:
+    """Sign tests for a model whose random draws cannot be repeated.
+
+    The loop's gradient is then one draw among our own: as often the longer of two, and as often
+    the further from a third.
+    """
+
+    count: int = 0
+    wins: list[int] = field(default_factory=lambda: [0, 0])
+
+    def stand_out(self, seen: Tensor, first: Tensor, second: Tensor) -> bool:
+        self.count += 1
+        self.wins[0] += norm(seen) > norm(second)
+        self.wins[1] += norm(seen - first) > norm(second - first)
+        return max(abs(2 * wins - self.count) for wins in self.wins) > 5 * math.sqrt(self.count)
+
+
+class Replay:
+    """`multiple` is the loop's gradient over that of the loss on the whole batch. It is 1 unless
+    the loop accumulates parts in another way. `groups` has the places of each parameter group's
+    tensors, and `skipped` is the number of the latest step that had no update.
+    """
+
+    def __init__(self, setup: LoopSetup, model: nn.Module, optimizer: Optimizer) -> None:
+        self.multiple, self.skipped = 1.0, -2
+        self._setup, self._optimizer, names = setup, optimizer, setup.traits.shapes
+        # What a pass may change, unlike frozen weights.
+        changing = setup.template[1].keys() - dict(model.named_parameters()).keys()
+        self._buffers = LiveTensors(model, setup.network, changing)
+        self._copy = plain_copy(model, optimizer)
+        self._copy.train()
+        self._own = LiveTensors(self._copy, setup.network, names).read()
+        live = LiveTensors(model, setup.network, names).read()
+        places = {id(weight): place for place, weight in enumerate(live)}
+        self.groups = [
+            [places[id(each)] for each in group["params"] if id(each) in places]
+            for group in optimizer.param_groups
+        ]
+        groups = [{"params": [self._own[place] for place in group]} for group in self.groups]
+        self._rule = type(optimizer)(groups, lr=1.0)  # type: ignore[call-arg]
+        self._largest, self._replays, self._has_matched, self._draws = 0.0, 0, False, _Draws()
+        self._most_parts = 1
+
+    def pass_on(self, x: Tensor) -> Pass:
+        """The loop's call of its model on `x`, which is about to begin."""
+        device = self._setup.device
+        autocast = torch.is_autocast_enabled(device.type)
+        return Pass(
+            len(x),
+            x.dtype,
+            torch.get_autocast_dtype(device.type) if autocast else None,
+            _generator(device).get_state() if self._setup.traits.stochastic else None,
+            self._copied_buffers(),
+        )
+
+    def fault(self, update: Update) -> str:
+        """What is wrong with a step, if anything."""
+        assert update.after is not None
+        at, moved = f"At step {update.step.number + 1:,}", update.after - update.before
+        if any(g.get("momentum") for g in update.groups) and not self._setup.facts.momentum:
+            return f"{at} the optimizer had momentum, which it lacked when the Recorder was made."
+        seen = moved if update.gradient is None else self._flat(update.gradient)
+        if not (seen.isfinite().all() and moved.isfinite().all()):
+            return ""  # it has diverged, or a gradient scaler has skipped the step
+        rounding = torch.finfo(moved.dtype).eps * norm(update.before)
+        self._replays += 1
+        with own_randomness(self._replays, self._setup.device):
+            if update.gradient is None:
+                fault = self._compare(update, seen, rounding)
+                return fault and f"{at} the weights' change {fault}"
+            if fault := self._compare(update, seen, 0.0):
+                return f"{at} the gradient that the optimizer got {fault}"
+            expected = self._stepped(update, update.gradient)
+        if (error := norm(moved - expected)) > TOLERANCE * norm(expected) + rounding:
+            return (
+                f"{at} the weights ended {error:.2g} away from where the rule of "
+                f"{type(self._optimizer).__name__} at one learning rate takes them, in a step of "
+                f"length {norm(expected):.2g}."
+            )
+        return ""
+
+    def _compare(self, update: Update, seen: Tensor, rounding: float) -> str:
+        """How `seen`, the loop's gradient or else its step, differs from that of a replay."""
+        lr = update.step.lr if update.gradient is None else 1.0
+
+        def replayed(passes: list[Pass], share: float | None = None) -> Tensor:
+            gradient = self._gradient(update, passes, share)
+            flat = self._flat(gradient)
+            self._largest = max(self._largest, norm(flat.nan_to_num(0, 0, 0)))
+            return flat if update.gradient is not None else self._stepped(update, gradient)
+
+        def allowed(expected: Tensor, short: bool) -> float:
+            size = norm(expected) + _FLOOR * lr * self._largest
+            return (_SHORT_TOLERANCE if short else TOLERANCE) * size + rounding
+
+        x = update.step.x
+        whole = [Pass(len(x), self._own[0].dtype if x.is_floating_point() else x.dtype)]
+        runs = list(_runs(update.passes, len(x)))[:4]
+        for passes in runs or [whole]:
+            expected = replayed(passes)
+            limit = allowed(expected, passes[0].autocast is not None or seen.itemsize < 4)
+            if not norm(seen - expected) > limit:  # a replay that overflows shows nothing
+                self._has_matched, self._most_parts = True, max(self._most_parts, len(passes))
+                return ""
+        for parts in runs:
+            most, short = max(self._most_parts, len(parts)), parts[0].autocast is not None
+            for share in dict.fromkeys([1 / len(parts), 1 / most, 1.0] if most > 1 else []):
+                other = replayed(parts, share)
+                if norm(seen - other) <= allowed(other, short or seen.itemsize < 4):
+                    self._has_matched, self._most_parts = True, most
+                    self._accumulated(update.step, parts, share)
+                    return ""
+        for _ in range(16):
+            if norm((other := replayed(passes)) - expected) > limit:
+                if not self._draws.stand_out(seen, expected, other):
+                    return ""
+                return "was, as at most steps before, unlike the loss's under other random draws."
+        if not runs and not self._has_matched:  # passes that cannot be seen may be in 16 bits
+            other = replayed([replace(whole[0], autocast=torch.bfloat16)])
+            if norm(seen - expected) <= 4 * norm(other - expected) + allowed(expected, True):
+                return ""
+        if self.skipped == update.step.number - 1:
+            return _UNSEEN_PARTS
+        return _difference(seen, expected, update.evaluating)
+
+    def _accumulated(self, step: Step, parts: list[Pass], share: float) -> None:
+        """The step's gradient is `share` of the sum of its parts' gradients.
+
+        With weights w on its b examples, it varies as their mean does at a factor of √(b Σw²).
+        """
+        loss, targets = self._setup.loss, step.y.split([each.rows for each in parts])
+        squares = sum(int(loss.counted(y).sum()) * loss.batch_factor(y) ** 2 for y in targets)
+        step.factor = share * math.sqrt(len(step.inputs) * squares)
+        if step.number == 0:
+            self.multiple = share * (1 if loss.summed else len(parts))
+
+    def _gradient(
+        self, update: Update, passes: list[Pass], share: float | None
+    ) -> list[Tensor | None]:
+        """Of the batch's loss, or else of `share` of each part's own, in the loop's parts."""
+        step, device, loss = update.step, self._setup.device, self._setup.loss
+        self._load(update.before)
+        if self._buffers.names:
+            load_tensors(self._copy, passes[0].buffers or self._copied_buffers())
+        # Small gradients underflow in float16, so the loop scales its loss too.
+        scale = 256.0 if torch.float16 in (passes[0].autocast, self._own[0].dtype) else 1.0
+        rows = [each.rows for each in passes]
+        self._copy.zero_grad()
+        for each, x, y in zip(passes, step.x.split(rows), step.y.split(rows), strict=True):
+            factor = loss.batch_factor(step.y) if share is None else share * loss.batch_factor(y)
+            if each.random_state is not None:
+                _generator(device).set_state(each.random_state)
+            with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+                with torch.autocast(device.type, each.autocast, each.autocast is not None, False):
+                    outputs = self._copy(x.to(each.dtype, copy=True))
+                (scale * factor * loss(outputs.float(), y).sum()).backward()
+        return [None if own.grad is None else own.grad / scale for own in self._own]
+
+    def _stepped(self, update: Update, gradient: list[Tensor | None]) -> Tensor:
+        """The change of the weights that the optimizer's rule makes of `gradient`."""
+        self._load(update.before)
+        for group, settings in zip(self._rule.param_groups, update.groups, strict=False):
+            group.update(settings, lr=update.step.lr, capturable=False)
+        states = update.state or [{}] * len(self._own)
+        for own, value, state in zip(self._own, gradient, states, strict=True):
+            own.grad, self._rule.state[own] = value, {k: cloned(v) for k, v in state.items()}
+        self._rule.step()
+        return self._flat(self._own) - update.before
+
+    def _copied_buffers(self) -> Tensors:
+        return dict(zip(self._buffers.names, map(cloned, self._buffers.read()), strict=True))
+
+    @torch.no_grad()
+    def _flat(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        pairs = zip(tensors, self._own, strict=True)
+        parts = (torch.zeros_like(like) if each is None else each for each, like in pairs)
+        return torch.cat([(p.to_dense() if p.is_sparse else p).reshape(-1) for p in parts])
+
+    @torch.no_grad()
+    def _load(self, weights: Tensor) -> None:
+        parts = weights.split([own.numel() for own in self._own])
+        for own, part in zip(self._own, parts, strict=True):
+            own.copy_(part.view(own.shape))
+
+
+def _runs(passes: list[Pass], rows: int) -> Iterator[list[Pass]]:
+    """Successive passes that have a batch's rows between them, latest first."""
+    for end in range(len(passes), 0, -1):
+        start, total = end, 0
+        while start and total < rows:
+            start -= 1
+            total += passes[start].rows
+        if total == rows:
+            yield passes[start:end]
+
+
+def _difference(seen: Tensor, expected: Tensor, evaluating: bool) -> str:
+    """The end of a sentence on how two gradients or steps differ."""
+    size, sizes = norm(expected), seen[seen != 0].abs()
+    ratio = norm(seen) / size if size else math.inf
+    if size and norm(seen - ratio * expected) <= norm(seen - expected) / 10:
+        return f"was {ratio:.4g} times what the loss gives, as after clipping or scaling."
+    if len(sizes) > 2 and sizes.min() > 0.99 * sizes.max():
+        return "had entries of one size, as in a sign update."
+    causes = "an added loss term, another loss or batch, clipping or noise"
+    if evaluating:
+        causes = f"layers in eval() mode, {causes}"
+    share = norm(seen - expected) / max(size, norm(seen))
+    return f"was {share:.1%} off what the loss gives on the observed batch, as with {causes}."
+
+
+def norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
+
+
+def cloned(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return (
+        torch.cuda.default_generators[device.index]
+        if device.type == "cuda"
+        else torch.default_generator
+    )
