@@ -1,0 +1,90 @@
+"""Users run several threads and the other tests run one. The numbers must be the same."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gapscope.analysis.families import FAMILIES
+from gapscope.pipeline import load
+from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.engine import division, stack, workers
+from gapscope.pipeline.engine.division import Division, Team, divide_cores
+from gapscope.pipeline.engine.network import Traits
+from gapscope.pipeline.planning import plan_sweep
+from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.store.study import add_to_study
+
+CPU = torch.device("cpu")
+KEYS = """
+    seeds=6 data.n_train=60 data.n_test=100 train.batch_size=10 train.epochs=2 optimizer.lr=0.05
+    train.supersample=true train.supersample_seeds=3 analysis.beta=0.1 probes.hessian.vectors=4
+    probes.perturbation.draws=2 probes.iterates.steps=40
+"""
+MODELS = {"mlp": "model.width=8", "cnn": "model=cnn"}
+DIVISIONS = {
+    "a stack for each worker": Division(2, Team(3, 1)),
+    "helpers for one stack": Division(6, Team(1, 2), Team(3, 1)),
+}
+
+
+def values(model, name):
+    keys = [*KEYS.split(), MODELS[model], f"measures=[{','.join(FAMILIES)}]"]
+    plan = plan_sweep(compose_sweep([*keys, f"out={name}/study", f"store={name}/runs"]))
+    add_to_study(plan.out, plan.jobs, "gapscope run")
+    complete(plan.jobs[0], Unattended())
+    study = load(plan.out)
+    assert "failed" not in set(study.summary.status)
+    return study.summary.set_index(["measure", "variant"])[["mean", "status"]]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    found = {}
+
+    def alone(model):
+        if model not in found:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(workers, "divide_cores", lambda *_: Division(6, Team(1, 1)))
+                found[model] = values(model, "alone")
+        return found[model]
+
+    return alone
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+@pytest.mark.parametrize("model", MODELS)
+def test_every_family_has_the_numbers_of_one_thread(alone, monkeypatch, model, name):
+    expected = alone(model)
+    monkeypatch.setattr(workers, "divide_cores", lambda *_: DIVISIONS[name])
+    monkeypatch.setattr(stack, "pass_values", lambda device: 2**12)  # so that there is work to share
+    found = values(model, "shared")
+    for family in FAMILIES.values():
+        names = [measure.name for measure in family.measures]
+        assert expected["mean"][expected.index.isin(names, 0)].notna().any(), family.name
+    assert found.status.equals(expected.status)
+    close = np.isclose(found["mean"], expected["mean"], 2e-3, 1e-6, equal_nan=True)
+    assert close.all(), found["mean"][~close].compare(expected["mean"][~close])
+
+
+SMALL = Traits({"w": (10, 64)}, stackable=True, activations=100, gradient_size=100)
+LARGE = Traits({"w": (512, 784)}, stackable=True, activations=2000, gradient_size=2000)
+
+
+@pytest.mark.parametrize(
+    ("traits", "seeds", "device", "threads"),
+    [
+        (SMALL, 10, CPU, 1),
+        (LARGE, 100, CPU, 4),
+        (replace(LARGE, stochastic=True, stackable=False), 100, CPU, 1),
+        (replace(LARGE, plain="it has hooks", stackable=False), 100, CPU, 1),
+    ],
+)
+def test_only_a_large_stack_that_draws_nothing_gets_several_workers(
+    monkeypatch, traits, seeds, device, threads
+):
+    monkeypatch.setattr(division, "total_memory", lambda device: 2**35)
+    found = divide_cores(traits, seeds, 50, device, 4)
+    assert found.workers.threads == threads
+    assert found.workers.threads * found.workers.cores_each <= 4
+    assert found.helpers is None or not traits.draws
