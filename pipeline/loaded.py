@@ -15,6 +15,7 @@ from .errors import UserError, nearest
 from .own.recorded import RecordedConfig
 from .report_cache import saved_tables
 from .store.arrays import read_arrays
+from .store.fingerprints import mismatch
 from .store.guards import RecordsLost, check_records
 from .store.job import Job
 from .store.record import check_model, check_probe
@@ -76,7 +77,6 @@ class Study:
         from .architectures import builder
         from .data.loading import load_dataset
         from .engine.attributes import load_tensors
-        from .own.fingerprints import mismatch
         from .run_setup import fingerprints_of
         from .store.tensors import read_tensors
 

@@ -18,13 +18,14 @@ from .losses import loss_identity
 from .measures import families_of
 from .own import importing
 from .own.description import describe
-from .own.fingerprints import Fingerprints, short_hash
+from .own.fingerprints import short_hash
 from .own.plugins import resolve_plugins
 from .probes import probe_class
 from .probes.base import Probe
 from .reuse import source_id, stored_id
 from .run_setup import Setup, Surveys, choose_device
 from .store.files import digest
+from .store.fingerprints import Fingerprints
 from .store.job import Job
 from .store.layout import OUTPUTS
 from .store.study import settings_digest

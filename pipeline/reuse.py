@@ -11,10 +11,10 @@ from .engine.network import Tensors
 from .engine.numerics import numerics
 from .engine.stack import Stack
 from .engine.survey import stacked
-from .own.fingerprints import Fingerprints, mismatch
 from .run_setup import Setup
 from .store.arrays import read_about, read_arrays
-from .store.files import FORMAT, DamagedFile, read_versioned, write_json
+from .store.files import DamagedFile
+from .store.fingerprints import mismatch, read_fingerprints
 from .store.layout import RunFolder
 from .store.tensors import read_tensors
 
@@ -32,18 +32,6 @@ def stored_id(setup: Setup, run: str) -> str:
 def source_id(stored: str) -> str:
     """The reverse of `stored_id`."""
     return stored.partition(_BUILD)[0]
-
-
-def read_fingerprints(folder: RunFolder) -> Fingerprints:
-    """Empty for a record that has none."""
-    if not folder.fingerprints.exists():
-        return {}
-    return read_versioned(folder.fingerprints).get("fingerprints", {})
-
-
-def write_fingerprints(folder: RunFolder, fingerprints: Fingerprints) -> None:
-    if fingerprints and not folder.fingerprints.exists():
-        write_json(folder.fingerprints, {"format": FORMAT, "fingerprints": fingerprints})
 
 
 def has_recorded_loss(folder: RunFolder, setup: Setup, flat: Tensors) -> bool:

@@ -33,7 +33,8 @@ from .engine.survey import stacked, survey
 from .errors import UserError
 from .losses import build_loss, loss_identity
 from .own.fidelity import checked_network
-from .own.fingerprints import Fingerprints, loss_fingerprints, model_fingerprints
+from .own.fingerprints import loss_fingerprints, model_fingerprints
+from .store.fingerprints import Fingerprints
 from .store.tensors import read_tensors
 
 # Surveys by model and data, since the runs of a sweep share a few between them.

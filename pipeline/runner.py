@@ -15,17 +15,18 @@ from .engine.optimizers import moments_of
 from .engine.state import State
 from .errors import UserError
 from .outcome import Outcome
-from .own.fingerprints import STRUCTURE, mismatch
+from .own.fingerprints import STRUCTURE
 from .planning import probe_key, run_id
 from .probes import probe_class
 from .probes.base import Probe
 from .probes.guard import Guard, raise_failures
 from .record_writing import write_config, write_manifest
-from .reuse import has_recorded_loss, read_fingerprints, source_id, write_fingerprints
+from .reuse import has_recorded_loss, source_id
 from .run_setup import Setup, Surveys, choose_device
 from .stage import Stage
 from .store.arrays import read_about
 from .store.files import DamagedFile
+from .store.fingerprints import mismatch, read_fingerprints, write_fingerprints
 from .store.job import Job
 from .store.layout import RunFolder
 from .store.tensors import read_tensors, write_tensors

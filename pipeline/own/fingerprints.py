@@ -7,7 +7,6 @@ global variable. So a record is reused only by a model with the same fingerprint
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,16 +17,14 @@ from ..engine.network import Loss, tensors_of
 from ..engine.numerics import numerics
 from ..engine.survey import without_zeros
 from ..store.files import digest
+from ..store.fingerprints import Fingerprints, agree
 from .randomness import own_randomness
 from .rehearsal import Build
 
-# By part, such as "model outputs": a hash, or a norm followed by some projections.
-Fingerprints = dict[str, Any]
-
 STRUCTURE = "model structure"
 _PROJECTIONS = 3
-# Room for another machine's rounding, as a share of the norm.
-_TOLERANCE = 2e-4
+# Rounding can flip a ReLU, so gradients get this many times the room that outputs get.
+_GRADIENT_SLACK = 50
 
 
 def model_fingerprints(build: Build, x: Tensor) -> Fingerprints:
@@ -68,15 +65,15 @@ def loss_fingerprints(loss: Loss, shape: tuple[int, ...], y: Tensor) -> Fingerpr
         return {}
 
 
-def mismatch(now: Fingerprints, recorded: Fingerprints) -> str:
-    """The first part that both have and that differs, or ""."""
-    return next((p for p in now if p in recorded and not _agree(now[p], recorded[p])), "")
-
-
 def short_hash(fingerprints: Fingerprints, owner: str) -> str:
     """Of the parts of the "model" or of the "loss", for a table's column."""
-    parts = [value for part, value in sorted(fingerprints.items()) if part.startswith(owner)]
-    return digest([v if isinstance(v, str) else [f"{n:.3g}" for n in v] for v in parts], 4)
+
+    def rounded(value: str | list[float]) -> object:
+        if isinstance(value, str):
+            return value
+        return [f"{value[0]:.3g}", *(round(1e3 * each / (value[0] or 1)) for each in value[1:])]
+
+    return digest([rounded(v) for part, v in sorted(fingerprints.items()) if owner in part], 4)
 
 
 def _behaviour(build: Build, x: Tensor) -> Fingerprints:
@@ -92,6 +89,9 @@ def _behaviour(build: Build, x: Tensor) -> Fingerprints:
             module.train(True)
             outputs = module(x.clone())
             found["model outputs in training"] = _summary([outputs])
+            (outputs * torch.randn(outputs.shape)).sum().backward()
+    norm, *projections = _summary(p.grad for p in module.parameters() if p.grad is not None)
+    found["model gradients"] = [_GRADIENT_SLACK * norm, *projections]
     return found
 
 
@@ -113,11 +113,5 @@ def _repeatable(first: Fingerprints, second: Fingerprints) -> Fingerprints:
     return {
         part: value
         for part, value in first.items()
-        if _agree(value, second[part]) or not np.isfinite(value).all()
+        if agree(value, second[part]) or not np.isfinite(value).all()
     }
-
-
-def _agree(first: str | list[float], second: str | list[float]) -> bool:
-    if isinstance(first, str) or isinstance(second, str):
-        return first == second
-    return bool(np.allclose(first, second, 0, _TOLERANCE * first[0]))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gapscope.analysis.families import FAMILIES
+from gapscope.analysis.families import NAMES, family
 from gapscope.pipeline import load
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.engine import division, stack, workers
@@ -19,9 +19,10 @@ CPU = torch.device("cpu")
 KEYS = """
     seeds=6 data.n_train=60 data.n_test=100 train.batch_size=10 train.epochs=2 optimizer.lr=0.05
     train.supersample=true train.supersample_seeds=3 analysis.beta=0.1 probes.hessian.vectors=4
-    probes.perturbation.draws=2 probes.iterates.steps=40
+    probes.perturbation.draws=2 probes.iterates.steps=300 probes.gradient_series.steps=256
+    probes.frozen_series.steps=256 probes.projections.steps=256
 """
-MODELS = {"mlp": "model.width=8", "cnn": "model=cnn"}
+MODELS = {"mlp": "model.width=8", "cnn": "model=cnn model.width=2"}
 DIVISIONS = {
     "a stack for each worker": Division(2, Team(3, 1)),
     "helpers for one stack": Division(6, Team(1, 2), Team(3, 1)),
@@ -29,7 +30,7 @@ DIVISIONS = {
 
 
 def values(model, name):
-    keys = [*KEYS.split(), MODELS[model], f"measures=[{','.join(FAMILIES)}]"]
+    keys = [*KEYS.split(), *MODELS[model].split(), f"measures=[{','.join(NAMES)}]"]
     plan = plan_sweep(compose_sweep([*keys, f"out={name}/study", f"store={name}/runs"]))
     add_to_study(plan.out, plan.jobs, "gapscope run")
     complete(plan.jobs[0], Unattended())
@@ -57,11 +58,13 @@ def alone():
 def test_every_family_has_the_numbers_of_one_thread(alone, monkeypatch, model, name):
     expected = alone(model)
     monkeypatch.setattr(workers, "divide_cores", lambda *_: DIVISIONS[name])
-    monkeypatch.setattr(stack, "pass_values", lambda device: 2**12)  # so that there is work to share
+    monkeypatch.setattr(
+        stack, "pass_values", lambda device: 2**14
+    )  # so that there is work to share
     found = values(model, "shared")
-    for family in FAMILIES.values():
-        names = [measure.name for measure in family.measures]
-        assert expected["mean"][expected.index.isin(names, 0)].notna().any(), family.name
+    for each in NAMES:
+        names = [measure.name for measure in family(each).measures]
+        assert expected["mean"][expected.index.isin(names, 0)].notna().any(), each
     assert found.status.equals(expected.status)
     close = np.isclose(found["mean"], expected["mean"], 2e-3, 1e-6, equal_nan=True)
     assert close.all(), found["mean"][~close].compare(expected["mean"][~close])
@@ -72,19 +75,19 @@ LARGE = Traits({"w": (512, 784)}, stackable=True, activations=2000, gradient_siz
 
 
 @pytest.mark.parametrize(
-    ("traits", "seeds", "device", "threads"),
+    ("traits", "seeds", "threads"),
     [
-        (SMALL, 10, CPU, 1),
-        (LARGE, 100, CPU, 4),
-        (replace(LARGE, stochastic=True, stackable=False), 100, CPU, 1),
-        (replace(LARGE, plain="it has hooks", stackable=False), 100, CPU, 1),
+        (SMALL, 10, 1),
+        (LARGE, 100, 4),
+        (replace(LARGE, stochastic=True, stackable=False), 100, 1),
+        (replace(LARGE, plain="it has hooks", stackable=False), 100, 1),
     ],
 )
 def test_only_a_large_stack_that_draws_nothing_gets_several_workers(
-    monkeypatch, traits, seeds, device, threads
+    monkeypatch, traits, seeds, threads
 ):
     monkeypatch.setattr(division, "total_memory", lambda device: 2**35)
-    found = divide_cores(traits, seeds, 50, device, 4)
+    found = divide_cores(traits, seeds, 50, CPU, 4)
     assert found.workers.threads == threads
     assert found.workers.threads * found.workers.cores_each <= 4
     assert found.helpers is None or not traits.draws

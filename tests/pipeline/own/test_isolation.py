@@ -85,11 +85,14 @@ def test_a_probe_that_raises_is_named_and_tried_again(plan, monkeypatch, probe, 
 def test_training_goes_on_without_its_per_example_gradients(write, plan, train, monkeypatch):
     write("my_nets.py", NET.format(step=""))
     expected = train(*CUSTOM, "store=other", "out=other_study").summary.set_index("measure")["mean"]
-    (job,), surveys = (planned := plan(*CUSTOM, "optimizer=sgd", *FEW, "measures=[information]")).jobs, {}
+    (job,), surveys = (
+        (planned := plan(*CUSTOM, "optimizer=sgd", *FEW, "measures=[information]")).jobs,
+        {},
+    )
     add_to_study(planned.out, planned.jobs, "gapscope run")
     complete(plan(*CUSTOM, "first_seed=9").jobs[0], Unattended(), surveys)
     monkeypatch.setattr(Network, "example_gradients", broken)
-    with pytest.raises(ProbesFailed, match="batch_gradients failed.*no luck"):
+    with pytest.raises(ProbesFailed, match=r"batch_gradients failed.*no luck"):
         complete(job, Unattended(), surveys)
     found = load(planned.out).summary.set_index("measure")["mean"]
     assert np.allclose(found["train_loss"], expected["train_loss"])
@@ -108,7 +111,9 @@ def test_a_failed_probe_does_not_keep_a_paused_run_from_resuming(plan, monkeypat
             raise KeyboardInterrupt
 
     monkeypatch.setattr(LossRange, "observe", broken)
-    (job,) = plan("data.n_train=60", "train.epochs=5", "optimizer=sgld", "measures=[information]").jobs
+    (job,) = plan(
+        "data.n_train=60", "train.epochs=5", "optimizer=sgld", "measures=[information]"
+    ).jobs
     pauses = 0
     with pytest.raises(ProbesFailed, match="loss_range failed"):
         for pauses in range(40):  # noqa: B007

@@ -33,7 +33,10 @@ class Net(nn.Module):
 def loss(outputs, labels):
     return F.cross_entropy(outputs, labels, label_smoothing=0.05 * other())
 """
-ACTIVATION = {"init": "self.act = nn.Sigmoid() if other() else nn.ReLU()", "step": "h = self.act(h)"}
+ACTIVATION = {
+    "init": "self.act = nn.Sigmoid() if other() else nn.ReLU()",
+    "step": "h = self.act(h)",
+}
 
 
 @pytest.fixture
