@@ -171,7 +171,7 @@ def outline(module: nn.Module, contents: bool = True) -> dict[str, str]:
             return str(zlib.crc32(pickle.dumps(value)))
         if contents and (tensor := attribute.as_tensor()) is not None:
             flat = tensor.to_dense().cpu().flatten().contiguous()
-            return str(zlib.crc32(flat.view(torch.uint8).numpy()))
+            return str(zlib.crc32(flat.view(torch.uint8).numpy().data))
         return getattr(value, "__qualname__", None) or type(value).__qualname__
 
     layers = {f"{path}()": type(layer).__name__ for path, layer in module.named_modules()}

@@ -71,7 +71,8 @@ def second_derivative_fault(stack: Stack) -> str | None:
         return torch.sub(*map(gradient, ends)) / (2 * step)
 
     precise = replace(stack, weights=in_float64(moved), buffers=in_float64(stack.buffers))
-    split = replace(split, **in_float64({"pool": split.pool, "labels": split.labels}))
+    pool, labels = in_float64({"pool": split.pool, "labels": split.labels}).values()
+    split = replace(split, pool=pool, labels=labels)
     centre, direction = join_vector(precise.weights.values()), direction.double()
     try:
         found = hessian_product(precise, split)(direction)

@@ -23,7 +23,7 @@ def generator_states(device: torch.device) -> dict[str, object]:
     """By library, something that changes whenever its generator draws."""
     own = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
     torchs = [each.get_state().tolist() for each in (torch.default_generator, own) if each]
-    _, keys, *rest = np.random.get_state()  # type: ignore[misc]
+    _, keys, *rest = np.random.get_state()
     return {"Python": random.getstate(), "NumPy": (keys.tolist(), rest), "torch": torchs}  # type: ignore[attr-defined]
 
 

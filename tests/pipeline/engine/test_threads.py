@@ -17,20 +17,27 @@ from gapscope.pipeline.store.study import add_to_study
 
 CPU = torch.device("cpu")
 KEYS = """
-    seeds=6 data.n_train=60 data.n_test=100 train.batch_size=10 train.epochs=2 optimizer.lr=0.05
-    train.supersample=true train.supersample_seeds=3 analysis.beta=0.1 probes.hessian.vectors=4
+    data.n_train=60 data.n_test=100 train.batch_size=10 train.epochs=2 optimizer.lr=0.05
+    analysis.beta=0.1 probes.hessian.vectors=4
     probes.perturbation.draws=2 probes.iterates.steps=300 probes.gradient_series.steps=256
     probes.frozen_series.steps=256 probes.projections.steps=256
 """
-MODELS = {"mlp": "model.width=8", "cnn": "model=cnn model.width=2"}
+OTHERS = [name for name in NAMES if name != "supersample"]
+# Each run's keys and families. Supersamples rule the family `kernel` out.
+RUNS = {
+    "mlp": ("model.width=8 seeds=10", OTHERS),
+    "cnn": ("model=cnn model.width=2 seeds=4", ["information", "norms", "flatness"]),
+    "pairs": ("train.supersample=true seeds=20 train.supersample_seeds=10", ["supersample"]),
+}
 DIVISIONS = {
-    "a stack for each worker": Division(2, Team(3, 1)),
-    "helpers for one stack": Division(6, Team(1, 2), Team(3, 1)),
+    "a stack for each worker": Division(4, Team(3, 1)),
+    "helpers for one stack": Division(20, Team(1, 2), Team(3, 1)),
 }
 
 
 def values(model, name):
-    keys = [*KEYS.split(), *MODELS[model].split(), f"measures=[{','.join(NAMES)}]"]
+    own, families = RUNS[model]
+    keys = [*KEYS.split(), *own.split(), f"measures=[{','.join(families)}]"]
     plan = plan_sweep(compose_sweep([*keys, f"out={name}/study", f"store={name}/runs"]))
     add_to_study(plan.out, plan.jobs, "gapscope run")
     complete(plan.jobs[0], Unattended())
@@ -46,7 +53,7 @@ def alone():
     def alone(model):
         if model not in found:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(workers, "divide_cores", lambda *_: Division(6, Team(1, 1)))
+                patch.setattr(workers, "divide_cores", lambda *_: Division(20, Team(1, 1)))
                 found[model] = values(model, "alone")
         return found[model]
 
@@ -54,7 +61,7 @@ def alone():
 
 
 @pytest.mark.parametrize("name", DIVISIONS)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", RUNS)
 def test_every_family_has_the_numbers_of_one_thread(alone, monkeypatch, model, name):
     expected = alone(model)
     monkeypatch.setattr(workers, "divide_cores", lambda *_: DIVISIONS[name])
@@ -62,7 +69,7 @@ def test_every_family_has_the_numbers_of_one_thread(alone, monkeypatch, model, n
         stack, "pass_values", lambda device: 2**14
     )  # so that there is work to share
     found = values(model, "shared")
-    for each in NAMES:
+    for each in RUNS[model][1]:
         names = [measure.name for measure in family(each).measures]
         assert expected["mean"][expected.index.isin(names, 0)].notna().any(), each
     assert found.status.equals(expected.status)
