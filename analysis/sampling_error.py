@@ -149,7 +149,7 @@ def _pair_mean(vectors: Array) -> Array:
 
     Seeds that are not finite are left out, and a lone seed is paired with itself.
     """
-    finite = np.isfinite(vectors).all(2)
+    finite = np.asarray(np.isfinite(vectors).all(2))
     vectors, count = np.where(finite[..., None], vectors, 0), finite.sum(0)
     products = np.einsum("spl,spl->p", vectors[1:], vectors.cumsum(0)[:-1])
     pairs = np.maximum(count * (count - 1) / 2, 1)

@@ -59,7 +59,7 @@ def _shortfall(bound: Result, kind: str, gap: Result, record: Record) -> str | N
     values = np.where(np.isfinite(bound.final_values()), gap.final_values(), np.nan)
     if not np.isfinite(values).any():
         return None
-    shared = np.ravel(gap.shared_error)[-1]
+    shared = np.asarray(gap.shared_error).flat[-1]
     if kind == "squared_loss":
         shared *= 2 * abs(np.nanmean(values))
         # A measured gap's square is too large, on average, by the variance of its test loss.

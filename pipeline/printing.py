@@ -2,7 +2,7 @@
 
 from ..analysis.report.content import Content
 from ..analysis.report.findings import seed_warnings
-from ..analysis.report.grids import ERRORS, MARKS, Cell, Grid, grid, measured, split
+from ..analysis.report.grids import MARKS, Cell, Grid, grid, measured, split
 from ..analysis.report.tightness import violations
 from ..analysis.results import GAPS, STANDARD
 from ..analysis.wording import number
@@ -53,7 +53,8 @@ def _show_gaps_and_bounds(content: Content) -> None:
     }
     for part in split(Grid(STANDARD, keys, measures), console().width):
         show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
-    say(f"Standard variants, mean over seeds. {ERRORS}")
+    say("Standard variants, mean over seeds ± standard error.")
+    say("A gap's standard error covers the seeds, the test set and the pool.")
     marks = "".join(cell.marks for cells in measures.values() for cell in cells)
     for mark, meaning in MARKS.items():
         if mark in marks:

@@ -17,12 +17,11 @@ MARKS = {
     VACUOUS_MARK: "vacuous (too large to say anything)",
     NULL_MARK: "at its null (no more than chance)",
 }
-ERRORS = (
-    "± is the standard error: from the seeds, the test set and the pool for gaps, losses and "
-    "errors, and from the seeds for other measures."
-)
 _MARKED = ", ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items())
-LEGEND = f"Means over seeds. {ERRORS} Marks: {_MARKED}, n/a not applicable."
+LEGEND = (
+    "Means over seeds ± standard error. That of a gap, a loss or an error rate covers the seeds, "
+    f"the test set and the pool. Marks: {_MARKED}, n/a not applicable."
+)
 
 
 class Cell(NamedTuple):

@@ -46,8 +46,9 @@ def test_recorded_loops_share_the_error_of_the_data_that_they_share(data, shared
     random = torch.Generator().manual_seed(0)
     x, y = torch.zeros(300, 1), torch.randn(300, 1, generator=random)
     x += torch.arange(300)[:, None] * 1e-6
-    model = torch.nn.Linear(1, 1, bias=False)
     for seed in range(4):
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.constant_(model.weight, seed / 4)
         order = torch.randperm(300, generator=random) if data != "same" else torch.arange(300)
         order = order.sort().values if data == "augmented" else order
         own = x[order] + 1e-3 * seed * (data == "fresh")

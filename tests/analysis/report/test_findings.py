@@ -55,6 +55,34 @@ def test_the_interval_is_that_of_a_paired_t_test(make_content):
     assert margin == pytest.approx((interval.high - interval.low) / 2, abs=5e-4)
 
 
+@pytest.mark.parametrize(
+    ("key", "train_sets", "test_sets", "paired"),
+    [
+        ("model.width", (1, 1), (1, 1), True),
+        ("data.n_train", (1, 2), (1, 1), True),
+        ("data.resize", (1, 2), (1, 2), True),
+        ("data.target", (1, 1), (1, 1), True),
+        ("settings.augment", (1, 2), (1, 1), True),
+        ("data.label_noise", (0, 0), (0, 0), True),
+        ("data.path", (1, 2), (1, 1), False),
+        ("data.path", (0, 0), (0, 0), False),
+        ("settings.fold", (1, 2), (1, 2), False),
+    ],
+)
+def test_the_error_of_the_data_enters_a_comparison_only_where_the_data_differ(
+    make_content, key, train_sets, test_sets, paired
+):
+    runs = along([1, 1.1], key)
+    content = make_content(runs, shared=0.1)
+    content.tables.seeds[["train_set", "test_set"]] = np.repeat(np.c_[train_sets, test_sets], 8, 0)
+    interval = stats.ttest_rel(*(values["loss_gap"] for _, values in runs)).confidence_interval()
+    expected = np.hypot((interval.high - interval.low) / 2, 0 if paired else 1.96 * 0.1 * 2**0.5)
+    (sentence,) = trends(content)
+    assert ("rose" in sentence, "on different data" in sentence) == (paired, not paired)
+    margin = float(sentence.split("± ")[1].split(",")[0].rstrip(")."))
+    assert margin == pytest.approx(expected, rel=0.05)
+
+
 def test_a_hole_in_the_grid_does_not_pass_off_one_keys_effect_as_anothers(make_content):
     cells = [(1, 1), (2, 1), (2, 2)]
     runs = [({"a.x": x, "a.y": y}, {"loss_gap": y + noise(x + 2 * y)}) for x, y in cells]
