@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...analysis.wording import counted
 from ..architectures import trial_examples
 from ..config.checks import check_values
 from ..config.compose import compose_sweep
@@ -223,21 +224,21 @@ def _examples_that_count(
                 "The test examples are training examples too, so there is no gap to measure. Give "
                 "a test set that the loop does not train on, and check the loaders' samplers."
             )
-        notes.append(f"{shared.sum():,} test examples are training examples too, and are left out.")
+        left_out = counted(int(shared.sum()), "test example")
+        notes.append(f"Left out for being in the training set too: {left_out}.")
         test = test.where(~shared)
-    counted = {"training": loss.counted(train.y), "test": loss.counted(test.y)}
-    for part, kept in counted.items():
+    labelled = {"training": loss.counted(train.y), "test": loss.counted(test.y)}
+    for part, kept in labelled.items():
         if kept.sum() < 2:
             raise UserError(
                 f"The loss {loss.name} ignores the labels of {(~kept).sum():,} of the "
                 f"{len(kept):,} {part} examples. Give at least two that it counts."
             )
         if not kept.all():
-            notes.append(
-                f"{(~kept).sum():,} {part} examples have an ignored label, and are left out."
-            )
+            left_out = counted(int((~kept).sum()), f"{part} example")
+            notes.append(f"Left out for an ignored label: {left_out}.")
     scale = loss.set_factor(test.y)
-    return train.where(counted["training"]), test.where(counted["test"]), scale, " ".join(notes)
+    return train.where(labelled["training"]), test.where(labelled["test"]), scale, " ".join(notes)
 
 
 def _input_type(model: nn.Module, x: Tensor) -> torch.dtype:

@@ -99,7 +99,7 @@ def test_training_examples_are_taken_out_of_the_test_set(fit, data, summary):
     model = fit(data=(train, [torch.cat(pair) for pair in zip(train, test, strict=True)]))
     table, expected = summary(), nn.functional.cross_entropy(model(test[0]), test[1])
     assert table["mean"]["test_loss"] == pytest.approx(expected.item(), 1e-5)
-    assert "41 test examples are training examples" in table.note["test_loss"]
+    assert "training set too: 41 test examples" in table.note["test_loss"]
     with pytest.raises(UserError, match="no gap to measure"):
         fit(data=(train, train))
 

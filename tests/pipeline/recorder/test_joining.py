@@ -6,10 +6,11 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from gapscope.analysis import rank_measures
-from gapscope.pipeline import load
+from gapscope.pipeline import cli, load
 from gapscope.pipeline.probes.gap import Gap
 from gapscope.pipeline.probes.loss_range import LossRange
 from gapscope.pipeline.probes.norms import PROBE as NORMS
@@ -199,6 +200,17 @@ def test_a_probe_that_fails_costs_only_its_rows_and_its_seed_is_named(
     assert load("study").summary.note.str.contains(said).any()
     fit(1, measures=[family])
     assert runs() == [[0, 1]] and "failed" not in set(load("study").summary.status)
+
+
+def test_a_report_after_a_failed_seed_names_it_and_keeps_the_gaps(fit, monkeypatch):
+    fit(0, measures=["norms"])
+    assert cli.main(["report", "study"]) == 0
+    monkeypatch.setattr(NORMS, "measure", fail)
+    fit(1, measures=["norms"])
+    cli.main(["report", "study"])
+    assert "failed for seed 1" in Path("study/tables/missing.csv").read_text()
+    table = pd.read_csv("study/tables/summary.csv").set_index("measure")
+    assert table.seeds["loss_gap"] == 2
 
 
 def test_an_interrupted_finish_keeps_the_weights_and_what_was_measured(fit, summary, monkeypatch):
