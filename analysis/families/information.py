@@ -111,7 +111,7 @@ class _Rows:
         if self.sgd:
             rows["flatness_term"] = self._flatness
         if self.sgd and self.standard:
-            rows["bound_noise_var"] = self._noise_var
+            rows["virtual_noise_var"] = self._noise_var
         for name in _TERMS:
             rows |= {f"info_{name}": self._sum, f"bound_{name}": self._expected_gap}
         if self.standard:
@@ -260,7 +260,7 @@ def _measures() -> tuple[Measure, ...]:
         SUBGAUSSIAN_R,
         HESSIAN_TRACE,
         Measure("flatness_term", rise, lemma, held_out=True),
-        Measure("bound_noise_var", "the σ² of bound_logdet (SGD)", lemma, held_out=True),
+        Measure("virtual_noise_var", "the σ² of bound_logdet (SGD)", lemma, held_out=True),
     ]
     for name, (term, place) in _TERMS.items():
         tested = name == "dispersion"

@@ -72,7 +72,7 @@ def test_a_linear_models_squared_loss_rises_by_its_closed_form(run):
     found = standard(summary)["mean"]
     assert found.flatness_term == pytest.approx(rise, rel=0.1)
     published = summary.query("variant == 'published' and measure == 'flatness_term'")
-    assert found.bound_noise_var == 0.5 and len(published) == 1
+    assert found.virtual_noise_var == 0.5 and len(published) == 1
 
 
 @pytest.mark.parametrize(
@@ -124,14 +124,14 @@ def test_the_shift_is_the_distance_of_the_mean_gradients_less_the_test_sets_scat
 
 def test_the_bound_takes_the_best_noise_unless_one_is_given(run):
     best = standard(run([*SMALL, "probes.covariance.points=7"]))
-    mean, noise_var = best["mean"], best["mean"].bound_noise_var
+    mean, noise_var = best["mean"], best["mean"].virtual_noise_var
     assert f"σ² = {noise_var:.3g}, the best" in best.note.bound_logdet
     bound = np.sqrt(2 * mean.subgaussian_r**2 * mean.info_total / 100) + mean.flatness_term
     assert mean.bound_logdet == pytest.approx(bound)
     for given in (noise_var / 2, noise_var, noise_var * 2):
         typed = [f"optimizer.noise_var={given}", "probes.covariance.points=7", f"out=at{given}"]
         fixed = standard(run([*SMALL, *typed]))
-        assert fixed["mean"].bound_noise_var == pytest.approx(given)
+        assert fixed["mean"].virtual_noise_var == pytest.approx(given)
         assert "as optimizer.noise_var gives it" in fixed.note.bound_logdet
         if given == noise_var:
             assert fixed["mean"].bound_logdet == pytest.approx(mean.bound_logdet, rel=0.01)
