@@ -19,6 +19,7 @@ from sklearn.model_selection import train_test_split
 # From a draw's number to its x, x_test, y and y_test.
 Draw = Callable[[int], Sequence[np.ndarray]]
 _MEASURES = ["loss_gap", "error_gap", "test_loss", "test_error", "train_loss", "train_error"]
+_MEASURES += ["info_logdet", "info_variance", "bound_logdet", "path_norm", "fro_dist"]
 
 
 def digits_split(number: int) -> Sequence[np.ndarray]:
@@ -51,6 +52,10 @@ CASES: dict[str, tuple[Draw, str]] = {
     "digits, one seed": (digits_split, "data.n_train=648 seeds=1"),
     "digits, label noise": (digits_split, "data.n_train=648 data.label_noise=0.4"),
     "digits, a supersample": (digits_split, "data.n_train=200 train.supersample=true"),
+    "digits, other measures": (
+        digits_split,
+        "data.n_train=648 optimizer=sgld measures=[information,norms]",
+    ),
     "fresh classes, the whole pool": (fresh_classes, "data.n_train=200"),
     "fresh classes, the whole pool memorized": (fresh_classes, f"data.n_train=200 {_FITTED}"),
     "fresh classes, half the pool memorized": (fresh_classes, f"data.n_train=100 {_FITTED}"),

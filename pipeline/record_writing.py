@@ -42,9 +42,7 @@ def write_config(job: Job) -> None:
         temporary.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
 
 
-def write_manifest(
-    job: Job, device: torch.device, seconds: float, folder: RunFolder | None = None
-) -> None:
+def write_manifest(job: Job, device: torch.device, seconds: float) -> None:
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "id": job.id,
@@ -54,9 +52,9 @@ def write_manifest(
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in ("gapscope", "torch", "numpy")},
         "facts": asdict(job.facts),
-        "progress": progress_entry(folder or job.folder),
+        "progress": progress_entry(job.folder),
     }
-    write_json((folder or job.folder).manifest, manifest)
+    write_json(job.folder.manifest, manifest)
 
 
 def device_name(device: torch.device) -> str:

@@ -132,8 +132,7 @@ def _check_place(path: Path) -> dict[str, str]:
         metadata = file.metadata() or {}
     if "place" in metadata:
         run, _, name = metadata["place"].rpartition("/")
-        # A draft's folder is hidden, and gets its run's name only when it is complete.
-        if name != path.name or not (run.startswith(".") or run == _place(path)[0]):
+        if name != path.name or run != _place(path)[0]:
             raise DamagedFile(path, f"it was written as {metadata['place']}")
     return metadata
 
