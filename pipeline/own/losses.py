@@ -185,7 +185,7 @@ class ExampleLoss:
     def _counts(self, output: Tensor, target: Tensor) -> bool:
         """A margin may be met at one output, but not on both sides far from it."""
         for shift in (0.0, 30.0, -30.0):
-            with suppress(RuntimeError if shift else ()):  # it may take probabilities only
+            with suppress(*[RuntimeError] * bool(shift)):  # it may take probabilities only
                 if self._gradient(output * (1 + shift), target).nan_to_num(0, 0, 0).any():
                     return True
         return False
