@@ -41,10 +41,13 @@ def model_name(config: Config) -> str:
 
 def code_identity(config: Config) -> dict[str, str]:
     """A hash of the source of the user's own model and loss, where the config names them."""
+    return {key: own_digest(target, key) for key, target in own_targets(config).items()}
+
+
+def own_targets(config: Config) -> dict[str, str]:
+    """By key, the dotted names of the user's own model and loss."""
     targets = {"model._target_": _target(config)} if is_custom(config) else {}
-    if "." in config.train.loss:
-        targets["train.loss"] = config.train.loss
-    return {key: own_digest(target, key) for key, target in targets.items()}
+    return targets | ({"train.loss": config.train.loss} if "." in config.train.loss else {})
 
 
 def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:

@@ -6,15 +6,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .architectures import build_module, trial_examples
+from .architectures import build_module, is_custom, trial_examples
 from .engine.network import Tensors
 from .engine.numerics import numerics
 from .engine.stack import Stack
 from .engine.survey import stacked
+from .own.fingerprints import OUTPUTS, TRAINING_OUTPUTS
 from .run_setup import Setup
 from .store.arrays import read_about, read_arrays
 from .store.files import DamagedFile
-from .store.fingerprints import mismatch, read_fingerprints
+from .store.fingerprints import agree, mismatch, read_fingerprints
 from .store.layout import RunFolder
 from .store.tensors import read_tensors
 
@@ -70,6 +71,10 @@ def _was_trained_plainly(folder: RunFolder, setup: Setup) -> bool:
     """For a record without fingerprints, whose engine had no plain path and checked nothing."""
     config, network = setup.config, setup.network
     if setup.traits.plain or not (folder.initial.exists() and folder.final.exists()):
+        return False
+    # The record's losses are those of evaluation, and say nothing of a dropout rate, for instance.
+    modes = [setup.fingerprints.get(part) for part in (OUTPUTS, TRAINING_OUTPUTS)]
+    if is_custom(config) and (None in modes or not agree(*modes)):  # type: ignore[arg-type]
         return False
     # A replay that drifted may have been one of another model.
     if any("note" in read_about(path) for path in folder.probe("gap").parent.glob("*.safetensors")):

@@ -16,6 +16,7 @@ from .architectures import (
     code_identity,
     is_custom,
     model_name,
+    own_targets,
     trial_examples,
 )
 from .config.schema import Config
@@ -34,6 +35,8 @@ from .errors import UserError
 from .losses import build_loss, loss_identity
 from .own.fidelity import checked_network
 from .own.fingerprints import loss_fingerprints, model_fingerprints
+from .own.importing import own_inputs
+from .store.files import digest
 from .store.fingerprints import Fingerprints
 from .store.tensors import read_tensors
 
@@ -187,6 +190,9 @@ def fingerprints_of(config: Config, dataset: Dataset) -> Fingerprints:
     found = model_fingerprints(builder(config, dataset), x) if is_custom(config) else {}
     if "." in config.train.loss:
         found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
+    for key, target in own_targets(config).items():
+        owner = "loss" if key == "train.loss" else "model"
+        found[f"{owner} files and variables"] = digest(own_inputs(target, key))
     return found
 
 

@@ -33,7 +33,7 @@ from .store.tensors import read_tensors, write_tensors
 
 _DRIFTED = (
     "Measured on a replay of training that ended at other weights than the recorded run "
-    "(another device or rounding)."
+    "(another device or rounding, or code of your own that reads something that changed)."
 )
 
 

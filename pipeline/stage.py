@@ -74,7 +74,9 @@ class Stage:
             "seconds": time.perf_counter() - self.started,
             "steps": self.course.steps,
             "probes": [probe_key(guard.probe) for guard in self.guards],
-            "failures": {probe_key(g.probe): g.failure for g in self.guards if g.failure},
+            "ended": {
+                probe_key(g.probe): [g.obstacle, g.failure] for g in self.guards if not g.active
+            },
         }
         write_tensors(self.checkpoint, self.state.flat() | self._probe_tensors(), about)
 
@@ -87,15 +89,14 @@ class Stage:
             log.warning("The checkpoint %s is damaged, so its work is repeated", self.checkpoint)
             return False
         # A probe that failed before the pause stays failed, or no run with one would ever resume.
-        failures = about.get("failures", {})
-        wanted = {
-            k: v for k, v in self._probe_tensors().items() if not k.startswith(tuple(failures))
-        }
+        ended = about.get("ended", {})
+        wanted = {k: v for k, v in self._probe_tensors().items() if not k.startswith(tuple(ended))}
         if not wanted.keys() <= saved.keys() or about["steps"] != self.course.steps:
             log.info("The checkpoint lacks a probe that is now asked for, so its work is repeated")
             return False
         for guard in self.guards:
-            guard.failure = failures.get(probe_key(guard.probe), guard.failure)
+            if (key := probe_key(guard.probe)) in ended:
+                guard.obstacle, guard.failure = ended[key]
         self.state.restore(saved)
         for name, value in wanted.items():
             value.copy_(saved[name])

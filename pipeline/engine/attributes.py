@@ -111,7 +111,7 @@ def _entries(owner: Any) -> Iterator[tuple[str, Attribute]]:
     if isinstance(owner, nn.Module):
         if not isinstance(owner, torch.jit.ScriptModule):
             # The sizes of torch's own layers never change. Their rates may.
-            fixed = (int, tuple) if _is_library(type(owner)) else ()
+            fixed = (int, tuple) if is_library(type(owner)) else ()
             for name, attribute in of(vars(owner)):
                 if name not in _BOOKKEEPING and not isinstance(attribute.value, fixed):
                     yield name, attribute
@@ -121,19 +121,19 @@ def _entries(owner: Any) -> Iterator[tuple[str, Attribute]]:
     elif isinstance(owner, dict | list | tuple):
         yield from of(owner) if len(owner) <= _MOST_ITEMS else ()
     elif isinstance(owner, FunctionType):
-        cells = () if _is_library(owner) else owner.__closure__ or ()
+        cells = () if is_library(owner) else owner.__closure__ or ()
         yield from zip(owner.__code__.co_freevars, map(Attribute, cells), strict=False)
     elif isinstance(owner, MethodType):
         yield from of((owner.__self__, owner.__func__))
     elif isinstance(owner, partial):
         yield from of((owner.func, owner.args, owner.keywords))
     elif isinstance(owner, SimpleNamespace) or not (
-        isinstance(owner, type | ModuleType) or _is_library(type(owner))
+        isinstance(owner, type | ModuleType) or is_library(type(owner))
     ):
         yield from of(getattr(owner, "__dict__", {}))
 
 
-def _is_library(kind: Any) -> bool:
+def is_library(kind: Any) -> bool:
     return (kind.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
@@ -215,7 +215,7 @@ def copy_module(module: nn.Module) -> nn.Module:
     for value in (*values, *module.buffers()):
         if isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
-        elif isinstance(value, FunctionType) and value.__closure__ and not _is_library(value):
+        elif isinstance(value, FunctionType) and value.__closure__ and not is_library(value):
             own = [cells.setdefault(id(cell), (cell, CellType()))[1] for cell in value.__closure__]
             memo[id(value)] = twin = FunctionType(
                 value.__code__, value.__globals__, value.__name__, value.__defaults__, tuple(own)

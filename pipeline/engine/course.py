@@ -26,6 +26,10 @@ class Course:
     stop_loss: float | None = None
 
 
+class Obstacle(Exception):
+    """Why a watcher does not apply to the model, found in the course of training."""
+
+
 class Watcher:
     """The hooks that the loop calls. None may change the stack or the state.
 
@@ -34,6 +38,8 @@ class Watcher:
 
     # Whether `observe` needs `gradients.examples`.
     needs_examples = False
+    # Whether it takes an example's loss to be independent of the rest of its batch.
+    per_example = False
 
     def prepare(self, stack: Stack, lr: float) -> None:
         """Called before each step's pass, which moves batch-norm statistics."""
@@ -61,7 +67,7 @@ class Watcher:
         """Called once every seed has ended."""
 
     def fail(self, error: BaseException, stack: Stack | None = None) -> None:
-        """Called when the per-example gradients that it needs cannot be had."""
+        """Called when the per-example gradients that it needs cannot be had, or do not exist."""
         raise error
 
 

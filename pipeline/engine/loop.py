@@ -14,7 +14,7 @@ from ...analysis.wording import seeds_named
 from ..errors import UserError
 from ..outcome import Outcome
 from ..own.importing import explain
-from .course import TRAINING, Control, Course, Watcher
+from .course import TRAINING, Control, Course, Obstacle, Watcher
 from .network import ExampleGradientsFailed, Gradients, Network
 from .noise import GaussianNoise
 from .optimizers import learning_rate, update
@@ -27,6 +27,10 @@ from .workers import Workers
 _REVIEW_EVERY = 100
 # A seed has diverged once a batch's loss is not finite or is this many times its untrained loss.
 _DIVERGENCE_FACTOR = 1e4
+_MIXES = (
+    "At step {} an example's output depended on the rest of its batch. The theorems do not cover "
+    "such a model."
+)
 
 
 class PassFailed(UserError):
@@ -104,6 +108,8 @@ class Loop:
                 lr = learning_rate(optimizer, stack.step, course.steps, self._steps_per_epoch)
             for watcher in self.watchers:
                 watcher.prepare(stack, lr)
+            if network.traits.own and stack.step == until - 1:
+                self._check_independence(stack, batch)
             stack.seed_randomness(course.name, stack.step)
             gradients = self._gradients(stack, batch)
             peak_loss = torch.maximum(peak_loss, gradients.losses.mean(1).abs())
@@ -126,6 +132,14 @@ class Loop:
             for name, value in values.items():
                 tensors[name][own] = value.to(tensors[name].device)
         state.step[rows] = stack.step
+
+    def _check_independence(self, stack: Stack, batch: Split) -> None:
+        """A user's module may mix its examples only in large batches, or after a warm-up."""
+        if assuming := [watcher for watcher in self.watchers if watcher.per_example]:
+            with self._naming(stack):
+                mixes = stack.mixes_examples(batch)
+            for watcher in assuming if mixes else ():
+                watcher.fail(Obstacle(_MIXES.format(stack.step)), stack)
 
     def _gradients(self, stack: Stack, batch: Split) -> Gradients:
         needy = [watcher for watcher in self.watchers if watcher.needs_examples]

@@ -43,6 +43,7 @@ class Traits:
     activations: int = 0  # values that one example keeps for the backward pass
     gradient_size: int = 0  # values in one example's blocks
     output_shape: tuple[int, ...] | None = None  # of one example
+    own: bool = False  # it is the user's, so it may do later what no trial showed
     # Why the module takes the plain path of `plain.py`, if it does.
     plain: str = ""
     # Why a step is not the optimizer's step on the mean of the examples' gradients, if it is not.
@@ -166,7 +167,9 @@ class Network:
                 dense[name] = weights[name].new_zeros(*y.shape[:2], *self.traits.shapes[name])
         else:
             each = [
-                self._step_gradients(weights, buffers, one_x, one_y)
+                self._step_gradients(
+                    weights, {n: v.clone() for n, v in buffers.items()}, one_x, one_y
+                )
                 for one_x, one_y in zip(x.split(1, 1), y.split(1, 1), strict=True)
             ]
             dense = {name: torch.stack([one.sum(name) for one in each], 1) for name in weights}
@@ -186,11 +189,13 @@ class Network:
     def _in_two_passes(
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
     ) -> Gradients:
-        gradients = self._step_gradients(weights, buffers, x, y)
         if not examples:
-            return gradients
+            return self._step_gradients(weights, buffers, x, y)
+        # The examples must meet the state that the step met, such as spectral_norm's vectors.
+        before = {name: value.clone() for name, value in buffers.items()}
+        gradients = self._step_gradients(weights, buffers, x, y)
         try:
-            return replace(gradients, examples=self.example_gradients(weights, buffers, x, y))
+            return replace(gradients, examples=self.example_gradients(weights, before, x, y))
         except Exception as error:
             raise ExampleGradientsFailed(gradients) from error
 

@@ -140,8 +140,8 @@ class PlainNetwork(Network):
             _in_mode(instance.module, training)
             if hookless:
                 drop_parameter_hooks(instance.module)
-        module, dtype = instance.module, next(iter(weights.values())).dtype
-        if next(module.parameters()).dtype != dtype:
+        module, dtype = instance.module, tensors[first := next(iter(self.traits.shapes))].dtype
+        if next(p for name, p in module.named_parameters() if name == first).dtype != dtype:
             module.to(dtype)
         if module.training != training:
             _in_mode(module, training)

@@ -12,6 +12,7 @@ from .memory import pass_values
 from .network import Network, Tensors
 from .samples import Samples, Split
 from .streams import torch_seed
+from .survey import mixes_examples
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -90,6 +91,18 @@ class Stack:
         """One seed as an ordinary module in evaluation mode. It shares nothing with the stack."""
         tensors = {name: value[place] for name, value in (self.weights | self.buffers).items()}
         return self.network.module_with(tensors)
+
+    @torch.no_grad()
+    def mixes_examples(self, batch: Split) -> bool:
+        """Whether the first seed's training pass on its batch mixes the examples."""
+        weights = {name: value[:1] for name, value in self.weights.items()}
+
+        def outputs(x: Tensor) -> Tensor:
+            self.seed_randomness("mixing", self.step)
+            buffers = {name: value[:1].clone() for name, value in self.buffers.items()}
+            return self.network.outputs(weights, buffers, x[None], training=True)[0]
+
+        return mixes_examples(outputs, batch.of_seeds(slice(1)).inputs()[0])
 
     def seed_randomness(self, purpose: str, *place: int) -> None:
         """Fix the draws of the next pass, for a module that makes any. It is never stacked."""

@@ -65,10 +65,7 @@ def observe(network: Network, weights: Tensors, buffers: Tensors, x: Tensor) -> 
     first, after = outputs(x), generator_states(x.device)
     seed_generators(0, x.device)
     stochastic = after != generator_states(x.device)
-    scale = 1e-4 * float(first.abs().max())
-    # At both ends, since a recurrence along the batch's axis leaves the first example alone.
-    among_copies = torch.stack([outputs(x[end].expand_as(x).contiguous())[end] for end in (0, -1)])
-    coupled = not torch.allclose(first[[0, -1]], among_copies, 0, scale, equal_nan=True) or any(
+    coupled = mixes_examples(outputs, x) or any(
         isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
         for layer in network.module.modules()
     )
@@ -79,6 +76,14 @@ def observe(network: Network, weights: Tensors, buffers: Tensors, x: Tensor) -> 
         activations=sum(kept) // len(x) + x[0].numel(),
         output_shape=tuple(first.shape[1:]),
     )
+
+
+def mixes_examples(outputs: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """Whether an example of the batch `x` has other `outputs` among copies of itself."""
+    together = outputs(x)
+    # At both ends, since a recurrence along the batch's axis leaves the first example alone.
+    alone = torch.stack([outputs(x[end].expand_as(x).contiguous())[end] for end in (0, -1)])
+    return bool((together[[0, -1]] - alone).abs().max() > 1e-4 * together.abs().max())
 
 
 class _Trial:

@@ -29,6 +29,7 @@ from .importing import explain
 from .modules import with_stand_ins
 from .randomness import generator_states, seed_generators
 from .rehearsal import STEPS, Build, Rehearsal, difference
+from .shared_state import shared_counter
 
 _COMPARED_SEEDS = 8
 _CHANGES_WEIGHTS = "its forward pass changes its own weights"
@@ -72,7 +73,9 @@ def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -
 
 def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) -> Network:
     module, loss = with_stand_ins(template), rehearsal.loss
-    traits = replace(survey(module, loss, rehearsal.x, rehearsal.y), outline=habits.outline)
+    traits = replace(
+        survey(module, loss, rehearsal.x, rehearsal.y), own=True, outline=habits.outline
+    )
     looped = traits.examples == "loop" and not traits.coupled
     if looped or not (traits.stackable or traits.stochastic):
         raise _TooFast("torch.vmap cannot run it")  # it may have branches that no trial takes
@@ -92,7 +95,9 @@ def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) ->
 def _plain_network(rehearsal: Rehearsal, habits: _Habits, name: str) -> Network:
     blueprint, loss, module = habits.blueprint, rehearsal.loss, rehearsal.build(0)
     shapes = {key: tuple(value.shape) for key, value in tensors_of(module)[0].items()}
-    traits = Traits(shapes, plain=habits.reason, departure=habits.departure, outline=habits.outline)
+    traits = Traits(
+        shapes, own=True, plain=habits.reason, departure=habits.departure, outline=habits.outline
+    )
     network = PlainNetwork(blueprint, loss, traits, module)
     weights, buffers = network.tensors_of(module)
     traits = observe(network, without_zeros(weights), buffers, rehearsal.x)
@@ -128,6 +133,11 @@ def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
             f"{tuple(x.shape)}, with {explain(error)} Make it work in a plain loop first."
         ) from error
     after = generator_states(x.device)
+    if counter := shared_counter(rehearsal):
+        raise UserError(
+            f"{name} changes {counter} as it trains. That number belongs to a class or a file, so "
+            "all seeds would share it. Make it an attribute that the constructor sets."
+        )
     seed_generators(STEPS - 1, x.device)
     unused = generator_states(x.device)
     foreign = [library for library in ("Python", "NumPy") if after[library] != unused[library]]

@@ -22,6 +22,7 @@ from .randomness import own_randomness
 from .rehearsal import Build
 
 STRUCTURE = "model structure"
+OUTPUTS, TRAINING_OUTPUTS = "model outputs", "model outputs in training"
 _PROJECTIONS = 3
 # Rounding can flip a ReLU, so gradients get this many times the room that outputs get.
 _GRADIENT_SLACK = 50
@@ -85,10 +86,10 @@ def _behaviour(build: Build, x: Tensor) -> Fingerprints:
         warnings.simplefilter("ignore")
         with own_randomness(0), torch.enable_grad():
             module.train(False)
-            found["model outputs"] = _summary([module(x.clone())])
+            found[OUTPUTS] = _summary([module(x.clone())])
             module.train(True)
             outputs = module(x.clone())
-            found["model outputs in training"] = _summary([outputs])
+            found[TRAINING_OUTPUTS] = _summary([outputs])
             (outputs * torch.randn(outputs.shape)).sum().backward()
     norm, *projections = _summary(p.grad for p in module.parameters() if p.grad is not None)
     found["model gradients"] = [_GRADIENT_SLACK * norm, *projections]

@@ -21,6 +21,7 @@ import psutil
 
 from ..errors import UserError, nearest
 from .namespaces import define_the_same
+from .outside import outside_inputs
 from .sources import Code, Source, imports_of, is_installed, read_code
 
 
@@ -68,7 +69,12 @@ def own_object(target: str, key: str) -> Any:
 
 def own_digest(target: str, key: str) -> str:
     """A hash of the source behind `target`, and of all the local source that it imports."""
-    return _locate(target, key)[1]
+    return _locate(target, key)[1].digest()
+
+
+def own_inputs(target: str, key: str) -> dict[str, str]:
+    """A hash of each environment variable and file that this source names and reads."""
+    return _locate(target, key)[1].inputs()
 
 
 def explain(error: BaseException) -> str:
@@ -85,7 +91,7 @@ def explain(error: BaseException) -> str:
 
 
 @cache
-def _locate(target: str, key: str) -> tuple[Any, str]:
+def _locate(target: str, key: str) -> tuple[Any, Code]:
     parts = target.split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts) or "py" in parts[1:]:
         raise UserError(
@@ -116,7 +122,7 @@ def _has_submodule(module: ModuleType, name: str) -> bool:
 
 
 @cache
-def _load(name: str, key: str) -> tuple[ModuleType, str]:
+def _load(name: str, key: str) -> tuple[ModuleType, Code]:
     if name == "__main__":
         raise UserError(
             f"{key} names __main__, which other processes cannot import. Move the code to a file "
@@ -129,7 +135,7 @@ def _load(name: str, key: str) -> tuple[ModuleType, str]:
     while (later := read_code(name)).sources.keys() - code.sources.keys():
         code = later
         module = _import(name, code, key)
-    return module, later.digest() if later.sources == code.sources else code.digest()
+    return module, later if later.sources == code.sources else code
 
 
 def _enter_working_folder() -> None:
@@ -181,7 +187,8 @@ def _reloading(name: str) -> Source | None:
     loaders = _loaders()
     if name not in loaders or not Path(loaders[name].path).exists():
         return None
-    source = replace(loaders[name].source, text=Path(loaders[name].path).read_bytes())
+    text = Path(path := loaders[name].path).read_bytes()
+    source = replace(loaders[name].source, text=text, inputs=outside_inputs(text, path))
     if source != loaders[name].source:
         for each, loader in loaders.items():
             for other in _imported_by(each, loader.source):
@@ -212,6 +219,8 @@ def _adopt(sources: dict[str, Source]) -> None:
 
 def _is_untouched(name: str, source: Source) -> bool:
     """Whether the file is older than this Python, and its bytecode cache is true to it."""
+    if source.inputs:  # they may have changed since the module was imported
+        return False
     process = psutil.Process()
     # A fork inherits its parent's modules.
     while (parent := process.parent()) and _same_command(parent, process):

@@ -44,6 +44,12 @@ def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
             f"{name} has no trainable parameters. Keep its layers in attributes, an nn.Sequential "
             "or an nn.ModuleList (not a plain list), and leave at least one unfrozen."
         )
+    if tensor := next((key for key, p in module.named_parameters() if p.is_complex()), None):
+        raise UserError(
+            f"{name} has the complex parameter {tensor}, and the measures are defined for real "
+            "weights. Keep it as real numbers with a last axis of 2, and pass it through "
+            "torch.view_as_complex in forward."
+        )
     for training in (False, True):
         try:
             module.train(training)

@@ -20,7 +20,7 @@ from ..planning import probe_key
 from ..probes.base import FinalProbe, Slot
 from ..store.arrays import read_arrays
 from ..store.layout import RunFolder
-from .importing import explain, own_digest, own_object
+from .importing import explain, own_digest, own_inputs, own_object
 from .plugins import PROBE_PREFIX
 from .randomness import own_randomness
 
@@ -53,7 +53,10 @@ class PluginProbe(FinalProbe):
         return self.name.removeprefix(PROBE_PREFIX)
 
     def settings(self) -> dict[str, Any]:
-        return {"source": own_digest(self.target, "plugins")}
+        inputs = own_inputs(self.target, "plugins")
+        return {"source": own_digest(self.target, "plugins")} | (
+            {"inputs": inputs} if inputs else {}
+        )
 
     def slots(self) -> dict[str, Slot]:
         return {

@@ -13,6 +13,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 from ..store.files import digest
+from .outside import outside_inputs
 
 # As for the built-in models, a record states these versions and its id does not depend on them.
 _PLATFORM = frozenset({"gapscope", "torch", "numpy", "__main__", *sys.stdlib_module_names})
@@ -20,11 +21,15 @@ _PLATFORM = frozenset({"gapscope", "torch", "numpy", "__main__", *sys.stdlib_mod
 
 @dataclass(frozen=True)
 class Source:
-    """A local module's file as it was read. `folders` is a package's `__path__`."""
+    """A local module's file as it was read, with the `outside_inputs` that it then had.
+
+    `folders` is a package's `__path__`.
+    """
 
     path: str
     text: bytes
     folders: tuple[str, ...] | None = None
+    inputs: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Code:
         """It leaves out the paths, so that a project can move."""
         texts = {name: sha256(source.text).hexdigest() for name, source in self.sources.items()}
         return digest([texts, self.versions])
+
+    def inputs(self) -> dict[str, str]:
+        return {name: value for source in self.sources.values() for name, value in source.inputs}
 
 
 def read_code(*modules: str) -> Code:
@@ -54,7 +62,9 @@ def read_code(*modules: str) -> Code:
                 if spec is not None and spec.origin is not None:
                     folders = spec.submodule_search_locations
                     text = Path(spec.origin).read_bytes()
-                    code.sources[name] = Source(spec.origin, text, folders and tuple(folders))  # type: ignore[arg-type]
+                    inputs = outside_inputs(text, spec.origin)
+                    package = None if folders is None else tuple(folders)
+                    code.sources[name] = Source(spec.origin, text, package, inputs)
                     waiting.extend(imports_of(code.sources[name], spec.parent or ""))
         return specs[name]
 

@@ -60,7 +60,7 @@ class _Pending:
 class BatchGradients(Probe):
     name = "batch_gradients"
     version = 2
-    needs_examples = True
+    needs_examples = per_example = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -60,6 +60,7 @@ def covariance_steps(setup: Setup) -> list[int]:
 class Covariance(ScheduledProbe):
     name = "covariance"
     version = 2
+    per_example = True
 
     def __init__(self, setup: Setup) -> None:
         facts, own = setup.facts, setup.config.probes.covariance

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...analysis.wording import seeds_named
-from ..engine.course import Watcher
+from ..engine.course import Obstacle, Watcher
 from ..engine.network import Gradients
 from ..engine.stack import Stack
 from ..engine.state import State
@@ -23,7 +23,7 @@ class ProbesFailed(UserError):
 class Guard(Watcher):
     """Passes the hooks on to a probe until one raises. `failure` then says what happened.
 
-    A probe with an `obstacle` is never started.
+    A probe with an `obstacle` does not apply, and is not called either.
     """
 
     def __init__(self, probe: Probe) -> None:
@@ -37,6 +37,10 @@ class Guard(Watcher):
     @property
     def needs_examples(self) -> bool:  # type: ignore[override]
         return self.active and self.probe.needs_examples
+
+    @property
+    def per_example(self) -> bool:  # type: ignore[override]
+        return self.active and self.probe.per_example
 
     def start(self) -> None:
         self.obstacle = self._call(self.probe.obstacle) or ""
@@ -64,7 +68,10 @@ class Guard(Watcher):
         self._call(self.probe.conclude, state)
 
     def fail(self, error: BaseException, stack: Stack | None = None) -> None:
-        if self.active:
+        if self.active and isinstance(error, Obstacle):
+            self.obstacle = str(error)
+            log.info("The probe %s does not apply. %s", self.probe.name, error)
+        elif self.active:
             where = f" for {seeds_named(stack.seeds)} at step {stack.step}" if stack else ""
             why = str(error) if isinstance(error, UserError) else explain(error)
             self.failure, self.error = f"The probe {self.probe.name} failed{where}: {why}", error

@@ -154,10 +154,65 @@ def test_adam_counts_only_the_steps_that_use_a_layer(net, train):
     assert_same(study, lambda weights: torch.optim.AdamW(weights, 0.01, weight_decay=decay))
 
 
-def test_state_that_cannot_be_kept_for_each_seed_is_refused_by_name(net, plan):
-    net(init="self.rng = np.random.default_rng(0)", step="h = h * self.rng.random()")
-    with pytest.raises(UserError, match="in its attribute rng"):
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (
+            {"init": "self.rng = np.random.default_rng(0)", "step": "h = h * self.rng.random()"},
+            "in its attribute rng",
+        ),
+        ({"init": "Net.t = 0", "step": "Net.t += 1; h = h * (1 + (Net.t > 500))"}, "changes Net.t"),
+        ({"top": "T = [0]", "step": "T[0] += 1; h = h * min(1, T[0] / 9)"}, r"changes T\[0\]"),
+        ({"init": "self.z = nn.Parameter(torch.ones(2) * 1j)"}, "complex parameter z"),
+    ],
+)
+def test_what_cannot_be_kept_for_each_seed_is_refused_by_name(net, plan, parts, message):
+    net(**parts)
+    with pytest.raises(UserError, match=message):
         plan(*CUSTOM)
+
+
+def test_a_global_that_only_counts_is_no_obstacle(net, plan):
+    net(top="CALLS = 0", step="global CALLS; CALLS += 1")
+    assert any("can be stacked" in notice for notice in plan(*CUSTOM).notices)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"init": "self.t = 0", "step": "self.t += self.training; h = h * self.t"},
+        {"init": "nn.utils.spectral_norm(self.first)"},
+    ],
+    ids=["counter", "spectral norm"],
+)
+def test_the_examples_meet_the_state_that_their_step_meets(net, train, parts):
+    net(**parts)
+    study = train(*CUSTOM, "measures=[information]", "optimizer=sgld", "train.batch_size=60")
+    run, rows = study.runs[0], []
+    data = study.data(run, 0)
+    for x, y in zip(data.x_train.split(1), data.y_train.split(1), strict=True):
+        module = builder(config := study.index.jobs[0].config, load_dataset(config.data))(0)
+        functional.cross_entropy(module(x), y).backward()
+        rows.append(torch.cat([p.grad.flatten() for p in module.parameters()]))
+    probe = study.probe(run, "batch_gradients")
+    found = probe["trace"][0, 0] / probe["scale"][0, 0]
+    assert found == pytest.approx(torch.stack(rows).var(0).sum().item(), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"step": "h = h - h.mean(0) if len(h) >= 16 else h"},
+        {"init": "self.t = 0", "step": "self.t += self.training; h = h - (self.t > 7) * h.mean(0)"},
+    ],
+    ids=["in large batches", "after a warm-up"],
+)
+def test_mixing_that_no_trial_shows_is_found_in_training(net, train, parts):
+    net(**parts)
+    rows = train(*CUSTOM, "measures=[information]", "optimizer=sgld", "train.epochs=4").summary
+    sums = rows[rows.measure.str.startswith(("info_", "bound_"))]
+    assert set(sums.status) == {"not_applicable"}
+    assert set(rows[rows.measure == "loss_gap"].status) == {"ok"}
 
 
 def test_per_example_gradients_pass_through_the_hooks(net, train):
@@ -181,7 +236,7 @@ def test_no_theorem_is_claimed_for_steps_that_it_does_not_cover(net, train, kind
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["checkpoint", "reentrant", "script", "weight norm"])
+@pytest.mark.parametrize("kind", ["reentrant", "script", "weight norm", "late warm-up"])
 def test_the_plain_path_gives_every_measure_of_the_same_function(net, train, kind):
     small = (
         "probes.hessian.vectors=4 probes.perturbation.draws=2 probes.iterates.steps=40 "
@@ -195,8 +250,10 @@ def test_the_plain_path_gives_every_measure_of_the_same_function(net, train, kin
         return rows.set_index(["measure", "variant"])["mean"].dropna()
 
     found = means(KINDS[kind][0], "plain")
-    if kind == "weight norm":  # the same function, in other parameters
-        assert {"bound_logdet", "hessian_top_eigenvalue"} <= set(found.index.get_level_values(0))
+    if kind in ("weight norm", "late warm-up"):  # no fast model has the same parameters and steps
+        assert {"bound_logdet", "hessian_top_eigenvalue", "pacbayes_flatness"} <= set(
+            found.index.get_level_values(0)
+        )
         return
     expected = means({} if kind == "script" else {"step": "h = self.inner(h)"}, "fast")
     assert ("bound_logdet", "standard") in found.index

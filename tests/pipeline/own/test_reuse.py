@@ -16,8 +16,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-def other():
-    return os.environ.get("OTHER") == "1"
+def other():  # by a computed name, so that only what is built can tell
+    return os.environ.get("rehto"[::-1].upper()) == "1"
 
 class Net(nn.Module):
     def __init__(self):
@@ -74,6 +74,40 @@ def test_code_that_builds_something_else_gets_a_run_of_its_own(
     assert job.id == first and job.is_done()
 
 
+@pytest.mark.parametrize(
+    "limit",
+    ['os.environ.get("LIMIT", 50)', 'open("limit.txt").read()', "FILE.read_text()", "LIMIT"],
+)
+def test_a_value_that_matters_only_later_still_gets_a_run_of_its_own(
+    write, plan, train, monkeypatch, limit
+):
+    top = "import pathlib\nFILE = pathlib.Path('limit.txt')\nLIMIT = os.getenv('LIMIT')\n"
+    top = top.replace("os.getenv('LIMIT')", "os.getenv('LIMIT')" if limit == "LIMIT" else "0")
+    write("my_nets.py", NET.format(init="", step=f"h = h.clamp(max=float({limit}))") + top)
+    ids = []
+    for value in ("50", "600", "50"):
+        monkeypatch.setenv("LIMIT", value)
+        write("limit.txt", value)
+        ids += train(*KEYS).runs
+    assert ids == [ids[0], f"{ids[0]}v2", ids[0]]
+
+
+def test_a_file_that_is_written_or_a_job_number_does_not_split_a_run(net, plan, train, monkeypatch):
+    net(init="print(os.getenv('SLURM_JOB_ID'), file=open('log.txt', 'a'))")
+    (first,) = train(*KEYS).runs
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert plan(*KEYS).jobs[0].id == first
+
+
+def test_a_plugin_follows_the_file_that_it_reads(write, train):
+    source = "@measure\ndef level(model, data): return float(open('level.txt').read())"
+    write("mine.py", f"from gapscope.pipeline import measure\n{source}")
+    for level in (3, 40):
+        write("level.txt", str(level))
+        rows = train("plugins=[mine]", "data.n_train=40").summary
+        assert rows[rows.measure == "level"]["mean"].item() == level
+
+
 def test_two_builds_in_one_table_have_a_column_that_tells_them_apart(net, train, monkeypatch):
     net(**ACTIVATION)
     train(*KEYS)
@@ -113,6 +147,7 @@ def test_a_record_without_fingerprints_is_served_if_it_fits_the_model(
     ("init", "keys"),
     [
         ("self.first.weight.register_hook(lambda gradient: 0 * gradient)", ()),
+        ("self.last = nn.Sequential(nn.Dropout(), self.last)", ()),
         ("self.spare = nn.Linear(2, 2)", ("optimizer.weight_decay=0.1",)),
     ],
 )
