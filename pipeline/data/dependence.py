@@ -20,12 +20,38 @@ def leak_notes(columns: Mapping[str, np.ndarray], y: np.ndarray, remedy: str) ->
         for name, column in columns.items()
         if any(is_sorted_along(column[rows], target, y.ndim == 1) for target in targets)
     ]
-    if not names:
+    marks = [name for name in _one_hot_columns(columns, y, rows) if name not in names]
+    sources = [f"{listed(names)} alone, as from a copy"] if names else []
+    sources += [f"{listed(marks)}, as from a one-hot copy"] if marks else []
+    if not sources:
         return []
     return [
-        f"the target can be read off {listed(names)} alone, as from a copy of it, so expect almost "
+        f"the target can be read off {' of it, or off '.join(sources)} of it, so expect almost "
         f"no error and no gap ({remedy})"
     ]
+
+
+def _one_hot_columns(
+    columns: Mapping[str, np.ndarray], y: np.ndarray, sample: np.ndarray
+) -> list[str]:
+    """Columns of two values that each mark one class, if they leave at most one class unmarked."""
+    if y.size > len(y):
+        return []
+    _, labels, sizes = np.unique(y.ravel(), return_inverse=True, return_counts=True)
+    if not 2 < len(sizes) <= len(columns) + 1 or len(y) - sizes.max() < 6:
+        return []
+    marked = {}
+    for name, column in columns.items():
+        if len(np.unique(np.nan_to_num(column[sample]))) > 2:
+            continue
+        column = np.nan_to_num(column)
+        high = np.bincount(labels[column > column.min()], minlength=len(sizes))
+        for mark in (high, sizes - high):
+            # For each class, the rows that have the mark or the class and not both.
+            strays = mark.sum() + sizes - 2 * mark
+            if (fits := strays <= 0.03 * np.minimum(sizes, len(y) - sizes)).any():
+                marked[name] = fits.argmax()
+    return list(marked) if len(set(marked.values())) >= len(sizes) - 1 else []
 
 
 def is_sorted_along(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
@@ -65,6 +91,11 @@ def is_related(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
     shapes = [(shape - shape.mean()) / shape.std() for shape in (position, position**2)]
     sums = [*(shape @ series for shape in shapes), (series[1:] * series[:-1]).sum(0)]
     return bool(np.abs(sums).max() > 3.5 * math.sqrt(len(target)))
+
+
+def follows(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+    """Whether the target depends on `column` with some noise, and is not just sorted along it."""
+    return is_related(column, target, labels) and not is_sorted_along(column, target, labels)
 
 
 def is_smooth_along(column: np.ndarray, target: np.ndarray) -> bool:

@@ -28,7 +28,7 @@ def read_npz(config: DataConfig, path: Path) -> Examples:
     y, classes = _targets(y, config.task, path)
     if x.ndim == 2 and x.shape[1] <= _MOST_COLUMNS_SEARCHED:
         columns = {f"x[:, {index}]": column for index, column in enumerate(x.T)}
-        notes += leak_notes(columns, y, "if it is one, remove it")
+        notes += leak_notes(columns, y, "remove a copy from x")
     if "x_test" in arrays:
         examples = keep_apart(x, y, classes, len(arrays["x"]))
     else:

@@ -8,7 +8,7 @@ TABLE_KEYS = (
     *("header", "separator", "decimal", "sheet", "missing"),
     *("target", "drop", "keep", "categorical"),
 )
-SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
+SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 DECIMALS = {"point": ".", "comma": ","}
 
 _DEFAULTS = DataConfig()

@@ -1,6 +1,7 @@
 """The rows of a CSV or TSV file."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,23 @@ def text_rows(config: DataConfig, path: Path) -> tuple[str, Iterator[Row]]:
         ) from error
     separator = SEPARATORS.get(config.separator or "", config.separator)
     separator = separator or _separator(lines[:HEAD_ROWS], config.target, path)
+    if separator == " ":
+        lines = _with_whole_comments(lines)
     return separator, _parse(lines, separator, path)
+
+
+def _with_whole_comments(lines: list[str]) -> list[str]:
+    """A line after `#` is one cell, unless it has a word for each column, as a header has."""
+    data = [line.strip() for line in lines[:HEAD_ROWS] if line.strip()[:1] not in ("", "#")]
+    widths = Counter(len(re.findall(r'"[^"]*"|\S+', line)) for line in data)
+    width = max(widths, key=widths.__getitem__, default=0)
+
+    def whole(line: str) -> str:
+        if len(line[1:].split()) == width:
+            return line[1:]
+        return line if len(line.split()) == width else '"' + line.replace('"', "").strip() + '"\n'
+
+    return [whole(line) if line.startswith("#") else line for line in lines]
 
 
 def _separator(lines: list[str], target: str | None, path: Path) -> str:
@@ -38,7 +55,7 @@ def _separator(lines: list[str], target: str | None, path: Path) -> str:
         widths = Counter(len(cells) for _, cells in head if len(cells) > 1)
         # A comma may be a decimal mark, so it yields to another separator that fits as well.
         even[mark] = max(widths.values(), default=0), mark != ","
-        if header := find_header(head, target):
+        if mark != " " and (header := find_header(head, target)):
             fits[name] = sum(len(cells) == len(header[1]) for _, cells in head)
     best = [name for name, rows in fits.items() if rows == max(fits.values())]
     if len(best) > 1:
@@ -46,6 +63,11 @@ def _separator(lines: list[str], target: str | None, path: Path) -> str:
             f"The columns of {path} could be separated by {' or by '.join(best)}. "
             f"Say which, as in data.separator={best[0]}."
         )
+    # Spaces also stand within cells, so they separate only where nothing else does.
+    if even.get(" ", (0,))[0] <= 2 * max(
+        (even[mark][0] for mark in even if mark != " "), default=0
+    ):
+        even.pop(" ", None)
     # If no row names the target, take the separator that gives the most rows of one width.
     return SEPARATORS[best[0]] if best else max(even, key=even.__getitem__, default=",")
 

@@ -11,6 +11,7 @@ import pandas as pd
 from ....analysis.wording import counted
 from ...errors import UserError, nearest
 from ..config import DataConfig
+from .identifiers import is_identifier_name
 from .numerals import EMPTY_WORDS
 
 TEXT = "string[pyarrow]"
@@ -19,6 +20,7 @@ HEAD_ROWS = 100
 _CHUNK_ROWS = 5_000
 # A number or a date, however it is spelled.
 _NUMERAL = re.compile(r"[\W_]*\d[\W\d]*(?:e[-+]?\d+)?")
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?")
 _NUMBERED = re.compile(r"column\d+")
 
 # A row's number as an editor or a spreadsheet shows it, and its cells.
@@ -45,7 +47,9 @@ def find_column(name: str | None, columns: Sequence[str], key: str, path: Path) 
 
 
 def folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """Without letter case, extra spaces, or the `#` that makes a comment of a header."""
+    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return plain.removeprefix("#").lstrip() or plain
 
 
 def find_header(head: list[Row], target: str | None) -> Row | None:
@@ -69,7 +73,7 @@ def below_header(
     if all(_filled(cells) < 2 for _, cells in head):
         raise UserError(
             f"{path} has a single column. Give a target and at least one feature, separated by "
-            "commas, semicolons, tabs or |."
+            "commas, semicolons, tabs, | or spaces."
         )
     start, headed = _first_row(head, config)
     first, notes = head[start], []
@@ -79,15 +83,18 @@ def below_header(
         )
     if headed:
         names = _header_names(head[: start + 1], config.target, path)
+        if not ragged and _lacks_row_names(first[1], [cells for _, cells in head[start + 1 :]]):
+            names.insert(0, "")
+            notes.append("the header is one cell short, so the first column is read as row names")
     else:
         names = _numbered_names(head[start:], config, path)
         notes.append(f"no header row, so the columns are named column1 to {names[-1]}")
-    body = _even_rows(
-        itertools.chain(head[start + headed :], rows), first, len(names), path, ragged
-    )
+    body: Iterator[Row] = itertools.chain(head[start + headed :], rows)
     if headed:
         # Files that were joined end to end repeat their header.
-        body = (row for row in body if row[1] != first[1][: len(names)])
+        header = _trimmed(first[1])
+        body = (row for row in body if _trimmed(row[1]) != header)
+    body = _even_rows(body, first, len(names), path, ragged)
     chunks = []
     while chunk := dict(itertools.islice(body, _CHUNK_ROWS)):
         chunks.append(pd.DataFrame(list(chunk.values()), index=list(chunk), dtype=TEXT))
@@ -164,9 +171,25 @@ def _header_names(rows: list[Row], target: str | None, path: Path) -> list[str]:
                 f"Row {number} of {path} looks like data but stands above the header, which is "
                 f"row {rows[-1][0]}. Move the header to the top."
             )
-    while not names[-1]:
-        names.pop()
-    return names
+    return _trimmed(names)
+
+
+def _lacks_row_names(header: list[str], below: list[list[str]]) -> bool:
+    """Whether each row starts with a name of its own that the header has no cell for, as in R."""
+    below = [cells for cells in below if cells != header and _filled(cells) > 1]
+    if {len(cells) for cells in below} != {len(header) + 1}:
+        return False
+    if not (header[0].strip() and header[-1].strip() and any(row[-1].strip() for row in below)):
+        return False
+    # The header's first name may be the first column's after all, and another one be missing.
+    claimed = is_identifier_name(header[0].strip()) or folded(header[0]) == "name"
+    second = [cells[1].strip() for cells in below]
+    if claimed and any(map(_FRACTION.fullmatch, second)):
+        return False
+    first = [cells[0].strip() for cells in below]
+    if len(set(first)) < len(first):
+        return False
+    return sum(bool(_FRACTION.fullmatch(cell)) for cell in first) < len(first) / 2
 
 
 def _numbered_names(rows: list[Row], config: DataConfig, path: Path) -> list[str]:
@@ -194,10 +217,18 @@ def _even_rows(
                     f"Row {number} of {path} has {len(cells)} cells, but the table that starts in "
                     f"row {first[0]} has {width} columns. Give every row, the header too, a cell "
                     "for each column, and put quotation marks around values that hold the "
-                    "separator."
+                    "separator. A first column of row names needs only an empty cell."
                 )
             cells = cells[:width] + [""] * (width - len(cells))
         yield number, cells
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells at the end."""
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
 
 
 def _filled(cells: list[str]) -> int:

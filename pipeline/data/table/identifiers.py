@@ -12,17 +12,38 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from ..dependence import is_related, is_smooth_along, is_sorted_along
+from ..dependence import follows, is_related, is_smooth_along, is_sorted_along
 
-_ID_NAME = re.compile(r"(?i:|#|id|index|row|unnamed: 0|.*[ _.]id)|.*[a-z]I[dD]|[Nn][or]\.?")
+_ID_NAME = re.compile(r"(?i:|#?id|unnamed: 0|.*[ _.]id)|.*[a-z]I[dD]")
+# These also name quantities: a price index, a row of a field, the votes against.
+_COUNTER_NAME = re.compile(r"(?i:#|index|row)|[Nn][or]\.?")
 _TIME_NAME = re.compile(r"(?i)(?<![a-z])(t|time|date|year|month|week|day|hour|step)s?(?![a-z])")
 # Ages and years can come one to a row, as a numbering does.
 _QUANTITIES = (10, 110), (1700, 2100)
+# Fewer numbers than this that repeat are the codes of a category.
+_MANY_GROUPS = 20
+
+
+def is_identifier_name(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name) or _COUNTER_NAME.fullmatch(name))
 
 
 def is_named_as_identifier(name: str, values: np.ndarray) -> bool:
     """Whether different whole numbers stand under no name, or under one like `user_id`."""
-    return bool(_ID_NAME.fullmatch(name)) and not (values % 1).any() and _repeats(values) == 0
+    return is_identifier_name(name) and not (values % 1).any() and _repeats(values) == 0
+
+
+def identifies_groups(name: str, values: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+    """Whether whole numbers that repeat stand for subjects or the like, each with a few rows."""
+    if not len(values) or (values % 1).any():
+        return False
+    if _ID_NAME.fullmatch(name):
+        return len(np.unique(values)) > min(_MANY_GROUPS, max(4, len(values) / 4))
+    counts_up = values[0] in (0, 1) and np.isin(np.diff(values), (0, 1)).all()
+    if not (counts_up and _MANY_GROUPS < values[-1] - values[0] + 1 < len(values)):
+        return False
+    # Under another name, it could be a dose or a day with replicates.
+    return is_identifier_name(name) or (labels and is_sorted_along(values, target, labels))
 
 
 def identifies_rows(
@@ -39,12 +60,37 @@ def identifies_rows(
     if not (is_dense(values) or _restarts(values)):
         return _are_drawn(values, target, labels)
     # The x of a curve may count up too, but then the target depends on it and is not just sorted.
-    follows = is_related(values, target, labels) and not is_sorted_along(values, target, labels)
-    if follows and _TIME_NAME.search(name):
+    depends = follows(values, target, labels)
+    if _TIME_NAME.search(name):
+        if depends:
+            return False
+    elif _steps_as_a_sweep(values) and (depends or _starts_as_a_sweep(values)):
         return False
     if labels or (_is_monotone(values) and any(_orders_rows(x, values) for x in others)):
         return True
-    return not (follows or is_smooth_along(values, target))
+    return not (depends or is_smooth_along(values, target))
+
+
+def counts_from_one(values: np.ndarray) -> bool:
+    """Whether they start at 0 or 1 and have a step of 1, as most row numbers do."""
+    return values.min() in (0, 1) and _step(values) == 1
+
+
+def _step(values: np.ndarray) -> int:
+    return int(np.gcd.reduce(np.diff(np.unique(values)).astype(np.int64)))
+
+
+def _steps_as_a_sweep(values: np.ndarray) -> bool:
+    """Whether they go through zero, or start away from it in steps other than 1: 200, 205, 210."""
+    step = _step(values)
+    through_zero = values.min() < -step and values.max() > step
+    return bool(through_zero or (step > 1 and np.abs(values).min() > 2 * step + 1))
+
+
+def _starts_as_a_sweep(values: np.ndarray) -> bool:
+    """Unlike serial numbers and time stamps, which start at 100 or have four digits or more."""
+    start = np.abs(values).min()
+    return bool(start < 1000 and start not in (100, 101))
 
 
 def _orders_rows(feature: np.ndarray, count: np.ndarray) -> bool:

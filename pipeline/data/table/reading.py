@@ -60,7 +60,8 @@ def read_table(config: DataConfig, path: Path) -> Examples:
     values = labels.to_numpy(object if labels.dtype == TEXT else np.float64)
     y, classes = encode_targets(values, task, f"column '{target}' of {path}")
     numbers = {name: as_numbers(column) for name, column in columns.items()}
-    notes += leak_notes(numbers, y, "if it is one, list it in data.drop=[...]")
+    remedy = "list a copy, or a numbering of rows sorted by the target, in data.drop=[...]"
+    notes += leak_notes(numbers, y, remedy)
 
     numeric = [c for n, c in columns.items() if c.dtype != TEXT and n not in categorical]
     coded = {n: _codes(c) for n, c in columns.items() if c.dtype == TEXT or n in categorical}

@@ -7,15 +7,27 @@ import pandas as pd
 
 from ....analysis.wording import counted
 from ...errors import UserError
+from ..dependence import follows
 from ..splitting import input_groups
 from .columns import Columns, as_numbers, column_list, empty_cells
 from .header import TEXT
-from .identifiers import identifies_rows, is_dense, is_named_as_identifier
+from .identifiers import (
+    counts_from_one,
+    identifies_groups,
+    identifies_rows,
+    is_dense,
+    is_identifier_name,
+    is_named_as_identifier,
+)
 from .numerals import DATE
 
 # One-hot columns for more categories than this would make memory grow faster than the table.
 MAX_CATEGORIES = 200
 _IDENTIFIERS = "identifiers or row numbers (data.keep=[...] keeps one)"
+_GROUPS = "identifiers of groups of rows (data.categorical=[...] or data.keep=[...] keeps one)"
+_FOLLOWED = (
+    "row numbers, though the target varies along them (list a measurement in data.keep=[...])"
+)
 
 
 def features_and_target(
@@ -28,9 +40,9 @@ def features_and_target(
     causes = {name: _no_feature(name, column) for name, column in columns.items()}
     kept = {n: c for n, c in columns.items() if n == target or n in chosen or not causes[n]}
     numberings = _numberings(kept, target, chosen, labels)
-    if len(numberings) == 1 and len(kept) == 2:
-        numberings = []  # It is all that there is to learn from, as the x of a curve is.
-    causes |= dict.fromkeys(numberings, _IDENTIFIERS)
+    if len(numberings) == 1 and len(kept) == 2 and not is_identifier_name(*numberings):
+        numberings = {}  # It is all that there is to learn from, as the x of a curve is.
+    causes |= numberings
     kept = {name: column for name, column in kept.items() if name not in numberings}
     left_out: dict[str | None, list[str]] = {}
     for name in columns:
@@ -67,8 +79,8 @@ def _no_feature(name: str, column: pd.Series) -> str | None:
     return None
 
 
-def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -> list[str]:
-    """The columns that only number the rows, or that number the examples among repeated rows."""
+def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -> dict[str, str]:
+    """The columns that only number rows, groups or the examples among repeated rows, and why."""
     rows = ~empty_cells(columns[target])
     features = {name: as_numbers(column)[rows] for name, column in columns.items()}
     y = features.pop(target)
@@ -95,7 +107,17 @@ def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -
                 rest = [x[firsts] for other, x in features.items() if other not in (name, *found)]
                 if rest and input_groups(np.column_stack(rest)).max() >= 0.9 * firsts.sum():
                     found.append(name)
-    return found
+    causes = dict.fromkeys(found, _IDENTIFIERS)
+    for name in candidates:
+        if columns[name].dtype != TEXT:
+            known = ~np.isnan(features[name])
+            x = features[name][known]
+            if name not in found:
+                if identifies_groups(name, x, y[known], labels):
+                    causes[name] = _GROUPS
+            elif not counts_from_one(x) and follows(x, y[known], labels):
+                causes[name] = _FOLLOWED
+    return causes
 
 
 def complete_rows(

@@ -129,3 +129,8 @@ def test_limits_enter_the_identity_only_where_they_act(tmp_path):
 
 def test_a_copy_of_the_target_gets_a_notice(load):
     assert "read off x[:, 5] alone" in load(x=np.column_stack([X, 3 - Y]), y=Y).description
+
+
+def test_a_one_hot_copy_of_the_target_gets_a_notice(load):
+    y = np.arange(len(X)) % 3
+    assert "one-hot copy" in load(x=np.column_stack([X, 2 * np.eye(3)[y] - 1]), y=y).description

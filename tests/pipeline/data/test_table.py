@@ -1,3 +1,4 @@
+import csv
 import itertools
 
 import numpy as np
@@ -78,11 +79,36 @@ def test_numbers_are_standardized_by_the_pool_and_indicators_are_not(table):
         FRAME.assign(PlantId=range(20), seen=[f"{d}.01.2024" for d in range(1, 21)]).to_csv(),
         FRAME.assign(name=[f"plant {i}" for i in range(20)]).to_csv(index=False),
         FRAME.assign(size=[f"${value}" for value in FRAME["size"]]).to_csv(index=False),
+        FRAME.to_csv(index_label=False),
+        FRAME.to_csv(index_label=False, sep=";", decimal=","),
+        FRAME.to_csv(index_label=False, sep=" ", quoting=csv.QUOTE_NONNUMERIC),
+        FRAME.rename("plant {}".format).to_csv(index_label=False, sep="\t"),
+        FRAME.assign(id=range(20))[["id", *FRAME]].to_csv(index_label=False),
+        FRAME[:9].to_csv(index_label=False) + FRAME[9:].to_csv(index_label=False),
     ],
-    ids=range(13),
+    ids=range(19),
 )
 def test_a_csv_saved_another_way_gives_the_clean_result(table, text):
     assert identity(table(text)) == identity(table(CLEAN))
+
+
+@pytest.mark.parametrize("separator", [",", " ", "\t"])
+@pytest.mark.parametrize("title", ["", "kind is the label, from 0 to 1\n"])
+def test_numpys_header_names_the_columns(table, tmp_path, separator, title):
+    frame = FRAME.assign(kind=np.arange(20) % 2)[["kind", "size", "mass"]]
+    path, header = tmp_path / "saved.txt", title + separator.join(frame)
+    np.savetxt(path, frame, delimiter=separator, header=header, footer="end of the data")
+    clean = frame.to_csv(index=False)
+    for keys in ({}, {"target": "mass", "drop": ["kind"]}):
+        assert identity(config(path, **keys)) == identity(table(clean, **keys))
+    np.savetxt(path, frame, delimiter=separator)
+    assert identity(config(path, "column1")) == identity(table(clean))
+
+
+def test_a_name_with_a_hash_is_told_from_one_without(table):
+    text = CLEAN.replace("size,mass", "# size,size")
+    for dropped, same in (("# size", "size"), ("size", "mass")):
+        assert identity(table(text, drop=[dropped])) == identity(table(CLEAN, drop=[same]))
 
 
 def test_parquet_and_xlsx_give_the_csvs_result(table, tmp_path):
@@ -196,10 +222,12 @@ def test_the_task_follows_the_target(table, values, task, expected):
         (CLEAN + "1,2,Total,\n", {}, "Row 22.*Total"),
         ("1,2,3,4\n" + CLEAN, {}, "above the header"),
         (CLEAN.replace("north", "süd").encode("cp1252"), {}, "UTF-8"),
+        (CLEAN.replace("mass,", ""), {}, "Row 2 .* 4 cells.*row names"),
+        ("id" + FRAME.to_csv().replace("site,", ""), {}, "Row 2 .* 5 cells"),
         ("size,kind\n", {}, "no rows"),
         ("", {}, "empty"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_table_that_cannot_be_trusted_is_explained(table, text, keys, message):
     with pytest.raises(UserError, match=message):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from gapscope.pipeline.data.config import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset
+from gapscope.pipeline.data.table.columns import column_list
 from gapscope.pipeline.errors import UserError
 
 ROWS = 300
@@ -83,6 +84,11 @@ NUMBERINGS = {
     "shuffled": drawn(1000, 1000 + ROWS),
     "with gaps": RANDOM.integers(1, 9, ROWS).cumsum(),
     "in tens": 10 * COUNT,
+    "from ten in tens": 10 + 10 * COUNT,
+    "from 1001": 1001 + COUNT,
+    "from 100 in tens": 100 + 10 * COUNT,
+    "odd from 1001": 1001 + 2 * COUNT,
+    "a stamp a minute": 1_700_000_000 + 60 * COUNT,
     "a sample of many": np.sort(drawn(0, 50_000)),
     "a block a class": 7000 * (COUNT // 100) + COUNT,
     "restarting": COUNT % 150,
@@ -116,6 +122,7 @@ def test_the_numbers_of_grouped_rows_are_left_out_but_a_time_stays(table):
     level = np.repeat(np.random.default_rng(1).normal(size=30), 10)
     grouped = NOISE.assign(town=level, y=level + NOISE["a"] / 2)
     assert identity(table(grouped.assign(No=COUNT))) == identity(table(grouped))
+    assert "measurement" not in load_dataset(table(grouped.assign(n=COUNT))).description
     assert load_dataset(table(grouped.assign(day=COUNT))).input_shape == (4,)
     assert identity(table(BY_CLASS.assign(day=COUNT))) == identity(table(BY_CLASS))
 
@@ -128,7 +135,49 @@ def test_a_numbering_does_not_hide_repeated_rows(table, numbers):
     assert identity(table(frame.assign(No=numbers))) == identity(table(frame))
 
 
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("id", COUNT // 2 + 1),
+        ("patientID", 7 * (COUNT // 10) ** 2),
+        ("user_id", COUNT * 37 % 100),
+        ("No", COUNT // 3),
+    ],
+)
+def test_an_identifier_with_several_rows_a_value_is_left_out(table, name, numbers):
+    for frame in (BY_CLASS, UNSORTED):
+        config = table(frame.assign(**{name: numbers}))
+        assert identity(config) == identity(table(frame))
+        assert f"keeps one): {name}" in load_dataset(config).description
+        assert "read off" not in load_dataset(config).description
+    assert load_dataset(table(BY_CLASS.assign(**{name: numbers}), keep=[name])).input_shape == (3,)
+    with pytest.raises(UserError, match="no feature beside the target"):
+        load_dataset(table(BY_CLASS[["y"]].assign(**{name: numbers})))
+
+
+def test_a_count_of_groups_is_told_from_a_dose_a_category_and_an_index(table):
+    assert identity(table(BY_CLASS.assign(subject=COUNT // 2))) == identity(table(BY_CLASS))
+    y = (COUNT + 50 * NOISE["a"] > 150).astype(int)
+    frame = NOISE.assign(dose=COUNT // 2, site_id=COUNT % 5, index=COUNT * 37 % 100, y=y)
+    assert load_dataset(table(frame)).input_shape == (5,)
+
+
+@pytest.mark.parametrize(
+    ("x", "stays"),
+    [(1500 + 10 * COUNT, True), (10 + 10 * COUNT, False), (1001 + COUNT, False)],
+    ids=range(3),
+)
+def test_a_doubtful_sweep_that_the_classes_follow_names_its_remedy(table, x, stays):
+    data = load_dataset(table(NOISE.assign(x=x, y=(COUNT + 50 * NOISE["a"] > 150).astype(int))))
+    assert data.input_shape == (2 + stays,)
+    remedy = "row number in data.drop" if stays else "measurement in data.keep"
+    assert remedy in data.description
+
+
 MEASUREMENTS = {
+    "a sweep": 200 + 5 * COUNT,
+    "a falling sweep": 998 - 2 * COUNT,
+    "a sweep through zero": COUNT - 100,
     "ages": RANDOM.integers(18, 90, ROWS),
     "sorted ages": np.sort(RANDOM.integers(18, 90, ROWS)),
     "one row an age": np.arange(18, 90),
@@ -180,6 +229,17 @@ def test_a_copy_of_the_target_gets_a_notice_and_a_good_feature_does_not(table, f
     frame = frame.assign(good=frame["y"] + NOISE["a"] / 4, rare=(COUNT == 5).astype(int))
     assert "read off" not in load_dataset(table(frame)).description
     assert "read off z alone" in load_dataset(table(frame.assign(z=copy))).description
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize("style", [{}, {"dtype": int}, {"dtype": float, "drop_first": True}])
+def test_a_one_hot_copy_of_the_target_gets_a_notice(table, task, style):
+    frame = NOISE.assign(y=COUNT % 4, other=(COUNT % 5 == 0).astype(int))
+    copy = pd.get_dummies(frame["y"], prefix="is", **style)
+    data = load_dataset(table(frame.join(copy), task=task))
+    assert f"read off {column_list(list(copy))}, as from a one-hot copy" in data.description
+    for harmless in (copy.iloc[:, :2], copy.sample(frac=1, random_state=0, ignore_index=True)):
+        assert "read off" not in load_dataset(table(frame.join(harmless), task=task)).description
 
 
 def test_an_empty_cell_in_a_table_of_two_columns_is_filled(table):
