@@ -19,7 +19,7 @@ _NAME = ["measure", "variant"]
 _MEAN = ["mean", "stderr", "stderr_seeds"]
 SUMMARY = [*_NAME, *_MEAN, "seeds", "null", "p_value", "status", "vacuous", "note"]
 SEEDS = ["seed", *_NAME, "value", "status", "note", "n_test", "held_out", "reached_stop", "bounds"]
-SEEDS += ["train_set", "test_set"]
+SEEDS += ["train_set", "test_set", "at_null"]
 CURVES = [*_NAME, "step", "epoch", *_MEAN, "status"]
 
 _IN_TRAINING = "The seed's loss or weights blew up in training."
@@ -43,7 +43,10 @@ class Rows:
 def rows_of(run: RunInput) -> list[Rows]:
     results, sets = results_of(run), _sets(run.record)
     pairs = zip(results, judged(results, run.record), strict=True)
-    return [_rows(run, measure, result, sets) for (measure, _), result in pairs]
+    return [
+        _rows(run, measure, result, sets, unjudged.status == Status.AT_NULL)
+        for (measure, unjudged), result in pairs
+    ]
 
 
 def failure_rows(reason: str) -> list[Rows]:
@@ -53,7 +56,8 @@ def failure_rows(reason: str) -> list[Rows]:
     return [Rows([known.get(column, np.nan) for column in SUMMARY])]
 
 
-def _rows(run: RunInput, measure: Measure, result: Result, sets: Array) -> Rows:
+def _rows(run: RunInput, measure: Measure, result: Result, sets: Array, at_null: bool) -> Rows:
+    """`at_null` can hold for a bound whose status is `violated`."""
     facts, kept = run.record.facts, run.record.kept
     name = [result.measure, result.variant]
     values, statuses, notes = _by_seed(result, kept)
@@ -84,7 +88,7 @@ def _rows(run: RunInput, measure: Measure, result: Result, sets: Array) -> Rows:
     ]
     return Rows(
         summary=[*name, *final, count, null, p_value, status, vacuous, note],
-        seeds=[run.seeds, *name, values, statuses, notes, *about, *sets],
+        seeds=[run.seeds, *name, values, statuses, notes, *about, *sets, at_null],
         curves=curve,
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..record import Facts, Record
 from ..results import BASELINE, LARGEST_GAP, PUBLISHED, STANDARD, Family, Measure, Result
-from ..sampling_error import shared_errors
+from ..sampling_error import errors_beyond_seeds
 from ..settings import AnalysisSettings
 
 _DEFINITION = "definition"
@@ -19,7 +19,7 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
     for kind in ("loss", "error") if facts.task == "classification" else ("loss",):
         train = probe[f"train_{kind}"]
         for variant, split in splits_tested(facts).items():
-            test, shared = probe[f"{split}_{kind}"], shared_errors(record, kind, split)
+            test, shared = probe[f"{split}_{kind}"], errors_beyond_seeds(record, kind, split)
             if variant == STANDARD:
                 results += [Result(f"train_{kind}", train, steps=steps, shared_error=shared.train)]
             results += [

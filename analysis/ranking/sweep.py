@@ -25,6 +25,7 @@ _DEFAULTS: dict[str, Any] = {
     "held_out": False,
     "reached_stop": True,
     "bounds": "",
+    "at_null": False,
 }
 
 
@@ -129,7 +130,7 @@ def _arrange(
     measures["seeds"] = counts.max(axis=0)
     measures["networks"] = counts.sum(axis=0)
     measures["seeds_dropped"] = len(layout) - measures["networks"]
-    at_null = used & (rows["status"] == Status.AT_NULL).to_numpy()
+    at_null = used & ((rows["status"] == Status.AT_NULL) | rows["at_null"]).to_numpy()
     measures["at_null"] = np.bincount(column[at_null[ranked]], minlength=len(measures))
     violated = (used & (rows["status"] == Status.VIOLATED).to_numpy())[ranked]
     below = np.zeros(counts.shape, dtype=bool)

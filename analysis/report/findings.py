@@ -109,8 +109,9 @@ def _at_null(content: Content) -> Finding:
         "Estimates at their null",
         _marked(numbers, "at_null", "At the null") or none,
         "The null is what an estimator reads once the structure that it claims to measure is "
-        "shuffled away. A value at the null is no evidence of that structure, and a bound built on "
-        "it inherits the mark.",
+        "shuffled away. A value at the null is no evidence of that structure, and a bound on "
+        "that structure inherits the mark. A Hurst exponent of ½ is a valid value, so its bounds "
+        "do not.",
     )
 
 

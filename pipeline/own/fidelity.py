@@ -28,11 +28,12 @@ from ..errors import UserError
 from .importing import explain
 from .modules import with_stand_ins
 from .randomness import generator_states, seed_generators
-from .rehearsal import STEPS, Build, Rehearsal, difference
+from .rehearsal import STEPS, Build, Rehearsal, Trace, difference
 from .shared_state import shared_counter
 
 _COMPARED_SEEDS = 8
 _CHANGES_WEIGHTS = "its forward pass changes its own weights"
+_REMEMBERS = "it learns from its inputs outside its weights, in a buffer or an attribute"
 _NONLINEAR = "its backward pass is not linear in the loss, as when a hook clips the gradient"
 
 
@@ -61,14 +62,24 @@ def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -
         warnings.simplefilter("ignore")
         rehearsal = Rehearsal(build, loss, x, y)
         habits = _habits(rehearsal, name)
-        if not (reason := habits.reason):
-            try:
-                return _fast_network(template, rehearsal, habits)
-            except _TooFast as error:
-                reason = str(error)
-            except Exception as error:
-                reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
-        return _plain_network(rehearsal, replace(habits, reason=reason), name)
+        network = _fastest_network(template, rehearsal, habits, name)
+        traits = network.traits
+        if not (traits.coupled or traits.departure) and _remembers(rehearsal):
+            network.traits = replace(traits, departure=_REMEMBERS)
+        return network
+
+
+def _fastest_network(
+    template: nn.Module, rehearsal: Rehearsal, habits: _Habits, name: str
+) -> Network:
+    if not (reason := habits.reason):
+        try:
+            return _fast_network(template, rehearsal, habits)
+        except _TooFast as error:
+            reason = str(error)
+        except Exception as error:
+            reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
+    return _plain_network(rehearsal, replace(habits, reason=reason), name)
 
 
 def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) -> Network:
@@ -191,6 +202,25 @@ def _departure(rehearsal: Rehearsal) -> str:
     one, rest, whole = gradients(first), gradients(~first), gradients(scale * (first | ~first))
     summed = {key: scale * (one[key] + rest[key]) for key in one.keys() & rest.keys()}
     return _NONLINEAR if difference({"": whole}, {"": summed}, 5e-2) else ""
+
+
+@torch.enable_grad()
+def _remembers(rehearsal: Rehearsal) -> bool:
+    """Whether the inputs of a training pass change later outputs, at the same weights."""
+    x, (weights, buffers) = rehearsal.x, tensors_of(rehearsal.build(0))
+
+    def outputs_after(seen: Tensor) -> Trace:
+        module = load_tensors(rehearsal.build(0), without_zeros(weights) | buffers)
+        found: Trace = {"": {}}
+        for training, inputs in ((True, seen), (False, x), (True, x)):
+            module.train(training)
+            seed_generators(0, x.device)
+            found[""]["output", training] = module(inputs.clone()).detach()
+        return found
+
+    usual = outputs_after(x)
+    differs = difference(outputs_after(x[:1].expand_as(x)), usual, 1e-6)
+    return bool(differs) and not difference(outputs_after(x), usual, 1e-6)
 
 
 @torch.no_grad()

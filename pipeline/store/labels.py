@@ -103,6 +103,8 @@ def _versions(
 
 def _shown_settings(job: Job) -> dict[str, Any]:
     settings = training_settings(job.config) | job.view
+    if "noised_losses" in job.probes:  # SGD's bounds take the best σ², unless it was given
+        settings["optimizer.noise_var_fixed"] = job.facts.noise_var_fixed
     if job.config.model["name"] != "custom":
         del settings["model._target_"]
     return {

@@ -116,6 +116,16 @@ def test_a_record_without_sketches_takes_the_most_that_its_seeds_can_share(data,
     assert found.gap**2 == approx(4 / 500 + 4 / pool)
 
 
+@pytest.mark.parametrize("seeds", [2, 3])
+def test_a_few_seeds_that_agree_by_chance_keep_the_error_of_their_data(seeds):
+    random = np.random.default_rng(0)
+    records = (simulated(random, fresh(random, seeds, 0, 100, 100), 1.0) for _ in range(100))
+    gaps = [results_of(record)["loss_gap"] for record in records]
+    errors = np.array([each.total_error().item() for each in gaps])
+    assert errors.min() > 0.8 * np.sqrt(2 / 100 / seeds)
+    assert (np.abs([each.values.mean() for each in gaps]) < 1.96 * errors).sum() >= 92
+
+
 def test_no_mistake_on_the_test_set_does_not_make_the_error_certain():
     probe = {"train_error": np.zeros((1, 1)), "test_error": np.zeros((1, 1))}
     one = np.ones(1, bool)

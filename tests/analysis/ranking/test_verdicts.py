@@ -124,6 +124,13 @@ def test_a_lead_along_n_needs_evidence_along_n(table, grid):
     assert ranked(table(keys, peaked, c=peaked)).beats_baseline_along_n["c"] == "yes"
 
 
+def test_a_violated_bound_at_its_null_has_no_verdict(study):
+    study["at_null"] = study.measure == "on_error"
+    study.loc[study.at_null, "status"] = "violated"
+    row = ranked(study).loc["on_error"]
+    assert list(row[VERDICTS]) == ["", "", ""] and row.runs_violated == row.runs
+
+
 def test_a_measure_at_its_null_has_no_verdict_and_comes_last(study):
     study.loc[(study.measure == "on_error") & (study[SIZE] <= 200), "status"] = "at_null"
     found = ranked(study)

@@ -226,9 +226,11 @@ def test_per_example_gradients_pass_through_the_hooks(net, train):
     assert hooked != pytest.approx(information(), 1e-2)
 
 
-@pytest.mark.parametrize("kind", ["clipping", "max norm"])
-def test_no_theorem_is_claimed_for_steps_that_it_does_not_cover(net, train, kind):
-    parts, reason = KINDS[kind]
+@pytest.mark.parametrize(
+    ("parts", "reason"),
+    [KINDS["clipping"], KINDS["max norm"], (KINDS["reassigned buffer"][0], "outside its weights")],
+)
+def test_no_theorem_is_claimed_for_steps_that_it_does_not_cover(net, train, parts, reason):
     net(**parts)
     rows = train(*CUSTOM, "measures=[information]").summary
     bounds = rows[rows.measure.str.startswith("bound_")]
