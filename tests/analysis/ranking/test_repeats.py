@@ -31,3 +31,18 @@ def test_rounded_losses_that_agree_do_not_make_one_network():
     table = sweep()
     table.loc[table.measure.isin(["train_loss", "test_loss"]), "value"] = 0.31
     assert rank_measures(table, bootstrap=0).runs.tolist() == [6]
+
+
+def test_a_network_counts_once_whatever_its_seed():
+    once = sweep()
+    expected = rank_measures(once, bootstrap=0)
+    renumbered = once.assign(seed=once.seed + 7)
+    for again in (renumbered.assign(run=once.run + " again"), renumbered[once.seed == 1]):
+        found = rank_measures(pd.concat([once, again]), bootstrap=0)
+        pd.testing.assert_frame_equal(found, expected)
+
+
+def test_networks_that_only_guess_are_not_one_network():
+    table = sweep()
+    table.loc[table.measure.isin(["train_loss", "test_loss"]), "value"] = np.log(2)
+    assert rank_measures(table, bootstrap=0).runs.tolist() == [6]
