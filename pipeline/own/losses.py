@@ -61,6 +61,8 @@ class ExampleLoss:
         self.summed = False
         # Whether it divides by the total weight of the batch's labels.
         self.weighted = False
+        # Whether some label has a loss although its d is 0.
+        self._has_weightless = False
         # That d̄, in units of the d of the first label that counts, and the same in its own units.
         self._mean_divisor = self.mean_weight = 1.0
 
@@ -112,11 +114,15 @@ class ExampleLoss:
                 "or their mean."
             ) from error
         expected = losses.sum() * self.batch_factor(targets)
-        if not _close(losses, alone) or (whole.dim() == 0 and not _close(whole, expected)):
+        is_comparable = whole.dim() == 0 and self.batch_factor(targets) != 0
+        if not _close(losses, alone) or (is_comparable and not _close(whole, expected)):
+            remedy = "Use a loss that is, such as the mean square in place of its root."
+            # Broadcasting compares every output with every target, in whatever order.
+            if _close(self._apply(self._given, outputs, targets.roll(1, 0)).mean(), whole.mean()):
+                remedy = f"Check that {shapes} do not broadcast against each other in it."
             raise UserError(
-                f"The loss {self.name} of a batch is not the mean of its examples' losses, on "
-                f"{shapes}. Check that these shapes do not broadcast against each other, and "
-                "return one loss for each example."
+                f"The loss {self.name} of a batch is not the mean or the sum of its examples' "
+                f"losses, which the measures need. {remedy}"
             )
 
     def counted(self, targets: Tensor) -> Tensor:
@@ -155,7 +161,7 @@ class ExampleLoss:
     @property
     def _first_label(self) -> float:
         assert self._labels is not None
-        return self._labels.values[self._labels.counted][0].item()
+        return self._labels.values[self._labels.counted & (self._labels.divisors > 0)][0].item()
 
     def _read_labels(self, output: Tensor, values: Tensor, like: Tensor) -> _Labels | None:
         """Each label is tried alone, and in a batch of two with the first label that counts."""
@@ -176,10 +182,13 @@ class ExampleLoss:
                 divisors[place] = share(own, target) / share(other, first)
             else:
                 divisors[place] = round(1 / share(other, first) - 1, 4)
+                # With label smoothing, a class of weight 0 has a loss, but no batch of its own.
+                counted[place] = bool(own.nan_to_num(0, 0, 0).any())
         weighted = not torch.allclose(divisors, torch.ones(()), 1e-5)
         if (all(counted) and not weighted) or not divisors.isfinite().all():
             return None
         self.summed, self.weighted = summed, weighted
+        self._has_weightless = bool((divisors[counted] == 0).any())
         return _Labels(values, divisors, torch.tensor(counted))
 
     def _counts(self, output: Tensor, target: Tensor) -> bool:
@@ -247,10 +256,18 @@ class ExampleLoss:
             return each(outputs, targets)
         counted = self.counted(targets)
         known = targets.where(counted.view(-1, *[1] * (targets.dim() - 1)), self._first_label)
-        factors = counted * self._divisors(targets) / self._mean_divisor
-        return each(outputs, known.to(targets.dtype)) * factors
+        losses, divisors = each(outputs, known.to(targets.dtype)), self._divisors(targets)
+        if self._has_weightless:
+            losses = losses * (divisors + 1) - each(
+                outputs, torch.full_like(targets, self._first_label)
+            )
+            return counted * losses / self._mean_divisor
+        return losses * (counted * divisors / self._mean_divisor)
 
     def _one(self, output: Tensor, target: Tensor) -> Tensor:
+        if self._has_weightless:  # beside a label with d = 1, nothing is divided by 0
+            pair = torch.stack([target, torch.full_like(target, self._first_label)])
+            return self._apply(self._unreduced, torch.stack([output, output]), pair).mean()
         return self._apply(self._unreduced, output[None], target[None]).mean()
 
     def _looped(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ OUTPUTS = torch.randn(60, 3, generator=GENERATOR)
 LABELS = torch.randint(5, (60,), generator=GENERATOR).clamp(max=2)
 SOME_IGNORED = LABELS.where(torch.arange(60) % 4 != 1, -100)
 W = torch.tensor([0.02, 0.5, 0.003])
+NO_FIRST = torch.tensor([0.0, 1.0, 2.0])
 
 
 def by_hand(outputs, labels):
@@ -34,6 +35,12 @@ CASES = {
     "in float64": (lambda o, y: cross_entropy(o.double(), y, W.double()), LABELS),
     "by hand": (by_hand, LABELS),
     "one logit": (one_logit, (LABELS == 0).float()),
+    "smoothed weight 0": (nn.CrossEntropyLoss(NO_FIRST, label_smoothing=0.1), LABELS),
+    "smoothed weight 0 in a function": (
+        lambda o, y: cross_entropy(o, y, NO_FIRST, label_smoothing=0.1),
+        SOME_IGNORED,
+    ),
+    "weight 0": (nn.CrossEntropyLoss(NO_FIRST), LABELS),
     "ignored": (nn.CrossEntropyLoss(), SOME_IGNORED),
     "a class ignored": (nn.CrossEntropyLoss(ignore_index=0), LABELS),
     "ignored by a mask": (lambda o, y: cross_entropy(o[y >= 0], y[y >= 0]), SOME_IGNORED),
@@ -78,6 +85,12 @@ def test_a_sum_is_told_from_a_mean_where_the_loss_is_zero(reduction):
     loss = ExampleLoss(nn.CrossEntropyLoss(reduction=reduction), reduction)
     loss.check(200 * torch.eye(2), torch.arange(2))
     assert loss.summed == (reduction == "sum")
+
+
+def test_a_root_mean_square_is_refused_for_what_it_is():
+    loss = ExampleLoss(lambda o, y: (o - y).square().mean().sqrt(), "rmse")
+    with pytest.raises(UserError, match=r"measures need\. Use .* in place of its root"):
+        loss.check(OUTPUTS[:8], OUTPUTS[8:16])
 
 
 def test_a_run_trains_alike_on_any_multiple_of_the_class_weights(write, train, plan):
