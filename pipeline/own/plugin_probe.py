@@ -21,6 +21,7 @@ from ..probes.base import FinalProbe, Slot
 from ..store.arrays import read_arrays
 from ..store.layout import RunFolder
 from .importing import explain, own_digest, own_inputs, own_object
+from .memos import hold_test_set, memos_of, note_test_set
 from .plugins import PROBE_PREFIX
 from .randomness import own_randomness
 
@@ -43,7 +44,7 @@ class _Value(NamedTuple):
 class PluginProbe(FinalProbe):
     """`value` is NaN where the function failed, and `reason` then says why, in UTF-8.
 
-    `held_out` says whether the function reached for the test set.
+    `held_out` says whether the function reached for the test set, or for what a plugin kept of it.
     """
 
     version = 2
@@ -100,13 +101,18 @@ class PluginProbe(FinalProbe):
             train.inputs()[0], train.labels[0].clone(), test.inputs()[0], test.labels[0].clone()
         )
         function = own_object(self.target, "plugins")
+        memos = memos_of(function)
+        kept = hold_test_set(memos)
         try:
             seed = torch_seed("plugin", stack.seeds[0])
             with own_randomness(seed, stack.device), torch.enable_grad():
                 value = function(model, data)
         except (Exception, SystemExit) as error:
             log.exception("The plugin %s failed for seed %d", self.target, stack.seeds[0])
-            return _Value(math.nan, f"{self.target} raised {explain(error)}", bool(reads))
+            return _Value(math.nan, f"{self.target} raised {explain(error)}", kept or bool(reads))
+        finally:
+            if reads or kept:
+                note_test_set(memos, memos_of(function))
         if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
             value = value.item()
         if not isinstance(value, numbers.Real):
@@ -114,9 +120,9 @@ class PluginProbe(FinalProbe):
         elif not math.isfinite(value):
             reason = f"{self.target} returned {value}."
         else:
-            return _Value(float(value), "", bool(reads))
+            return _Value(float(value), "", kept or bool(reads))
         log.info("Seed %d: %s", stack.seeds[0], reason)
-        return _Value(math.nan, reason, bool(reads))
+        return _Value(math.nan, reason, kept or bool(reads))
 
 
 def _watched(on_read: Callable[[str], None]) -> type[SeedData]:

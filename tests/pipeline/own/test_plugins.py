@@ -94,6 +94,41 @@ def test_a_measure_that_reaches_for_the_test_set_is_held_out(write, train):
     assert load("study").seeds.query("measure == 'honest'").held_out.all()
 
 
+def test_a_measure_that_uses_what_another_kept_of_the_test_set_is_held_out(write, train):
+    body = """
+import functools
+CACHE, TRAINING, last = {}, {}, None
+
+def memoized(data):
+    if not CACHE:
+        CACHE["sum"] = data.x_test.sum()
+    return CACHE["sum"]
+
+@functools.cache
+def shelf(): return []
+
+@measure
+def fills(model, data):
+    global last
+    last = memoized(data)
+    shelf().append(last)
+    return last
+
+@measure
+def by_dict(model, data): return memoized(data)
+@measure
+def by_variable(model, data): return last
+@measure
+def by_cache(model, data): return shelf()[0]
+@measure
+def honest(model, data): return TRAINING.setdefault("sum", data.x_train.sum())
+"""
+    write("my_measures.py", HEAD + body)
+    names = ["fills", "by_dict", "by_variable", "by_cache", "honest"]
+    seeds = train(*KEYS).seeds.query("measure in @names", local_dict={"names": names})
+    assert set(seeds.status) == {"ok"} and set(seeds.measure[~seeds.held_out]) == {"honest"}
+
+
 def test_a_failure_is_logged_and_tried_again_and_successes_are_kept(write, monkeypatch):
     body = """
 import os
