@@ -8,9 +8,10 @@ import copy
 import inspect
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,11 +22,14 @@ from torch.utils import data
 
 from ..errors import UserError
 from ..own.importing import explain
+from .origins import keys_of, origins_of, stored_keys
 
 # A sampler of the user's own is tried until each example has come about this often,
 _DRAWS_EACH = 14
 # or else for this many draws.
 _MOST_DRAWS = 4 * 10**6
+# About so many examples are read twice, to see what augmentation does.
+_READ_AGAIN = 256
 _AS_SUBSET = "Give the examples as a torch.utils.data.Subset, with batch_size and steps_per_epoch."
 
 
@@ -39,14 +43,42 @@ class Examples:
     batches: int | None = None
     # Whether some examples are drawn more often than others.
     uneven: bool = False
-    # Whether each reading gives other values, as it does with random augmentation.
-    augmented: bool = False
+    # Two readings (x, y) of some examples, if they differ, as they do with random augmentation.
+    draws: tuple[tuple[Tensor, Tensor], ...] = ()
+    # (examples,) hashes of the data set and the index that each came from, where these are known.
+    origins: np.ndarray | None = None
+    # The same of augmented examples as their data set stores them.
+    stored: np.ndarray | None = None
+    # The entries of the source that only repeat an example.
+    repeats: int = 0
+    # It counts the examples that the loader gives by now and did not give at first.
+    added: Callable[[], int] = int
 
     def __len__(self) -> int:
         return len(self.x)
 
+    @property
+    def augmented(self) -> bool:
+        return bool(self.draws)
+
     def where(self, kept: Tensor) -> "Examples":
-        return self if kept.all() else replace(self, x=self.x[kept], y=self.y[kept])
+        if kept.all():
+            return self
+        origins, stored = (k if k is None else k[kept.numpy()] for k in (self.origins, self.stored))
+        return replace(self, x=self.x[kept], y=self.y[kept], origins=origins, stored=stored)
+
+    def keys(self) -> np.ndarray:
+        """(examples,) hashes of their values, from before augmentation where that is known."""
+        return keys_of(self.x, self.y) if self.stored is None else self.stored
+
+    def once(self, keys: np.ndarray) -> "Examples":
+        """The first example with each of the (examples,) `keys`."""
+        _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+        kept = torch.zeros(len(self), dtype=torch.bool)
+        kept[first] = True
+        uneven = self.uneven or _favours_some(counts, self.batch_size)
+        repeats = self.repeats + len(self) - len(first)
+        return replace(self.where(kept), uneven=uneven, repeats=repeats)
 
 
 @dataclass(frozen=True)
@@ -76,14 +108,21 @@ def read_examples(source: Any, part: str, epochs: int = 1) -> Examples:
         draws = _Draws([]) if streamed else _draws(loader, part, epochs)
         size = loader.batch_size or draws.batch_size
         batches = list(_batches(loader, draws, size, part))
-        again = list(islice(_batches(loader, draws, size, part), -(-64 // (size or 64))))
-    x, y = _joined(batches, part)
-    repeated = torch.cat([_as_batch(*pair)[0] for pair in again])
-    augmented = not streamed and not torch.allclose(repeated, x[: len(repeated)], 0, 0, True)
-    if not is_loader:
-        return Examples(x, y, augmented=augmented)
-    size = size or max(len(_as_batch(*pair)[0]) for pair in batches)
-    return Examples(x, y, size, draws.batches or len(loader), draws.uneven, augmented)
+        x, y = _joined(batches, part)
+        twice = () if streamed else _two_draws(loader, draws, size, batches, part)
+    examples = Examples(x, y, draws=twice)
+    if is_loader:
+        size = size or max(len(_as_batch(*pair)[0]) for pair in batches)
+        length = draws.batches or len(loader)
+        examples = replace(examples, batch_size=size, batches=length, uneven=draws.uneven)
+    if len(draws.rows) != len(x):  # a stream, or a collate_fn that drops or adds examples
+        return examples
+    origins = origins_of(dataset, draws.rows)
+    stored = (
+        stored_keys(dataset, draws.rows, x, y) if twice and isinstance(dataset, Sized) else None
+    )
+    added = partial(_added, loader, part, epochs, origins)
+    return replace(examples, origins=origins, stored=stored, added=added).once(origins)
 
 
 def plain(values: Any) -> Tensor:
@@ -100,6 +139,35 @@ def is_uneven(counts: np.ndarray, shares: np.ndarray | None = None) -> bool:
     return bool(chi_square > len(counts) + 6 * (2 * len(counts)) ** 0.5 + 20)
 
 
+def _favours_some(counts: np.ndarray, batch_size: int | None) -> bool:
+    """Of an epoch's exact `counts`. A few examples may come twice, to fill the last batch."""
+    return bool((counts - counts.min()).sum() > min(batch_size or 8, len(counts) / 10))
+
+
+def _two_draws(
+    loader: data.DataLoader, draws: _Draws, size: int | None, batches: list[Any], part: str
+) -> tuple[tuple[Tensor, Tensor], ...]:
+    """Some of `batches` from all over the set, and a second reading of them, if that differs."""
+    size_or_one = size or 1
+    count = min(len(batches), max(8, _READ_AGAIN // size_or_one))
+    places = np.linspace(0, len(batches) - 1, count).round().astype(int)
+    rows = [row for at in places for row in draws.rows[at * size_or_one : (at + 1) * size_or_one]]
+    first = _joined([batches[at] for at in places], part)
+    second = _joined(list(_batches(loader, replace(draws, rows=rows), size, part)), part)
+    if first[0].shape != second[0].shape or torch.allclose(first[0], second[0], 0, 0, True):
+        return ()
+    return first, second
+
+
+def _added(loader: data.DataLoader, part: str, epochs: int, origins: np.ndarray) -> int:
+    try:
+        with _generators_restored(loader):
+            now = origins_of(loader.dataset, _draws(loader, part, epochs).rows)
+    except Exception:  # training has used the sampler up
+        return 0
+    return len(np.setdiff1d(now, origins))
+
+
 def _joined(batches: list[Any], part: str) -> tuple[Tensor, Tensor]:
     if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
         raise UserError(
@@ -110,7 +178,8 @@ def _joined(batches: list[Any], part: str) -> tuple[Tensor, Tensor]:
     except (RuntimeError, TypeError, ValueError) as error:
         raise UserError(
             f"The {part} data does not make one tensor of inputs and one of targets: "
-            f"{explain(error)} Give at least two examples, all of one shape."
+            f"{explain(error)} Give at least two examples, all of one shape: pad all sequences to "
+            "one length, not each batch to its own."
         ) from error
     if len(x) != len(y) or len(x) < 2:
         raise UserError(
@@ -188,9 +257,7 @@ def _tried(original: Any, dataset: Any, part: str, set_epoch: bool) -> _Draws:
         same = len(lengths) == 4 and all(counts[row] == 3 * n for row, n in rows.items())
         counts.update(rows)
         if same and len(rows) == len(counts):
-            # A few examples may come twice, to fill the last batch.
-            extra = rows.total() - min(rows.values()) * len(rows)
-            uneven = extra > min(max(sizes, default=8), len(rows) / 10)
+            uneven = _favours_some(np.array([*rows.values()]), max(sizes, default=None))
             break
         enough = len(lengths) > 4 and counts.total() >= _DRAWS_EACH * len(counts)
         if enough and min(counts.values()) > 1:

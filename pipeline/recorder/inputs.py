@@ -122,15 +122,20 @@ def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
     return view
 
 
-def check_batch(x: Tensor, y: Tensor, data: Dataset, batch_size: int) -> None:
+def has_shape_of(data: Dataset, x: Tensor, y: Tensor) -> bool:
     alike = x.shape[1:] == data.x.shape[1:] and y.shape == x.shape[:1] + data.y.shape[1:]
-    if not alike or not x.dim() or not 0 < x.shape[0] <= batch_size:
-        raise UserError(
-            f"The batch has the shapes {tuple(x.shape)} and {tuple(y.shape)}, but the Recorder "
-            f"expects at most {batch_size} examples out of data of the shapes "
-            f"{tuple(data.x.shape)} and {tuple(data.y.shape)}. Give it the batch_size, and the "
-            "data as the model and the loss get it."
-        )
+    return alike and x.dim() > 0 and len(x) > 0
+
+
+def batch_fault(x: Tensor, y: Tensor, data: Dataset, batch_size: int) -> str:
+    if has_shape_of(data, x, y) and len(x) <= batch_size:
+        return ""
+    return (
+        f"A batch has the shapes {tuple(x.shape)} and {tuple(y.shape)}, but the Recorder expects "
+        f"at most {batch_size} examples out of data of the shapes {tuple(data.x.shape)} and "
+        f"{tuple(data.y.shape)}. Give it the batch_size, and the data as the model and the loss "
+        "get it."
+    )
 
 
 def base_config(overrides: Sequence[str], measures: Sequence[str]) -> Config:
@@ -217,7 +222,11 @@ def _examples_that_count(
     loss: ExampleLoss, train: Examples, test: Examples
 ) -> tuple[Examples, Examples, float, str]:
     """The two sets, the test set's `loss_scale`, and a note on what was left out of them."""
-    notes = []
+    notes = [
+        f"Counted once: {counted(each.repeats, 'repeat')} among the {part} examples."
+        for part, each in (("training", train), ("test", test))
+        if each.repeats
+    ]
     if (shared := in_both(train, test)).any():
         if len(test) - shared.sum() < 2:
             raise UserError(
@@ -236,7 +245,7 @@ def _examples_that_count(
             )
         if not kept.all():
             left_out = counted(int((~kept).sum()), f"{part} example")
-            notes.append(f"Left out for an ignored label: {left_out}.")
+            notes.append(f"Left out for an ignored label or a class weight of 0: {left_out}.")
     scale = loss.set_factor(test.y)
     return train.where(labelled["training"]), test.where(labelled["test"]), scale, " ".join(notes)
 

@@ -1,6 +1,6 @@
 """What a Recorder tells its user."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -17,13 +17,14 @@ from .saving import FAILURE, FinishedLoop, about_of, with_seed
 _said: set[tuple[Path, str]] = set()
 
 
-def at_start(out: Path, setup: Setup, note: str) -> None:
-    """Say what does not apply, once for each study."""
+def at_start(out: Path, setup: Setup, note: str, obstacles: Mapping[str, str]) -> None:
+    """Say what does not apply, once for each study. `obstacles` are those of single probes."""
     notices = [
         f"The family {family.name} does not apply. {reason}"
         for family in families_of(setup.config)
         if (reason := family.obstacle(setup.facts))
     ]
+    notices += [f"A part of trajectory does not apply. {each}" for each in obstacles.values()]
     if setup.facts.steps and not setup.traits.coupled and setup.traits.examples == "loop":
         notices.append(gradient_path(setup.traits))
     for notice in filter(None, [note, *notices]):

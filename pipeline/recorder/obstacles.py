@@ -15,12 +15,14 @@ _LOCKSTEP = "It compares all seeds at each step, and a Recorder sees one at a ti
 _PAIRED = "It needs the paired sampling of `gapscope run train.supersample=true`."
 _ASSUMING = ("information", "trajectory")
 # They read only the weights, however these came about.
-_OF_THE_WEIGHTS = ("gap", "hessian")
+OF_THE_WEIGHTS = frozenset({"gap", "hessian"})
 
 
-def family_obstacles(setup: Setup, optimizer: Optimizer | None) -> dict[str, str]:
-    """Why a loop like this cannot have a family, for each such family."""
-    found = {"kernel": _LOCKSTEP, "supersample": _PAIRED}
+def find_obstacles(
+    setup: Setup, optimizer: Optimizer | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Why a loop like this cannot have a family, and why it cannot have a probe of the others."""
+    found, of_probes = {"kernel": _LOCKSTEP, "supersample": _PAIRED}, {}
     for each in families_of(setup.config):
         if each.name == ALWAYS or each.name in found:
             continue
@@ -41,7 +43,11 @@ def family_obstacles(setup: Setup, optimizer: Optimizer | None) -> dict[str, str
             found[each.name] = (
                 f"It takes further steps with the loop's optimizer, and gapscope has no {what}."
             )
-    return found
+        if each.name == "trajectory" and setup.facts.steps and each.name in found:
+            # The diameter needs no further steps.
+            stepping = (n for n, c in zip(names, courses, strict=True) if c and c.optimizer)
+            of_probes = dict.fromkeys(stepping, found.pop(each.name))
+    return found, of_probes
 
 
 def assuming_the_steps(setup: Setup, probes: Sequence[Probe]) -> list[str]:
@@ -57,6 +63,6 @@ def assuming_the_steps(setup: Setup, probes: Sequence[Probe]) -> list[str]:
         and (
             probe.name in continuing and course.optimizer
             if (course := probe.course())
-            else probe.name in summing and probe.name not in _OF_THE_WEIGHTS
+            else probe.name in summing and probe.name not in OF_THE_WEIGHTS
         )
     ]

@@ -1,7 +1,8 @@
 """Whether a loop trains on the training set that it gave, and keeps off its test set.
 
 Examples are compared by a hash of their input and target. One that is in neither set is called
-unknown: it is an augmentation of a training example, or it is other data.
+unknown: it is an augmentation of a training example, or it is other data. Where the data
+set itself augments, they are compared by their `Likeness` too.
 """
 
 import math
@@ -12,12 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import UserError
 from .examples import Examples, is_uneven, plain
+from .likeness import SAMPLE, Likeness, beyond_chance, likenesses
+from .origins import keys_of
 
 _HELD_BATCHES = 64
 _HELD_VALUES = 2**20
-# Unknown examples that are kept, to be compared with their nearest training examples.
-_SAMPLE = 64
+# The unknown examples that are compared with every training example in full.
+_COMPARED = 64
 _GIVE_THE_SET = "Give the Recorder the examples that the loop trains on, as the model gets them."
 
 
@@ -33,14 +37,50 @@ class Provenance:
     other_draws: str = ""
 
 
+def without_copies(train: Examples, test: Examples) -> Examples:
+    """`train` with equal examples once, if it has far more of them than the test set explains."""
+    if train.augmented and train.stored is None:
+        found = (each.originals() for each in likenesses(train, test))
+        return next((train.once(keys) for keys in found if keys is not None), train)
+    own, others = train.keys(), test.keys()
+    copies, counts = len(own) - len(np.unique(own)), np.unique(others, return_counts=True)[1]
+    # The most that the test set allows for the chance of two examples to be equal.
+    equal = ((counts * (counts - 1)).sum() + 4) / (len(others) * max(1, len(others) - 1))
+    chance = len(own) * max(equal * len(own) / 2, np.isin(others, own).mean())
+    return train.once(own) if copies > len(own) / 20 and beyond_chance(copies, chance) else train
+
+
 def in_both(train: Examples, test: Examples) -> Tensor:
     """(test examples,) which are training examples too, unless so many may coincide by chance."""
-    own, others = _keys(train.x, train.y), _keys(test.x, test.y)
+    shared = _equal_in_both(train, test)
+    if train.origins is not None and test.origins is not None:
+        same_rows = torch.from_numpy(np.isin(test.origins, train.origins))
+        if same_rows.any():
+            return shared | same_rows
+    if shared.any() and all(
+        each.stored is not None or not each.augmented for each in (train, test)
+    ):
+        return shared
+    found = [each.in_both(bool(shared.any())) for each in likenesses(train, test)]
+    for alike in found:
+        if alike is not None and alike.any():
+            return shared | alike
+    # A few equal examples are usual in real data, and do not stand for many more.
+    if any(alike is None for alike in found) and not 0 < shared.sum() < len(test) / 100:
+        raise UserError(
+            "Some test examples are training examples too, and the augmentation hides which. Give "
+            "a test set that the loop does not train on."
+        )
+    return shared
+
+
+def _equal_in_both(train: Examples, test: Examples) -> Tensor:
+    own, others = train.keys(), test.keys()
     shared = np.isin(others, own)
     # A fresh example equals some training example about as often as those equal one another.
     counts = np.unique(own, return_counts=True)[1]
     chance = len(others) * counts[counts > 1].sum() / len(own)
-    beyond = shared.sum() > 2 * chance + 3 * math.sqrt(chance + 1)
+    beyond = beyond_chance(shared.sum(), chance)
     is_train = len(own) == len(others) and bool((own == others).all())
     return torch.from_numpy(shared & (beyond or is_train or (shared.all() and not chance)))
 
@@ -55,8 +95,12 @@ class Tally:
         self._counts = np.zeros(len(train), np.int64)
         self._draws = self._leaked = self._unknown = 0
         self._distinct: set[int] = set()
-        self._sample: list[tuple[Tensor, Tensor]] = []
-        self._first_targets: list[Tensor] = []
+        # The unknown examples with the least keys, which are a fair sample of them all.
+        self._sample_keys = np.zeros(0, np.int64)
+        self._sampled = train.x[:0], train.y[:0]
+        # The targets of one epoch with unknown examples, which starts at the draw `_epoch_start`.
+        self._epoch_targets: list[Tensor] = []
+        self._epoch_start = 0
 
     def add(self, x: Tensor, y: Tensor) -> None:
         """It keeps the tensors for a while, so they must not change."""
@@ -70,16 +114,26 @@ class Tally:
         train, draws, unknown = self._train, self._draws, self._unknown
         leak = other_set = other_draws = ""
         # Among many augmented examples, a few may equal a test example by chance.
-        if self._leaked > unknown / 20:
+        if self._leaked > unknown / 20 + 3 * draws * self._share_by_chance():
             leak = (
                 f"{self._leaked:,} of the {draws:,} examples in the loop's batches are test "
                 "examples. Give the Recorder a test set that the loop does not train on."
             )
-        if unknown and not train.augmented and not self._is_rounding():
-            seen = f"{unknown / draws:.0%} of the examples in the loop's batches are not in the"
+        elif unknown and any(each.has_test_examples(*self._sampled) for each in self._likenesses):
+            leak = (
+                "The loop's batches hold augmented test examples. Give the Recorder a test set "
+                "that the loop does not train on."
+            )
+        if unknown and (added := train.added()) > len(train) / 50:
+            other_set = (
+                f"The training loader gave {len(train):,} examples when the Recorder was made, and "
+                f"{added:,} others by the end. {_GIVE_THE_SET}"
+            )
+        elif unknown and (share := self._strange_share()):
+            seen = f"{share * unknown / draws:.0%} of the examples in the loop's batches are not in"
             if self._is_other_data():
-                other_set = f"{seen} training set. {_GIVE_THE_SET}"
-            other_draws = f"{seen} training set as given, as after augmentation in the loop."
+                other_set = f"{seen} the training set. {_GIVE_THE_SET}"
+            other_draws = f"{seen} the training set as given, as after augmentation in the loop."
         elif not unknown and complete and not train.uneven and (unused := self._unused()):
             other_set = (
                 f"The loop never trained on {unused:,} of the {len(train):,} training examples. "
@@ -95,7 +149,7 @@ class Tally:
 
         A loop may round its inputs to a shorter type, so these are rounded alike.
         """
-        train, test = (_keys(s.x.to(self._dtype), s.y) for s in (self._train, self._test))
+        train, test = (keys_of(s.x.to(self._dtype), s.y) for s in (self._train, self._test))
         return *np.unique(train, return_counts=True), np.unique(test)
 
     def _count(self) -> None:
@@ -103,24 +157,45 @@ class Tally:
             return
         x, y = (torch.cat(parts) for parts in zip(*self._held, strict=True))
         self._held, self._dtype, y = [], x.dtype, y.to(self._train.y.dtype)
-        keys, (train, _, test) = _keys(x, y), self._known
+        keys, (train, _, test) = keys_of(x, y), self._known
         places = np.searchsorted(train, keys).clip(max=len(train) - 1)
         known = train[places] == keys
         np.add.at(self._counts, places[known], 1)
-        if self._draws < len(self._train):
-            self._first_targets.append(y[: len(self._train) - self._draws].cpu())
+        size, start = len(self._train), self._draws
+        if not self._unknown and not known.all() and (first := start + known.argmin()) >= size:
+            self._epoch_targets, self._epoch_start = [], -(-int(first) // size) * size
+        if (end := self._epoch_start + size - start) > 0:
+            self._epoch_targets.append(y[max(0, end - size) : end].cpu())
         self._draws += len(keys)
         if known.all():
             return
         leaked = ~known & (test[np.searchsorted(test, keys).clip(max=len(test) - 1)] == keys)
         rows = np.flatnonzero(~known & ~leaked)
-        if self._unknown < _SAMPLE:
-            first = torch.from_numpy(rows[: _SAMPLE - self._unknown])
-            self._sample.append((plain(x[first]).cpu(), y[first].cpu()))
+        self._add_to_sample(x, y, keys, rows)
         if len(self._distinct) <= 4 * len(self._train):
             self._distinct.update(keys[rows].tolist())
         self._leaked += int(leaked.sum())
         self._unknown += len(rows)
+
+    def _share_by_chance(self) -> float:
+        """Of the data set's own augmentations, those that are test examples and no others."""
+        if not (self._leaked and self._train.augmented):
+            return 0.0
+        (x, y), (train, _, test) = self._train.draws[1], self._known
+        keys = keys_of(x.to(self._dtype), y)
+        return float((np.isin(keys, test) & ~np.isin(keys, train)).mean())
+
+    def _add_to_sample(self, x: Tensor, y: Tensor, keys: np.ndarray, rows: np.ndarray) -> None:
+        if len(self._sample_keys) == SAMPLE:
+            rows = rows[keys[rows] < self._sample_keys[-1]]
+        if len(rows):
+            both = np.concatenate([self._sample_keys, keys[rows]])
+            self._sample_keys, kept = (part[:SAMPLE] for part in np.unique(both, return_index=True))
+            inputs, targets = self._sampled
+            self._sampled = (
+                torch.cat([inputs, plain(x[rows]).cpu()])[kept],
+                torch.cat([targets, y[rows].cpu()])[kept],
+            )
 
     def _unused(self) -> int:
         """The examples never drawn, if more than chance and a dropped last batch explain."""
@@ -138,30 +213,41 @@ class Tally:
     def _seen(self) -> np.ndarray:
         return self._counts[: len(self._known[0])]
 
-    def _is_rounding(self) -> bool:
-        """Whether the unknown examples are training examples, prepared in another order of sums."""
-        return bool((self._distances(*self._sampled) < 1e-2 * self._spacing).all())
+    @cached_property
+    def _likenesses(self) -> list[Likeness]:
+        return likenesses(self._train, self._test)
+
+    @cached_property
+    def _strange(self) -> tuple[Tensor, Tensor]:
+        """The sampled examples that the data set's own augmentation does not explain."""
+        x, y = self._sampled
+        if not self._train.augmented:
+            return x, y
+        far = self._likenesses[0].strangers(x, y)
+        return x[far], y[far]
+
+    def _strange_share(self) -> float:
+        """Of the unknown examples. They may be training examples, up to the order of sums."""
+        x, y = self._strange
+        if not len(x) or (self._distances(x, y) < 1e-2 * self._spacing).all():
+            return 0.0
+        return len(x) / len(self._sample_keys)
 
     def _is_other_data(self) -> bool:
         """Other data comes again and again, and augmentation does so only if it moves entries."""
         if len(self._distinct) <= min(4 * len(self._train), self._unknown / 2):
-            return bool(self._distances(*self._sampled, moved=True).median() > 1e-2 * self._spacing)
+            return bool(self._distances(*self._strange, moved=True).median() > 1e-2 * self._spacing)
         if self._train.x.dim() > 2:  # a crop can be as far from its image as another image is
             return False
-        first, targets = torch.cat(self._first_targets).flatten(), self._train.y.flatten()
-        if torch.equal(first.sort().values, targets.sort().values):
+        epoch, targets = torch.cat(self._epoch_targets).flatten(), self._train.y.flatten()
+        if torch.equal(epoch.sort().values, targets.sort().values):
             return False
-        return bool(self._distances(*self._sampled).median() > 0.8 * self._spacing)
-
-    @cached_property
-    def _sampled(self) -> tuple[Tensor, Tensor]:
-        x, y = map(torch.cat, zip(*self._sample, strict=True))
-        return x, y
+        return bool(self._distances(*self._strange).median() > 0.8 * self._spacing)
 
     @cached_property
     def _spacing(self) -> float:
         """How far a fresh example lies from the nearest training example."""
-        distances = self._distances(self._test.x[:_SAMPLE], self._test.y[:_SAMPLE])
+        distances = self._distances(self._test.x, self._test.y)
         return float(distances[distances > 0].median().nan_to_num(1.0))
 
     def _distances(self, x: Tensor, y: Tensor, moved: bool = False) -> Tensor:
@@ -172,20 +258,6 @@ class Tally:
             x = x.abs().sort(1).values if moved else x
             return torch.cat([x, y.reshape(len(y), -1).double()], 1)
 
-        own, rows = points(x, y), max(1, _HELD_VALUES // x[0].numel())
+        own, rows = points(x[:_COMPARED], y[:_COMPARED]), max(1, _HELD_VALUES // x[0].numel())
         parts = zip(self._train.x.split(rows), self._train.y.split(rows), strict=True)
         return torch.stack([torch.cdist(own, points(*part)).amin(1) for part in parts]).amin(0)
-
-
-def _keys(x: Tensor, y: Tensor) -> np.ndarray:
-    """(examples,) 64-bit hashes: sums of the values' bits times fixed odd numbers, wrapping."""
-    sizes = [math.prod(part.shape[1:]) for part in (x, y)]
-    factors = np.random.default_rng(0).integers(2**63, size=sum(sizes)) | 1
-    keys = torch.zeros(len(x), dtype=torch.int64, device=x.device)
-    for part, own in zip((x, y), torch.from_numpy(factors).split(sizes), strict=True):
-        rows, own = max(1, _HELD_VALUES // len(own)), own.to(x.device)
-        for values, total in zip(part.split(rows), keys.split(rows), strict=True):
-            values = plain(values).reshape(len(values), -1).to(x.device)
-            bits = values.contiguous().view(torch.int32) if values.is_floating_point() else values
-            total += (bits * own).sum(1)
-    return keys.cpu().numpy()

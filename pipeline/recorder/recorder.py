@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...analysis.results import join_notes
 from ..config.schema import TrainConfig
 from ..data.config import absolute
 from ..engine.attributes import outline
@@ -31,17 +32,18 @@ from .identity import layers_of, loop_code
 from .inputs import (
     LoopSetup,
     base_config,
+    batch_fault,
     check_arguments,
-    check_batch,
     columns,
+    has_shape_of,
     loop_config,
     what_is_measured,
 )
 from .joining import check_study, join_study
 from .observer import Observer, Step, isolated
-from .obstacles import assuming_the_steps, family_obstacles
+from .obstacles import OF_THE_WEIGHTS, assuming_the_steps, find_obstacles
 from .optimizer import current_rate, hyperparameters, moments, on_mean_loss
-from .provenance import Tally
+from .provenance import Tally, without_copies
 from .saving import FinishedLoop, probe_saved_loop, save_loop
 from .steps import StepCheck
 from .tensors import copied_tensors, unfollowed_change
@@ -87,9 +89,9 @@ class Recorder:
             train = read_examples(train, "training", int(epochs or 1))
             default = base.train.batch_size if optimizer is None else None
             self._batch_size, batches = _epoch(train, batch_size, default)
-            found = what_is_measured(
-                model, loss, optimizer, train, read_examples(test, "test"), device
-            )
+            test = read_examples(test, "test")
+            train = without_copies(train, test)
+            found = what_is_measured(model, loss, optimizer, train, test, device)
             # The examples of a batch that count, on average.
             counted = min(self._batch_size, len(train)) * len(found.train) / len(train)
             training = TrainConfig(math.ceil(counted), int(epochs or 0), loss=found.loss.name)
@@ -101,8 +103,8 @@ class Recorder:
         )
         self._check: StepCheck | None = None
         with isolated(setup):
-            config.obstacles = family_obstacles(setup, optimizer)
-            probes = probes_of(setup)
+            config.obstacles, self._obstacles = find_obstacles(setup, optimizer)
+            probes = [probe for probe in probes_of(setup) if probe.name not in self._obstacles]
             self._assuming = assuming_the_steps(setup, probes)
             if self._assuming and optimizer is not None:
                 screened = any(p.needs_examples and p.course() is None for p in probes)
@@ -115,8 +117,10 @@ class Recorder:
             self._loss_limit = float(loss_limit(self._observer.stack(0)))
         config.setting, self._outline = self._setting(loss), outline(model, False)
         self._tally, self._note = Tally(found.train, found.test, self._batch_size), found.note
-        notices.at_start(self._out, setup, found.note)
+        notices.at_start(self._out, setup, found.note, self._obstacles)
         self._steps = self._updates = 0
+        # Why it has not seen all of training, and whether that went on after the last planned step.
+        self._unseen, self._overran = "", False
         # The latest step until its update, and its weights if its batch may have further parts.
         self._coming: Step | None = None
         self._part_weights: list[Tensor] | None = None
@@ -134,14 +138,16 @@ class Recorder:
         # Copies, since a loop may overwrite its batch.
         x = torch.as_tensor(x).detach().to(setup.device, copy=True)
         y = plain(y).to(setup.device, copy=True)
-        check_batch(x, y, setup.dataset, self._batch_size)
+        if fault := batch_fault(x, y, setup.dataset, self._batch_size):
+            self._lose_track(fault)
+            if has_shape_of(setup.dataset, x, y):
+                self._count(Step.of(setup, self._steps, 0.0, x, y))
+            return
         step = Step.of(setup, self._steps, current_rate(self._optimizer), x, y)
         is_part = self._extend(step)
-        if not is_part:
-            self._check_turn()
-        if step.factor:
-            self._tally.add(x if len(step.inputs) == len(x) else step.inputs, step.targets)
-        if is_part:
+        is_watched = not is_part and self._take_turn()
+        self._count(step)
+        if not is_watched:
             return
         self._coming, self._part_weights = step, None
         if len(x) < self._batch_size:
@@ -203,21 +209,37 @@ class Recorder:
         if self._check is not None:
             self._check.after_update()
 
-    def _check_turn(self) -> None:
+    def _count(self, step: Step) -> None:
+        if step.factor:
+            self._tally.add(
+                step.x if len(step.inputs) == len(step.x) else step.inputs, step.targets
+            )
+
+    def _take_turn(self) -> bool:
+        """Whether the probes have room for another step."""
         facts = self._setup.facts
         if self._steps >= facts.steps:
-            raise UserError(
+            self._overran = True
+            self._lose_track(
                 f"The Recorder expects {facts.epochs} epochs of {facts.steps_per_epoch} steps, and "
-                f"this is step {self._steps + 1}. Raise its epochs or steps_per_epoch: ending "
-                "earlier is fine."
+                "the loop took more. Raise its epochs or steps_per_epoch: ending earlier is fine."
             )
-        if self._steps == 0 and self._has_moved():
-            raise UserError(
+            return False
+        if missed := self._missed():
+            self._lose_track(missed)
+        elif self._steps == 0 and self._has_moved():
+            self._lose_track(
                 "The weights changed before the first recorder.observe(x, y). Call it before "
                 "optimizer.step(), and make the Recorder after the weights are initialized."
             )
-        if missed := self._missed():
-            raise UserError(missed)
+        return True
+
+    def _lose_track(self, reason: str) -> None:
+        """An error before training. Once that has started, it goes on without some probes."""
+        if not (self._steps or self._updates):
+            raise UserError(reason)
+        self._unseen, self._coming = self._unseen or reason, None
+        self._rule_out(reason)
 
     def _has_moved(self) -> bool:
         assert self._initial is not None
@@ -238,6 +260,8 @@ class Recorder:
         if finding and self._assuming and not self._finding:
             self._finding = finding
             self._observer.rule_out(self._assuming, finding)
+            if self._check is not None:
+                self._check.stop(finding)
             notices.of_steps(self._setup, self._assuming, finding)
 
     def _multiple(self) -> float:
@@ -247,7 +271,7 @@ class Recorder:
 
     def _close(self) -> FinishedLoop:
         setup, observer, check = self._setup, self._observer, self._check
-        missed = self._missed()
+        missed = self._unseen or self._missed()
         if setup.facts.steps:
             self._hook.remove()
             self._rule_out(missed or ("" if self._steps else "The Recorder saw no step."))
@@ -259,6 +283,11 @@ class Recorder:
         seen = self._tally.provenance(complete=not missed)
         self._rule_out((check.finding if check else "") or seen.other_draws)
         obstacles = dict.fromkeys(self._assuming if self._finding else (), self._finding)
+        note = self._note
+        if self._overran:
+            obstacles |= dict.fromkeys(observer.guards.keys() - OF_THE_WEIGHTS, missed)
+            note = join_notes(note, f"Step {self._steps:,} stands for the loop's later last step.")
+        obstacles |= self._obstacles
         if wrong := seen.leak or seen.other_set or self._unfollowed(stack):
             names = (probe.name for probe in probes_of(setup))
             obstacles = {name: wrong for name in names if not name.startswith(PROBE_PREFIX)}
@@ -273,7 +302,7 @@ class Recorder:
             observer.guards,
             on_mean_loss(setup.config.optimizer, self._optimizer, lr, self._multiple()),
             obstacles,
-            self._note,
+            note,
             time.perf_counter() - self._started,
         )
 
@@ -311,4 +340,4 @@ def _epoch(train: Examples, given: int | None, default: int | None) -> tuple[int
         )
     if train.batches and train.batch_size:  # several of the loader's batches may make one update
         return int(size), math.ceil(train.batches / max(1, size // train.batch_size))
-    return int(size), math.ceil(len(train) / size)
+    return int(size), math.ceil((len(train) + train.repeats) / size)

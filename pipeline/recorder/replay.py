@@ -54,6 +54,10 @@ class Update:
     gradient: list[Tensor | None] | None = None
     optimizer_steps: int = 0
     evaluating: bool = False
+    # How often the weights had been written to by the end of `optimizer.step()`.
+    writes: int | None = None
+    # What to report in place of a fault, if they were written to again before the next step.
+    overwritten: str = ""
 
 
 @dataclass

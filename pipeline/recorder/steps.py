@@ -21,6 +21,7 @@ from ..engine.network import Gradients
 from ..own.importing import explain
 from .inputs import LoopSetup
 from .observer import Step
+from .rates import RateCheck
 from .replay import TOLERANCE, Pass, Replay, Update, cloned, norm
 from .tensors import LiveTensors
 
@@ -53,6 +54,7 @@ class StepCheck:
         self._screened, self._names = screened, list(setup.traits.shapes)
         self._live = LiveTensors(model, setup.network, self._names).read
         self._replay = Replay(setup, model, optimizer)
+        self._rates = RateCheck(optimizer)
         self._passes: deque[Pass] = deque(maxlen=_MOST_PASSES)
         self._current: Update | None = None
         self._waiting: dict[int, Update] = {}
@@ -67,6 +69,7 @@ class StepCheck:
         if self.finding:
             return
         with self._guarded():
+            self._rates.at_step(step.number, len(step.x))
             weights, sampled = self._close(), self._is_sampled(step.number)
             # A loop may take its pass before it shows the batch.
             self._needs_passes = self._screened or sampled or self._is_sampled(step.number + 1)
@@ -78,8 +81,12 @@ class StepCheck:
                 update.state = [{key: cloned(v) for key, v in each.items()} for each in states]
 
     def after_update(self) -> None:
-        if (update := self._current) is not None:
-            with self._guarded():
+        if self.finding:
+            return
+        with self._guarded():
+            self.finding = self._rates.after_update()
+            if (update := self._current) is not None:
+                update.writes = self._writes()
                 update.optimizer_steps += 1
                 update.groups, update.passes = self._settings(), list(self._passes)
                 if update.sampled:
@@ -102,17 +109,24 @@ class StepCheck:
                 matches = self._matches(doubtful, sums if all(updates) else [s[rows] for s in sums])
                 doubtful = [each for each, ok in zip(doubtful, matches, strict=True) if not ok]
             for update in doubtful:
-                self.finding = self.finding or self._replay.fault(update)
+                if fault := self._replay.fault(update):
+                    self.finding = update.overwritten or fault
+                    break
+
+    def stop(self, finding: str) -> None:
+        with self._guarded():
+            self.finding = self.finding or finding
 
     def close(self) -> None:
         """After the last step."""
         if not self.finding:
             with self._guarded():
-                self._close()
+                self._close(last=True)
                 self.finding = self.finding or self._thawed()
         self._unhook()
 
     def note_pass(self, x: Tensor) -> None:
+        self._rates.at_batch()
         if self._needs_passes:
             self._passes.append(self._replay.pass_on(x))
 
@@ -134,7 +148,7 @@ class StepCheck:
         first, share = _SAMPLED[self._screened]
         return number * _GOLDEN_RATIO % 1 < max(share, first / (number + 1))
 
-    def _close(self) -> Tensor | None:
+    def _close(self, last: bool = False) -> Tensor | None:
         """Judge the open step or set it aside for `screen`, and give the weights that it left."""
         update, self._current = self._current, None
         if update is None or update.optimizer_steps > 1:  # the Recorder reports missed steps
@@ -147,12 +161,11 @@ class StepCheck:
             update.groups, update.passes = self._settings(), list(self._passes)  # made by hand
         if update.after is None:
             update.after = weights
+            if update.writes not in (None, self._writes()):
+                update.overwritten = _moved_outside(update.step, last)
         elif not torch.equal(update.after, weights) and weights.isfinite().all():
-            moved, size = norm(weights - update.after), norm(weights)
-            self.finding = (
-                f"After step {update.step.number + 1:,} the weights moved by {moved / size:.2g} of "
-                "their norm outside optimizer.step(), as by a projection, averaging or noise."
-            )
+            share = norm(weights - update.after) / norm(weights)
+            self.finding = _moved_outside(update.step, last, f" by {share:.2g} of their norm")
             return weights
         if update.sampled:
             self.finding = self._thawed() or self._replay.fault(update)
@@ -190,8 +203,21 @@ class StepCheck:
         groups = self._optimizer.param_groups
         return [{k: v for k, v in g.items() if k not in ("params", "param_names")} for g in groups]
 
+    def _writes(self) -> int:
+        return sum(weight._version for weight in self._live())
+
     def _weights(self) -> Tensor:
         return torch.cat([weight.detach().reshape(-1) for weight in self._live()])
+
+
+def _moved_outside(step: Step, last: bool, amount: str = "") -> str:
+    moved = f"the weights moved{amount} outside optimizer.step(), as by"
+    if last:
+        return (
+            f"After the last step {moved} restoring a checkpoint or averaging. Call finish() "
+            "before that."
+        )
+    return f"After step {step.number + 1:,} {moved} a projection, averaging, noise or a checkpoint."
 
 
 def _watch_passes(check: StepCheck, model: nn.Module) -> Callable[[], object]:

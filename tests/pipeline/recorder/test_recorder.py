@@ -78,6 +78,7 @@ def test_what_an_optimizer_rules_out_is_said(fit, summary, capsys):
     table, said = summary(), capsys.readouterr().out
     assert table.status["hurst"] == table.status["bound_logdet"] == "not_applicable"
     assert "RMSprop" in table.note["hurst"] and "trajectory does not apply" in said
+    assert table.status["diameter"] == "ok"
     assert "topology" not in said
 
 
@@ -124,9 +125,6 @@ def test_misuse_is_named(mlp):
         early.finish()
     with pytest.raises(UserError, match="at most 41"):
         early.observe(X, Y)
-    early.observe(*TRAIN)
-    with pytest.raises(UserError, match="Raise its epochs"):
-        early.observe(*TRAIN)
     nn.init.zeros_(model[0].weight)
     with pytest.raises(UserError, match="before optimizer"):
         late.observe(*TRAIN)
@@ -158,3 +156,22 @@ def test_a_loop_that_skips_observe_keeps_its_gap_and_gets_no_bound(fit, summary,
     assert table["mean"]["train_loss"] == pytest.approx(LOSS(model(X[:41]), Y[:41]).item(), 1e-5)
     assert table.status["bound_logdet"] == "not_applicable"
     assert f"made 10 updates, but the Recorder saw only {seen}" in table.note["bound_logdet"]
+
+
+@pytest.mark.parametrize("reason", ["saw only 0", "saw only 2", "at most 10", "Raise its epochs"])
+def test_a_loop_that_has_started_is_never_stopped(fit, summary, reason):
+    def update(loop, x, y):
+        if reason == "at most 10" and loop.step == 3:
+            x, y = X[:20], Y[:20]
+        if reason != f"saw only {loop.step}":
+            loop.recorder.observe(x, y)
+        loop.backward(x, y)
+        loop.optimizer.step()
+
+    short = reason == "Raise its epochs"
+    options = {"measures": ["information", "trajectory"], "steps_per_epoch": 3 if short else 5}
+    model = fit(update=update, data=(TRAIN, TEST), **options)
+    table = summary()
+    assert table["mean"]["train_loss"] == pytest.approx(LOSS(model(X[:41]), Y[:41]).item(), 1e-5)
+    assert table.status["bound_logdet"] == "not_applicable" and reason in table.note["bound_logdet"]
+    assert table.status["diameter"] == ("not_applicable" if short else "ok")

@@ -205,3 +205,59 @@ def test_a_skipped_step_counts_for_nothing(fit):
     fit(update=skipping, measures=["information"])
     scales = probe_of("batch_gradients")["scale"][0]
     assert np.flatnonzero(scales == 0).tolist() == [2]
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["after observe", "before observe"])
+@pytest.mark.parametrize(
+    ("rate", "reason"),
+    [
+        (lambda step, size: 0.1 * min(1, 0.05 / size), "which is clipping"),
+        (lambda step, size: 0.1 / (1 + size**2), "as no schedule does"),
+        (lambda step, size: 0.01 / size if step == 7 else 0.1, "as no schedule does"),
+    ],
+    ids=["clipping", "damping", "clipping once"],
+)
+def test_a_rate_that_follows_the_gradient_rules_out_the_bounds(fit, summary, rate, reason, early):
+    def update(loop, x, y):
+        if not early:
+            loop.recorder.observe(x, y)
+        loop.backward(x, y)
+        size = torch.cat([each.grad.flatten() for each in loop.model.parameters()]).norm()
+        loop.optimizer.param_groups[0]["lr"] = rate(loop.step, size.item())
+        if early:
+            loop.recorder.observe(x, y)
+        loop.optimizer.step()
+
+    fit(update=update, measures=["information"], epochs=3)
+    assert reason in summary().note["bound_logdet"]
+
+
+SCHEDULES = {
+    "warm-up and root": lambda t: 0.1 * min((t + 1) ** -0.5, (t + 1) / 8),
+    "stairs": lambda t: 0.1 * 0.7 ** (t // 3),
+    "restarts": lambda t: 0.05 * (1 + np.cos(np.pi * (t % 5) / 5)),
+    "shrinking restarts": lambda t: 0.05 * 0.8 ** (t // 10) * (1 + np.cos(np.pi * (t % 10) / 10)),
+    "triangles": lambda t: 0.01 + 0.02 * abs(t % 4 - 2),
+    "by the batch's size": lambda t: 0.01 if t % 5 == 4 else 0.1,
+    "in float32": lambda t: float(np.float32(0.1 - 1e-4 * t)),
+}
+
+
+@pytest.mark.parametrize("schedule", [*SCHEDULES, "random"])
+def test_a_schedule_passes_even_if_it_is_set_after_the_batchs_pass(fit, schedule, capsys):
+    def set_rate(loop):
+        rate = SCHEDULES.get(schedule, lambda t: 0.1 * torch.rand(()).item())(loop.step)
+        loop.optimizer.param_groups[0]["lr"] = rate
+
+    update = edited(after=set_rate) if schedule == "random" else edited(set_rate)
+    fit(update=update, measures=["information"], epochs=8)
+    assert "Seed 0" not in capsys.readouterr().out
+
+
+def test_a_restored_checkpoint_is_named(fit, summary, mlp):
+    def restore(loop):
+        if loop.step == 9:
+            loop.model.load_state_dict(mlp().state_dict())
+
+    fit(update=edited(after=restore), measures=["information"])
+    assert "restoring a checkpoint" in summary().note["bound_logdet"]
