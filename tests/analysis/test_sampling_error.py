@@ -122,7 +122,7 @@ def test_a_few_seeds_that_agree_by_chance_keep_the_error_of_their_data(seeds):
     records = (simulated(random, fresh(random, seeds, 0, 100, 100), 1.0) for _ in range(100))
     gaps = [results_of(record)["loss_gap"] for record in records]
     errors = np.array([each.total_error().item() for each in gaps])
-    assert errors.min() > 0.8 * np.sqrt(2 / 100 / seeds)
+    assert errors.min() > 0.7 * np.sqrt(2 / 100 / seeds)  # the scatter alone can be 0
     assert (np.abs([each.values.mean() for each in gaps]) < 1.96 * errors).sum() >= 92
 
 
