@@ -17,6 +17,7 @@ from ..store.layout import StudyFolder
 _OF_THE_MACHINE = ("SLURM", "SUBMITIT_", "CUDA_", "OMP_", "MKL_", "PYTORCH_", "XDG_", "SSH_")
 _OF_THE_PROCESS = {"HOME", "HOSTNAME", "PATH", "PWD", "TMPDIR", "USER", "RANK", "LOCAL_RANK"}
 _READERS = ("load", "read_", "genfromtxt", "fromfile")
+_WRITERS = ("save", "dump", "to_")
 
 
 def outside_inputs(text: bytes, path: str) -> tuple[tuple[str, str], ...]:
@@ -70,13 +71,15 @@ def _named(text: bytes) -> tuple[frozenset[str], frozenset[str]]:
                 yield from strings(constants[node.id], deep=False)
 
     variables: set[str] = set()
-    files: set[str] = set()
+    files: dict[bool, set[str]] = {False: set(), True: set()}
     for node in (each for statement in body for each in ast.walk(statement)):
         if (variable := _variable_in(node)) is not None:
             variables.update(strings(variable))
-        elif isinstance(node, ast.Call) and (file := _file_in(node)) is not None:
-            files.update(strings(file))
-    return frozenset(variables), frozenset(files)
+        elif isinstance(node, ast.Call):
+            for path, written in _files_in(node):
+                files[written].update(strings(path))
+    # A file that the source also writes is its cache or its log.
+    return frozenset(variables), frozenset(files[False] - files[True])
 
 
 def _variable_in(node: ast.AST) -> ast.AST | None:
@@ -95,24 +98,18 @@ def _variable_in(node: ast.AST) -> ast.AST | None:
     return None
 
 
-def _file_in(call: ast.Call) -> ast.AST | None:
-    """The path in `open(PATH)`, `PATH.read_text()`, `torch.load(PATH)` and their like."""
-    name, owner = _last_name(call.func), getattr(call.func, "value", None)
-    if name in ("read_text", "read_bytes"):
-        return owner
+def _files_in(call: ast.Call) -> Iterator[tuple[ast.AST, bool]]:
+    """The paths in `open(PATH)`, `torch.load(PATH)` and their like, and whether each is written."""
+    name = _last_name(call.func)
+    owner = [call.func.value] if isinstance(call.func, ast.Attribute) else []
     if name == "open":
-        path, *rest = [owner] * (owner is not None) + call.args or [None]
-        modes = [*rest, *(each.value for each in call.keywords if each.arg == "mode")]
-        writes = any(str(getattr(mode, "value", "r")).strip("rbt") for mode in modes[:1])
-        return None if writes else path
-    # A function that is given another's result, as in json.load(open(...)), reads no path itself.
-    if (
-        name.startswith(_READERS)
-        and call.args
-        and _last_name(getattr(call.args[0], "func", None)) != "open"
-    ):
-        return call.args[0]
-    return None
+        path, *rest = [*owner, *call.args] or [call]
+        modes = [*rest[:1], *(each.value for each in call.keywords if each.arg == "mode")]
+        yield path, any(str(getattr(mode, "value", "r")).strip("rbt") for mode in modes)
+    elif name in ("read_text", "read_bytes", "write_text", "write_bytes"):
+        yield from ((path, name.startswith("write")) for path in owner)
+    elif name.startswith((*_READERS, *_WRITERS)):
+        yield from ((path, name.startswith(_WRITERS)) for path in call.args[:2])
 
 
 def _last_name(node: ast.AST | None) -> str:

@@ -140,7 +140,7 @@ def flaky(model, data):
         file.write("x")
     if Path("calls").read_text() == "xx":
         raise OSError("the server is down")
-    return float(os.environ["NUMBER"])
+    return float(os.environ["number".upper()])
 """
     write("my_measures.py", HEAD + body)
     monkeypatch.setattr(reporting, "_write_page", lambda *given: None)

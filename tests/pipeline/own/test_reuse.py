@@ -93,7 +93,8 @@ def test_a_value_that_matters_only_later_still_gets_a_run_of_its_own(
 
 
 def test_a_file_that_is_written_or_a_job_number_does_not_split_a_run(net, plan, train, monkeypatch):
-    net(init="print(os.getenv('SLURM_JOB_ID'), file=open('log.txt', 'a'))")
+    log = "print(os.getenv('SLURM_JOB_ID'), file=open('log.txt', 'a')); open('log.txt').read()"
+    net(init=log)
     (first,) = train(*KEYS).runs
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     assert plan(*KEYS).jobs[0].id == first
