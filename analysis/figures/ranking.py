@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..results import BASELINE
-from ..status import NULL_MARK, VIOLATED_MARK
+from ..status import NULL_MARK, VIOLATED_MARK, Status
 from .chart import COLUMNS, Chart, Panel
 from .labels import key_name, measure_name
 
@@ -31,7 +31,10 @@ def ranking_charts(table: pd.DataFrame, footer: str) -> list[Chart]:
     if unranked := len(table) - len(ranked):
         footer += f" {unranked} of {len(table)} rows of ranking.csv cannot be ranked."
     fewer = [f", {runs} runs" if runs < ranked.runs.max() else "" for runs in ranked.runs]
-    ranked = ranked.assign(x=ranked.measure + " (" + ranked.variant + fewer + ")")
+    # A row's status gives it one mark, and a bound at its null may deserve both.
+    both = (ranked.status == Status.AT_NULL) & (ranked.runs_violated > 0)
+    ends = np.where(both, f") {VIOLATED_MARK}", ")")
+    ranked = ranked.assign(x=ranked.measure + " (" + ranked.variant + fewer + ends)
     return [chart for chart in (_ranking(ranked, footer), _heatmap(ranked, footer)) if chart.panels]
 
 
