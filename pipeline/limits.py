@@ -1,13 +1,16 @@
 """Limits on one run's memory and disk. They lie well above real use, and catch slips of a digit."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
-from .architectures import build_module, code_identity
+from .architectures import build_module, code_identity, is_custom
 from .config.schema import Config
 from .data.dataset import Dataset
 from .engine.memory import step_values
@@ -27,16 +30,31 @@ class _TooLarge(UserError):
     pass
 
 
+class _Allocations(TorchFunctionMode):
+    """Shows `check` the size of each new tensor, before its memory is taken."""
+
+    def __init__(self, check: Callable[[int], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn) and args:
+            shape = args[0] if isinstance(args[0], Sequence) else args
+            if all(isinstance(side, int) for side in shape):
+                self._check(math.prod(shape))
+        return func(*args, **(kwargs or {}))
+
+
 def check_model_size(config: Config, dataset: Dataset) -> None:
-    """Count the parameters without allocating them."""
+    """Count the parameters, and stop before too many are allocated."""
     limit = min(MAX_PARAMETERS, memory_limit(config.launcher) // 32)
-    # This imports the user's code, which must not happen on the meta device.
     code = code_identity(config)
     key = json.dumps([config.model, code, dataset.input_shape, dataset.num_outputs, limit])
     if key in _checked_models:
         return
     sizes = " or ".join(f"model.{name}={v}" for name, v in config.model.items() if type(v) is int)
     seen: dict[int, nn.Parameter] = {}
+    registered = 0
 
     def refuse(count: int, what: str, most: int) -> None:
         if count > most:
@@ -48,17 +66,25 @@ def check_model_size(config: Config, dataset: Dataset) -> None:
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         """Stop early, since a billion layers would never finish building."""
+        nonlocal registered
+        if id(parameter) not in seen and not isinstance(parameter, nn.UninitializedParameter):
+            registered += parameter.numel()
         seen[id(parameter)] = parameter
         refuse(len(seen), "parameter tensors", MAX_TENSORS)
-        if not isinstance(parameter, nn.UninitializedParameter):
-            refuse(parameter.numel(), "parameters", limit)
+        # A constructor may replace parameters, so only the final count is exact.
+        refuse(registered // 2, "parameters", limit)
 
+    # A user's constructor may keep layers for its next call, and those must be real.
+    sizing = _Allocations(lambda size: refuse(size, "parameters", limit))
     try:
-        with torch.device("meta"), register_module_parameter_registration_hook(count):
+        with (
+            sizing if is_custom(config) else torch.device("meta"),
+            register_module_parameter_registration_hook(count),
+        ):
             total = sum(p.numel() for p in build_module(config, dataset, 0).parameters())
     except _TooLarge:
         raise
-    except Exception:  # it needs real tensors, or has a fault that the real build will report
+    except Exception:  # it has a fault that the real build will report
         total = 0
     refuse(total, "parameters", limit)
     _checked_models.add(key)
