@@ -83,6 +83,12 @@ def _compute(job: Job, control: Control, surveys: Surveys | None) -> None:
 
 
 def _check_unchanged(job: Job, setup: Setup, probes: list[Probe]) -> None:
+    changed = any(probe_key(probe) != job.probes[probe.name] for probe in probes)
+    if changed or run_id(job.config) != source_id(job.id):
+        raise UserError(
+            f"The data or code of run {job.id} has changed since it was launched. Undo the change, "
+            "or repeat the command to start a new run."
+        )
     # A module may note the machine that builds it, so its structure is compared at launch only.
     now = {part: value for part, value in setup.fingerprints.items() if part != STRUCTURE}
     part = mismatch(now, job.fingerprints) or mismatch(now, read_fingerprints(job.folder))
@@ -91,12 +97,6 @@ def _check_unchanged(job: Job, setup: Setup, probes: list[Probe]) -> None:
             f"The {part} of run {job.id} differ from those that it was launched with, so the code "
             "reads something that has changed, such as an environment variable or a file. Make "
             "that the same, or repeat the command to start a new run."
-        )
-    changed = any(probe_key(probe) != job.probes[probe.name] for probe in probes)
-    if changed or run_id(job.config) != source_id(job.id):
-        raise UserError(
-            f"The data or code of run {job.id} has changed since it was launched. Undo the change, "
-            "or repeat the command to start a new run."
         )
 
 
