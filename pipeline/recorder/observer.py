@@ -214,7 +214,9 @@ class _Backlog:
         self._first.seed_randomness("training", steps[0].number)
         if self._examples and network.traits.examples == "batch":
             return network.gradients(weights, buffers, x, y, examples=True)
-        losses = network.losses(network.outputs(weights, buffers, x, training=True), y)
+        # A training pass may move the buffers, and the examples must meet them as the step did.
+        moving = {name: value.clone() for name, value in buffers.items()}
+        losses = network.losses(network.outputs(weights, moving, x, training=True), y)
         blocks = network.example_gradients(weights, buffers, x, y) if self._examples else None
         return Gradients(losses, {}, blocks)
 
