@@ -32,12 +32,13 @@ test: $(ENV) ## run the tests (ARGS= goes to pytest)
 test-cuda: $(ENV) ## check the CUDA path, on a GPU if there is one and on a simulated one
 	$(BIN)/pytest tests/pipeline/cuda $(ARGS)
 
-# mypy finds the four source folders under their installed name through a link.
-lint: $(ENV) ## run ruff on all code and mypy on the source
+# mypy and import-linter find the four source folders under their installed name through a link.
+lint: $(ENV) ## run ruff on all code and mypy and import-linter on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing && ln -sfn ../.. build/typing/gapscope
 	MYPYPATH=build/typing $(BIN)/mypy -p gapscope.analysis -p gapscope.models -p gapscope.pipeline
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
 bench: $(ENV) ## time gapscope against its baselines (ARGS=--help for the choices)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,10 +1,13 @@
-"""A run's record as the analysis sees it."""
+"""MERGED: write this module's docstring."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 
 from .arrays import Array
 from .status import Status
+
+# MERGED: A run's record as the analysis sees it.
 
 # Arrays under this prefix, such as a schedule, have no axis of seeds.
 SHARED = "shared."
@@ -84,3 +87,13 @@ class Record:
     probes: Mapping[str, Mapping[str, Array]]
     # The name of the data set, as in `data=digits`.
     data: str = ""
+
+
+# MERGED: How a seed's training ended, as records store it.
+
+
+class Outcome(IntEnum):
+    RUNNING = 0
+    COMPLETED = 1  # took every step
+    REACHED_LOSS = 2
+    DIVERGED = 3

@@ -1,15 +1,250 @@
-"""A study's three tables, joined from its runs' rows."""
+"""MERGED: write this module's docstring."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .results import STANDARD
-from .rows import CURVES, SEEDS, SUMMARY, Block, Rows
+from .arrays import Array
+from .record import Facts, Record, Unavailable
+from .results import (
+    DIVERGED,
+    STANDARD,
+    AnalysisSettings,
+    Family,
+    Measure,
+    Result,
+    join_notes,
+    not_applicable,
+    where_available,
+)
+from .sampling_error import set_hashes
 from .status import Status
+from .verdicts import judged
+from .wording import seeds_named
+
+# MERGED: The results of one run: each family's own, or the reason that it has none.
+
+
+@dataclass(frozen=True)
+class RunInput:
+    """One run of a study.
+
+    `seeds` and `reached_stop` cover all its seeds, diverged or not. `probe_notes` hold what a
+    reader must know about a probe's output. `on_error` is told the name of a family that raised and
+    its exception, and returns the note for that family's rows.
+    """
+
+    record: Record
+    seeds: Array
+    reached_stop: Array
+    families: Sequence[Family]
+    settings: AnalysisSettings
+    probe_notes: Mapping[str, str]
+    on_error: Callable[[str, Exception], str] | None = None
+
+
+def results_of(run: RunInput) -> list[tuple[Measure, Result]]:
+    """Each measure and variant once. Where two families offer one, a number beats none."""
+    found: dict[tuple[str, str], tuple[Measure, Result]] = {}
+    for family in run.families:
+        measures = {measure.name: measure for measure in family.measures}
+        for result in _guarded_results(family, run):
+            key = result.measure, result.variant
+            if key not in found or found[key][1].values is None:
+                found[key] = measures[result.measure], result
+    return list(found.values())
+
+
+def _guarded_results(family: Family, run: RunInput) -> list[Result]:
+    """An exception in one family costs only its own rows."""
+    try:
+        results = _family_results(family, run)
+        for result in results:
+            _check(result, family, int(run.record.kept.sum()))
+    except Exception as error:
+        if run.on_error is None:
+            raise
+        note = run.on_error(family.name, error)
+        names = _names(family, run.record.facts)
+        return [Result(name, None, status=Status.FAILED, note=note) for name in names]
+    return results
+
+
+def _check(result: Result, family: Family, seeds: int) -> None:
+    """Raise an error for a result that would fail later, among the rows of other families."""
+    if all(result.measure != measure.name for measure in family.measures):
+        raise ValueError(f"{result.measure} is not among the family's measures")
+    shape = (seeds,) if result.steps is None else (seeds, len(result.steps))
+    if result.values is not None and np.shape(result.values) not in (shape, ()):
+        raise ValueError(f"{result.measure} has the shape {np.shape(result.values)}, not {shape}")
+
+
+def _family_results(family: Family, run: RunInput) -> list[Result]:
+    record, names = run.record, _names(family, run.record.facts)
+    if obstacle := family.obstacle(record.facts):
+        return [not_applicable(name, obstacle) for name in names]
+    if not record.kept.any():
+        note = "Every seed diverged. Lower optimizer.lr."
+        return [Result(name, None, status=Status.DIVERGED, note=note) for name in names]
+    probes = family.probes(record.facts)
+    note = join_notes(*(run.probe_notes.get(probe) for probe in probes))
+    with np.errstate(all="ignore"):  # what is not finite gets a status below
+        results = where_available(lambda: family.compute(record, run.settings), names)
+    return [replace(result, note=join_notes(result.note, note)) for result in results]
+
+
+def _names(family: Family, facts: Facts) -> list[str]:
+    """The measures that get a row when a family has no numbers."""
+    absent = set() if facts.task == "classification" else {"train_error", "test_error", "error_gap"}
+    if facts.stop_loss is None:
+        absent.add("epochs_trained")
+    return [measure.name for measure in family.measures if measure.name not in absent]
+
+
+# MERGED: A run's results as rows of the tables, each number with its status and note.
+
+_NAME = ["measure", "variant"]
+_MEAN = ["mean", "stderr", "stderr_seeds"]
+SUMMARY = [*_NAME, *_MEAN, "seeds", "null", "p_value", "status", "vacuous", "note"]
+SEEDS = ["seed", *_NAME, "value", "status", "note", "n_test", "held_out", "reached_stop", "bounds"]
+SEEDS += ["train_set", "test_set", "at_null"]
+CURVES = [*_NAME, "step", "epoch", *_MEAN, "status"]
+
+_IN_TRAINING = "The seed's loss or weights blew up in training."
+_NOT_FINITE = "The value is not finite."
+_ONE_SEED = "One seed gives no standard error."
+_DATA_ONLY = "With one seed, the standard error lacks the randomness of training."
+
+# Some rows of a table, column by column. A column is an array, or one value for all the rows.
+Block = list[Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One measure and variant of one run, in the columns `SUMMARY`, `SEEDS` and `CURVES`."""
+
+    summary: Block
+    seeds: Block | None = None
+    curves: Block | None = None
+
+
+def rows_of(run: RunInput) -> list[Rows]:
+    results, sets = results_of(run), _sets(run.record)
+    pairs = zip(results, judged(results, run.record), strict=True)
+    return [
+        _rows(run, measure, result, sets, unjudged.status == Status.AT_NULL)
+        for (measure, unjudged), result in pairs
+    ]
+
+
+def failure_rows(reason: str) -> list[Rows]:
+    """A run with no record, as one row, so that it is not silently absent."""
+    known = {"measure": "loss_gap", "variant": STANDARD, "seeds": 0, "vacuous": False}
+    known |= {"status": str(Status.FAILED), "note": reason}
+    return [Rows([known.get(column, np.nan) for column in SUMMARY])]
+
+
+def _rows(run: RunInput, measure: Measure, result: Result, sets: Array, at_null: bool) -> Rows:
+    """`at_null` can hold for a bound whose status is `violated`."""
+    facts, kept = run.record.facts, run.record.kept
+    name = [result.measure, result.variant]
+    values, statuses, notes = _by_seed(result, kept)
+    count = int(np.isfinite(values).sum())
+    status, note, final, curve = str(result.status), result.note, [np.nan] * len(_MEAN), None
+    if result.values is not None:
+        note = join_notes(note, _left_out(run, np.isnan(values), notes))
+        if count == 0:
+            status = statuses[kept][0]
+        else:
+            means, over_seeds = result.statistics()
+            columns = np.broadcast_arrays(means, result.total_error(), over_seeds)
+            final = [float(column.flat[-1]) for column in columns]
+            note = join_notes(note, _missed_stop(run))
+            if count == 1 and np.isnan(final[2]):
+                note = join_notes(note, _ONE_SEED if np.isnan(final[1]) else _DATA_ONLY)
+            if result.steps is not None:
+                steps, shown = _steps_taken(result.steps, int(run.record.steps.max()))
+                epochs = steps / facts.steps_per_epoch
+                curve = [*name, steps, epochs, *(column[shown] for column in columns), status]
+    null, p_value = (np.nan if each is None else each for each in (result.null, result.p_value))
+    vacuous = bool(count and result.vacuous)
+    about = [
+        facts.n_test,
+        measure.held_out or result.held_out,
+        run.reached_stop,
+        measure.bounds or "",
+    ]
+    return Rows(
+        summary=[*name, *final, count, null, p_value, status, vacuous, note],
+        seeds=[run.seeds, *name, values, statuses, notes, *about, *sets, at_null],
+        curves=curve,
+    )
+
+
+def _sets(record: Record) -> Array:
+    """(2, all seeds) hashes of the training and test sets, which are 0 where unknown."""
+    sets = np.zeros((2, len(record.kept)), np.int64)
+    with suppress(Unavailable):
+        sets[:, record.kept] = set_hashes(record)
+    return sets
+
+
+def _by_seed(result: Result, kept: Array) -> tuple[Array, Array, Array]:
+    """The final value, status and note of each of the run's seeds."""
+    values = np.full(len(kept), np.nan)
+    statuses = np.full(len(kept), str(result.status), dtype=object)
+    notes = np.full(len(kept), "" if result.status == Status.OK else result.note, dtype=object)
+    if result.values is not None:
+        values[kept] = result.final_values()
+        undefined = kept & ~np.isfinite(values)
+        if undefined.any():
+            reasons = np.full(len(kept), "", dtype=object)
+            reasons[kept] = "" if result.undefined is None else result.undefined
+            explained = reasons != ""
+            values[undefined] = np.nan
+            statuses[undefined] = str(Status.FAILED)
+            statuses[undefined & explained] = str(Status.NOT_APPLICABLE)
+            statuses[undefined & (reasons == DIVERGED)] = str(Status.DIVERGED)
+            notes[undefined] = np.where(explained, reasons, _NOT_FINITE)[undefined]
+        if result.diverged is not None:
+            blown = np.flatnonzero(kept)[result.diverged]
+            values[blown], statuses[blown], notes[blown] = np.nan, str(Status.DIVERGED), DIVERGED
+    statuses[~kept], notes[~kept] = str(Status.DIVERGED), _IN_TRAINING
+    return values, statuses, notes
+
+
+def _left_out(run: RunInput, absent: Array, reasons: Array) -> str:
+    """Which of the run's seeds are `absent` from a mean, and why."""
+
+    def named(chosen: Array) -> str:
+        return "" if chosen.all() else f" ({seeds_named(run.seeds[chosen])})"
+
+    diverged, undefined, sentences = ~run.record.kept, run.record.kept & absent, []
+    if diverged.any():
+        count = f"{diverged.sum()} of {len(absent)} seeds"
+        sentences.append(f"{count} diverged and are left out{named(diverged)}.")
+    if undefined.any():
+        count = f"{undefined.sum()} of {len(absent)} seeds"
+        sentences.append(f"No value for {count}{named(undefined)}: {reasons[undefined][0]}")
+    return join_notes(*sentences)
+
+
+def _missed_stop(run: RunInput) -> str | None:
+    missed = int((run.record.kept & ~run.reached_stop).sum())
+    return f"{missed} of {len(run.seeds)} seeds never reached train.stop_loss." if missed else None
+
+
+def _steps_taken(steps: Array, last: int) -> tuple[Array, Array]:
+    """A curve's steps up to the last that any seed took, and their places in the curve."""
+    shown = np.append(np.flatnonzero(steps[:-1] < last), len(steps) - 1)
+    return np.minimum(steps[shown], last), shown
+
+
+# MERGED: A study's three tables, joined from its runs' rows.
 
 # The leading columns after `run`, which every study has. Dotted keys follow them.
 GROUPS = ("data", "model", "optimizer")

@@ -7,7 +7,7 @@ import platform
 
 import threadpoolctl
 import torch
-from gapscope.pipeline.run_setup import choose_device
+from gapscope.pipeline.builders.setup import choose_device
 
 from . import (
     calibration,

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from gapscope.pipeline.analysing import analyse
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.planning import plan_sweep
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.jobs.plan import plan_sweep
+from gapscope.pipeline.reporting.read import analyse
 from gapscope.pipeline.store.layout import StudyFolder
 from gapscope.pipeline.store.study import StudyIndex
 from sklearn.datasets import load_digits

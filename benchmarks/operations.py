@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from gapscope.pipeline.builders.setup import Setup
 from gapscope.pipeline.engine.stack import Stack
-from gapscope.pipeline.instruments.scatter import Products
 from gapscope.pipeline.probes import probe_class
 from gapscope.pipeline.probes.base import ScheduledProbe
-from gapscope.pipeline.run_setup import Setup
+from gapscope.pipeline.probes.ops.logdet import GramMatrix
 from gapscope.pipeline.store.job import Job
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -38,15 +38,15 @@ def operations(job: Job, setup: Setup) -> float:
         for name in weights:
             found.sum(name)
         if found.examples is not None:
-            Products.of(list(found.examples.values()), facts.batch_size)
+            GramMatrix.of(list(found.examples.values()), facts.batch_size)
 
     probes = [probe_class(name)(setup) for name in job.probes]
     total = facts.steps * _counted(partial(step, any(probe.needs_examples for probe in probes)))
-    courses = {course for probe in probes if (course := probe.course()) is not None}
-    total += sum(course.steps for course in courses) * _counted(partial(step, False))
+    phases = {phase for probe in probes if (phase := probe.phase()) is not None}
+    total += sum(phase.steps for phase in phases) * _counted(partial(step, False))
     for probe in probes:
         if isinstance(probe, ScheduledProbe):
             probe.start()
-            point = _counted(partial(probe.prepare, stack, setup.config.optimizer.lr))
+            point = _counted(partial(probe.before_step, stack, setup.config.optimizer.lr))
             total += point * len(probe.steps) / getattr(probe, "stride", 1)
     return total * facts.seeds

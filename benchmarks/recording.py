@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from gapscope.pipeline import Recorder
-from gapscope.pipeline.probes.hessian import part_size
+from gapscope.pipeline.probes.flatness import part_size
 from gapscope.pipeline.reference.gradients import backpack_gradients, extended, half_logdet
 from gapscope.pipeline.store.arrays import read_arrays
 from gapscope.pipeline.store.study import open_study

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from gapscope.pipeline.analysing import analyse
-from gapscope.pipeline.architectures import build_module
+from gapscope.pipeline.builders.model import build_module
+from gapscope.pipeline.builders.setup import Setup, choose_device
 from gapscope.pipeline.config.compose import Sweep, compose_sweep
 from gapscope.pipeline.config.schema import Config
-from gapscope.pipeline.planning import plan_sweep
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.reference.training import train
-from gapscope.pipeline.run_setup import Setup, choose_device
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.reporting.read import analyse
 from gapscope.pipeline.store.layout import StudyFolder
 from gapscope.pipeline.store.study import StudyIndex
 

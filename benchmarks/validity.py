@@ -8,10 +8,10 @@ from pathlib import Path
 import pandas as pd
 from gapscope.analysis import families
 from gapscope.analysis.verdicts import gap_of
-from gapscope.pipeline.analysing import analyse
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.planning import plan_sweep
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.jobs.plan import plan_sweep
+from gapscope.pipeline.reporting.read import analyse
 from gapscope.pipeline.store.layout import StudyFolder
 from gapscope.pipeline.store.study import StudyIndex
 from torch import Tensor

@@ -2,9 +2,8 @@
 
 from torch import nn
 
-from .images import halve, image_shape
+from .blocks import halve, image_shape, initialize_xavier
 from .sizes import require_at_least
-from .xavier import initialize_xavier
 
 
 class CNN(nn.Sequential):

@@ -4,8 +4,8 @@ import math
 
 from torch import nn
 
+from .blocks import initialize_xavier
 from .sizes import require_at_least
-from .xavier import initialize_xavier
 
 
 class MLP(nn.Sequential):

@@ -2,9 +2,7 @@
 
 from torch import Tensor, nn
 
-from .global_average import GlobalAverage
-from .images import image_shape
-from .normed_conv import normed_conv
+from .blocks import GlobalAverage, image_shape, normed_conv
 from .sizes import require_at_least
 
 

@@ -2,9 +2,7 @@
 
 from torch import nn
 
-from .global_average import GlobalAverage
-from .images import halve, image_shape
-from .normed_conv import normed_conv
+from .blocks import GlobalAverage, halve, image_shape, normed_conv
 from .sizes import require_at_least
 
 # Each stage's channels, in units of the width, and its number of convolutions.

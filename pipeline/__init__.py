@@ -1,13 +1,6 @@
 """The command line, data, training, probes, the record store and launching."""
 
-from ..analysis.lazy import lazy_names
+import lazy_loader
 
-_MODULES = {
-    "run": ".sweeping",
-    "RunsFailed": ".sweeping",
-    "load": ".loaded",
-    "measure": ".own.plugins",
-    "Recorder": ".recorder.recorder",
-}
-__all__ = list(_MODULES)
-__getattr__ = lazy_names(__name__, _MODULES)
+# `__init__.pyi` lists the public names. Each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

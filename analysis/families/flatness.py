@@ -5,14 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..arrays import Array
-from ..estimators.norm_measures import reported
-from ..estimators.pac_bayes import isotropic, magnitude_aware
-from ..estimators.sigma_search import LARGEST_SIGMA, Ending
+from ..estimators.norms import reported
+from ..estimators.pac_bayes import LARGEST_SIGMA, Ending, isotropic, magnitude_aware
 from ..record import Facts, Record
-from ..results import Family, Measure, Result, not_applicable, where_available
-from ..settings import AnalysisSettings
-from .hessian import HESSIAN_TRACE, hessian_trace_results
-from .obstacles import DZIUGAITE, first_obstacle, obstacles_of
+from ..results import AnalysisSettings, Family, Measure, Result, not_applicable, where_available
+from .shared import DZIUGAITE, HESSIAN_TRACE, first_obstacle, hessian_trace_results, obstacles_of
 
 _NO_ACCURACY = "It needs a training accuracy, which only a classifier has."
 _NO_SIGMA = {

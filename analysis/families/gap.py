@@ -5,9 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from ..record import Facts, Record
-from ..results import BASELINE, LARGEST_GAP, PUBLISHED, STANDARD, Family, Measure, Result
+from ..results import (
+    BASELINE,
+    LARGEST_GAP,
+    PUBLISHED,
+    STANDARD,
+    AnalysisSettings,
+    Family,
+    Measure,
+    Result,
+)
 from ..sampling_error import errors_beyond_seeds
-from ..settings import AnalysisSettings
 
 _DEFINITION = "definition"
 

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..estimators import norm_bounds
-from ..estimators.norm_bounds import NetNorms, margin_at, margin_excess
-from ..estimators.norm_measures import raw_measures, reported
+from ..estimators import norms as norm_bounds
+from ..estimators.norms import NetNorms, margin_at, margin_excess, raw_measures, reported
 from ..record import Record
-from ..results import Family, Measure, Result, not_applicable
-from ..settings import AnalysisSettings
-from .obstacles import DZIUGAITE, first_obstacle, obstacles_of
+from ..results import AnalysisSettings, Family, Measure, Result, not_applicable
+from .shared import DZIUGAITE, first_obstacle, obstacles_of
 
 _NO_CLASSES = "It needs a margin, which only a classifier has."
 _NO_MARGIN = (

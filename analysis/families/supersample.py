@@ -6,11 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Array
-from ..estimators.supersample_bounds import binary_js_bound, binary_kl_bound, fast_rate_bound
-from ..estimators.supersample_information import plug_in_information
+from ..estimators.supersample import (
+    binary_js_bound,
+    binary_kl_bound,
+    fast_rate_bound,
+    plug_in_information,
+)
 from ..record import Facts, Record
-from ..results import Family, Measure, Result, join_notes, mean_and_stderr, not_applicable
-from ..settings import AnalysisSettings
+from ..results import (
+    AnalysisSettings,
+    Family,
+    Measure,
+    Result,
+    join_notes,
+    mean_and_stderr,
+    not_applicable,
+)
 from ..status import Status
 
 MIN_RUNS = 4

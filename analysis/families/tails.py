@@ -11,6 +11,7 @@ from ..record import Record
 from ..results import (
     PUBLISHED,
     STANDARD,
+    AnalysisSettings,
     Family,
     Measure,
     Result,
@@ -19,8 +20,7 @@ from ..results import (
     not_applicable,
     where_available,
 )
-from ..settings import AnalysisSettings
-from .further_steps import where_measured
+from .shared import where_measured
 
 _MIN_STEPS, _ADVISED_STEPS = 128, 1024
 _NO_INDEX = "The weights do not move in the further steps, or sums of their steps do not grow."

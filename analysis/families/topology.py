@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ..estimators.persistence import lifetime_sums, ph_dimension
+from ..estimators.geometry import lifetime_sums, ph_dimension
 from ..record import Record
-from ..results import Family, Measure, Result, not_applicable
-from ..settings import AnalysisSettings
-from .further_steps import where_measured
+from ..results import AnalysisSettings, Family, Measure, Result, not_applicable
+from .shared import where_measured
 
 METRICS = ("euclidean", "loss")
 

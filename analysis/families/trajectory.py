@@ -7,12 +7,11 @@ from functools import cache, partial
 import numpy as np
 
 from ..arrays import Array
-from ..estimators.ball import enclosing_ball
-from ..estimators.diameter import running_diameter
-from ..estimators.fbm_bounds import plotted_bound, rademacher_fbm, trajectory_bound
-from ..estimators.hurst_exponent import MIN_LENGTH
-from ..estimators.hurst_null import (
+from ..estimators.fbm import plotted_bound, rademacher_fbm, trajectory_bound
+from ..estimators.geometry import enclosing_ball, running_diameter
+from ..estimators.hurst import (
     LEVEL,
+    MIN_LENGTH,
     MedianHurst,
     flip_signs,
     median_hurst,
@@ -23,6 +22,7 @@ from ..record import Facts, Record
 from ..results import (
     PUBLISHED,
     STANDARD,
+    AnalysisSettings,
     Family,
     Measure,
     Result,
@@ -30,10 +30,8 @@ from ..results import (
     not_applicable,
     where_available,
 )
-from ..settings import AnalysisSettings
 from ..status import Status
-from .further_steps import where_measured
-from .subgaussian import loss_range
+from .shared import loss_range, where_measured
 
 _NOT_FINITE = "A training example's loss is not finite."
 _NO_BETA = "Theorem 13 needs the stability β, which is usually its largest term. Set analysis.beta."

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ..results import PUBLISHED, STANDARD
-from .chart import Panel
-from .labels import measure_name
-from .study import Study, by_run, curve_rows, split, swept
+from .chart import Panel, measure_name
+from .study import StudyView, by_run, curve_rows, split, swept
 
 MAIN = ("loss_gap", "bound_kernel_steps", "bound_variance")
 ALL = (
@@ -27,12 +26,12 @@ _LOGDETS = ("bound_logdet", "bound_logdet_layers")
 _MOST_COLUMNS = 4
 
 
-def main_bounds(study: Study) -> tuple[list[Panel], int]:
+def main_bounds(study: StudyView) -> tuple[list[Panel], int]:
     panels = _bounds(study, MAIN)
     return panels, min(len(panels), _MOST_COLUMNS)
 
 
-def all_bounds(study: Study) -> tuple[list[Panel], int]:
+def all_bounds(study: StudyView) -> tuple[list[Panel], int]:
     """A row of bounds for each variant, then what a step adds to the information."""
     bounds = _bounds(study, ALL)
     panels = [_one_variant(panel, variant) for variant in (STANDARD, PUBLISHED) for panel in bounds]
@@ -43,7 +42,7 @@ def all_bounds(study: Study) -> tuple[list[Panel], int]:
     return panels, min(len(study.runs), _MOST_COLUMNS)
 
 
-def tightness(study: Study) -> tuple[list[Panel], int]:
+def tightness(study: StudyView) -> tuple[list[Panel], int]:
     """One line for each run: the gap, three bounds, and how many times tighter the log-dets are."""
     keys, unit = swept(study.runs), study.loss_unit
     rows = {
@@ -67,7 +66,7 @@ def tightness(study: Study) -> tuple[list[Panel], int]:
     return panels, 3
 
 
-def weight_information(study: Study) -> tuple[list[Panel], int]:
+def weight_information(study: StudyView) -> tuple[list[Panel], int]:
     keys = swept(study.runs)
     panels = []
     shown = (("info_kernel_weights", "I(W; S)", "nats"), ("loss_gap", "gap", study.loss_unit))
@@ -107,7 +106,7 @@ def _one_variant(panel: Panel, variant: str) -> Panel:
     return replace(panel, title=f"{panel.title}: {variant}", rows=rows)
 
 
-def _bounds(study: Study, measures: Sequence[str]) -> list[Panel]:
+def _bounds(study: StudyView, measures: Sequence[str]) -> list[Panel]:
     ylabel = f"loss gap ({study.loss_unit})"
     return [
         Panel("curves", title, "epoch", ylabel, curve_rows(study, runs, measures))

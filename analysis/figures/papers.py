@@ -6,9 +6,8 @@ from functools import partial
 
 from ..results import STANDARD
 from . import dong, tan
-from .chart import Chart, Panel
-from .labels import DATA_SETS, key_name
-from .study import BANDS, Study
+from .chart import DATA_SETS, Chart, Panel, key_name
+from .study import BANDS, StudyView
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class PaperFigure:
     title: str
     caption: str
     data: tuple[str, ...]
-    panels: Callable[[Study], tuple[list[Panel], int]]
+    panels: Callable[[StudyView], tuple[list[Panel], int]]
 
 
 _SIZE, _RATE, _BATCH = "data.n_train", "optimizer.lr", "train.batch_size"
@@ -109,7 +108,7 @@ FIGURES = {
 }
 
 
-def paper_chart(name: str, study: Study, scale: str) -> Chart:
+def paper_chart(name: str, study: StudyView, scale: str) -> Chart:
     """The figure of the experiment `name`. `scale` is the sentence that says how it was run."""
     figure = FIGURES[name]
     author, _, number = name.partition("_fig")
@@ -124,7 +123,7 @@ def paper_chart(name: str, study: Study, scale: str) -> Chart:
     return Chart(name, title, figure.caption, *figure.panels(_as_plotted(study)), footer)
 
 
-def _as_plotted(study: Study) -> Study:
+def _as_plotted(study: StudyView) -> StudyView:
     tables = {
         name: table[~(table.measure.isin(_PUBLISHED_ONLY) & (table.variant == STANDARD))]
         for name in ("summary", "seeds", "curves")

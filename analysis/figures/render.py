@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from ..status import NULL_MARK, VIOLATED_MARK, Status
 from . import panels
 from .chart import Chart, Panel
-from .style import GREY, RC, Look, legend_entries, looks
+from .panels import GREY, RC, Look, legend_entries, looks
 
 _LINES = ("points", "curves")
 _LISTS = ("correlations", "agreement", "sign_error")

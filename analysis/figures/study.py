@@ -7,14 +7,13 @@ import pandas as pd
 
 from ..arrays import Array
 from ..tables import Tables
-from .chart import COLUMNS
-from .labels import measure_name, setting, value_name
+from .chart import COLUMNS, measure_name, setting, value_name
 
 BANDS = "Bands are ± one standard error. A gap's includes that of the test set and the pool."
 
 
 @dataclass(frozen=True)
-class Study:
+class StudyView:
     """`runs` is indexed by run. It has the columns `GROUPS` and dotted config keys.
 
     `footer` states the data and the seeds, and `loss_unit` is such as `nats`.
@@ -59,14 +58,16 @@ def is_numeric(values: pd.Series) -> bool:
     return values.dtype.kind in "iuf" and bool(values.notna().all())
 
 
-def final_rows(study: Study, runs: pd.DataFrame, measures: Sequence[str], key: str) -> pd.DataFrame:
+def final_rows(
+    study: StudyView, runs: pd.DataFrame, measures: Sequence[str], key: str
+) -> pd.DataFrame:
     """The final values against `key`, with one series for each measure."""
     rows = _rows(study.tables.summary, runs, measures)
     x = runs[key] if is_numeric(runs[key]) else runs[key].map(lambda v: value_name(key, v))
     return rows.assign(x=rows.run.map(x))[[*COLUMNS, "run"]]
 
 
-def curve_rows(study: Study, runs: pd.DataFrame, measures: Sequence[str]) -> pd.DataFrame:
+def curve_rows(study: StudyView, runs: pd.DataFrame, measures: Sequence[str]) -> pd.DataFrame:
     """The values against the epoch. A measure with no value gets one empty row, for its status."""
     final = _rows(study.tables.summary, runs, measures)
     rows = _rows(study.tables.curves, runs, measures).rename(columns={"epoch": "x"})

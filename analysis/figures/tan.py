@@ -7,13 +7,12 @@ import pandas as pd
 
 from ..arrays import Array
 from ..estimators.fbm import fractional_brownian_motion
-from ..estimators.hurst_exponent import hurst
+from ..estimators.hurst import hurst
 from ..families.trajectory import HURST_PROBES, READINGS
 from ..results import STANDARD, mean_and_stderr
 from ..status import NUMBERED, Status
-from .chart import COLUMNS, Panel
-from .labels import ERROR_UNIT, key_axis, key_name, measure_name
-from .study import Study, by_run, described, final_rows, split, swept
+from .chart import COLUMNS, ERROR_UNIT, Panel, key_axis, key_name, measure_name
+from .study import StudyView, by_run, described, final_rows, split, swept
 
 GAP_AND_BOUND = ("error_gap", "bound_fbm")
 NORM_BOUNDS = ("bartlett_2002", "bartlett_2017", "neyshabur_2018", "neyshabur_2019")
@@ -29,7 +28,7 @@ DZIUGAITE = (
 )
 
 
-def brownian_paths(study: Study) -> tuple[list[Panel], int]:
+def brownian_paths(study: StudyView) -> tuple[list[Panel], int]:
     panels = []
     for exponent in (0.3, 0.5, 0.7):
         path = fractional_brownian_motion(1000, 3, exponent)
@@ -40,7 +39,7 @@ def brownian_paths(study: Study) -> tuple[list[Panel], int]:
 
 
 def against(
-    study: Study, measures: Sequence[str], key: str, facets: Sequence[str] = ()
+    study: StudyView, measures: Sequence[str], key: str, facets: Sequence[str] = ()
 ) -> tuple[list[Panel], int]:
     """A panel for each measure and choice of `facets`, with a line for each choice of the rest."""
     lines = swept(study.runs, [key, *facets])
@@ -54,7 +53,7 @@ def against(
     return panels, min(len(parts), 4) if facets else min(len(measures), 3)
 
 
-def architecture_correlations(study: Study) -> tuple[list[Panel], int]:
+def architecture_correlations(study: StudyView) -> tuple[list[Panel], int]:
     """Each measure's Pearson correlation with the width at each depth, and the other way round."""
     measures = [*GAP_AND_BOUND, *DZIUGAITE]
     seeds = study.tables.seeds
@@ -99,7 +98,7 @@ def pearson(sizes: Array, values: Array) -> tuple[float, float]:
     return correlation(values), float(np.sqrt((len(values) - 1) * np.var(without)))
 
 
-def hurst_by_coordinates(study: Study) -> tuple[list[Panel], int]:
+def hurst_by_coordinates(study: StudyView) -> tuple[list[Panel], int]:
     """The median exponent over the first k coordinates, which are a random subset for every k."""
     key = "train.batch_size"
     lines = described(study.runs, swept(study.runs, [key]))
@@ -137,5 +136,5 @@ def _frame(rows: list[list]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(["y", "low", "high"], float))
 
 
-def _unit(study: Study, measure: str) -> str:
+def _unit(study: StudyView, measure: str) -> str:
     return {"error_gap": ERROR_UNIT, "bound_fbm": study.loss_unit}.get(measure, "no unit")

@@ -1,16 +1,67 @@
-"""Correlations down the first axis (runs), for every position on the other axes at once.
+"""MERGED: write this module's docstring."""
 
-NaN marks a run that is left out, and must be in the same places in both arguments. A gap may
-have length 1 on an axis, to stand for every position on it.
-"""
-
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array
-from .axes import Axis
-from .resampling import ratio
+from .inputs import TRAINING_SIZE, Axis, RankingData
+
+# MERGED: The bootstrap over seeds, as a multiplicity for each network.
+
+
+def seed_weights(seed_ids: Array, resamples: int, rng: np.random.Generator) -> Array:
+    """(1 + resamples, runs, seeds) multiplicities. The first entry is the sweep as it is.
+
+    A seed number fixes the same random draws in every run, so seed numbers are drawn with
+    replacement for all runs at once (a cluster bootstrap).
+    """
+    count = seed_ids.max() + 1
+    drawn = rng.multinomial(count, np.full(count, 1 / count), size=resamples)
+    return np.vstack([np.ones(count), drawn])[:, seed_ids] * (seed_ids >= 0)
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """The quotient, NaN where the denominator is not positive."""
+    return numerator / np.where(denominator > 0, denominator, np.nan)
+
+
+def run_means(values: Array, weights: Array) -> Array:
+    """(runs, resamples, measures) means over the finite `values` (runs, seeds, measures)."""
+    finite = np.isfinite(values)
+    # Averaging offsets returns a value that is the same for every seed exactly, so ties survive.
+    least = np.fmin.reduce(values, axis=1, keepdims=True)
+    by_run = np.ascontiguousarray(weights.transpose(1, 0, 2))
+    return least + ratio(by_run @ np.where(finite, values - least, 0), by_run @ finite)
+
+
+def quantiles(values: Array, levels: list[float]) -> Array:
+    """(levels, columns) linear quantiles down the first axis, without NaNs; NaN if none is left."""
+    if not len(values):
+        return np.full((len(levels), values.shape[1]), np.nan)
+    position = np.outer(levels, np.maximum(np.isfinite(values).sum(axis=0) - 1, 0))
+    ordered = np.sort(values, axis=0)
+    below = np.take_along_axis(ordered, np.floor(position).astype(int), axis=0)
+    above = np.take_along_axis(ordered, np.ceil(position).astype(int), axis=0)
+    return below + (position % 1) * (above - below)
+
+
+def interval(draws: Array, lowest: float, highest: float) -> Array:
+    """(2, measures) 95% limits from (1 + resamples, measures) `draws`, led by the estimate.
+
+    They span the percentile interval and a copy moved so that its median lies on the estimate.
+    Resampled means carry the seeds' noise twice, which shrinks correlations and raises maxima. So
+    the first alone can miss the estimate itself, and the second is too narrow for a noisy measure.
+    """
+    low, median, high = quantiles(draws[1:], [0.025, 0.5, 0.975])
+    shift = draws[0] - median
+    return np.clip([low + np.minimum(shift, 0), high + np.maximum(shift, 0)], lowest, highest)
+
+
+# MERGED: Correlations down the first axis (runs), for every position on the other axes at once.
+# MERGED: NaN marks a run that is left out, and must be in the same places in both arguments. A gap may
+# MERGED: have length 1 on an axis, to stand for every position on it.
 
 # Means that differ by less than this share are equal but for the order of their sums.
 _ROUNDING = 1e-13
@@ -151,3 +202,83 @@ def axis_kendall(groups: PairCounts) -> Array:
 def finite_mean(values: Array) -> Array:
     """The mean down the first axis without NaNs; NaN if none is left."""
     return ratio(np.nansum(values, axis=0), np.isfinite(values).sum(axis=0))
+
+
+# MERGED: Every statistic that reads the runs' means over seeds, for each resample.
+
+_BLOCK = 2**18  # means held at once: few enough to stay in the processor's cache
+_PAIR_BUDGET = 8_000_000  # runs² × resamples
+_FEWEST_RESAMPLES = 50
+
+
+def paired_means(sweep: RankingData, columns: Array, weights: Array) -> tuple[Array, Array]:
+    """(runs, resamples, columns) means of alike measures, and (runs, resamples, 1) gaps."""
+    return run_means(sweep.values[..., columns], weights), _gap_means(sweep, columns, weights)
+
+
+def _gap_means(sweep: RankingData, columns: Array, weights: Array) -> Array:
+    gaps = np.where(np.isfinite(sweep.values[..., columns[0]]), sweep.gaps, np.nan)
+    return run_means(gaps[..., None], weights)
+
+
+def has_baseline(sweep: RankingData) -> bool:
+    """Whether the training size is known for every run that has a gap, and varies."""
+    baseline = sweep.baseline[np.isfinite(sweep.gaps).any(axis=1)]
+    return bool(np.isfinite(baseline).all() and np.unique(baseline).size > 1)
+
+
+def agreement(sweep: RankingData, weights: Array) -> dict[str, Array]:
+    """(resamples, measures) values of each statistic, by its column name.
+
+    The granulated Kendall coefficient Ψ (Jiang et al. 2019) is the mean of ψ over the axes. The
+    baseline margin is [(C − D) of the measure − (C − D) of 1/√n] / (pairs not tied in the gap).
+    A pair tied in the measure counts as a coin toss, so 1/√n neither gains nor loses by its ties.
+    """
+    runs, _, measures = sweep.values.shape
+    weights = weights[: 1 + max(_FEWEST_RESAMPLES, _PAIR_BUDGET // runs**2)]
+    found: dict[str, Array] = {}
+    for alike in sweep.alike():
+        for columns, block in _blocks(sweep, alike, weights):
+            for name, values in block.items():
+                found.setdefault(name, np.empty((len(weights), measures)))[:, columns] = values
+    return found
+
+
+def _blocks(
+    sweep: RankingData, alike: Array, weights: Array
+) -> Iterator[tuple[Array, dict[str, Array]]]:
+    """The statistics of a few of the measures `alike` at a time. They share the gap's side."""
+    gap = _gap_means(sweep, alike, weights)
+    g = midranks(gap)
+    size = midranks(sweep.baseline) if has_baseline(sweep) else np.zeros(len(g), dtype=g.dtype)
+    base = np.where(np.isnan(g), np.nan, size[:, None, None])
+    rival = count_pairs(base, g)
+    pairs = rival.untied_gap * (rival.untied_measure > 0)
+    rivals_along = {
+        axis.name: count_pairs_along(axis, base, g)
+        for axis in sweep.axes
+        if TRAINING_SIZE in axis.keys and has_baseline(sweep)
+    }
+    step = max(1, _BLOCK // gap.size)
+    for columns in np.split(alike, range(step, len(alike), step)):
+        measure = run_means(sweep.values[..., columns], weights)
+        c = midranks(measure)
+        overall = count_pairs(c, g)
+        along = {axis.name: count_pairs_along(axis, c, g) for axis in sweep.axes}
+        by_axis = {f"kendall[{name}]": axis_kendall(groups) for name, groups in along.items()}
+        kendall = overall.tau_b
+        found = {
+            "pearson": np.where(np.isnan(kendall), np.nan, pearson(measure, gap)),
+            "spearman": pearson(c, g),
+            "kendall": kendall,
+            "granulated_kendall": finite_mean(
+                np.reshape([*by_axis.values()], (-1, *kendall.shape))
+            ),
+            "baseline_kendall": rival.tau_b,
+            "baseline_margin": ratio(overall.net - rival.net, pairs),
+            "baseline_margin_along_n": np.full(kendall.shape, np.nan),
+        }
+        for name, along_n in rivals_along.items():
+            lead = (along[name].net - along_n.net).sum(axis=0)
+            found["baseline_margin_along_n"] = ratio(lead, along_n.untied_gap.sum(axis=0))
+        yield columns, found | by_axis

@@ -11,10 +11,8 @@ import itertools
 import numpy as np
 
 from ..arrays import Array
-from .axes import joint_levels
-from .correlation import midranks, signs
-from .resampling import ratio
-from .sweep import Sweep
+from .correlation import midranks, ratio, signs
+from .inputs import RankingData, joint_levels
 
 _BLOCK = 2**17  # pairs of networks × measures compared at once
 _TABLE_BUDGET = 2**20  # cells × measures held at once
@@ -25,12 +23,12 @@ _RESAMPLES = 100
 _MOST_CELLS = 2_000  # over all S; with more, the sampled pairs are too few for a cell's table
 
 
-def is_exact(sweep: Sweep) -> bool:
+def is_exact(sweep: RankingData) -> bool:
     """Whether the sweep is small enough for the score to read all pairs of networks."""
     return len(sweep.gaps) <= _EXACT_RUNS and sweep.gaps.size <= _EXACT_NETWORKS
 
 
-def independence_score(sweep: Sweep, rng: np.random.Generator) -> Array:
+def independence_score(sweep: RankingData, rng: np.random.Generator) -> Array:
     """(measures,) scores, NaN where no cell's gaps differ."""
     partitions, ranks = _partitions(sweep), _network_ranks(sweep)
     if not is_exact(sweep):
@@ -45,7 +43,7 @@ def independence_score(sweep: Sweep, rng: np.random.Generator) -> Array:
     return np.concatenate(scores)
 
 
-def resampled_scores(sweep: Sweep, weights: Array, rng: np.random.Generator) -> Array:
+def resampled_scores(sweep: RankingData, weights: Array, rng: np.random.Generator) -> Array:
     """(resamples, measures) scores under the first 100 `weights` (resamples, runs, seeds).
 
     It reads at most 10,000 pairs, drawn once. With too many cells it returns no resamples.
@@ -82,7 +80,7 @@ def resampled_scores(sweep: Sweep, weights: Array, rng: np.random.Generator) -> 
     return np.fmin.reduce(scores)
 
 
-def _partitions(sweep: Sweep) -> list[Array]:
+def _partitions(sweep: RankingData) -> list[Array]:
     """For each S, the (runs,) numbers of the groups of runs that agree on it."""
     levels = [axis.levels for axis in sweep.axes]
     sizes = range(min(2, max(len(levels) - 1, 0)) + 1)
@@ -90,7 +88,7 @@ def _partitions(sweep: Sweep) -> list[Array]:
     return [joint_levels(list(subset), len(sweep.gaps)) for subset in subsets]
 
 
-def _network_ranks(sweep: Sweep) -> Array:
+def _network_ranks(sweep: RankingData) -> Array:
     """(networks, measures) ranks: they compare as the values do, in half the memory."""
     return midranks(sweep.values.reshape(sweep.gaps.size, -1), tolerance=0)
 

@@ -7,9 +7,8 @@ its error is Σ κ·(1 − sign Δc · sign Δg)/2 / Σ κ. It is kept if (Σ κ
 import numpy as np
 
 from ..arrays import Array
-from .correlation import signs
-from .resampling import ratio
-from .sweep import Sweep
+from .correlation import ratio, signs
+from .inputs import RankingData
 
 MIN_EFFECTIVE_PAIRS = 12
 MOST_ENVIRONMENTS = 50_000  # along one axis; beyond that, a random sample is read
@@ -26,13 +25,13 @@ def hoeffding_weight(difference: Array, n_test: Array) -> Array:
     return np.maximum(0, confidence - 0.5)
 
 
-def is_weighted(sweep: Sweep) -> bool:
+def is_weighted(sweep: RankingData) -> bool:
     """Whether Hoeffding's inequality applies: 0-1 errors on held-out sets of known size."""
     sizes = sweep.n_test[np.isfinite(sweep.gaps).any(axis=1)]
     return sweep.gap == "error_gap" and bool((sizes > 0).all())
 
 
-def environment_errors(sweep: Sweep, environments: Array) -> Array:
+def environment_errors(sweep: RankingData, environments: Array) -> Array:
     """(environments, measures) errors for (environments, 2) runs, NaN where one is not kept."""
     _, seeds, measures = sweep.values.shape
     errors = np.full((len(environments), measures), np.nan)
@@ -52,7 +51,9 @@ def environment_errors(sweep: Sweep, environments: Array) -> Array:
     return errors
 
 
-def resampled_maximum(sweep: Sweep, environments: Array, errors: Array, weights: Array) -> Array:
+def resampled_maximum(
+    sweep: RankingData, environments: Array, errors: Array, weights: Array
+) -> Array:
     """(resamples, measures) largest errors under `weights` (resamples, runs, seeds).
 
     Each measure resamples the 64 kept environments where it does worst, since only those stand a
@@ -78,7 +79,7 @@ def _error(net: Array, total: Array) -> Array:
     return np.clip((1 - ratio(net, total)) / 2, 0, 1).round(12)
 
 
-def _signed_weights(sweep: Sweep, first: Array, second: Array) -> Array:
+def _signed_weights(sweep: RankingData, first: Array, second: Array) -> Array:
     """(environments, seeds, seeds) κ·sign Δg, with κ = 1 where Hoeffding does not apply."""
     difference = np.nan_to_num(sweep.gaps[first, :, None] - sweep.gaps[second, None])
     if not is_weighted(sweep):

@@ -1,19 +1,220 @@
-"""The ranking table: one row per measure and variant."""
+"""MERGED: write this module's docstring."""
+
+from collections.abc import Iterator
+from math import isnan
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..arrays import Array
 from ..results import BASELINE
-from . import notes
-from .agreement import agreement
-from .correlation import finite_mean
-from .independence import independence_score, resampled_scores
-from .resampling import interval, quantiles, seed_weights
-from .sign_error import MOST_ENVIRONMENTS, environment_errors, is_weighted, resampled_maximum
-from .significance import BASELINE_TESTS, significance
-from .sweep import Sweep, read_sweeps
-from .verdicts import MARGINS, in_order, with_verdicts
+from ..status import Status
+from ..wording import share
+from .correlation import agreement, finite_mean, interval, quantiles, seed_weights
+from .independence import independence_score, is_exact, resampled_scores
+from .inputs import RankingData, read_sweeps
+from .sign_error import (
+    MIN_EFFECTIVE_PAIRS,
+    MOST_ENVIRONMENTS,
+    environment_errors,
+    is_weighted,
+    resampled_maximum,
+)
+from .significance import BASELINE_TESTS, LEVEL, holm, significance
+
+# MERGED: From p-values and margins to verdicts, and the order of the table's rows.
+
+VERDICT_SEEDS = 3
+MARGINS = {
+    "beats_baseline": "baseline_margin",
+    "beats_baseline_along_n": "baseline_margin_along_n",
+}
+_TESTS = ("kendall_p", *BASELINE_TESTS)
+_ROUNDING = 1e-12
+
+
+def with_verdicts(table: pd.DataFrame) -> pd.DataFrame:
+    """`table`, which has each row's statistics and status, with adjusted p-values and verdicts.
+
+    A row at its null is not tested. One is on `too_few` runs if a measure equal to the gap would
+    not pass either. Neither gets a verdict.
+    """
+    tested = (table["kendall"].notna() & (table["status"] != Status.AT_NULL)).to_numpy()
+    table = table.assign(**{name: table[name].where(tested) for name in _TESTS})
+    adjusted = holm(table["kendall_p"].to_numpy())
+    sure = adjusted < LEVEL
+    too_few = tested & ~sure & (table["kendall_p_best"] * tested.sum() >= LEVEL).to_numpy()
+    direction = np.where(table["kendall"] > 0, "yes", "against")
+    table = table.assign(
+        kendall_p_holm=adjusted,
+        too_few=too_few,
+        tracks_gap=np.select([~tested | too_few, sure], ["", direction], "unclear"),
+        carried_by=np.where(tested, table["carried_by"], ""),
+    )
+    return table.assign(**_against_baseline(table))
+
+
+def _against_baseline(table: pd.DataFrame) -> dict[str, Array]:
+    """A `yes` needs a lead that other seeds would keep, and that luck would seldom give.
+
+    A key that a measure orders as well as the gap itself does is not adjusted for the number of
+    measures. With few values no measure could pass that, so the key is named instead.
+    """
+    p, resolved, by_run, along_n = (table[name].to_numpy() for name in BASELINE_TESTS)
+    adjusted = np.maximum(p, holm(resolved))
+    passes = {
+        "beats_baseline": adjusted < LEVEL,
+        "beats_baseline_along_n": np.maximum(adjusted, holm(along_n)) < LEVEL,
+    }
+    found = {"baseline_p_holm": adjusted}
+    for verdict, margin in MARGINS.items():
+        cases = [
+            (table["tracks_gap"] == "") | table[margin].isna(),
+            table["seeds"] < VERDICT_SEEDS,
+            passes[verdict] & (table[f"{margin}_low"] > _ROUNDING),
+            table[f"{margin}_high"] < _ROUNDING,
+        ]
+        found[verdict] = np.select(cases, ["", "unclear", "yes", "no"], "unclear")
+    leads = (found["beats_baseline"] != "") & (table["baseline_margin_low"] > _ROUNDING)
+    rests = leads & (holm(by_run) < LEVEL) & (holm(p) >= LEVEL)
+    return found | {"lead_rests_on": np.where(rests, table["baseline_key"], "")}
+
+
+def in_order(table: pd.DataFrame) -> pd.DataFrame:
+    """Rows with a verdict first, then those on too few runs, those at their null and the rest.
+
+    Rows that read the same data and follow the same gap stay together, since only they compare.
+    """
+    unranked = [table["kendall"].isna(), table["status"] == Status.AT_NULL, table["too_few"]]
+    keys = {
+        "tier": np.select(unranked, [3, 2, 1], 0),
+        "held_out": table["held_out"],
+        "gap": pd.factorize(table["gap"])[0],
+        "unsure": table["tracks_gap"] != "yes",
+        # Fewer runs reach a high τ more easily.
+        "runs": -table["runs"] * table["too_few"],
+        **{name: -table[name] for name in ("kendall", "granulated_kendall", "pearson")},
+    }
+    return table.loc[pd.DataFrame(keys).sort_values(list(keys)).index].reset_index(drop=True)
+
+
+# MERGED: Each row's status, and the reason for every statistic or verdict that is left empty.
+
+_STEADY_SEEDS = 5
+
+
+def status(row: dict[str, Any]) -> str:
+    """Not applicable without a Kendall correlation; at the null if half the values or more are."""
+    if not row["runs"]:
+        return str(row["worst_status"])
+    if isnan(row["kendall"]):
+        return Status.NOT_APPLICABLE.value
+    if 2 * row["at_null"] >= row["networks"]:
+        return Status.AT_NULL.value
+    return (Status.VIOLATED if row["runs_violated"] else Status.OK).value
+
+
+def note(row: dict[str, Any], sweep: RankingData, bootstrap: int) -> str:
+    """All that a reader of `row` should know, as clauses joined by semicolons."""
+    clauses = []
+    if row["seeds_dropped"]:
+        clauses.append(f"seeds dropped: {row['reasons']}")
+    if row["at_null"]:
+        clauses.append(f"{row['at_null']} of the ranked values cannot be told from their null")
+    if row["runs_violated"]:
+        clauses.append(
+            f"below the gap that it bounds in {share(row['runs_violated'], row['runs'])}"
+        )
+    if row["runs"] < 2:
+        clauses.append(f"ranking needs at least 2 runs, and this measure has {row['runs']}")
+    else:
+        clauses += [*_verdict(row), *_correlations(row, sweep), *_sign_error(row, sweep)]
+        clauses += [*_intervals(row, bootstrap), *_baseline(row)]
+    return "; ".join(clauses)
+
+
+def _verdict(row: dict[str, Any]) -> Iterator[str]:
+    if row["status"] == Status.AT_NULL:
+        yield "no verdict: the measure is at its null"
+    elif row["too_few"]:
+        yield f"no verdict: on these {row['runs']} runs even a perfect order could be luck"
+    if row["carried_by"]:
+        yield f"{row['carried_by']} carries the correlation"
+
+
+def _correlations(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
+    if isnan(row["kendall"]):
+        constant = "measure" if row["gap_varies"] else "gap"
+        yield f"no correlation: the {constant} is the same in every run"
+    for axis in sweep.axes:
+        if len(axis.keys) > 1:
+            yield f"{axis.name} changes together with {', '.join(axis.keys[1:])}"
+    if empty := [axis.name for axis in sweep.axes if isnan(row[f"kendall[{axis.name}]"])]:
+        yield (
+            f"no granulated Kendall along {', '.join(empty)}: "
+            "no two runs with different gaps differ in that key alone"
+        )
+    if len(sweep.axes) == 1:
+        yield "one swept key: granulated Kendall and conditional independence control for nothing"
+    if isnan(row["conditional_independence"]):
+        yield "no conditional independence: all gaps are equal"
+    elif not is_exact(sweep):
+        yield "conditional independence is estimated from a sample of the pairs"
+
+
+def _sign_error(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
+    too_few = f"no environment has {MIN_EFFECTIVE_PAIRS} effective pairs with distinct gaps"
+    if row["environments_kept"]:
+        if empty := [axis.name for axis in sweep.axes if isnan(row[f"sign_error[{axis.name}]"])]:
+            yield f"no sign error along {', '.join(empty)}: {too_few}"
+        if large := [axis.name for axis in sweep.axes if axis.pair_count() > MOST_ENVIRONMENTS]:
+            yield (
+                f"sign error along {', '.join(large)} reads {MOST_ENVIRONMENTS:,} random "
+                "environments, so the worst may be higher"
+            )
+        if not row["weighted"]:
+            yield "sign error is unweighted: Hoeffding weights need error_gap and n_test"
+    elif not row["environments_dropped"]:
+        yield "no sign error: no two runs differ in one key alone"
+    elif row["seeds"] ** 2 < MIN_EFFECTIVE_PAIRS:
+        yield "no sign error: it needs at least 4 seeds a run"
+    else:
+        yield f"no sign error: {too_few}; add seeds or held-out examples"
+
+
+def _intervals(row: dict[str, Any], bootstrap: int) -> Iterator[str]:
+    if row["seeds"] < 2:
+        yield "no intervals: they need at least 2 seeds a run"
+    elif not bootstrap:
+        yield "no intervals: bootstrap is 0"
+    else:
+        if row["seeds"] < _STEADY_SEEDS:
+            yield f"intervals from {row['seeds']} seeds are too narrow"
+        if isnan(row["conditional_independence_low"]) and row["gap_varies"]:
+            yield "no interval for conditional independence: too many cells to resample"
+
+
+def _baseline(row: dict[str, Any]) -> Iterator[str]:
+    if row["measure"] == BASELINE or not row["size_varies"]:
+        return
+    if isnan(row["baseline_margin"]):
+        yield "no baseline comparison: it needs known training sizes and gaps that both vary"
+        return
+    if isnan(row["baseline_margin_along_n"]):
+        yield "no baseline comparison along n: no two gaps differ by data.n_train alone"
+    if not row["beats_baseline"]:
+        return
+    if row["seeds"] < VERDICT_SEEDS:
+        yield f"a verdict on the baseline needs at least {VERDICT_SEEDS} seeds"
+    elif row["lead_rests_on"]:
+        yield (
+            f"its lead over 1/√n rests on {row['lead_rests_on']}, where luck does as well with "
+            f"p = {row['baseline_p']:.2g}"
+        )
+
+
+# MERGED: The ranking table: one row per measure and variant.
 
 _RANGES = {
     "pearson": (-1, 1),
@@ -49,20 +250,20 @@ def rank_measures(
     parts = [_rows(sweep, bootstrap, seed) for sweep in by_gap.values()]
     table = with_verdicts(pd.concat(parts, ignore_index=True))
     rows = table.to_dict("records")
-    table["note"] = [notes.note(row, by_gap[row["gap"]], bootstrap) for row in rows]
+    table["note"] = [note(row, by_gap[row["gap"]], bootstrap) for row in rows]
     return in_order(table)[columns]
 
 
-def _rows(sweep: Sweep, bootstrap: int, seed: int) -> pd.DataFrame:
+def _rows(sweep: RankingData, bootstrap: int, seed: int) -> pd.DataFrame:
     found = {**sweep.measures.to_dict("series"), **_statistics(sweep, bootstrap, seed)}
     sizes = np.unique(sweep.baseline[np.isfinite(sweep.baseline)])
     table = pd.DataFrame(
         {**found, "gap": sweep.gap, "weighted": is_weighted(sweep), "size_varies": len(sizes) > 1}
     )
-    return table.assign(status=[notes.status(row) for row in table.to_dict("records")])
+    return table.assign(status=[status(row) for row in table.to_dict("records")])
 
 
-def _columns(sweep: Sweep) -> list[str]:
+def _columns(sweep: RankingData) -> list[str]:
     per_axis = ("kendall", "sign_error", "environments_kept", "environments_dropped")
     return [
         *("measure", "variant", *_RANGES, "sign_error_mean", "sign_error_p90"),
@@ -80,7 +281,7 @@ def _columns(sweep: Sweep) -> list[str]:
     ]
 
 
-def _statistics(sweep: Sweep, bootstrap: int, seed: int) -> dict[str, Array]:
+def _statistics(sweep: RankingData, bootstrap: int, seed: int) -> dict[str, Array]:
     """(measures,) values by column name."""
     rng = np.random.default_rng(seed)
     runs, seeds = (sweep.measures[name].to_numpy() for name in ("runs", "seeds"))
@@ -107,7 +308,7 @@ def _statistics(sweep: Sweep, bootstrap: int, seed: int) -> dict[str, Array]:
 
 
 def _sign_errors(
-    sweep: Sweep, weights: Array, rng: np.random.Generator
+    sweep: RankingData, weights: Array, rng: np.random.Generator
 ) -> tuple[dict[str, Array], Array]:
     """The sign error's summaries by column name, and the maximum followed by its resamples."""
     pairs = [axis.pairs(MOST_ENVIRONMENTS, rng) for axis in sweep.axes]

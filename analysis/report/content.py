@@ -1,16 +1,20 @@
-"""Everything that a report is made from."""
+"""MERGED: write this module's docstring."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from math import isfinite, nan
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..ranking.axes import Axis, find_axes
-from ..results import Measure
-from ..status import Status
+from ..ranking.inputs import Axis, find_axes
+from ..results import GAPS, STANDARD, Measure
+from ..status import NULL_MARK, VACUOUS_MARK, VIOLATED_MARK, Status
 from ..tables import Tables
+from ..wording import with_error
+
+# MERGED: Everything that a report is made from.
 
 MISSING_COLUMNS = ("run", "state", "reason")
 
@@ -59,3 +63,110 @@ class Content:
 
     def bounded_gap(self, measure: str) -> str | None:
         return self.measures[measure].bounds if measure in self.measures else None
+
+
+# MERGED: The summary with runs down and measures across, for a page, a paper or a terminal.
+
+MARKS = {
+    VIOLATED_MARK: "violated (clearly below the gap that it should bound)",
+    VACUOUS_MARK: "vacuous (too large to say anything)",
+    NULL_MARK: "at its null (no more than chance)",
+}
+_MARKED = ", ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items())
+LEGEND = (
+    "Means over seeds ± standard error. That of a gap, a loss or an error rate covers the seeds, "
+    f"the test set and the pool. Marks: {_MARKED}, n/a not applicable."
+)
+
+
+class Cell(NamedTuple):
+    """`text` is a rounded mean, or else the status that says why there is none."""
+
+    text: str
+    error: str = ""
+    marks: str = ""
+    value: float = nan
+    note: str = ""
+    stderr: float = nan
+
+    def __str__(self) -> str:
+        return self.text + (f" ± {self.error}" if self.error else "") + self.marks
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Columns by heading, all of one length. `keys` say which run a row is."""
+
+    variant: str
+    keys: dict[str, list[str]]
+    measures: dict[str, list[Cell]]
+
+    def rows(self) -> Iterator[tuple[tuple[str, ...], tuple[Cell, ...]]]:
+        parts = (zip(*columns.values(), strict=True) for columns in (self.keys, self.measures))
+        return zip(*parts, strict=True)
+
+
+def variants(content: Content) -> list[str]:
+    return list(dict.fromkeys([STANDARD, *content.numbers["variant"].unique()]))
+
+
+def measured(content: Content, variant: str) -> list[str]:
+    """The measures that have a number in some run: gaps, then bounds, then the rest."""
+    names = content.numbers["measure"][content.numbers["variant"] == variant].unique()
+    return sorted(names, key=lambda name: (name not in GAPS, not content.bounded_gap(name)))
+
+
+def grid(content: Content, variant: str, measures: Sequence[str], keys: Sequence[str]) -> Grid:
+    """One row for each run that has one of `measures`, with or without a number."""
+    summary = content.tables.summary
+    rows = summary[(summary["variant"] == variant) & summary["measure"].isin(measures)]
+    places = zip(rows["run"].tolist(), rows["measure"].tolist(), strict=True)
+    cells = dict(zip(places, cells_of(rows), strict=True))
+    runs = content.runs[content.runs["run"].isin(rows["run"])]
+    ids, blank = runs["run"].tolist(), Cell("")
+    return Grid(
+        variant,
+        {key: [setting(value) for value in runs[key]] for key in keys},
+        {name: [cells.get((run, name), blank) for run in ids] for name in measures},
+    )
+
+
+def setting(value: Any) -> str:
+    """A config value, in full, so that two runs never look alike."""
+    if pd.isna(value):
+        return "none"
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def cells_of(rows: pd.DataFrame) -> list[Cell]:
+    """One for each of some rows of the summary."""
+    columns = (rows[name].tolist() for name in ("mean", "stderr", "status", "vacuous", "note"))
+    return list(map(_cell, *columns))
+
+
+def _cell(mean: float, stderr: float, status: str, vacuous: bool, note: str) -> Cell:
+    if not isfinite(mean):
+        return Cell("n/a" if status == Status.NOT_APPLICABLE else status, note=note)
+    marks = VACUOUS_MARK * vacuous + NULL_MARK * (status == Status.AT_NULL)
+    marks += VIOLATED_MARK * (status == Status.VIOLATED)
+    return Cell(*with_error(mean, stderr), marks, mean, note, stderr)
+
+
+def split(whole: Grid, width: int) -> Iterator[Grid]:
+    """Grids of at most `width` characters, if one measure fits, that each repeat the keys."""
+
+    def size(heading: str, cells: Sequence[object]) -> int:
+        return 2 + max(map(len, [*heading.split("\n"), *map(str, cells)]))
+
+    room = width + 2 - sum(size(*column) for column in whole.keys.items())
+    taken: dict[str, list[Cell]] = {}
+    used = 0
+    for name, cells in whole.measures.items():
+        needed = size(name, cells)
+        if taken and used + needed > room:
+            yield Grid(whole.variant, whole.keys, taken)
+            taken, used = {}, 0
+        taken[name] = cells
+        used += needed
+    if taken:
+        yield Grid(whole.variant, whole.keys, taken)

@@ -1,16 +1,207 @@
-"""What a study found, in sentences."""
+"""MERGED: write this module's docstring."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
+from ..ranking.significance import LEVEL
 from ..results import GAPS, STANDARD
 from ..status import Status
+from ..verdicts import BOUNDED, CLEAR, gap_of
 from ..wording import counted, listed, number, share
 from .content import Content
-from .tightness import tightness
-from .tracking import tracking
 from .trends import trends
+
+# MERGED: Which bounds come closest to the gap that they bound.
+
+
+def tightness(content: Content) -> list[str]:
+    """Sentences that compare the standard bounds on one gap within each run."""
+    numbers, sentences = content.numbers, []
+    standard = numbers[numbers["variant"] == STANDARD]
+    kinds = standard["measure"].map({name: each.bounds for name, each in content.measures.items()})
+    for kind, words in BOUNDED.items():
+        if len(rows := standard[kinds == kind]):
+            rows = rows.join(_gap(content, kind), on="run")
+            runs, total = rows["run"].nunique(), numbers["run"].nunique()
+            scope = f" (bounded in {share(runs, total)})" * (runs < total)
+            sentences.append(f"On the {words}{scope}, standard variant: {_compare(rows)}")
+    return sentences + violations(content)
+
+
+def violations(content: Content) -> list[str]:
+    """One sentence for each variant that has a violated bound."""
+    sentences = []
+    for variant, rows in content.numbers.groupby("variant", sort=False):
+        totals, counts = (each["measure"].value_counts() for each in (rows, rows[rows["violated"]]))
+        if names := [f"{name} in {share(count, totals[name])}" for name, count in counts.items()]:
+            sentences.append(f"Violated (below the gap), {variant} variant: {listed(names)}.")
+    return sentences
+
+
+def _gap(content: Content, kind: str) -> pd.DataFrame:
+    """Each run's standard `gap`, and whether that is `positive` beyond its sampling error."""
+
+    def of(table: pd.DataFrame) -> pd.DataFrame:
+        return table[(table["measure"] == gap_of(kind)) & (table["variant"] == STANDARD)]
+
+    gaps = of(content.numbers).set_index("run")
+    found = {"gap": gaps["mean"], "positive": gaps["mean"] > CLEAR * gaps["stderr"].fillna(0)}
+    if kind == "squared_loss":
+        seeds = of(content.tables.seeds)
+        found["gap"] = (seeds["value"] ** 2).groupby(seeds["run"]).mean().reindex(gaps.index)
+    return pd.DataFrame(found)
+
+
+def _compare(rows: pd.DataFrame) -> str:
+    usable = rows[~rows["violated"] & ~rows["at_null"]]
+    if usable.empty:
+        return "no bound is both above the gap and off its null."
+    nulls = int(rows["at_null"].sum())
+    return _winners(usable) + f" This leaves out {counted(nulls, 'value')} at the null." * (
+        nulls > 0
+    )
+
+
+def _winners(rows: pd.DataFrame) -> str:
+    runs, names = rows["run"].nunique(), rows["measure"].nunique()
+    # Equal bounds share the win.
+    best = rows[rows["mean"] <= rows.groupby("run")["mean"].transform("min")]
+    parts = [
+        f"{name} in {share(count, runs)}{_slack(best[best['measure'] == name])}"
+        for name, count in best["measure"].value_counts().items()
+    ]
+    if names == 1:
+        return f"the only usable bound is {parts[0]}."
+    return f"the tightest of {names} bounds is {listed(parts)}."
+
+
+def _slack(rows: pd.DataFrame) -> str:
+    # A ratio to a gap that may be zero says nothing.
+    clear = rows[rows["positive"].eq(True)]
+    remarks = []
+    if len(clear):
+        ratio = number((clear["mean"] / clear["gap"]).median(), 2)
+        where = " where that is clearly positive" * (len(clear) < len(rows))
+        remarks.append(f"{'a median of ' * (len(clear) > 1)}{ratio} times the gap{where}")
+    if vacuous := int(rows["vacuous"].sum()):
+        remarks.append("yet vacuous" + (f" in {vacuous}" if vacuous < len(rows) else ""))
+    return f" ({', '.join(remarks)})" if remarks else ""
+
+
+# MERGED: The ranking's verdicts, in sentences.
+
+
+def tracking(content: Content) -> list[str]:
+    """The verdicts on each gap in turn, and then the measures that have none."""
+    if content.numbers["run"].nunique() < 2:
+        return ["Ranking needs at least two runs with a measured gap. Sweep a key to get one."]
+    ranked = content.ranking[content.ranking["kendall"].notna()]
+    if ranked.empty:
+        return ["No measure could be ranked. The notes of the ranking say why."]
+    at_null = ranked["status"] == Status.AT_NULL
+    judged, too_few = ranked[ranked["tracks_gap"] != ""], ranked["tracks_gap"].eq("") & ~at_null
+    allowing = f"allowing for the {counted(int((~at_null).sum()), 'measure')} tried"
+    sentences = []
+    for gap in judged["gap"].unique():
+        rows, words = judged[judged["gap"] == gap], gap.replace("_", " ")
+        kind = "bound" if all(map(content.bounded_gap, rows["measure"])) else "measure"
+        sentences += _against_luck(rows, kind, words, allowing)
+        sentences += _against_baseline(rows, kind, words)
+    if too_few.any():
+        sentences += _too_few(ranked[too_few], allowing, alone=judged.empty)
+    if at_null.any():
+        sentences.append(f"At their null, and so without a verdict: {_named(ranked[at_null])}.")
+    return sentences
+
+
+def _against_luck(rows: pd.DataFrame, kind: str, gap: str, allowing: str) -> list[str]:
+    held_out, verdict = rows["held_out"].astype(bool), rows["tracks_gap"]
+    along, against = verdict == "yes", verdict == "against"
+    open_ended = rows[(verdict == "unclear") & (rows["kendall"] > 0)]
+    sentences = []
+    if (along & ~held_out).any():
+        sentences.append(
+            f"These order the runs as the {gap} does, by more than luck "
+            f"(p < {LEVEL}, {allowing}): {_scored(rows[along & ~held_out])}."
+        )
+    elif not along.any() or not held_out.all():
+        which = f"{kind} of the training data" if along.any() else kind
+        sentences.append(f"No {which} is shown to follow the {gap}, {allowing}.")
+        sentences += _closest(open_ended[open_ended["carried_by"] == ""])
+    sentences += _carried(open_ended, f"the {gap}")
+    if against.any():
+        sentences.append(f"These move against the {gap}: {_scored(rows[against])}.")
+    if (along & held_out).any():
+        sentences.append(
+            f"These follow the {gap} but read held-out data, so they may do so by construction: "
+            f"{_scored(rows[along & held_out])}."
+        )
+    return sentences
+
+
+def _against_baseline(rows: pd.DataFrame, kind: str, gap: str) -> list[str]:
+    compared = rows[~rows["held_out"].astype(bool) & (rows["beats_baseline"] != "")]
+    if compared.empty:
+        return []
+    better = compared[compared["beats_baseline"] == "yes"]
+    sentences = [
+        f"These follow the {gap} better than 1/√n does: {_scored(better)}."
+        if len(better)
+        else f"No {kind} of the training data clearly follows the {gap} better than 1/√n does."
+    ]
+    for key, own in compared[compared["lead_rests_on"] != ""].groupby("lead_rests_on", sort=False):
+        sentences.append(
+            f"A lead over 1/√n rests on the order of {key}'s values, which one of many measures "
+            f"can guess: {_named(own)}. Sweep more values of it."
+        )
+    return sentences
+
+
+def _too_few(rows: pd.DataFrame, allowing: str, alone: bool) -> list[str]:
+    if not alone:
+        return [f"On too few runs for a verdict: {_named(rows)}."]
+    runs = counted(int(rows["runs"].max()), "run")
+    rising = rows[rows["kendall"] > 0]
+    return [
+        f"No measure gets a verdict: with {runs}, even a perfect order could be luck, {allowing}.",
+        *_closest(rising[rising["carried_by"] == ""]),
+        *_carried(rising, "the gap"),
+    ]
+
+
+def _closest(rows: pd.DataFrame) -> list[str]:
+    # By p, since a measure that few runs have gets a high τ more easily.
+    best = rows[~rows["held_out"].astype(bool)].sort_values("kendall_p", kind="stable").head(3)
+    return [f"The closest, which may be chance: {_scored(best)}."] if len(best) else []
+
+
+def _carried(rows: pd.DataFrame, gap: str) -> list[str]:
+    return [
+        f"With {key} held fixed these no longer clearly follow {gap}, and luck can get one key "
+        f"right: {_named(own)}."
+        for key, own in rows[rows["carried_by"] != ""].groupby("carried_by", sort=False)
+    ]
+
+
+def _named(rows: pd.DataFrame) -> str:
+    return listed([f"{name} ({variant})" for name, variant in rows[["measure", "variant"]].values])
+
+
+def _scored(rows: pd.DataFrame) -> str:
+    def describe(row: dict[Any, Any]) -> str:
+        facts = [row["variant"], f"τ = {row['kendall']:.2f}"]
+        if row["carried_by"]:
+            facts.append(f"carried by {row['carried_by']}")
+        if row["runs_violated"]:
+            facts.append(f"violated as a bound in {share(row['runs_violated'], row['runs'])}")
+        return f"{row['measure']} ({', '.join(facts)})"
+
+    return listed([describe(row) for row in rows.to_dict("records")])
+
+
+# MERGED: What a study found, in sentences.
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from jinja2 import Environment, StrictUndefined
 from ..results import GAPS
 from ..tables import GROUPS
 from ..wording import counted, number
-from .content import Content, Picture
+from .content import LEGEND, Cell, Content, Picture, cells_of, grid, measured, setting, variants
 from .findings import findings
-from .grids import LEGEND, Cell, cells_of, grid, measured, setting, variants
 
 # Beyond these a browser slows and the file no longer fits an email. The CSV files hold the rest.
 MOST_CELLS = 12_000

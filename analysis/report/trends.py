@@ -18,11 +18,10 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
-from ..ranking.axes import Axis, joint_levels
+from ..ranking.inputs import Axis, joint_levels
 from ..results import GAPS, STANDARD, mean_and_stderr
 from ..wording import listed, number, with_error
-from .content import Content
-from .grids import setting
+from .content import Content, setting
 
 _LEVEL = 0.05
 # Keys that change how the same examples look, and keys that choose among them or relabel them.

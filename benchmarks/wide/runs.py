@@ -5,10 +5,10 @@ import time
 from dataclasses import replace
 from functools import cache, partial
 
-from gapscope.pipeline.analysing import analyse
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.schema import Config
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.reporting.read import analyse
 
 from ..training import work_seconds
 from .case import Case, Stopwatch, Times

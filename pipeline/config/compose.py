@@ -1,31 +1,161 @@
-"""Hydra overrides to the configs of a sweep.
-
-Hydra takes about 70 ms to compose a config. So it composes once for each choice of config groups,
-and the swept values are then set on that result.
-"""
+"""MERGED: write this module's docstring."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from ..errors import UserError, nearest
-from .overrides import MAX_RUNS, Axis, parse_axes, set_value
-from .schema import Config, OptimizerConfig, from_dict
-from .stand_ins import with_stand_ins
+from ..support.errors import UserError, nearest
+from .schema import BUILT_IN, Config, OptimizerConfig, flatten, from_dict
+
+# MERGED: Parsing overrides with Hydra's grammar, and setting their values on a typed config.
+
+MAX_RUNS = 20_000
+
+
+@dataclass(frozen=True)
+class SweptKey:
+    """One override: a key and the values that it takes."""
+
+    key: str
+    values: list[Any]
+    text: str
+    prefix: str
+    deletes: bool
+
+
+def parse_axes(overrides: Sequence[str], loader: ConfigLoader | None = None) -> dict[str, SweptKey]:
+    """The overrides by key. The last one wins where a key is given twice."""
+    parser = OverridesParser.create(config_loader=loader)
+    axes = {}
+    for text in overrides:
+        try:
+            override = parser.parse_overrides([text])[0]
+        except HydraException as error:
+            key, _, value = text.partition("=")
+            raise UserError(
+                f"Cannot read the override '{text}'. Overrides have the form KEY=VALUE, and a "
+                "value with spaces, commas, brackets or '=' needs two pairs of quotes: "
+                f"\"{key}='{value or 'VALUE'}'\"."
+            ) from error
+        key = override.key_or_group
+        prefix = "+" if override.is_add() else ""
+        axes[key] = SweptKey(key, _values(override, text), text, prefix, override.is_delete())
+    return axes
+
+
+def _values(override: Override, text: str) -> list[Any]:
+    if not override.is_sweep_override():
+        return [override.value()]
+    if not override.is_discrete_sweep():
+        raise UserError(f"'{text}' is not a finite sweep. List the values, or use range().")
+    values = list(itertools.islice(override.sweep_iterator(), MAX_RUNS + 1))
+    if not values:
+        raise UserError(
+            f"'{text}' has no values, so there is nothing to run. A range leaves out its end: "
+            "range(1,4) gives 1, 2 and 3."
+        )
+    return [Override._convert_value(value) for value in values]
+
+
+def set_value(config: DictConfig, key: str, value: Any) -> None:
+    """Set a dotted key, or raise an error that offers the nearest key or the right type."""
+    # A custom model takes any key. It is checked against the constructor later.
+    free = key.startswith("model.") and OmegaConf.select(config, "model.name") == "custom"
+    known = _keys(config)
+    if not free and key not in known and not _below_mapping(config, key):
+        raise UserError(f"There is no config key '{key}'. {_hint(key, known)}")
+    if key in ("measures", "plugins") and isinstance(value, str):
+        value = [value]
+    try:
+        OmegaConf.update(config, key, value, force_add=free or key not in known)
+    except (OmegaConfBaseException, ValueError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise UserError(
+            f"{key} cannot be {value!r}: {reason}. `gapscope run --help` lists each key with a "
+            "valid value."
+        ) from error
+
+
+def _keys(config: DictConfig) -> set[str]:
+    values: Any = OmegaConf.to_container(config)
+    leaves = set(flatten(values))
+    return leaves | {leaf.rpartition(".")[0] for leaf in leaves} - {""}
+
+
+def _below_mapping(config: DictConfig, key: str) -> bool:
+    """Whether `key` is an entry of a free-form mapping, such as extra sbatch options."""
+    parent = key.rpartition(".")[0]
+    if parent in ("", "model") or not isinstance(OmegaConf.select(config, parent), DictConfig):
+        return False
+    return OmegaConf.get_type(OmegaConf.select(config, parent)) is dict
+
+
+def _hint(key: str, known: set[str]) -> str:
+    leaf = key.rpartition(".")[2]
+    same_leaf = sorted(other for other in known if other.rpartition(".")[2] == leaf)
+    if same_leaf:
+        return f"Did you mean '{same_leaf[0]}'?"
+    group = key.partition(".")[0]
+    siblings = [other for other in known if other.startswith(f"{group}.")]
+    return nearest(key, siblings or [*known, "experiment", "scale"])
+
+
+# MERGED: `stand_in.NAME=OTHER`: other data in the place of a built-in data set that cannot be had.
+
+
+def with_stand_ins(configs: list[Config]) -> list[Config]:
+    """The configs on their stand-ins, each with the one entry of `stand_in` that it uses.
+
+    Where several data sets would train one model on the same stand-in, only the first does. The
+    others would repeat its runs, or ask for sizes that the stand-in may not have.
+    """
+    first: dict[tuple[str, ...], str] = {}
+    kept = []
+    for config in configs:
+        _check(config.stand_in)
+        name = config.data.name
+        other = config.stand_in.get(name)
+        if other is None:
+            kept.append(replace(config, stand_in={}))
+        elif first.setdefault((other, config.model["name"], *config.origins), name) == name:
+            reader = "npz" if other.endswith(".npz") else "folder"
+            keys = {"name": other} if other in BUILT_IN else {"name": reader, "path": other}
+            data = replace(config.data, **keys)  # type: ignore[arg-type]
+            kept.append(replace(config, data=data, stand_in={name: other}))
+    return kept
+
+
+def _check(stand_ins: dict[str, str]) -> None:
+    for name, other in stand_ins.items():
+        if name not in BUILT_IN:
+            raise UserError(f"stand_in.{name} names no built-in data. {nearest(name, BUILT_IN)}")
+        if not other:
+            raise UserError(
+                f"stand_in.{name} is empty. Set it to a folder of images, an .npz file or the "
+                "name of a built-in data set."
+            )
+
+
+# MERGED: Hydra overrides to the configs of a sweep.
+# MERGED: Hydra takes about 70 ms to compose a config. So it composes once for each choice of config groups,
+# MERGED: and the swept values are then set on that result.
 
 SITE_FOLDER = Path("~/.config/gapscope")
 # The groups in config.yaml's defaults that are no key of `Config`.
@@ -88,10 +218,10 @@ class _Composer:
         self.loader = ConfigLoaderImpl(path)
         self.groups = set(self.loader.list_groups("")) - {"hydra", "__pycache__"}
         self.options = cache(self.loader.get_group_options)
-        self.composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, Axis]]] = {}
+        self.composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, SweptKey]]] = {}
         self.applied: dict[int, dict[str, Any]] = {}
 
-    def expand(self, typed: dict[str, Axis]) -> Iterator[list[tuple[Axis, Any]]]:
+    def expand(self, typed: dict[str, SweptKey]) -> Iterator[list[tuple[SweptKey, Any]]]:
         """Each run's (axis, value) pairs. A typed key replaces an experiment's axis."""
         _check_size(list(typed.values()), 0)
         groups = [axis for axis in typed.values() if self._for_hydra(axis)]
@@ -104,7 +234,7 @@ class _Composer:
             for choice in _product(rest):
                 yield group_choice + choice
 
-    def config(self, choice: list[tuple[Axis, Any]]) -> Config:
+    def config(self, choice: list[tuple[SweptKey, Any]]) -> Config:
         composed = self._compose([pair for pair in choice if self._for_hydra(pair[0])])[0]
         # Every run that shares `composed` sets the same keys, so it needs no copy between them.
         applied = self.applied.setdefault(id(composed), {})
@@ -124,7 +254,7 @@ class _Composer:
             values["noise_var_fixed"] = True
         return from_dict(Config, values)
 
-    def _group_choices(self, typed: list[Axis]) -> Iterator[list[tuple[Axis, Any]]]:
+    def _group_choices(self, typed: list[SweptKey]) -> Iterator[list[tuple[SweptKey, Any]]]:
         """The typed groups, then a grid's. Its other axes may depend on both."""
         keys = {axis.key for axis in typed}
         for choice in _product(typed):
@@ -132,10 +262,12 @@ class _Composer:
             for more in _product([a for a in grid if self._for_hydra(a) and a.key not in keys]):
                 yield choice + more
 
-    def _for_hydra(self, axis: Axis) -> bool:
+    def _for_hydra(self, axis: SweptKey) -> bool:
         return axis.key in self.groups or axis.deletes
 
-    def _compose(self, choice: list[tuple[Axis, Any]]) -> tuple[DictConfig, dict[str, Axis]]:
+    def _compose(
+        self, choice: list[tuple[SweptKey, Any]]
+    ) -> tuple[DictConfig, dict[str, SweptKey]]:
         texts = tuple(self._text(axis, value) for axis, value in choice)
         if texts not in self.composed:
             try:
@@ -149,7 +281,7 @@ class _Composer:
             self.composed[texts] = composed, axes
         return self.composed[texts]
 
-    def _text(self, axis: Axis, value: Any) -> str:
+    def _text(self, axis: SweptKey, value: Any) -> str:
         if axis.deletes:
             return axis.text
         options = self.options(axis.key, ObjectType.CONFIG)
@@ -167,12 +299,12 @@ def _tenths(size: int | None) -> str:
     return ",".join(str(size * step // 10) for step in range(1, 11)) if size else "null"
 
 
-def _product(axes: list[Axis]) -> Iterator[list[tuple[Axis, Any]]]:
+def _product(axes: list[SweptKey]) -> Iterator[list[tuple[SweptKey, Any]]]:
     for values in itertools.product(*(axis.values for axis in axes)):
         yield list(zip(axes, values, strict=True))
 
 
-def _check_size(axes: list[Axis], earlier: int) -> int:
+def _check_size(axes: list[SweptKey], earlier: int) -> int:
     count = earlier + math.prod(len(axis.values) for axis in axes)
     if count > MAX_RUNS:
         keys = ", ".join(axis.key for axis in axes if len(axis.values) > 1)

@@ -1,13 +1,91 @@
-"""The typed config of one run. docs/configuration.md describes each key."""
+"""MERGED: write this module's docstring."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
-from ...analysis.settings import AnalysisSettings
-from ..data.config import DataConfig
-from ..launch.config import LauncherConfig
+from ...analysis.record import Facts
+from ...analysis.results import AnalysisSettings
 from .probes import ProbeSettings
+
+# MERGED: The `data.*` keys. Imports neither torch nor numpy, so that composing a config is quick.
+
+BUILT_IN = ("digits", "synthetic", "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn")
+OWN = ("folder", "npz", "table")
+
+
+@dataclass
+class DataConfig:
+    """None stands for a default that depends on the data."""
+
+    name: str = "digits"
+    root: str | None = None
+    path: str | None = None
+    target: str | None = None
+    n_train: int | None = None
+    n_test: int | None = None
+    label_noise: float = 0.0
+    resize: int | None = None
+    task: str = "auto"
+    standardize: bool | None = None
+    # Own data that comes without a test set.
+    test_fraction: float = 0.2
+    # Tables.
+    header: bool | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    sheet: str | None = None
+    missing: str = "fill"
+    drop: list[str] = field(default_factory=list)
+    keep: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
+
+
+def absolute(path: str | Path) -> Path:
+    """`path` from the root of the file system, without touching the disk or following links."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def data_root(config: DataConfig) -> Path:
+    """Where downloads and decoded image folders are kept."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gapscope"
+    return absolute(config.root or os.environ.get("GAPSCOPE_DATA") or cache)
+
+
+# MERGED: The `launcher.` keys. docs/clusters.md describes each.
+
+
+@dataclass
+class LauncherConfig:
+    """One schema for both launchers, so that a site file's cluster keys leave local runs alone."""
+
+    name: str = "local"
+    dry_run: bool = False
+    checkpoint_seconds: float = 300.0
+    # The local pool.
+    workers: int | None = None
+    # SLURM.
+    wait: bool = False
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gpus: int | None = None
+    gpu_type: str | None = None
+    cpus: int = 4
+    mem_gb: float | None = 16.0
+    timeout_min: int = 240
+    parallelism: int | None = None
+    warning_seconds: int = 120
+    max_requeues: int = 50
+    setup: list[str] = field(default_factory=list)
+    sbatch: dict[str, Any] = field(default_factory=dict)
+    analysis_sbatch: dict[str, Any] = field(default_factory=dict)
+
+
+# MERGED: The typed config of one run. docs/configuration.md describes each key.
 
 T = TypeVar("T")
 
@@ -97,3 +175,39 @@ def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys whose values differ among the runs that have them, in order of appearance."""
     keys = dict.fromkeys(key for run in runs for key in run)
     return [key for key in keys if len({repr(run[key]) for run in runs if key in run}) > 1]
+
+
+# MERGED: What a study knows about a run that was trained in a user's own loop.
+
+RECORDED = "recorded"
+
+
+@dataclass(frozen=True)
+class RecordedFacts(Facts):
+    """A user's epoch may end with a partial batch, so its length is given."""
+
+    batches: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.batches
+
+
+@dataclass
+class RecordedConfig(Config):
+    """`setting` is a hash of how a loop trains: its code, sizes and optimizer.
+
+    `loops` names each seed's own record, in the order of `numbers`, which may be any seeds.
+    `seeds_of` has, for each setting, the seeds that it is known to train as they were recorded.
+    `obstacles` gives the reason for each family that such a loop cannot have.
+    """
+
+    setting: str = ""
+    numbers: list[int] = field(default_factory=list)
+    loops: list[str] = field(default_factory=list)
+    seeds_of: dict[str, list[int]] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def seed_numbers(self) -> list[int]:  # type: ignore[override]
+        return self.numbers

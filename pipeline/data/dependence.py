@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...analysis.wording import listed
-from .splitting import fixed_order
+from .preprocess import fixed_order
 
 _SAMPLE_ROWS = 1_000
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..errors import UserError
-from ..host_memory import memory_limit
+from ..support.errors import UserError
+from ..support.host_memory import memory_limit
 
 MAX_BYTES = 64 * 2**30
 

@@ -12,12 +12,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ...analysis.wording import counted
-from ..errors import UserError, nearest
-from ..store.files import replacing
-from .config import DataConfig, data_root
+from ..config.schema import DataConfig, data_root
+from ..support.errors import UserError, nearest
+from ..support.files import replacing
 from .examples import Examples
-from .resizing import check_image_size
-from .splitting import keep_apart, split_off
+from .preprocess import check_image_size, keep_apart, split_off
 
 MIXED_SIZE = 32
 # HEIC and the like are listed so that they are named as unreadable, not passed over.

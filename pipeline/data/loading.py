@@ -7,13 +7,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UserError, nearest
-from .builtin import read_builtin
-from .config import OWN, DataConfig, absolute, data_root
-from .download import SOURCES, fetch, stored_files
+from ..config.checks import TABLE_KEYS, check_keys
+from ..config.schema import OWN, DataConfig, absolute, data_root
+from ..support.errors import UserError, nearest
+from .builtin import SOURCES, fetch, read_builtin, stored_files
+from .dataset import input_scaling
 from .examples import Examples
-from .scaling import input_scaling
-from .validation import TABLE_KEYS, check_keys
 
 if TYPE_CHECKING:
     from .dataset import Dataset
@@ -100,7 +99,7 @@ def refresh() -> None:
 @lru_cache(maxsize=4)
 def _dataset(name: str, examples: Examples, n_test: int, standardize: bool) -> "Dataset":
     # Checking a config and hashing it need no torch.
-    from .standardizing import to_dataset
+    from .dataset import to_dataset
 
     return to_dataset(name, examples, n_test, standardize)
 
@@ -124,7 +123,7 @@ def _examples(config: DataConfig) -> Examples:
 def _read(config: DataConfig, path: Path) -> Examples:
     # Imported on demand: pandas alone takes longer to import than most data takes to read.
     if config.name == "table":
-        from .table.reading import read_table
+        from .table.features import read_table
 
         return read_table(config, path)
     if config.name == "npz":

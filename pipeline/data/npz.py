@@ -7,13 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import UserError
-from .config import DataConfig
+from ..config.schema import DataConfig
+from ..support.errors import UserError
 from .dependence import leak_notes
 from .examples import Examples
-from .resizing import resize
-from .splitting import keep_apart, split_off
-from .targets import encode_targets
+from .preprocess import encode_targets, keep_apart, resize, split_off
 
 _CHANNELS = (1, 3, 4)
 # For a copy of the target. Wider arrays are not put together from columns by hand.

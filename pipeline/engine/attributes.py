@@ -1,8 +1,4 @@
-"""What a module holds besides its parameters and buffers: its Python attributes.
-
-A step counter, a rate drawn by the constructor or a layer inside a closure is as much part of a
-model as its weights, but neither `torch.func` nor `copy.deepcopy` looks after it.
-"""
+"""MERGED: write this module's docstring."""
 
 import copy
 import pickle
@@ -20,6 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+# MERGED: What a module holds besides its parameters and buffers: its Python attributes.
+# MERGED: A step counter, a rate drawn by the constructor or a layer inside a closure is as much part of a
+# MERGED: model as its weights, but neither `torch.func` nor `copy.deepcopy` looks after it.
 
 # An attribute's value is stored among the buffers, under its path with this prefix.
 ATTRIBUTE = "attribute:"
@@ -237,3 +237,25 @@ def copy_module(module: nn.Module) -> nn.Module:
             for hook in _hooks(given, (kind,)) if parameter.requires_grad else ():
                 register(copy.deepcopy(hook, memo))
     return copied
+
+
+# MERGED: Code that a module runs beyond its layers' own.
+
+
+def copy_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A pre-hook. A batch is used more than once, so a module must not change it in place."""
+    return tuple(each.clone() if isinstance(each, Tensor) else each for each in inputs)
+
+
+def has_pre_hooks(layer: nn.Module) -> bool:
+    return any(hook is not copy_input for hook in layer._forward_pre_hooks.values())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(
+        has_pre_hooks(layer)
+        or layer._forward_hooks
+        or layer._backward_hooks
+        or "forward" in vars(layer)
+        for layer in module.modules()
+    )

@@ -1,4 +1,4 @@
-"""The training loop. It steps all seeds of a run and calls watchers, and knows no measure."""
+"""MERGED: write this module's docstring."""
 
 import bisect
 import math
@@ -6,22 +6,102 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ...analysis.record import Outcome
 from ...analysis.wording import seeds_named
-from ..errors import UserError
-from ..outcome import Outcome
-from ..own.importing import explain
-from .course import TRAINING, Control, Course, Obstacle, Watcher
+from ..config.schema import OptimizerConfig
+from ..support.errors import UserError
+from ..support.importing import explain
 from .network import ExampleGradientsFailed, Gradients, Network
-from .noise import GaussianNoise
 from .optimizers import learning_rate, update
-from .samples import Samples, Split, epoch_order
+from .rng import GaussianNoise
+from .sampling import Samples, Split, epoch_order
 from .stack import Stack
 from .state import State, as_stored, in_layout
-from .workers import Workers
+from .threads import Workers
+
+# MERGED: What the loop is asked to do, and what it tells those who watch.
+
+TRAINING = "training"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of steps: training itself, or further steps on a copy of the final state.
+
+    `name` keys its random streams. Without an optimizer the weights stay frozen.
+    """
+
+    name: str
+    steps: int
+    batch_size: int
+    sampling: str = "iid"
+    optimizer: OptimizerConfig | None = None
+    stop_loss: float | None = None
+
+
+class Obstacle(Exception):
+    """Why a callback does not apply to the model, found in the phase of training."""
+
+
+class Callback:
+    """The hooks that the loop calls. None may change the stack or the state.
+
+    Stacks run in parallel threads, so a hook that gets one writes only to that stack's rows.
+    """
+
+    # Whether `observe` needs `gradients.examples`.
+    needs_examples = False
+    # Whether it takes an example's loss to be independent of the rest of its batch.
+    per_example = False
+
+    def before_step(self, stack: Stack, lr: float) -> None:
+        """Called before each step's pass, which moves batch-norm statistics."""
+
+    def on_gradients(self, stack: Stack, gradients: Gradients, lr: float) -> None:
+        """Called for each update, at the weights before it: `stack.step` is 0, 1, 2 and so on.
+
+        The next step may overwrite the tensors of `gradients`, other than its losses.
+        """
+
+    def flush(self, stack: Stack) -> None:
+        """Called when a stack is put aside. Whatever `observe` held back must be written now."""
+
+    def on_seed_end(self, stack: Stack) -> None:
+        """Called once for each seed that did not diverge, at its last weights."""
+
+    def sync_steps(self) -> list[int]:
+        """The steps at which `meet` must see all seeds together."""
+        return []
+
+    def on_sync(self, state: State, step: int) -> None:
+        """Called once every running seed has made `step` updates."""
+
+    def on_run_end(self, state: State) -> None:
+        """Called once every seed has ended."""
+
+    def fail(self, error: BaseException, stack: Stack | None = None) -> None:
+        """Called when the per-example gradients that it needs cannot be had, or do not exist."""
+        raise error
+
+
+class Control(Protocol):
+    """The outside's hold on a run."""
+
+    def pausing(self) -> bool:
+        """Whether to write a checkpoint as soon as possible. Any thread may ask, at every step."""
+
+    def paused(self) -> None:
+        """Called after the checkpoint is written. It raises to stop the run."""
+
+    def progress(self, stage: str, fraction: float) -> None: ...
+
+
+# MERGED: The training loop. It steps all seeds of a run and calls callbacks, and knows no measure.
 
 # Steps between two looks for diverged seeds, where no stopping rule sets the pace.
 _REVIEW_EVERY = 100
@@ -36,44 +116,44 @@ _MIXES = (
 class PassFailed(UserError):
     """The model or the loss raised an error for some seeds."""
 
-    def __init__(self, course: Course, stack: Stack, error: Exception) -> None:
+    def __init__(self, phase: Phase, stack: Stack, error: Exception) -> None:
         why = str(error) if isinstance(error, UserError) else explain(error)
         super().__init__(
-            f"At step {stack.step} of {course.name}, {seeds_named(stack.seeds)} failed: {why}"
+            f"At step {stack.step} of {phase.name}, {seeds_named(stack.seeds)} failed: {why}"
         )
 
 
 @dataclass(frozen=True)
 class Loop:
-    course: Course
+    phase: Phase
     state: State
     seeds: Sequence[int]
     samples: Samples
-    watchers: Sequence[Watcher]
+    callbacks: Sequence[Callback]
     workers: Workers
     control: Control
     checkpoint: Callable[[], None]
 
     def run(self) -> None:
-        """Take the course's steps, from wherever `state` stands."""
-        course, state = self.course, self.state
-        meetings = [(watcher, set(watcher.meetings())) for watcher in self.watchers]
-        pace = _REVIEW_EVERY if course.stop_loss is None else self._steps_per_epoch
-        stops = sorted({course.steps}.union(*(steps for _, steps in meetings)))
+        """Take the phase's steps, from wherever `state` stands."""
+        phase, state = self.phase, self.state
+        sync_steps = [(callback, set(callback.sync_steps())) for callback in self.callbacks]
+        pace = _REVIEW_EVERY if phase.stop_loss is None else self._steps_per_epoch
+        stops = sorted({phase.steps}.union(*(steps for _, steps in sync_steps)))
         self._close()
         while len(running := (state.outcome == Outcome.RUNNING).nonzero()[:, 0]):
             step = int(state.step[running].min())
             if not state.step.any():
-                self._meet(meetings, 0)
-            if step < course.steps:
+                self._sync(sync_steps, 0)
+            if step < phase.steps:
                 step = min(stops[bisect.bisect_right(stops, step)], (step // pace + 1) * pace)
                 self._advance_all(running, step)
-                self._meet(meetings, step)
-            if step % pace == 0 or step == course.steps:
+                self._sync(sync_steps, step)
+            if step % pace == 0 or step == phase.steps:
                 self.workers.map(self._review, self.workers.partition(running))
                 self._close()
-        for watcher in self.watchers:
-            watcher.conclude(state)
+        for callback in self.callbacks:
+            callback.on_run_end(state)
 
     def set_loss_limits(self) -> None:
         """Record each seed's `loss_limit`, before training."""
@@ -88,33 +168,33 @@ class Loop:
         """Step one stack to `until`, or until a pause is asked for."""
         if self.control.pausing():
             return
-        course, optimizer, state = self.course, self.course.optimizer, self.state
+        phase, optimizer, state = self.phase, self.phase.optimizer, self.state
         stack = self._stack(network, rows)
         moments = {name: value[rows].to(stack.device) for name, value in state.optimizer.items()}
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
         noise, stored = None, [as_stored(weight) for weight in stack.weights.values()]
         if optimizer is not None and optimizer.name == "sgld":
-            noise = GaussianNoise(course.name, stack.seeds, network.traits.size, stack.device)
-        train, size, ordered = stack.samples.train, course.batch_size, None
+            noise = GaussianNoise(phase.name, stack.seeds, network.traits.size, stack.device)
+        train, size, ordered = stack.samples.train, phase.batch_size, None
 
         while stack.step < until:
             epoch, place = divmod(stack.step, self._steps_per_epoch)
             if ordered is None or place == 0:
-                order = epoch_order(course.name, course.sampling, stack.seeds, epoch, len(train))
+                order = epoch_order(phase.name, phase.sampling, stack.seeds, epoch, len(train))
                 ordered = train.part(order)
             batch = ordered.part(slice(place * size, (place + 1) * size))
             lr = 0.0
             if optimizer is not None:
-                lr = learning_rate(optimizer, stack.step, course.steps, self._steps_per_epoch)
-            for watcher in self.watchers:
-                watcher.prepare(stack, lr)
+                lr = learning_rate(optimizer, stack.step, phase.steps, self._steps_per_epoch)
+            for callback in self.callbacks:
+                callback.before_step(stack, lr)
             if network.traits.own and stack.step == until - 1:
                 self._check_independence(stack, batch)
-            stack.seed_randomness(course.name, stack.step)
+            stack.seed_randomness(phase.name, stack.step)
             gradients = self._gradients(stack, batch)
             peak_loss = torch.maximum(peak_loss, gradients.losses.mean(1).abs())
-            for watcher in self.watchers:
-                watcher.observe(stack, gradients, lr)
+            for callback in self.callbacks:
+                callback.on_gradients(stack, gradients, lr)
             if optimizer is not None:
                 update(optimizer, lr, stack.weights, moments, gradients)
                 if noise is not None:
@@ -123,8 +203,8 @@ class Loop:
             if self.control.pausing():
                 break
 
-        for watcher in self.watchers:
-            watcher.flush(stack)
+        for callback in self.callbacks:
+            callback.flush(stack)
         kept = state.weights, state.buffers, state.optimizer, state.progress
         new = stack.weights, stack.buffers, moments, {"peak_loss": peak_loss.float()}
         own = _as_slice(rows)
@@ -135,24 +215,24 @@ class Loop:
 
     def _check_independence(self, stack: Stack, batch: Split) -> None:
         """A user's module may mix its examples only in large batches, or after a warm-up."""
-        if assuming := [watcher for watcher in self.watchers if watcher.per_example]:
+        if assuming := [callback for callback in self.callbacks if callback.per_example]:
             with self._naming(stack):
                 mixes = stack.mixes_examples(batch)
-            for watcher in assuming if mixes else ():
-                watcher.fail(Obstacle(_MIXES.format(stack.step)), stack)
+            for callback in assuming if mixes else ():
+                callback.fail(Obstacle(_MIXES.format(stack.step)), stack)
 
     def _gradients(self, stack: Stack, batch: Split) -> Gradients:
-        needy = [watcher for watcher in self.watchers if watcher.needs_examples]
+        needy = [callback for callback in self.callbacks if callback.needs_examples]
         try:
             return stack.network.gradients(
                 stack.weights, stack.buffers, batch.inputs(), batch.labels, bool(needy)
             )
         except ExampleGradientsFailed as failed:
-            for watcher in needy:
-                watcher.fail(failed.__cause__ or failed, stack)
+            for callback in needy:
+                callback.fail(failed.__cause__ or failed, stack)
             return failed.gradients
         except Exception as error:
-            raise PassFailed(self.course, stack, error) from error
+            raise PassFailed(self.phase, stack, error) from error
 
     def _advance_all(self, running: Tensor, until: int) -> None:
         steps = self.state.step
@@ -173,14 +253,14 @@ class Loop:
         """Decide which seeds go on."""
         stack, progress = self._stack(network, rows), self.state.progress
         outcome = torch.full_like(rows, Outcome.RUNNING)
-        if stack.step == self.course.steps:
+        if stack.step == self.phase.steps:
             outcome[:] = Outcome.COMPLETED
-        if self.course.stop_loss is not None:
+        if self.phase.stop_loss is not None:
             with self._naming(stack):
                 loss = stack.losses(stack.samples.train).mean(1).cpu()
-            outcome[loss <= self.course.stop_loss] = Outcome.REACHED_LOSS
+            outcome[loss <= self.phase.stop_loss] = Outcome.REACHED_LOSS
         sound = progress["peak_loss"][rows] < progress["loss_limit"][rows]
-        if self.course.name == TRAINING and (outcome != Outcome.RUNNING).any():
+        if self.phase.name == TRAINING and (outcome != Outcome.RUNNING).any():
             # No batch will see what the last update did.
             with self._naming(stack):
                 sound &= _sample_loss(stack) < progress["loss_limit"][rows]
@@ -190,7 +270,7 @@ class Loop:
         self.state.outcome[rows] = outcome
 
     def _close(self) -> None:
-        """Show the watchers the last weights of the seeds that have just ended."""
+        """Show the callbacks the last weights of the seeds that have just ended."""
         state, closed = self.state, self.state.progress["closed"]
         ended = (state.outcome == Outcome.COMPLETED) | (state.outcome == Outcome.REACHED_LOSS)
         while (waiting := ended & ~closed).any():
@@ -198,21 +278,21 @@ class Loop:
             stacks = [rows[waiting[rows]] for rows in self.workers.partition(latest)]
             self.workers.map(self._finish, [rows for rows in stacks if len(rows)])
             self._pause_if_asked()
-        done = state.step.double().where(state.outcome == Outcome.RUNNING, self.course.steps)
-        self.control.progress(self.course.name, float(done.mean()) / max(1, self.course.steps))
+        done = state.step.double().where(state.outcome == Outcome.RUNNING, self.phase.steps)
+        self.control.progress(self.phase.name, float(done.mean()) / max(1, self.phase.steps))
         self._pause_if_asked()
 
     def _finish(self, network: Network, rows: Tensor) -> None:
         if not self.control.pausing():
             stack = self._stack(network, rows)
-            for watcher in self.watchers:
-                watcher.finish(stack)
+            for callback in self.callbacks:
+                callback.on_seed_end(stack)
             self.state.progress["closed"][rows] = True
 
-    def _meet(self, meetings: list[tuple[Watcher, set[int]]], step: int) -> None:
-        for watcher, steps in meetings:
+    def _sync(self, sync_steps: list[tuple[Callback, set[int]]], step: int) -> None:
+        for callback, steps in sync_steps:
             if step in steps:
-                self.workers.call(partial(watcher.meet, self.state, step))
+                self.workers.call(partial(callback.on_sync, self.state, step))
 
     def _pause_if_asked(self) -> None:
         if self.control.pausing():
@@ -224,7 +304,7 @@ class Loop:
         try:
             yield
         except Exception as error:
-            raise PassFailed(self.course, stack, error) from error
+            raise PassFailed(self.phase, stack, error) from error
 
     def _stack(self, network: Network, rows: Tensor) -> Stack:
         """A copy of some seeds' state, on the data's device."""
@@ -241,7 +321,7 @@ class Loop:
 
     @property
     def _steps_per_epoch(self) -> int:
-        return len(self.samples.train) // self.course.batch_size
+        return len(self.samples.train) // self.phase.batch_size
 
 
 def _as_slice(rows: Tensor) -> Tensor | slice:

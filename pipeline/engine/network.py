@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from .attributes import copy_module, load_tensors
-from .blocks import Block, Dense, Factored
-from .chain import Chain
-from .products import product
-from .taps import Call, Taps, blocks_of_calls
+from .capture import Call, LayerCapture, blocks_of_calls
+from .fused import Chain
+from .per_example import Block, Dense, Factored, product
 
 Tensors = dict[str, Tensor]
 # (examples, outputs) and the examples' labels, to (examples,) losses.
@@ -178,11 +177,11 @@ class Network:
             blocks[name] = Dense(value.reshape(*y.shape[:2], -1))
         return self._ordered(blocks)
 
-    def survey(self, tensors: Tensors, watched: frozenset[str], x: Tensor) -> Taps:
+    def survey(self, tensors: Tensors, watched: frozenset[str], x: Tensor) -> LayerCapture:
         """The calls that one seed makes on the batch `x`."""
         self._set_mode(True)
         tensors = {name: value.clone() for name, value in tensors.items()}
-        with torch.no_grad(), Taps({name: tensors[name] for name in watched}, None) as taps:
+        with torch.no_grad(), LayerCapture({name: tensors[name] for name in watched}, None) as taps:
             self._call(tensors, x)
         return taps
 
@@ -259,7 +258,7 @@ class Network:
         tensors = shared | own
         if not watched:
             return self._call(tensors, x), []
-        with Taps({name: tensors[name] for name in watched}, zeros) as taps:
+        with LayerCapture({name: tensors[name] for name in watched}, zeros) as taps:
             return self._call(tensors, x), taps.inputs
 
     def _call(self, tensors: Tensors, x: Tensor) -> Tensor:

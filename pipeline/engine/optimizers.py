@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ..config.schema import OptimizerConfig
-from .blocks import Factored
 from .network import Gradients, Tensors
-from .products import add_product
-from .state import Home
+from .per_example import Factored, add_product
+from .state import StateAllocator
 
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-8
@@ -35,7 +34,7 @@ def moments_of(config: OptimizerConfig) -> tuple[str, ...]:
 
 
 def initial_moments(
-    config: OptimizerConfig, weights: Tensors, home: Home, may_skip: bool = False
+    config: OptimizerConfig, weights: Tensors, home: StateAllocator, may_skip: bool = False
 ) -> Tensors:
     """With `may_skip`, Adam also counts the steps in which each tensor went unused."""
     moments = {

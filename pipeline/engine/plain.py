@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError
+from ..support.errors import UserError
 from .attributes import ATTRIBUTE, Attribute, attributes_of, drop_parameter_hooks, load_tensors
-from .blocks import Block, Dense
 from .network import Gradients, Loss, Network, Tensors, Traits, tensors_of
+from .per_example import Block, Dense
 
 # The buffer that tells a pass which seed's module to use.
 _SEED = f"{ATTRIBUTE}(seed)"

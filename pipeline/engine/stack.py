@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..own.randomness import seed_generators
-from .memory import pass_values
+from .hardware import pass_values
 from .network import Network, Tensors
-from .samples import Samples, Split
-from .streams import torch_seed
+from .rng import seed_generators, torch_seed
+from .sampling import Samples, Split
 from .survey import mixes_examples
 
 Item = TypeVar("Item")

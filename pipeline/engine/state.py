@@ -13,7 +13,7 @@ from .network import Tensors, Traits
 
 
 @dataclass(frozen=True)
-class Home:
+class StateAllocator:
     """Where the state of all seeds lives: on a device, or in files under `spill` if it is huge."""
 
     device: torch.device

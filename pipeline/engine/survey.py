@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..own.randomness import generator_states, seed_generators
-from .chain import Chain
+from .fused import Chain
+from .hardware import numerics
 from .network import Gradients, Loss, Network, Tensors, Traits, tensors_of
-from .numerics import numerics
+from .rng import generator_states, seed_generators
 from .state import in_layout
 
 

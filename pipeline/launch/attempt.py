@@ -1,7 +1,8 @@
-"""One try at one job: its lock, log, status and checkpoints. Both launchers run jobs this way."""
+"""MERGED: write this module's docstring."""
 
 import logging
 import os
+import signal
 import socket
 import threading
 import time
@@ -11,11 +12,51 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..errors import UserError
-from ..store.claim import Claim, try_claim
-from ..store.job import Job
-from ..store.status import Failure, State, lacking, read_status, write_status
-from .signals import Requests
+from ..store.job import Failure, Job, JobState, lacking, read_status, write_status
+from ..support.errors import UserError
+from ..support.lock import Claim, try_claim
+
+# MERGED: Turning signals into requests that a run answers at its next step.
+
+
+@dataclass
+class Requests:
+    """Plain fields, since a signal handler must not take a lock.
+
+    `stop` says why the work should end, and `checkpoints` counts the checkpoints asked for.
+    """
+
+    stop: str = ""
+    checkpoints: int = 0
+
+
+@contextmanager
+def listening(requests: Requests, stop_on_usr2: bool = False) -> Iterator[None]:
+    """SIGTERM and Ctrl-C ask for a stop, and SIGUSR2 for a checkpoint. A second Ctrl-C raises.
+
+    Only the main thread can have handlers. The earlier ones are put back.
+    """
+
+    def handle(number: int, frame: object) -> None:
+        if number == signal.SIGUSR2 and not stop_on_usr2:
+            requests.checkpoints += 1
+        elif number == signal.SIGINT and requests.stop:
+            raise KeyboardInterrupt
+        else:
+            requests.stop = requests.stop or signal.Signals(number).name
+
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2) if in_main else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            # None stands for a handler that was set outside Python.
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+# MERGED: One try at one job: its lock, log, status and checkpoints. Both launchers run jobs this way.
 
 log = logging.getLogger("gapscope")
 
@@ -25,10 +66,10 @@ _one_at_a_time = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Result:
+class AttemptResult:
     """The state is `pending` if another process holds the run, which was then left alone."""
 
-    state: State
+    state: JobState
     reason: str = ""
     traceback: str = ""
 
@@ -44,7 +85,9 @@ class _Control:
         self._job, self._requests, self._claim = job, requests, claim
         earlier = read_status(job.folder)
         others = [failure for failure in earlier.failures if not failure.concerns(job)]
-        self.status = replace(earlier, state=State.RUNNING, job=slurm_job, note="", failures=others)
+        self.status = replace(
+            earlier, state=JobState.RUNNING, job=slurm_job, note="", failures=others
+        )
         self._written = 0.0
         self._restart_timer()
 
@@ -71,9 +114,9 @@ class _Control:
             if not self._claim.lost:
                 write_status(self._job.folder, self.status)
 
-    def end(self, result: Result) -> Result:
+    def end(self, result: AttemptResult) -> AttemptResult:
         self.status = replace(self.status, state=result.state, note=result.reason)
-        if result.state == State.FAILED:
+        if result.state == JobState.FAILED:
             failure = Failure(result.reason, result.traceback, lacking(self._job))
             self.status = replace(self.status, failures=[*self.status.failures, failure])
         self.write()
@@ -84,26 +127,28 @@ class _Control:
         self._due = time.monotonic() + self._job.config.launcher.checkpoint_seconds
 
 
-def attempt(job: Job, requests: Requests, surveys: dict, slurm_job: str | None = None) -> Result:
+def attempt(
+    job: Job, requests: Requests, surveys: dict, slurm_job: str | None = None
+) -> AttemptResult:
     """Complete the job, unless it is stopped, fails or is held by another process."""
     try:
         with _one_at_a_time:
             claim = try_claim(job.folder.lock, slurm_job)
             if claim is None:
-                return Result(State.PENDING)
+                return AttemptResult(JobState.PENDING)
             with claim, _logging_to(job.folder.log):
                 control = _Control(job, requests, claim, slurm_job)
                 control.write()
                 log.info("Process %d on %s took the run", os.getpid(), socket.gethostname())
                 result = _complete(job, control, requests, surveys)
-                return Result(State.PENDING) if claim.lost else control.end(result)
+                return AttemptResult(JobState.PENDING) if claim.lost else control.end(result)
     except OSError as error:
         return _failure(job, error)
 
 
-def record_death(job: Job, reason: str) -> Result:
+def record_death(job: Job, reason: str) -> AttemptResult:
     """Fail a job whose process has died and so could not say it."""
-    result = Result(State.FAILED, reason)
+    result = AttemptResult(JobState.FAILED, reason)
     with suppress(OSError):
         if claim := try_claim(job.folder.lock):
             with claim:
@@ -121,12 +166,12 @@ def by_run(jobs: Sequence[Job]) -> list[list[Job]]:
     return list(groups.values())
 
 
-def _complete(job: Job, control: _Control, requests: Requests, surveys: dict) -> Result:
+def _complete(job: Job, control: _Control, requests: Requests, surveys: dict) -> AttemptResult:
     try:
         # Imported this late so that a SLURM job hears signals while torch loads.
         from ..data import loading
-        from ..own import importing
-        from ..runner import complete
+        from ..jobs.execute import complete
+        from ..support import importing
 
         loading.refresh()
         importing.refresh()
@@ -134,20 +179,20 @@ def _complete(job: Job, control: _Control, requests: Requests, surveys: dict) ->
     except _Stopped:
         reason = f"It was stopped by {requests.stop or 'another process'} and has a checkpoint."
         log.info(reason)
-        return Result(State.INTERRUPTED, reason)
+        return AttemptResult(JobState.INTERRUPTED, reason)
     except (Exception, SystemExit) as error:
         log.exception("The run failed")
         return _failure(job, error)
     log.info("Done")
-    return Result(State.DONE)
+    return AttemptResult(JobState.DONE)
 
 
-def _failure(job: Job, error: BaseException) -> Result:
+def _failure(job: Job, error: BaseException) -> AttemptResult:
     reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     reason = " ".join(reason.split()).rstrip(".") + "."
     if isinstance(error, OSError):
         reason += f" Check the free space, quota and permissions at {job.folder.path}."
-    return Result(State.FAILED, reason, "".join(traceback.format_exception(error)))
+    return AttemptResult(JobState.FAILED, reason, "".join(traceback.format_exception(error)))
 
 
 @contextmanager

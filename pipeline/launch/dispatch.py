@@ -1,12 +1,11 @@
 """Handing a study's jobs to their launcher."""
 
-from importlib import import_module
 from types import ModuleType
 
 from ..store.job import Job
 from ..store.layout import StudyFolder
 from ..store.study import StudyIndex
-from ..terminal import say, show_table
+from ..support.terminal import say, show_table
 
 
 def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
@@ -25,4 +24,10 @@ def preview(study: StudyFolder, jobs: list[Job]) -> None:
 
 
 def _launcher(jobs: list[Job]) -> ModuleType:
-    return import_module(f".{jobs[0].config.launcher.name}", __package__)
+    if jobs[0].config.launcher.name == "local":
+        from . import local
+
+        return local
+    from .slurm import submit
+
+    return submit

@@ -1,17 +1,207 @@
-"""`launcher=local`"""
+"""MERGED: write this module's docstring."""
 
+import os
 import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
-from ..store.files import DamagedFile, digest, read_json, write_json
-from ..store.job import Job
+import torch
+from threadpoolctl import threadpool_limits
+
+from ...analysis.wording import seeds_named
+from ..builders.model import is_custom
+from ..builders.setup import choose_device
+from ..engine.hardware import total_memory
+from ..store.job import Job, JobState, read_status
 from ..store.layout import StudyFolder
-from ..store.status import State, read_status
-from ..terminal import say
-from .capacity import divide
-from .pool import Pool
+from ..support.files import DamagedFile, digest, read_json, write_json
+from ..support.terminal import say
+from .attempt import AttemptResult, Requests, attempt, listening
 from .progress import Display
-from .signals import Requests, listening
+from .worker import Worker
+
+# MERGED: How the local pool divides this machine.
+
+# An interpreter with torch and a data set, and the working copies of a weight.
+_BYTES_PER_WORKER = 2 * 2**30
+_BYTES_PER_WEIGHT = 32
+# Parameters × seeds × examples seen: a few seconds of one core, and little memory.
+_SMALL_WORK = 2e10
+_SMALL_STATE = 1e7
+
+
+@dataclass(frozen=True)
+class WorkerShare:
+    """Room for one run at a time."""
+
+    threads: int
+    gpu: str | None
+
+
+def divide(jobs: Sequence[Job], runs: int) -> list[WorkerShare]:
+    """The slots for `runs` runs out of `jobs`. They share the threads that torch would use."""
+    cores, gpus = torch.get_num_threads(), _gpus(jobs)
+    state = max(job.facts.parameters * job.facts.seeds for job in jobs)
+    fitting = total_memory(torch.device("cpu")) // (_BYTES_PER_WORKER + _BYTES_PER_WEIGHT * state)
+    count = jobs[0].config.launcher.workers or len(gpus) or min(cores, fitting)
+    count = max(1, min(count, runs))
+    return [
+        WorkerShare(max(1, cores // count), gpus[i % len(gpus)] if gpus else None)
+        for i in range(count)
+    ]
+
+
+def is_harmless(job: Job) -> bool:
+    """Whether the job is too small and too well known to take down the process that runs it."""
+    facts, config = job.facts, job.config
+    state = facts.parameters * facts.seeds
+    small = state < _SMALL_STATE and state * facts.steps * facts.batch_size < _SMALL_WORK
+    return small and not (is_custom(config) or config.plugins or "." in config.train.loss)
+
+
+def _gpus(jobs: Sequence[Job]) -> list[str]:
+    if all(choose_device(name).type == "cpu" for name in {job.config.device for job in jobs}):
+        return []
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+# MERGED: The bounded pool that runs a sweep on this machine.
+# MERGED: Each slot has a thread, which hands jobs to a worker process. The first slot is the calling thread.
+# MERGED: It runs small jobs itself, so that a few tiny runs are over before a worker has loaded torch.
+
+_POLL_SECONDS = 0.02
+_WATCH_SECONDS = 0.25
+# How soon a run that another process holds is tried again.
+_RETRY_SECONDS = 0.5
+
+
+class Pool:
+    def __init__(self, jobs: Sequence[Job], requests: Requests, display: Display) -> None:
+        self._jobs, self._requests, self._display = jobs, requests, display
+        self._waiting = list(jobs)
+        self._active: dict[str, Job] = {}
+        self._retry_at: dict[str, float] = {}
+        self._workers: list[Worker] = []
+        self._lock, self._over = threading.Lock(), threading.Event()
+        self.ended: list[tuple[Job, AttemptResult]] = []
+
+    def run(self, slots: Sequence[WorkerShare], cancelled: Callable[[], bool]) -> None:
+        """Return once every job has ended, or a stop has been asked for and answered."""
+        with ThreadPoolExecutor(len(slots)) as threads:
+            try:
+                watching = threads.submit(self._watch, cancelled)
+                others = [threads.submit(self._drive, slot) for slot in slots[1:]]
+                self._work_here(slots[0])
+                self._drive(slots[0])
+                for other in others:
+                    other.result()
+            finally:
+                self._over.set()
+                for worker in self._workers:
+                    worker.kill()
+        watching.result()
+
+    def _work_here(self, slot: WorkerShare) -> None:
+        alone = len({job.id for job in self._jobs}) == 1
+
+        def suits(job: Job) -> bool:
+            return alone or (slot.gpu is None and is_harmless(job))
+
+        cores, work = torch.get_num_threads(), partial(attempt, surveys={})
+        try:
+            with threadpool_limits(slot.threads):
+                torch.set_num_threads(slot.threads)
+                while self._wanted(suits):
+                    self._run_next(work, suits)
+        finally:
+            torch.set_num_threads(cores)
+
+    def _drive(self, slot: WorkerShare) -> None:
+        while self._wanted():
+            worker = Worker(slot.threads, slot.gpu)
+            self._workers.append(worker)
+            try:
+                if not worker.start(self._wanted):
+                    return
+                # One that died at its start still fails a job, or it would be replaced forever.
+                while self._wanted():
+                    result = self._run_next(worker.run)
+                    # An error on a GPU can spoil all that the process does there afterwards.
+                    spoiled = slot.gpu is not None and result == JobState.FAILED
+                    if spoiled or not worker.alive:
+                        break
+            finally:
+                worker.close()
+
+    def _wanted(self, suits: Callable[[Job], bool] = bool) -> bool:
+        with self._lock:
+            going_on = not self._requests.stop and not self._over.is_set()
+            return going_on and any(map(suits, self._waiting))
+
+    def _run_next(
+        self, work: Callable[[Job, Requests], AttemptResult], suits: Callable[[Job], bool] = bool
+    ) -> JobState | None:
+        job = self._take(suits)
+        if job is None:
+            time.sleep(_POLL_SECONDS)
+            return None
+        started = time.monotonic()
+        result = work(job, self._requests)
+        with self._lock:
+            del self._active[job.id]
+            if result.state == JobState.PENDING:
+                if job.id not in self._retry_at:
+                    self._display.say(
+                        f"Run {job.id} is held by another command. Coming back to it."
+                    )
+                self._retry_at[job.id] = time.monotonic() + _RETRY_SECONDS
+                self._waiting.append(job)
+            elif result.state != JobState.INTERRUPTED:
+                self.ended.append((job, result))
+                self._announce(job, result, time.monotonic() - started)
+        return result.state
+
+    def _take(self, suits: Callable[[Job], bool]) -> Job | None:
+        with self._lock:
+            now = time.monotonic()
+            for index, job in enumerate(self._waiting):
+                if (
+                    job.id not in self._active
+                    and self._retry_at.get(job.id, 0) <= now
+                    and suits(job)
+                ):
+                    self._active[job.id] = self._waiting.pop(index)
+                    return job
+        return None
+
+    def _announce(self, job: Job, result: AttemptResult, seconds: float) -> None:
+        start = f"[{len(self.ended)}/{len(self._jobs)}] Run {job.id}"
+        if result.state == JobState.DONE:
+            self._display.say(f"{start} is done after {seconds:.1f} s.", routine=True)
+        else:
+            seeds, log = seeds_named(job.config.seed_numbers), job.folder.log
+            self._display.say(f"{start} failed, with {seeds}. {result.reason} Its log is {log}")
+
+    def _watch(self, cancelled: Callable[[], bool]) -> None:
+        told = False
+        while not self._over.wait(_WATCH_SECONDS):
+            if not self._requests.stop and cancelled():
+                self._requests.stop = "gapscope cancel"
+            if self._requests.stop and not told:
+                self._display.say("Writing checkpoints. Ctrl-C stops without them.")
+                told = True
+            with self._lock:
+                ended, active = len(self.ended), dict(self._active)
+            self._display.update(ended, {run: read_status(j.folder) for run, j in active.items()})
+
+
+# MERGED: `launcher=local`
 
 
 def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
@@ -38,7 +228,7 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
     if requests.stop:
         raise KeyboardInterrupt
     size.unlink(missing_ok=True)
-    return [(job, result.reason) for job, result in pool.ended if result.state == State.FAILED]
+    return [(job, result.reason) for job, result in pool.ended if result.state == JobState.FAILED]
 
 
 def preview(study: StudyFolder, jobs: list[Job]) -> None:
@@ -48,7 +238,7 @@ def preview(study: StudyFolder, jobs: list[Job]) -> None:
 
 def _unfinished(jobs: list[Job]) -> list[Job]:
     """A job whose process was killed after its last output has only to tidy up."""
-    return [j for j in jobs if not j.is_done() or read_status(j.folder).state == State.RUNNING]
+    return [j for j in jobs if not j.is_done() or read_status(j.folder).state == JobState.RUNNING]
 
 
 def _runs(jobs: list[Job]) -> int:

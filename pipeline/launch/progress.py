@@ -6,9 +6,8 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from ..store.job import Job
-from ..store.status import RunStatus
-from ..terminal import console
+from ..store.job import Job, RunStatus
+from ..support.terminal import console
 
 _LINE_SECONDS = 60.0
 _MOST_BARS = 8

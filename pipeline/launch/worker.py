@@ -16,10 +16,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from ..store.job import Job
-from ..store.status import State
-from .attempt import Result, attempt, record_death
-from .signals import Requests, listening
+from ..store.job import Job, JobState
+from .attempt import AttemptResult, Requests, attempt, listening, record_death
 
 _POLL_SECONDS = 0.05
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -56,7 +54,7 @@ class Worker:
         self._receive()
         return True
 
-    def run(self, job: Job, requests: Requests) -> Result:
+    def run(self, job: Job, requests: Requests) -> AttemptResult:
         self._send(job)
         told = Requests(checkpoints=requests.checkpoints)
         # The pipe alone would not tell of its death, if the user's code has forked.
@@ -68,9 +66,9 @@ class Worker:
             return result
         code = self._process.wait()
         if job.is_done():
-            return Result(State.DONE)
+            return AttemptResult(JobState.DONE)
         if requests.stop:
-            return Result(State.INTERRUPTED)
+            return AttemptResult(JobState.INTERRUPTED)
         return record_death(job, _cause_of_death(code))
 
     def kill(self) -> None:
@@ -118,7 +116,6 @@ def _serve(connection: Connection) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    from .. import runner  # noqa: F401
 
     sys.path[:] = path
     connection.send("ready")

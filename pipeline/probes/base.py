@@ -1,21 +1,25 @@
-"""What all probes share."""
+"""MERGED: write this module's docstring."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.course import Course, Watcher
-from ..engine.network import Tensors
+from ..builders.setup import Setup
+from ..engine.loop import Callback, Phase
+from ..engine.network import Gradients, Tensors
 from ..engine.stack import Stack
-from ..run_setup import Setup
+from ..engine.state import as_stored
+
+# MERGED: What all probes share.
 
 
 @dataclass(frozen=True)
-class Slot:
+class ArraySpec:
     """One of a probe's arrays for each seed. Until it is written it holds `fill`."""
 
     shape: tuple[int, ...] = ()
@@ -23,8 +27,8 @@ class Slot:
     fill: float = math.nan
 
 
-class Probe(Watcher):
-    """A watcher that writes arrays into the record.
+class Probe(Callback):
+    """A callback that writes arrays into the record.
 
     All its state is in `arrays`, which become its output, and `scratch`; both go into checkpoints.
     Its random draws come from `streams`. The constructor must be cheap: planning a sweep calls it.
@@ -44,10 +48,10 @@ class Probe(Watcher):
         own = getattr(self.setup.config.probes, self.name, None)
         return {} if own is None else asdict(own)
 
-    def course(self) -> Course | None:
+    def phase(self) -> Phase | None:
         """The steps that it watches on a copy of the final state, or None to watch training.
 
-        Probes whose courses differ only in length share one, as long as the longest.
+        Probes whose phases differ only in length share one, as long as the longest.
         """
         return None
 
@@ -55,30 +59,30 @@ class Probe(Watcher):
         """Why it cannot measure this model, if that shows before training. Its rows then say so."""
         return None
 
-    def slots(self) -> dict[str, Slot]:
+    def array_specs(self) -> dict[str, ArraySpec]:
         """Its arrays that have the seeds as their first axis."""
         return {}
 
-    def shared(self) -> dict[str, Tensor | Slot]:
+    def shared(self) -> dict[str, Tensor | ArraySpec]:
         """Its other arrays, such as its schedule. They are stored as `shared.NAME`."""
         return {}
 
     def size(self) -> int:
         """The bytes of its output."""
 
-        def of(array: Tensor | Slot) -> int:
+        def of(array: Tensor | ArraySpec) -> int:
             return math.prod(array.shape) * array.dtype.itemsize
 
-        own = sum(map(of, self.slots().values())) * self.setup.config.seeds
+        own = sum(map(of, self.array_specs().values())) * self.setup.config.seeds
         return own + sum(map(of, self.shared().values()))
 
     def start(self) -> None:
         """Allocate `arrays` and `scratch`, on the CPU."""
         seeds = self.setup.config.seeds
-        for name, slot in self.slots().items():
+        for name, slot in self.array_specs().items():
             self.arrays[name] = torch.full((seeds, *slot.shape), slot.fill, dtype=slot.dtype)
         for name, array in self.shared().items():
-            if isinstance(array, Slot):
+            if isinstance(array, ArraySpec):
                 array = torch.full(array.shape, array.fill, dtype=array.dtype)
             self.arrays[f"shared.{name}"] = array
 
@@ -99,10 +103,10 @@ class FinalProbe(Probe):
         """A (seeds, ...) value for each slot."""
         raise NotImplementedError
 
-    def course(self) -> Course:
-        return Course(self.name, 0, self.setup.config.train.batch_size)
+    def phase(self) -> Phase:
+        return Phase(self.name, 0, self.setup.config.train.batch_size)
 
-    def finish(self, stack: Stack) -> None:
+    def on_seed_end(self, stack: Stack) -> None:
         if stack.helpers is None:
             self._record(stack)
         else:
@@ -129,14 +133,14 @@ class ScheduledProbe(Probe):
         """A (seeds, ...) value for each slot, without the axis of steps."""
         raise NotImplementedError
 
-    def shared(self) -> dict[str, Tensor | Slot]:
+    def shared(self) -> dict[str, Tensor | ArraySpec]:
         return {"steps": torch.tensor(self.steps)}
 
-    def prepare(self, stack: Stack, lr: float) -> None:
+    def before_step(self, stack: Stack, lr: float) -> None:
         if stack.step in self._places:
             self.record(stack, self._places[stack.step])
 
-    def finish(self, stack: Stack) -> None:
+    def on_seed_end(self, stack: Stack) -> None:
         self.record(stack, slice(int(np.searchsorted(self.steps, stack.step)), None))
 
     def record(self, stack: Stack, at: int | slice) -> None:
@@ -158,3 +162,99 @@ def spaced_steps(last: int, points: int, power: float | None) -> list[int]:
     else:
         ideal = last * (ranks / ranks[-1]) ** power
     return np.maximum(np.rint(ideal).astype(int), ranks).tolist()
+
+
+# MERGED: Probes that read something at every one of the steps after training.
+
+Reader = Callable[..., Tensors]
+
+# A stack's readings are written out once they have this many values.
+_HELD_VALUES = 2**17
+
+
+@dataclass
+class _Held:
+    read: Reader
+    first_step: int
+    readings: list[Tensors] = field(default_factory=list)
+
+
+class SeriesProbe(Probe):
+    """It holds readings back and stores many steps at once, which spares a GPU the waits.
+
+    A shared phase may be longer than its own `steps`, and it ignores the rest.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.steps: int = self.settings()["steps"]
+        # By each running stack's first seed. It is empty whenever a checkpoint is written.
+        self._held: dict[int, _Held] = {}
+
+    def reader(self, stack: Stack) -> Reader:
+        """A function from a step's gradients to (seeds, ...) values that no later step changes.
+
+        They go to the arrays or scratch of the same names, whose axes are (seeds, steps, ...).
+        """
+        raise NotImplementedError
+
+    def on_gradients(self, stack: Stack, gradients: Gradients, lr: float) -> None:
+        if stack.step < self.steps:
+            self._read(stack, gradients)
+
+    def flush(self, stack: Stack) -> None:
+        held = self._held.pop(stack.seeds[0], None)
+        if held is not None and held.readings:
+            self._store(stack, held)
+
+    def _hold(self, stack: Stack) -> _Held:
+        if stack.seeds[0] not in self._held:
+            self._held[stack.seeds[0]] = _Held(self.reader(stack), stack.step)
+        return self._held[stack.seeds[0]]
+
+    def _read(self, stack: Stack, *arguments: Gradients) -> None:
+        held = self._hold(stack)
+        held.readings.append(reading := held.read(*arguments))
+        if len(held.readings) * sum(map(Tensor.numel, reading.values())) >= _HELD_VALUES:
+            self._store(stack, held)
+
+    def _store(self, stack: Stack, held: _Held) -> None:
+        steps = slice(held.first_step, held.first_step + len(held.readings))
+        for name in held.readings[0]:
+            parts = [each[name][:, None] for each in held.readings]
+            values = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).cpu()
+            array = (self.arrays | self.scratch)[name]
+            array[:, steps].index_copy_(0, stack.rows, values.to(array.dtype))
+        held.first_step, held.readings = steps.stop, []
+
+
+class MoveProbe(SeriesProbe):
+    """It watches plain SGD. Its reader is made before a step, and called, bare, after each."""
+
+    def phase(self) -> Phase:
+        return self.setup.further_steps(self.steps, plain=True)
+
+    def on_gradients(self, stack: Stack, gradients: Gradients, lr: float) -> None:
+        self._read_last_step(stack)
+        if stack.step < self.steps:
+            self._hold(stack)
+
+    def flush(self, stack: Stack) -> None:
+        self._read_last_step(stack)
+        super().flush(stack)
+
+    def _read_last_step(self, stack: Stack) -> None:
+        if stack.seeds[0] in self._held and stack.step <= self.steps:
+            self._read(stack)
+
+
+class Moves:
+    """Each call gives the (seeds, size) change of some of a stack's weights since the last."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._views = [as_stored(weight) for weight in weights]
+        self._last = torch.cat(self._views, 1)
+
+    def __call__(self) -> Tensor:
+        before, self._last = self._last, torch.cat(self._views, 1)
+        return torch.sub(self._last, before, out=before)

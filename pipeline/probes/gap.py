@@ -1,19 +1,19 @@
-"""Losses and errors on the training and test sets, along training.
-
-It also keeps what `analysis/sampling_error.py` needs to tell how much of the seeds' luck is shared.
-Examples are known by keys made from their inputs, so that seeds which were recorded one by one, on
-data of their own, can still be compared.
-"""
+"""MERGED: write this module's docstring."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...analysis.arrays import Array
+from ..builders.setup import Setup
 from ..engine.network import Tensors
 from ..engine.stack import Stack
-from ..run_setup import Setup
-from .base import ScheduledProbe, Slot, spaced_steps
+from .base import ArraySpec, ScheduledProbe, spaced_steps
+
+# MERGED: Losses and errors on the training and test sets, along training.
+# MERGED: It also keeps what `analysis/sampling_error.py` needs to tell how much of the seeds' luck is shared.
+# MERGED: Examples are known by keys made from their inputs, so that seeds which were recorded one by one, on
+# MERGED: data of their own, can still be compared.
 
 _SETS = ("train", "test")
 # The buckets of a sketch, the keys kept of a set, and the input values that a key is made from.
@@ -39,17 +39,17 @@ class Gap(ScheduledProbe):
         self.splits = [*_SETS] + (["clean_test"] if facts.label_noise else [])
         self.kinds = ["loss"] + (["error"] if facts.task == "classification" else [])
 
-    def slots(self) -> dict[str, Slot]:
+    def array_specs(self) -> dict[str, ArraySpec]:
         facts, points = self.setup.facts, len(self.steps)
         means = [f"{split}_{kind}" for split in self.splits for kind in self.kinds]
         names = [*means, *(f"{split}_loss_deviation" for split in self.splits)]
         names += [f"{split}_loss_{end}" for split in _SETS for end in ("lowest", "highest")]
-        slots = dict.fromkeys(names, Slot((points,)))
+        slots = dict.fromkeys(names, ArraySpec((points,)))
         for name in means[len(self.kinds) :]:
-            slots[f"{name}_sketch"] = Slot((points, _BUCKETS), torch.float16)
+            slots[f"{name}_sketch"] = ArraySpec((points, _BUCKETS), torch.float16)
         for split, size in zip(_SETS, (facts.n_train, facts.n_test), strict=True):
-            slots[f"{split}_examples"] = Slot((min(size, _KEYS),), torch.int64, 0)
-        return slots | {"train_labels": Slot((), torch.int64, 0)}
+            slots[f"{split}_examples"] = ArraySpec((min(size, _KEYS),), torch.int64, 0)
+        return slots | {"train_labels": ArraySpec((), torch.int64, 0)}
 
     def start(self) -> None:
         super().start()
@@ -115,4 +115,22 @@ def _mixed(bits: Array) -> Array:
     return bits ^ (bits >> 31)
 
 
-PROBE = Gap
+# MERGED: The trainable weights along training, for users' own analyses.
+
+
+class Snapshots(ScheduledProbe):
+    name = "snapshots"
+
+    def __init__(self, setup: Setup) -> None:
+        points = setup.config.probes.snapshots.points
+        assert points is not None
+        super().__init__(setup, spaced_steps(setup.facts.steps, points, None))
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        return {
+            f"weights.{name}": ArraySpec((len(self.steps), *shape), torch.float32)
+            for name, shape in self.setup.traits.shapes.items()
+        }
+
+    def measure(self, stack: Stack) -> Tensors:
+        return {f"weights.{name}": value for name, value in stack.weights.items()}

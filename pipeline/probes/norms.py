@@ -1,20 +1,63 @@
-"""The ingredients of the norm, margin and path measures, in float64."""
+"""MERGED: write this module's docstring."""
 
 import math
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..engine.network import Tensors
-from ..engine.products import product
+from ..engine.network import Network, Tensors
+from ..engine.per_example import product
 from ..engine.stack import Stack
-from ..instruments.folding import Folded
-from ..instruments.layers import Layer
-from ..instruments.spectral_norms import circular_norm, spectral_norm
-from .base import Slot
-from .layered import LayeredProbe
+from .base import ArraySpec, FinalProbe
+from .ops.layers import Anatomy, Layer, anatomy_of
+from .ops.weights import Folded, circular_norm, fold, in_float64, spectral_norm
+
+# MERGED: What the probes of the folded net share: its layers, its initial weights and its obstacles.
+
+_NO_START = "It needs the initial weights, and the record has none."
+
+# The runs of a sweep share a few networks between them.
+_ANATOMIES: WeakKeyDictionary[Network, Anatomy] = WeakKeyDictionary()
+
+
+class LayeredProbe(FinalProbe):
+    @property
+    def anatomy(self) -> Anatomy:
+        setup = self.setup
+        if setup.network not in _ANATOMIES:
+            examples = setup.dataset.x[:2].to(setup.device)
+            _ANATOMIES[setup.network] = anatomy_of(setup.network.module, examples)
+        return _ANATOMIES[setup.network]
+
+    @property
+    def has_start(self) -> bool:
+        return self.setup.initial_file is not None and self.setup.initial_file.exists()
+
+    def shared(self) -> dict[str, Tensor | ArraySpec]:
+        """Each weight's shape as a matrix, and each obstacle as UTF-8 text."""
+        shapes = [torch.Size(layer.shape) for layer in self.anatomy.layers]
+        obstacles = self.anatomy.obstacles | {"initial": "" if self.has_start else _NO_START}
+        arrays: dict[str, Tensor | ArraySpec] = {
+            "rows": torch.tensor([shape[0] for shape in shapes], dtype=torch.int64),
+            "columns": torch.tensor([shape[1:].numel() for shape in shapes], dtype=torch.int64),
+        }
+        for need, text in obstacles.items():
+            arrays[f"obstacle.{need}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
+        return arrays
+
+    def last_and_first(self, stack: Stack) -> tuple[Folded, Folded | None]:
+        """The net now and at its start, in float64, each folded with its own statistics."""
+        layers = self.anatomy.layers
+        last = fold(layers, in_float64(stack.weights), in_float64(stack.buffers))
+        if not self.has_start:
+            return last, None
+        return last, fold(layers, *map(in_float64, self.setup.initial_tensors(stack.rows)))
+
+
+# MERGED: The ingredients of the norm, margin and path measures, in float64.
 
 _NORMS = ("frobenius", "spectral_fft", "spectral_reshaped", "largest_row_l1", "row_l2_sum")
 _DATA = ("input_rms", "input_max", "input_max_entry")
@@ -26,13 +69,15 @@ class Norms(LayeredProbe):
     name = "norms"
     version = 2
 
-    def slots(self) -> dict[str, Slot]:
-        facts, by_layer = self.setup.facts, Slot((len(self.anatomy.layers),))
+    def array_specs(self) -> dict[str, ArraySpec]:
+        facts, by_layer = self.setup.facts, ArraySpec((len(self.anatomy.layers),))
         kinds = ("weight", "change", "augmented.weight", "augmented.change")
         slots = {f"{kind}.{norm}": by_layer for kind in kinds for norm in _NORMS}
-        slots |= dict.fromkeys((*_DATA, "initial_hidden_rms", "path_norm", "parameters"), Slot())
+        slots |= dict.fromkeys(
+            (*_DATA, "initial_hidden_rms", "path_norm", "parameters"), ArraySpec()
+        )
         if facts.task == "classification":
-            slots["margins"] = Slot((facts.n_train,), torch.float32)
+            slots["margins"] = ArraySpec((facts.n_train,), torch.float32)
         return slots
 
     def measure(self, stack: Stack) -> Tensors:
@@ -134,6 +179,3 @@ def _data_terms(stack: Stack, first: Folded | None) -> Tensors:
 
 def _root_mean_square(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts, 1).square().mean(1).sqrt()
-
-
-PROBE = Norms

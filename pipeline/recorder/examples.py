@@ -1,12 +1,10 @@
-"""The examples that a user's data source yields, read once into tensors.
-
-A loader itself is never iterated: copies of its samplers are, and every random generator that
-reading may draw from is put back.
-"""
+"""MERGED: write this module's docstring."""
 
 import copy
 import inspect
+import math
 import random
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
@@ -20,9 +18,95 @@ import torch
 from torch import Tensor, distributed
 from torch.utils import data
 
-from ..errors import UserError
-from ..own.importing import explain
-from .origins import keys_of, origins_of, stored_keys
+from ..support.errors import UserError
+from ..support.importing import explain
+
+# MERGED: Hashes that identify examples: by their values, their index, or what their data set stores.
+
+_MOST_VALUES = 2**20
+_COMPARED = 256
+
+
+def keys_of(x: Tensor, y: Tensor) -> np.ndarray:
+    """(examples,) 64-bit hashes: sums of the values' bits times fixed odd numbers, wrapping."""
+    sizes = [math.prod(part.shape[1:]) for part in (x, y)]
+    factors = np.random.default_rng(0).integers(2**63, size=sum(sizes)) | 1
+    keys = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+    for part, own in zip((x, y), torch.from_numpy(factors).split(sizes), strict=True):
+        rows, own = max(1, _MOST_VALUES // len(own)), own.to(x.device)
+        for values, total in zip(part.split(rows), keys.split(rows), strict=True):
+            bits = values.detach().reshape(len(values), -1).to(x.device)
+            if bits.is_floating_point():
+                bits = bits.float().contiguous().view(torch.int32)
+            total += (bits * own).sum(1)
+    return keys.cpu().numpy()
+
+
+def origins_of(dataset: Any, rows: list[Any]) -> np.ndarray:
+    """(rows,) hashes of the data set and the index that each row leads to."""
+    places = (_located(dataset, row) for row in rows)
+    return np.array([hash((id(source), row)) for source, row in places], np.int64)
+
+
+def stored_keys(dataset: Any, rows: list[Any], x: Tensor, y: Tensor) -> np.ndarray | None:
+    """The keys of the augmented examples (x, y) with their inputs as stored, if those are found."""
+    sources: dict[int, tuple[Any, list[int], list[Any]]] = {}
+    for place, (source, row) in enumerate(_located(dataset, row) for row in rows):
+        _, places, own = sources.setdefault(id(source), (source, [], []))
+        places.append(place)
+        own.append(row)
+    keys = np.zeros(len(x), np.int64)
+    for source, places, own in sources.values():
+        if not all(isinstance(row, int) for row in own):
+            return None
+        arrays = (each for each in _arrays(source, x.shape[1:]) if len(each) == len(source))
+        stored = (torch.as_tensor(each[own]).detach().cpu() for each in arrays)
+        found = next((each for each in stored if _goes_with(each, x, places)), None)
+        if found is None:
+            return None
+        keys[places] = keys_of(found, y[places])
+    return keys
+
+
+def _located(dataset: Any, row: Any) -> tuple[Any, Any]:
+    """Through every Subset and ConcatDataset."""
+    fetch = getattr(type(dataset), "__getitem__", None)
+    if not hasattr(row, "__index__"):
+        return dataset, row
+    row = int(row) + (len(dataset) if row < 0 else 0)
+    if fetch is data.Subset.__getitem__:
+        return _located(dataset.dataset, dataset.indices[row])
+    if fetch is data.ConcatDataset.__getitem__:
+        place = bisect_right(ends := dataset.cumulative_sizes, row)
+        return _located(dataset.datasets[place], row - (ends[place - 1] if place else 0))
+    return dataset, row
+
+
+def _arrays(holder: Any, shape: torch.Size, depth: int = 3) -> Iterator[Tensor | np.ndarray]:
+    """Those with examples of `shape`, among a data set's attributes and those of what it wraps."""
+    if isinstance(holder, Tensor | np.ndarray):
+        numeric = isinstance(holder, Tensor) or holder.dtype.kind in "fiub"
+        if numeric and holder.ndim and holder.shape[1:] == shape:
+            yield holder
+    elif depth and isinstance(holder, tuple | data.Dataset):
+        for part in holder[:8] if isinstance(holder, tuple) else vars(holder).values():
+            yield from _arrays(part, shape, depth - 1)
+
+
+def _goes_with(stored: Tensor, x: Tensor, places: list[int]) -> bool:
+    """Whether the inputs at `places` are mostly nearer to their stored row than to another."""
+    rows = torch.randperm(len(stored), generator=torch.Generator().manual_seed(0))[:_COMPARED]
+    drawn, own = x[torch.tensor(places)[rows]], stored[rows]
+    near, far = (
+        (drawn.double() - each.double()).reshape(len(rows), -1).norm(dim=1)
+        for each in (own, own.roll(1, 0))
+    )
+    return bool((far - near).sign().sum() > 3.5 * math.sqrt(len(rows)))
+
+
+# MERGED: The examples that a user's data source yields, read once into tensors.
+# MERGED: A loader itself is never iterated: copies of its samplers are, and every random generator that
+# MERGED: reading may draw from is put back.
 
 # A sampler of the user's own is tried until each example has come about this often,
 _DRAWS_EACH = 14
@@ -34,7 +118,7 @@ _AS_SUBSET = "Give the examples as a torch.utils.data.Subset, with batch_size an
 
 
 @dataclass(frozen=True)
-class Examples:
+class LoopExamples:
     """Each example once, on the CPU, with what their loader says of its epochs."""
 
     x: Tensor
@@ -61,7 +145,7 @@ class Examples:
     def augmented(self) -> bool:
         return bool(self.draws)
 
-    def where(self, kept: Tensor) -> "Examples":
+    def where(self, kept: Tensor) -> "LoopExamples":
         if kept.all():
             return self
         origins, stored = (k if k is None else k[kept.numpy()] for k in (self.origins, self.stored))
@@ -71,7 +155,7 @@ class Examples:
         """(examples,) hashes of their values, from before augmentation where that is known."""
         return keys_of(self.x, self.y) if self.stored is None else self.stored
 
-    def once(self, keys: np.ndarray) -> "Examples":
+    def once(self, keys: np.ndarray) -> "LoopExamples":
         """The first example with each of the (examples,) `keys`."""
         _, first, counts = np.unique(keys, return_index=True, return_counts=True)
         kept = torch.zeros(len(self), dtype=torch.bool)
@@ -91,10 +175,10 @@ class _Draws:
     batches: int | None = None
 
 
-def read_examples(source: Any, part: str, epochs: int = 1) -> Examples:
+def read_examples(source: Any, part: str, epochs: int = 1) -> LoopExamples:
     """The examples of an (x, y) pair, a Dataset or a DataLoader that is run for `epochs`."""
     if isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "shape"):
-        return Examples(*_joined([source], part))
+        return LoopExamples(*_joined([source], part))
     is_loader = isinstance(source, data.DataLoader)
     dataset = source.dataset if is_loader else source
     streamed = isinstance(dataset, data.IterableDataset)
@@ -110,7 +194,7 @@ def read_examples(source: Any, part: str, epochs: int = 1) -> Examples:
         batches = list(_batches(loader, draws, size, part))
         x, y = _joined(batches, part)
         twice = () if streamed else _two_draws(loader, draws, size, batches, part)
-    examples = Examples(x, y, draws=twice)
+    examples = LoopExamples(x, y, draws=twice)
     if is_loader:
         size = size or max(len(_as_batch(*pair)[0]) for pair in batches)
         length = draws.batches or len(loader)

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..own.sources import Source, imports_of, is_installed, read_code
-from ..store.files import digest
+from ..support.files import digest
+from ..support.sources import Source, imports_of, is_installed, read_code
 
 _OWN_ARGUMENTS = ("seed", "settings", "measures", "overrides")
 _SEEDS = re.compile(r"(--)?((n|num|first)[_-])?seeds?([_-]list)?", re.IGNORECASE)

@@ -15,26 +15,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...analysis.wording import counted
-from ..architectures import trial_examples
+from ..builders.fidelity import checked_network
+from ..builders.loss import ExampleLoss
+from ..builders.model import as_built, trial_examples, trial_outputs
+from ..builders.setup import Setup
 from ..config.checks import check_values
 from ..config.compose import compose_sweep
-from ..config.schema import Config, TrainConfig
-from ..data.config import DataConfig
+from ..config.measures import resolve_plugins
+from ..config.schema import RECORDED, Config, DataConfig, RecordedConfig, RecordedFacts, TrainConfig
 from ..data.dataset import Dataset
 from ..engine.attributes import copy_module
 from ..engine.network import Network
-from ..engine.samples import Samples, Split
-from ..errors import UserError
-from ..own.fidelity import checked_network
-from ..own.losses import ExampleLoss
-from ..own.modules import as_built, trial_outputs
-from ..own.plugins import resolve_plugins
-from ..own.recorded import RECORDED, RecordedConfig, RecordedFacts
-from ..run_setup import Setup
-from .examples import Examples
-from .joining import LOOP
+from ..engine.sampling import Samples, Split
+from ..support.errors import UserError
+from .examples import LoopExamples
 from .optimizer import optimizer_config
 from .provenance import in_both
+from .saving import LOOP
 
 _KEYS = ("probes.", "analysis.", "plugins", "optimizer.noise_var")
 # A run shares its series out among its seeds, but a loop cannot know how many more will come.
@@ -76,8 +73,8 @@ class Measured:
     network: Network
     loss: ExampleLoss
     dataset: Dataset
-    train: Examples
-    test: Examples
+    train: LoopExamples
+    test: LoopExamples
     scale: float  # the test split's `loss_scale`
     note: str
 
@@ -161,8 +158,8 @@ def what_is_measured(
     model: nn.Module,
     loss: Callable[..., Any],
     optimizer: Optimizer | None,
-    train: Examples,
-    test: Examples,
+    train: LoopExamples,
+    test: LoopExamples,
     device: torch.device,
 ) -> Measured:
     """A copy of the model with its loss, and the examples that count."""
@@ -214,13 +211,13 @@ def _network(
     return checked_network(lambda seed: copy_module(module), loss, x, y, name)
 
 
-def _dataset(train: Examples, test: Examples) -> Dataset:
+def _dataset(train: LoopExamples, test: LoopExamples) -> Dataset:
     return Dataset(train.x, train.y, test.x, test.y, "regression", 1, (), torch.ones(()), "")
 
 
 def _examples_that_count(
-    loss: ExampleLoss, train: Examples, test: Examples
-) -> tuple[Examples, Examples, float, str]:
+    loss: ExampleLoss, train: LoopExamples, test: LoopExamples
+) -> tuple[LoopExamples, LoopExamples, float, str]:
     """The two sets, the test set's `loss_scale`, and a note on what was left out of them."""
     notes = [
         f"Counted once: {counted(each.repeats, 'repeat')} among the {part} examples."

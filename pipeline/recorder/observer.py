@@ -1,10 +1,6 @@
-"""The probes that watch training, called for a user's loop as the engine's loop calls them.
+"""MERGED: write this module's docstring."""
 
-A small net's pass costs little but its Python calls. So steps are held back, and the weights of
-successive steps are stacked, as those of a run's seeds are, and share these calls.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -12,19 +8,102 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from ..engine.blocks import Block, Dense, Factored
-from ..engine.memory import stack_size
-from ..engine.network import Gradients, Tensors
-from ..engine.numerics import numerics
+from ..builders.model import as_built
+from ..builders.setup import Setup
+from ..engine.attributes import ATTRIBUTE, changed, copy_module, outline
+from ..engine.hardware import numerics, stack_size
+from ..engine.network import Gradients, Network, Tensors
+from ..engine.per_example import Block, Dense, Factored
+from ..engine.rng import own_randomness
 from ..engine.stack import Stack
 from ..engine.state import State, in_layout
-from ..own.randomness import own_randomness
 from ..probes.base import Probe, ScheduledProbe
-from ..probes.guard import Guard
-from ..run_setup import Setup
+from ..probes.driver import Guard
+from ..support.errors import UserError
 from .examples import plain
 from .inputs import LoopSetup
-from .tensors import LiveTensors, copied_tensors
+
+# MERGED: Reading the tensors of a user's live model, which is never run or changed.
+
+
+class LiveTensors:
+    """Those weights, buffers and stored attributes of `model` that `network` knows by `names`."""
+
+    def __init__(self, model: nn.Module, network: Network, names: Iterable[str]) -> None:
+        self._model, self._network, self.names = model, network, list(names)
+        layers = dict(model.named_modules(remove_duplicate=False))
+        # A layer may replace a tensor, so only the layer is kept.
+        self._holders = [
+            (None, name) if name.startswith(ATTRIBUTE) else (layers[path], leaf)
+            for name in self.names
+            for path, _, leaf in [name.rpartition(".")]
+        ]
+        self._has_attributes = any(layer is None for layer, _ in self._holders)
+
+    def read(self) -> list[Tensor]:
+        """The tensors themselves, in the order of `names`."""
+        stored = self._network.tensors_of(self._model)[1] if self._has_attributes else {}
+        return [
+            stored[name] if layer is None else getattr(layer, name) for layer, name in self._holders
+        ]
+
+
+def copied_tensors(
+    model: nn.Module, network: Network, given: Mapping[str, Tensor] | None = None
+) -> tuple[Tensors, Tensors]:
+    """The weights and buffers of `model`, or of its state_dict `given`, as one seed's stack."""
+    saved = model.state_dict().keys() if given is not None else ()
+    groups: tuple[Tensors, Tensors] = {}, {}
+    for group, templates in zip(groups, network.tensors_of(network.module), strict=True):
+        values = LiveTensors(model, network, templates).read()
+        for (name, like), value in zip(templates.items(), values, strict=True):
+            if given is not None and name in saved:
+                value = _earlier(given, name, value)
+            group[name] = in_layout(name, value.detach().to(like)[None], network.traits)
+    return groups
+
+
+def unfollowed_change(model: nn.Module, first: dict[str, str], stack: Stack) -> str:
+    """Why `stack`, a copy of the tensors of `model`, does not compute what `model` does, or "".
+
+    `first` is the model's `outline` from when the stack's network was made.
+    """
+    stored = {name.removeprefix(ATTRIBUTE) for name in stack.buffers}
+    paths = [path for path in changed(first, outline(model, False)) if path not in stored]
+    if not paths:
+        return ""
+    part = stack.samples.train.part(slice(16))
+    module = as_built(copy_module(model), x := part.inputs()[0])
+    module.train(False)
+    stack.seed_randomness("evaluation", stack.step)
+    with torch.enable_grad():  # its forward pass may take gradients
+        expected = module(x).detach()
+    found = stack.outputs(part)[0]
+    if not (found - expected).abs().max() > 1e-3 * expected.abs().max():
+        return ""
+    return (
+        f"The loop changed the model's {paths[0].removesuffix('()')}, which the Recorder's copy "
+        "does not follow. Keep what the loop changes in a buffer."
+    )
+
+
+def _earlier(given: Mapping[str, Tensor], name: str, live: Tensor) -> Tensor:
+    if name not in given or given[name].shape != live.shape:
+        raise UserError(
+            f"`initial` has no tensor {name} of shape {tuple(live.shape)}. Give a copy of this "
+            "model's state_dict() from before training."
+        )
+    if live.requires_grad and given[name].data_ptr() == live.data_ptr():
+        raise UserError(
+            "`initial` shares its memory with the model, so it holds the trained weights. Take "
+            "copy.deepcopy(model.state_dict()) before training."
+        )
+    return given[name]
+
+
+# MERGED: The probes that watch training, called for a user's loop as the engine's loop calls them.
+# MERGED: A small net's pass costs little but its Python calls. So steps are held back, and the weights of
+# MERGED: successive steps are stacked, as those of a run's seeds are, and share these calls.
 
 _MOST_STEPS = 64
 _MOST_VALUES = 2**22
@@ -77,7 +156,7 @@ class Observer:
         self, setup: Setup, model: nn.Module, probes: Sequence[Probe], screen: Screen | None
     ) -> None:
         self._setup, self._model, self._screen = setup, model, screen
-        self.guards = {probe.name: Guard(probe) for probe in probes if probe.course() is None}
+        self.guards = {probe.name: Guard(probe) for probe in probes if probe.phase() is None}
         # For the hooks that read no weights, which are nearly all.
         seeds, network = [setup.config.first_seed], setup.network.copy()
         self._empty = Stack(torch.arange(1), seeds, 0, {}, {}, setup.samples, network)
@@ -122,8 +201,8 @@ class Observer:
         for guard in self.guards.values():
             guard.flush(stack)
             if state.progress["closed"]:
-                guard.finish(stack)
-            guard.conclude(state)
+                guard.on_seed_end(stack)
+            guard.on_run_end(state)
 
     def rule_out(self, probes: Iterable[str], reason: str) -> None:
         """Do no more work for these probes."""
@@ -132,7 +211,7 @@ class Observer:
 
     def _prepare(self, stack: Stack, lr: float) -> None:
         for guard in self.guards.values():
-            guard.prepare(stack, lr)
+            guard.before_step(stack, lr)
 
     def _catch_up(self) -> None:
         if self._backlog is None or not any(guard.active for guard in self._stepwise):
@@ -141,7 +220,7 @@ class Observer:
             for step, gradients in self._backlog.take(self._screen):
                 self._empty.step = step.number
                 for guard in self._stepwise:
-                    guard.observe(self._empty, gradients, step.rate)
+                    guard.on_gradients(self._empty, gradients, step.rate)
         except Exception as error:  # the pass that they share
             for guard in self._stepwise:
                 guard.fail(error, self._empty)

@@ -1,11 +1,7 @@
-"""Whether a loop trains on the training set that it gave, and keeps off its test set.
-
-Examples are compared by a hash of their input and target. One that is in neither set is called
-unknown: it is an augmentation of a training example, or it is other data. Where the data
-set itself augments, they are compared by their `Likeness` too.
-"""
+"""MERGED: write this module's docstring."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,10 +9,143 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import UserError
-from .examples import Examples, is_uneven, plain
-from .likeness import SAMPLE, Likeness, beyond_chance, likenesses
-from .origins import keys_of
+from ..support.errors import UserError
+from .examples import LoopExamples, is_uneven, keys_of, plain
+
+# MERGED: Recognizing examples that random augmentation has changed, so that no hash finds them.
+# MERGED: Two draws of one example show how far augmentation reaches. Whatever lies that close to an example
+# MERGED: is a draw of it, provided that distinct examples seldom do.
+
+SAMPLE = 256
+_COORDINATES = 128
+_MOST_VALUES = 2**22
+# Chance is judged at a longer distance, since examples lie closer together before augmentation.
+_MARGIN = 1.5
+_MOST_COPIES = 10
+
+
+def beyond_chance(count: float, chance: float) -> bool:
+    """Whether `count` is far above the number that chance gives on average."""
+    return bool(count > 2 * chance + 3 * math.sqrt(chance + 1))
+
+
+class Likeness:
+    """Distances between the examples of two sets, of which one at least is augmented.
+
+    With `moved`, the order and the signs of an input's entries do not count, as flips require.
+    """
+
+    def __init__(self, train: LoopExamples, test: LoopExamples, moved: bool) -> None:
+        self._moved, self._sets = moved, (train, test)
+        size = train.x[0].numel() + train.y[0].numel()
+        self._projection = None
+        if size > _COORDINATES:
+            generator = torch.Generator().manual_seed(0)
+            self._projection = torch.randn(size, _COORDINATES, generator=generator)
+        self._train, self._test = self._points(train.x, train.y), self._points(test.x, test.y)
+        self._rounding = 1e-4 * float((self._train - self._train.mean(0)).norm(dim=1).mean())
+
+    def in_both(self, suspected: bool) -> Tensor | None:
+        """(test examples,) which are draws of training examples, or None if some are, but distinct
+        examples come as close. `suspected` says that some are known to be."""
+        near = _nearest(_some(self._test), self._train)
+        if not suspected and not self._stand_out(near, self._apart):
+            return torch.zeros(len(self._test), dtype=torch.bool)
+        if not self._tells_apart(self._apart):
+            return None
+        return _nearest(self._test, self._train) <= self._most
+
+    def originals(self) -> np.ndarray | None:
+        """For each training example the first that it is a draw of, if many are another's draws."""
+        apart = _nearest(_some(self._test), self._train)
+        if not (self._stand_out(self._apart, apart) and self._tells_apart(apart)):
+            return None
+        # Plain test examples may be far from all augmented ones, which lie close together.
+        others = _nearest(_some(self._train), self._train, rank=min(len(self._train), _MOST_COPIES))
+        if not self._tells_apart(others / _MARGIN):
+            return None
+        close = (each <= self._most for each in _distances(self._train, self._train))
+        first = torch.cat([each.byte().argmax(1) for each in close])
+        return first[first].numpy()
+
+    def has_test_examples(self, x: Tensor, y: Tensor) -> bool:
+        """Whether some of a loop's examples are draws of test examples."""
+        apart = _nearest(_some(self._train), self._test)
+        return self._stand_out(_nearest(self._points(x, y), self._test), apart)
+
+    def strangers(self, x: Tensor, y: Tensor) -> Tensor:
+        """(examples,) which are no draws of training examples, if there are too many for chance."""
+        reach = self._reaches[0]
+        far = _nearest(self._points(x, y), self._train) > _MARGIN * reach.max()
+        return far & beyond_chance(int(far.sum()), 3 * len(x) / len(reach))
+
+    def _stand_out(self, distances: Tensor, apart: Tensor) -> bool:
+        """Whether more of `distances` are in reach than those of distinct examples explain."""
+        shares = torch.tensor([0.5, 0.9], dtype=torch.float64)
+        reaches = torch.stack([each.quantile(shares) for each in self._reaches if len(each)]).amax(
+            0
+        )
+        for reach in reaches:
+            chance = (int((apart <= _MARGIN * reach).sum()) + 1) / len(apart)
+            if beyond_chance(int((distances <= reach).sum()), chance * len(distances)):
+                return True
+        return False
+
+    def _tells_apart(self, apart: Tensor) -> bool:
+        return bool((apart <= self._most).double().mean() < 0.2)
+
+    @cached_property
+    def _most(self) -> float:
+        return 1.1 * float(torch.cat(self._reaches).max())
+
+    @cached_property
+    def _apart(self) -> Tensor:
+        """From some training examples to the nearest other one."""
+        return _nearest(_some(self._train), self._train, rank=2)
+
+    @cached_property
+    def _reaches(self) -> list[Tensor]:
+        """For each set, the distances between two draws of an example. A plain set has none."""
+        found = []
+        for examples in self._sets:
+            first, second = [self._points(*draw) for draw in examples.draws] or [self._test[:0]] * 2
+            found.append((first - second).norm(dim=1) + self._rounding)
+        return found
+
+    def _points(self, x: Tensor, y: Tensor) -> Tensor:
+        """Long examples are projected at random, which roughly keeps their distances."""
+        rows, points = max(1, _MOST_VALUES // x[0].numel()), []
+        for inputs, targets in zip(x.split(rows), y.split(rows), strict=True):
+            part = inputs.reshape(len(inputs), -1).float().nan_to_num(0, 0, 0)
+            if self._moved:
+                part = torch.from_numpy(np.sort(part.abs().numpy()))
+            part = torch.cat([part, targets.reshape(len(part), -1).float().nan_to_num(0, 0, 0)], 1)
+            points.append(part if self._projection is None else part @ self._projection)
+        return torch.cat(points).double()
+
+
+def likenesses(train: LoopExamples, test: LoopExamples) -> list[Likeness]:
+    """Both ways to compare the sets, or none if hashes are enough."""
+    augmented = train.augmented or test.augmented
+    return [Likeness(train, test, moved) for moved in (False, True) if augmented]
+
+
+def _some(points: Tensor) -> Tensor:
+    return points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:SAMPLE]]
+
+
+def _nearest(points: Tensor, others: Tensor, rank: int = 1) -> Tensor:
+    return torch.cat([d.topk(rank, largest=False)[0][:, -1] for d in _distances(points, others)])
+
+
+def _distances(points: Tensor, others: Tensor) -> Iterator[Tensor]:
+    return (torch.cdist(part, others) for part in points.split(max(1, _MOST_VALUES // len(others))))
+
+
+# MERGED: Whether a loop trains on the training set that it gave, and keeps off its test set.
+# MERGED: Examples are compared by a hash of their input and target. One that is in neither set is called
+# MERGED: unknown: it is an augmentation of a training example, or it is other data. Where the data
+# MERGED: set itself augments, they are compared by their `Likeness` too.
 
 _HELD_BATCHES = 64
 _HELD_VALUES = 2**20
@@ -37,7 +166,7 @@ class Provenance:
     other_draws: str = ""
 
 
-def without_copies(train: Examples, test: Examples) -> Examples:
+def without_copies(train: LoopExamples, test: LoopExamples) -> LoopExamples:
     """`train` with equal examples once, if it has far more of them than the test set explains."""
     if train.augmented and train.stored is None:
         found = (each.originals() for each in likenesses(train, test))
@@ -50,7 +179,7 @@ def without_copies(train: Examples, test: Examples) -> Examples:
     return train.once(own) if copies > len(own) / 20 and beyond_chance(copies, chance) else train
 
 
-def in_both(train: Examples, test: Examples) -> Tensor:
+def in_both(train: LoopExamples, test: LoopExamples) -> Tensor:
     """(test examples,) which are training examples too, unless so many may coincide by chance."""
     shared = _equal_in_both(train, test)
     if train.origins is not None and test.origins is not None:
@@ -74,7 +203,7 @@ def in_both(train: Examples, test: Examples) -> Tensor:
     return shared
 
 
-def _equal_in_both(train: Examples, test: Examples) -> Tensor:
+def _equal_in_both(train: LoopExamples, test: LoopExamples) -> Tensor:
     own, others = train.keys(), test.keys()
     shared = np.isin(others, own)
     # A fresh example equals some training example about as often as those equal one another.
@@ -88,7 +217,7 @@ def _equal_in_both(train: Examples, test: Examples) -> Tensor:
 class Tally:
     """Counts the examples of a loop's batches. Its memory does not grow with the steps."""
 
-    def __init__(self, train: Examples, test: Examples, batch_size: int) -> None:
+    def __init__(self, train: LoopExamples, test: LoopExamples, batch_size: int) -> None:
         self._train, self._test, self._batch_size = train, test, batch_size
         self._held: list[tuple[Tensor, Tensor]] = []
         self._dtype = train.x.dtype

@@ -1,33 +1,36 @@
-"""The probes, attached to a user's own training loop."""
+"""MERGED: write this module's docstring."""
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...analysis.record import Outcome
 from ...analysis.results import join_notes
-from ..config.schema import TrainConfig
-from ..data.config import absolute
+from ...analysis.wording import listed
+from ..builders.model import gradient_path
+from ..builders.setup import Setup
+from ..config.measures import PROBE_PREFIX, families_of
+from ..config.schema import RecordedConfig, TrainConfig, absolute
 from ..engine.attributes import outline
 from ..engine.loop import loss_limit
+from ..engine.rng import own_randomness
 from ..engine.stack import Stack
 from ..engine.state import State
-from ..errors import UserError
-from ..outcome import Outcome
-from ..own import importing
-from ..own.importing import explain
-from ..own.plugins import PROBE_PREFIX
-from ..own.randomness import own_randomness
-from ..planning import probes_of
-from ..store.files import digest
-from . import notices
-from .examples import Examples, plain, read_examples
+from ..jobs.plan import probes_of
+from ..store.job import Job
+from ..support import importing
+from ..support.errors import UserError
+from ..support.files import digest
+from ..support.importing import explain
+from ..support.terminal import say
+from .examples import LoopExamples, plain, read_examples
 from .identity import layers_of, loop_code
 from .inputs import (
     LoopSetup,
@@ -39,14 +42,31 @@ from .inputs import (
     loop_config,
     what_is_measured,
 )
-from .joining import check_study, join_study
-from .observer import Observer, Step, isolated
-from .obstacles import OF_THE_WEIGHTS, assuming_the_steps, find_obstacles
-from .optimizer import current_rate, hyperparameters, moments, on_mean_loss
+from .observer import Observer, Step, copied_tensors, isolated, unfollowed_change
+from .optimizer import (
+    OF_THE_WEIGHTS,
+    assuming_the_steps,
+    current_rate,
+    find_obstacles,
+    hyperparameters,
+    moments,
+    on_mean_loss,
+)
 from .provenance import Tally, without_copies
-from .saving import FinishedLoop, probe_saved_loop, save_loop
+from .saving import (
+    FAILURE,
+    LOOP,
+    FinishedLoop,
+    about_of,
+    check_study,
+    join_study,
+    probe_saved_loop,
+    save_loop,
+    with_seed,
+)
 from .steps import StepCheck
-from .tensors import copied_tensors, unfollowed_change
+
+# MERGED: The probes, attached to a user's own training loop.
 
 
 class Recorder:
@@ -107,7 +127,7 @@ class Recorder:
             probes = [probe for probe in probes_of(setup) if probe.name not in self._obstacles]
             self._assuming = assuming_the_steps(setup, probes)
             if self._assuming and optimizer is not None:
-                screened = any(p.needs_examples and p.course() is None for p in probes)
+                screened = any(p.needs_examples and p.phase() is None for p in probes)
                 self._check = StepCheck(setup, model, optimizer, screened, given is not model)
             screen = self._check.screen if self._check else None
             self._observer = Observer(setup, model, probes, screen)
@@ -117,7 +137,7 @@ class Recorder:
             self._loss_limit = float(loss_limit(self._observer.stack(0)))
         config.setting, self._outline = self._setting(loss), outline(model, False)
         self._tally, self._note = Tally(found.train, found.test, self._batch_size), found.note
-        notices.at_start(self._out, setup, found.note, self._obstacles)
+        at_start(self._out, setup, found.note, self._obstacles)
         self._steps = self._updates = 0
         # Why it has not seen all of training, and whether that went on after the last planned step.
         self._unseen, self._overran = "", False
@@ -179,7 +199,7 @@ class Recorder:
             finally:
                 run = join_study(self._out, job)
         self._finished = True
-        notices.at_end(self._out, loop, job, run)
+        at_end(self._out, loop, job, run)
 
     def _setting(self, loss: Any) -> str:
         """A hash of how the loop trains. What is measured of it does not count."""
@@ -262,7 +282,7 @@ class Recorder:
             self._observer.rule_out(self._assuming, finding)
             if self._check is not None:
                 self._check.stop(finding)
-            notices.of_steps(self._setup, self._assuming, finding)
+            of_steps(self._setup, self._assuming, finding)
 
     def _multiple(self) -> float:
         """The loop's gradient on a full batch, over that of the mean loss."""
@@ -291,7 +311,7 @@ class Recorder:
         if wrong := seen.leak or seen.other_set or self._unfollowed(stack):
             names = (probe.name for probe in probes_of(setup))
             obstacles = {name: wrong for name in names if not name.startswith(PROBE_PREFIX)}
-            notices.of_everything(setup, wrong)
+            of_everything(setup, wrong)
         lr = self._peak_rate or current_rate(self._optimizer)
         return FinishedLoop(
             setup,
@@ -331,7 +351,7 @@ class Recorder:
         return state, losses
 
 
-def _epoch(train: Examples, given: int | None, default: int | None) -> tuple[int, int]:
+def _epoch(train: LoopExamples, given: int | None, default: int | None) -> tuple[int, int]:
     """The size of a full batch, and the updates in an epoch."""
     size = given or train.batch_size or default
     if size is None:
@@ -341,3 +361,61 @@ def _epoch(train: Examples, given: int | None, default: int | None) -> tuple[int
     if train.batches and train.batch_size:  # several of the loader's batches may make one update
         return int(size), math.ceil(train.batches / max(1, size // train.batch_size))
     return int(size), math.ceil((len(train) + train.repeats) / size)
+
+
+# MERGED: What a Recorder tells its user.
+
+_said: set[tuple[Path, str]] = set()
+
+
+def at_start(out: Path, setup: Setup, note: str, obstacles: Mapping[str, str]) -> None:
+    """Say what does not apply, once for each study. `obstacles` are those of single probes."""
+    notices = [
+        f"The family {family.name} does not apply. {reason}"
+        for family in families_of(setup.config)
+        if (reason := family.obstacle(setup.facts))
+    ]
+    notices += [f"A part of trajectory does not apply. {each}" for each in obstacles.values()]
+    if setup.facts.steps and not setup.traits.coupled and setup.traits.examples == "loop":
+        notices.append(gradient_path(setup.traits))
+    for notice in filter(None, [note, *notices]):
+        if (out, notice) not in _said:
+            _said.add((out, notice))
+            say(notice)
+
+
+def of_steps(setup: Setup, probes: Collection[str], finding: str) -> None:
+    families = [
+        family.name
+        for family in families_of(setup.config)
+        if not family.obstacle(setup.facts) and set(family.probes(setup.facts)) & set(probes)
+    ]
+    say(
+        f"Seed {setup.config.first_seed}: {finding} So the measures of {listed(families)} that "
+        "assume plain steps do not apply."
+    )
+
+
+def of_everything(setup: Setup, finding: str) -> None:
+    say(f"Seed {setup.config.first_seed} is saved, but has no gap or measure. {finding}")
+
+
+def at_end(out: Path, loop: FinishedLoop, job: Job, run: Job) -> None:
+    """Name a seed that failed, or that did not become the next seed of its run."""
+    seed, config = job.config.first_seed, cast(RecordedConfig, run.config)
+    if not loop.final.progress["closed"]:
+        say(f"Seed {seed} diverged.")
+    for key in job.probes.values():
+        if reason := (about_of(job.folder.probe(key)) or {}).get(FAILURE):
+            say(f"{with_seed(seed, reason)} The rest of its record is saved.")
+    if (first := config.numbers[config.loops.index(job.id)]) != seed:
+        say(
+            f"Seed {seed} trained the very network of seed {first}, so it adds nothing to {out}. "
+            "The Recorder's seed does not seed your loop: call torch.manual_seed with it."
+        )
+    elif run.view[LOOP] > 1 and config.seeds == 1:
+        say(
+            f"{out} has another loop with these settings, so this one is {LOOP}={run.view[LOOP]}. "
+            "It differs in its code or its measures, or repeats a seed with another result. Give "
+            "`settings` or `seed` to say how."
+        )

@@ -14,10 +14,9 @@ from torch.optim import Optimizer
 
 from ..engine.attributes import load_tensors
 from ..engine.network import Tensors
-from ..own.randomness import own_randomness
+from ..engine.rng import own_randomness
 from .inputs import LoopSetup, plain_copy
-from .observer import Step
-from .tensors import LiveTensors
+from .observer import LiveTensors, Step
 
 # A gradient's largest relative error, in float32 or float64 and in a 16-bit type.
 TOLERANCE, _SHORT_TOLERANCE = 1e-3, 4e-2

@@ -1,9 +1,7 @@
-"""The record of one finished loop, in a folder named after the network that it trained.
+"""MERGED: write this module's docstring."""
 
-Each probe that the loop asked for leaves a file: its arrays, or else the `obstacle` that rules it
-out or the `failure` that stopped it. Recording the same network again adds to the folder.
-"""
-
+import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,20 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..config.schema import OptimizerConfig
+from ...analysis.record import SHARED, Outcome
+from ...analysis.wording import seeds_named
+from ..builders.setup import Setup
+from ..config.measures import PROBE_PREFIX, PluginMeasure, merged_plugins
+from ..config.schema import OptimizerConfig, RecordedConfig
 from ..engine.network import Tensors
 from ..engine.state import State
-from ..own.recorded import RecordedConfig
-from ..planning import probe_key, probes_of
-from ..probes.guard import Guard
-from ..record_writing import device_name, write_manifest, write_probe
-from ..run_setup import Setup
-from ..runner import Unattended, probe_final_state
-from ..store.arrays import read_about, read_arrays, verify
-from ..store.files import DamagedFile, digest
+from ..jobs.execute import Unattended, device_name, probe_final_state, write_manifest, write_probe
+from ..jobs.plan import probe_key, probes_of
+from ..probes.driver import Guard
+from ..store.arrays import progress_of, read_about, read_arrays, verify
+from ..store.guards import check_out
 from ..store.job import Job
-from ..store.tensors import write_tensors
+from ..store.layout import RunFolder, StudyFolder
+from ..store.study import add_to_study, open_study
+from ..store.tensors import read_tensors, write_tensors
+from ..support.errors import UserError
+from ..support.files import DamagedFile, digest, read_json, write_json
+from ..support.lock import wait_for
 from .identity import contents
+
+# MERGED: The record of one finished loop, in a folder named after the network that it trained.
+# MERGED: Each probe that the loop asked for leaves a file: its arrays, or else the `obstacle` that rules it
+# MERGED: out or the `failure` that stopped it. Recording the same network again adds to the folder.
 
 OBSTACLE, FAILURE = "obstacle", "failure"
 
@@ -84,7 +92,7 @@ def probe_saved_loop(loop: FinishedLoop, job: Job) -> None:
     )
 
     paths = {name: folder.probe(key) for name, key in job.probes.items()}
-    probes = [p for p in probes_of(setup) if p.course() and p.name not in loop.obstacles]
+    probes = [p for p in probes_of(setup) if p.phase() and p.name not in loop.obstacles]
     missing = [probe for probe in probes if not _is_sound(paths[probe.name])]
     for guard in probe_final_state(folder, setup, missing, Unattended()):
         if guard.failure:
@@ -127,3 +135,215 @@ def _name(loop: FinishedLoop, first: Tensors, last: Tensors) -> str:
     seed = None if loop.final.progress["closed"] else config.first_seed
     rules = [asdict(each) for each in (loop.further, config.train, loop.setup.facts)]
     return f"loop-{digest([contents(seen), rules, seed])}"
+
+
+# MERGED: Joining the records of a user's loops, one for each seed, into the runs of a study.
+# MERGED: A run's folder holds only its loops' probe outputs side by side, and is replaced when another seed
+# MERGED: joins. The loops' own folders stay.
+
+# The column that tells apart loops which differ in something that their settings do not show.
+LOOP = "settings.loop"
+# It marks the file of a probe that only some of a run's seeds were recorded with.
+_PARTIAL = "partial"
+_UNRECORDED = "It was not recorded for {}. Run the loop again with it."
+
+
+def check_study(out: Path) -> None:
+    """Raise an error now, before training, if a loop could not join the study `out`."""
+    check_out(out)
+    folder = next(each for each in (out / "runs", out, *out.parents) if each.exists())
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"The Recorder cannot write into {folder}. Give it another `out`.")
+
+
+def join_study(out: Path, loop: Job) -> Job:
+    """Add a loop to the run that has its network, or to one that it fits, or as a new run."""
+    with wait_for(Path(loop.config.store, ".lock")):
+        alike = [job for job in _jobs(out) if _shown(job) == _shown(loop)]
+        holding = (job for job in alike if loop.id in _config(job).loops)
+        earlier = next(holding, None) or next((job for job in alike if _fits(loop, job)), None)
+        if earlier is None:
+            view, asked = loop.view | {LOOP: len(alike) + 1}, _config(loop).setting
+            empty = replace(_config(loop), numbers=[])
+            earlier = replace(loop, id="", config=empty, view=view, asked=f"{asked}-{view[LOOP]}")
+        run = _joined(loop, earlier)
+        _Writer(run, loop, earlier).write()
+        add_to_study(out, [run], "# Recorded in a training loop of your own")
+        if earlier.id not in ("", run.id) and not any(j.id == earlier.id for j in _jobs(out)):
+            shutil.rmtree(earlier.folder.path, ignore_errors=True)
+    return run
+
+
+def _jobs(out: Path) -> list[Job]:
+    return open_study(out).jobs if StudyFolder(out).index.exists() else []
+
+
+def _config(job: Job) -> RecordedConfig:
+    return cast(RecordedConfig, job.config)
+
+
+def _shown(job: Job) -> str | None:
+    """A hash of what the tables show of a recorded run."""
+    if not isinstance(config := job.config, RecordedConfig):
+        return None
+    view = {key: value for key, value in job.view.items() if key != LOOP}
+    sizes = config.data.n_train, config.data.n_test
+    return digest([view, config.model, vars(config.optimizer), vars(config.train), sizes])
+
+
+def _fits(loop: Job, run: Job) -> bool:
+    """Whether a new network is another seed of `run`, and would cost it no built-in measure."""
+    own, config = _config(loop), _config(run)
+    if own.first_seed in config.numbers or config.seeds_of.get(own.setting) != config.numbers:
+        return False
+    return all(
+        name.startswith(PROBE_PREFIX) or _PARTIAL in (about_of(run.folder.probe(key)) or {})
+        for name, key in run.probes.items()
+        if loop.probes.get(name) != key
+    )
+
+
+def _joined(loop: Job, earlier: Job) -> Job:
+    """The run `earlier` with the loop among its seeds, and with all that either asked for."""
+    new, old = _config(loop), _config(earlier)
+    numbers = {loop.id: new.first_seed} | dict(zip(old.loops, old.numbers, strict=True))
+    loops = sorted(numbers, key=numbers.__getitem__)
+    confirmed = sorted({*old.seeds_of.get(new.setting, ()), numbers[loop.id]})
+    config = replace(
+        new,
+        seeds=len(loops),
+        first_seed=min(numbers.values()),
+        numbers=sorted(numbers.values()),
+        loops=loops,
+        seeds_of=old.seeds_of | {new.setting: confirmed},
+        measures=list(dict.fromkeys(old.measures + new.measures)),
+        plugins=merged_plugins(old.plugins, new.plugins),
+        obstacles=old.obstacles | new.obstacles,
+    )
+    plugins = {PluginMeasure.parse(entry).probe for entry in config.plugins}
+    folders = [RunFolder(Path(config.store, name)) for name in loops]
+    probes = {}
+    for name, key in (earlier.probes | loop.probes).items():
+        if name in plugins:
+            probes[name] = key
+        elif not name.startswith(PROBE_PREFIX):
+            # A probe's new settings take over once every seed has been recorded with them.
+            before = earlier.probes.get(name, key)
+            is_whole = key == before or all(each.probe(key).exists() for each in folders)
+            probes[name] = key if is_whole else before
+    facts = replace(loop.facts, seeds=len(loops))
+    # One network under two sets of the user's settings is two runs, each with a folder of its own.
+    name = "r" + digest([loops, earlier.view])
+    return Job(name, config, facts, probes, earlier.view, earlier.asked)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A folder whose files hold `seeds`, of which `wanted` are taken from it."""
+
+    folder: RunFolder
+    seeds: list[int]
+    wanted: list[int]
+
+    def rows(self, values: Tensor) -> Tensor:
+        return values[[self.seeds.index(seed) for seed in self.wanted]]
+
+
+class _Writer:
+    """Reading every loop again for each new seed would be quadratic in the seeds, so the other
+    seeds come from the `earlier` run's folder wherever that has them."""
+
+    def __init__(self, run: Job, loop: Job, earlier: Job) -> None:
+        self.run, config, before = run, _config(run), _config(earlier).numbers
+        self.loops = [
+            _Part(RunFolder(Path(config.store, name)), [seed], [seed])
+            for name, seed in zip(config.loops, config.numbers, strict=True)
+        ]
+        self.own = self.loops[config.loops.index(loop.id)]
+        others = [seed for seed in before if seed not in self.own.seeds]
+        self.earlier = _Part(earlier.folder, before, others)
+        self.is_new, self.has_earlier = others == before, bool(before) and earlier.is_trained()
+
+    def write(self) -> None:
+        run, parts = self.run, self._parts(self.has_earlier)
+        progress = _side_by_side(parts, [_progress(part.folder) for part in parts])
+        outcomes = zip(_config(run).numbers, progress["outcome"].tolist(), strict=True)
+        diverged = {seed for seed, outcome in outcomes if outcome == Outcome.DIVERGED}
+        for name, key in run.probes.items():
+            self._write_probe(name, key, diverged)
+        timed = parts if self.is_new else parts[-1:] if self.has_earlier else self.loops
+        seconds = sum(read_json(part.folder.manifest)["training_seconds"] for part in timed)
+        write_tensors(run.folder.initial, {})
+        write_tensors(run.folder.final, {f"progress.{k}": v for k, v in progress.items()})
+        manifest = read_json(self.own.folder.manifest) | {
+            "id": run.id,
+            "loops": _config(run).loops,
+            "training_seconds": seconds,
+            "facts": vars(run.facts),
+            "progress": {name: values.tolist() for name, values in progress.items()},
+        }
+        write_json(run.folder.manifest, manifest)
+
+    def _parts(self, from_earlier: bool) -> list[_Part]:
+        return [self.own, self.earlier] if from_earlier else self.loops
+
+    def _write_probe(self, name: str, key: str, diverged: set[int]) -> None:
+        """A built-in probe needs every seed that did not diverge. A plugin does without some."""
+        path = self.run.folder.probe(key)
+        parts = self._parts(self.has_earlier and has_arrays(self.earlier.folder.probe(key)))
+        lacking = [part for part in parts if not has_arrays(part.folder.probe(key))]
+        needed = [part for part in lacking if not diverged.issuperset(part.wanted)]
+        if len(lacking) == len(parts) or (needed and not name.startswith(PROBE_PREFIX)):
+            kind, reason, about = _absence(needed or lacking, key)
+            write_absence(path, kind, reason, self.run.config.seeds, **about)
+            return
+        present = {p.folder.path: p.folder.probe(key) for p in parts if p not in lacking}
+        files = {folder: read_tensors(file) for folder, file in present.items()}
+        like = next(iter(files.values()))
+        arrays = [files.get(p.folder.path) or _blank(like, _absence([p], key)[1]) for p in parts]
+        abouts = [read_about(file) for file in present.values()]
+        about = next((each for each in abouts if "note" in each), abouts[0])
+        write_tensors(path, _side_by_side(parts, arrays), about)
+
+
+def _progress(folder: RunFolder) -> Tensors:
+    path = folder.final if folder.final.exists() else folder.manifest
+    return {name: torch.from_numpy(values) for name, values in progress_of(folder, path).items()}
+
+
+def _absence(loops: list[_Part], key: str) -> tuple[str, str, dict[str, Any]]:
+    """The kind, reason and marks of a run's file, for a probe that these loops lack."""
+    abouts = {loop.seeds[0]: about_of(loop.folder.probe(key)) or {} for loop in loops}
+    for kind in (OBSTACLE, FAILURE):
+        if reasons := {seed: about[kind] for seed, about in abouts.items() if about.get(kind)}:
+            (first, reason), *others = reasons.items()
+            likewise = f" Likewise {seeds_named(seed for seed, _ in others)}." if others else ""
+            again = " Run the loop again to add it." if kind == FAILURE else ""
+            return kind, with_seed(first, reason) + likewise + again, {}
+    return OBSTACLE, _UNRECORDED.format(seeds_named(abouts)), {_PARTIAL: True}
+
+
+def _blank(like: Tensors, reason: str) -> Tensors:
+    """The arrays of a seed that has no values. A plugin's hold the reason."""
+    blank = {
+        name: value
+        if name.startswith(SHARED)
+        else torch.full_like(value[:1], torch.nan if value.is_floating_point() else 0)
+        for name, value in like.items()
+    }
+    if "reason" in blank:
+        text = list(reason.encode()[: blank["reason"].shape[1]])
+        blank["reason"][0, : len(text)] = torch.tensor(text)
+    return blank
+
+
+def _side_by_side(parts: list[_Part], arrays: list[Tensors]) -> Tensors:
+    """The parts' wanted rows, in the order of their seeds."""
+    order = torch.tensor([seed for part in parts for seed in part.wanted]).argsort()
+    pairs = list(zip(parts, arrays, strict=True))
+    return {
+        name: value
+        if name.startswith(SHARED)
+        else torch.cat([part.rows(own[name]) for part, own in pairs])[order]
+        for name, value in arrays[0].items()
+    }

@@ -18,12 +18,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from ..engine.network import Gradients
-from ..own.importing import explain
+from ..support.importing import explain
 from .inputs import LoopSetup
-from .observer import Step
-from .rates import RateCheck
+from .observer import LiveTensors, Step
+from .optimizer import RateCheck
 from .replay import TOLERANCE, Pass, Replay, Update, cloned, norm
-from .tensors import LiveTensors
 
 log = logging.getLogger("gapscope")
 

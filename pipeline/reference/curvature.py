@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.attributes import copy_module
+from ..engine.hardware import numerics
 from ..engine.network import Loss
-from ..engine.numerics import numerics
 
 _POWER_STEPS = 1000
 _POWER_TOLERANCE = 1e-6

@@ -1,7 +1,8 @@
-"""Per-example gradients by BackPACK, and their statistics in dense float64."""
+"""MERGED: write this module's docstring."""
 
+import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from ..engine.attributes import copy_module
 from ..engine.network import Loss
+
+# MERGED: Per-example gradients by BackPACK, and their statistics in dense float64.
 
 
 @contextmanager
@@ -68,3 +71,24 @@ def covariance_statistics(gradients: list[Tensor], scale: float) -> dict[str, fl
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+# MERGED: The losses at perturbed weights, from copies of an ordinary module.
+
+
+@torch.no_grad()
+def noised_losses(
+    module: nn.Module, loss: Loss, x: Tensor, y: Tensor, noises: Iterable[Tensor]
+) -> Tensor:
+    """(2 × noises, examples): with each flat noise added to the weights, and then subtracted."""
+    found = []
+    for noise in noises:
+        for sign in (1, -1):
+            moved = copy.deepcopy(module).eval()
+            weights = [weight for weight in moved.parameters() if weight.requires_grad]
+            for weight, part in zip(
+                weights, noise.split([w.numel() for w in weights]), strict=True
+            ):
+                weight.add_(part.view(weight.shape), alpha=sign)
+            found.append(loss(moved(x), y))
+    return torch.stack(found)

@@ -16,9 +16,8 @@ import numpy as np
 from safetensors import safe_open
 
 from ...analysis.arrays import Array
-from ...analysis.record import SHARED
-from ..outcome import Outcome
-from .files import DamagedFile, read_versioned, reading, state_of
+from ...analysis.record import SHARED, Outcome
+from ..support.files import DamagedFile, read_versioned, reading, state_of
 from .layout import RunFolder
 
 _CHECKSUM = re.compile(rb'"crc32:([^"]{8})"')

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ...analysis.wording import counted, listed
-from ..errors import UserError
-from .files import DamagedFile
+from ..support.errors import UserError
+from ..support.files import DamagedFile
 from .job import Job
 from .layout import StudyFolder
 from .reported import Loss

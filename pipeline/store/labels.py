@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..config.schema import Config, differing, flatten
-from ..own.recorded import RecordedConfig
+from ..config.schema import Config, RecordedConfig, differing, flatten
 from .job import Job
 
 _TRAINING_GROUPS = ("data", "model", "optimizer", "train")

@@ -51,8 +51,8 @@ class RunFolder:
     def probe(self, key: str) -> Path:
         return self.path / "probes" / f"{key}.safetensors"
 
-    def checkpoint(self, course: str) -> Path:
-        return self.path / f"checkpoint-{re.sub(r'[^a-z0-9]+', '-', course)}.safetensors"
+    def checkpoint(self, phase: str) -> Path:
+        return self.path / f"checkpoint-{re.sub(r'[^a-z0-9]+', '-', phase)}.safetensors"
 
     def damaged(self, file: Path) -> Path:
         """Where a damaged file is put, out of the way of its replacement."""

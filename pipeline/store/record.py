@@ -1,21 +1,62 @@
-"""Reading a run's record with every check that its files allow, and mending it."""
+"""MERGED: write this module's docstring."""
 
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...analysis.arrays import Array
-from ...analysis.record import SHARED
-from ..outcome import Outcome
-from ..own.plugins import PROBE_PREFIX
+from ...analysis.record import SHARED, Outcome
+from ..config.measures import PROBE_PREFIX
+from ..support.files import (
+    FORMAT,
+    DamagedFile,
+    digest,
+    read_versioned,
+    reading,
+    state_of,
+    write_json,
+)
 from .arrays import check_header, progress_of, read_about, read_arrays, read_shapes, verify
-from .files import DamagedFile, digest, read_versioned, reading, state_of
-from .fingerprints import mismatch, read_fingerprints
 from .job import STEP_COUNTER, Job
 from .layout import RunFolder
+
+# MERGED: A record's `fingerprints.json`, and comparing fingerprints. `own/fingerprints.py` takes them.
+
+# By part, such as "model outputs": a hash, or a norm followed by some projections.
+Fingerprints = dict[str, Any]
+
+# Room for another machine's rounding, as a share of the norm.
+_TOLERANCE = 2e-4
+
+
+def read_fingerprints(folder: RunFolder) -> Fingerprints:
+    """Empty for a record that has none."""
+    if not folder.fingerprints.exists():
+        return {}
+    return read_versioned(folder.fingerprints).get("fingerprints", {})
+
+
+def write_fingerprints(folder: RunFolder, fingerprints: Fingerprints) -> None:
+    if fingerprints and not folder.fingerprints.exists():
+        write_json(folder.fingerprints, {"format": FORMAT, "fingerprints": fingerprints})
+
+
+def mismatch(now: Fingerprints, recorded: Fingerprints) -> str:
+    """The first part that both have and that differs, or ""."""
+    return next((p for p in now if p in recorded and not agree(now[p], recorded[p])), "")
+
+
+def agree(first: str | list[float], second: str | list[float]) -> bool:
+    if isinstance(first, str) or isinstance(second, str):
+        return first == second
+    return bool(np.allclose(first, second, 0, _TOLERANCE * first[0]))
+
+
+# MERGED: Reading a run's record with every check that its files allow, and mending it.
 
 
 def read_progress(job: Job) -> dict[str, Array]:

@@ -9,11 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import DamagedFile, read_json, reading, state_of, write_json
-from .job import Job
+from ..support.files import DamagedFile, read_json, reading, state_of, write_json
+from .job import Job, JobState, read_status
 from .layout import StudyFolder
 from .record import damage_in
-from .status import State, read_status
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Reported:
         runs: dict[str, dict[str, list[int] | None]] = {}
         for job in jobs:
             if shown is None or job.id in shown:
-                ended = read_status(job.folder).state in (State.DONE, State.PENDING)
+                ended = read_status(job.folder).state in (JobState.DONE, JobState.PENDING)
                 whole = ended and job.id not in incomplete
                 keys = [path.stem for path in _inputs(job) if whole or path.exists()]
                 runs.setdefault(job.id, {}).update(dict.fromkeys(keys))

@@ -10,21 +10,26 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from ...analysis.families import ALWAYS, NAMES, family
-from ...analysis.settings import AnalysisSettings
+from ...analysis.results import AnalysisSettings
 from ...analysis.wording import listed
-from ..config.schema import Config
-from ..data.config import absolute
-from ..errors import UserError
-from ..own.plugins import PluginMeasure
-from ..own.recorded import RecordedConfig
-from .claim import wait_for
-from .files import FORMAT, DamagedFile, digest, read_json, read_versioned, reading, write_json
-from .job import Job
+from ..config.measures import PluginMeasure
+from ..config.schema import Config, RecordedConfig, absolute
+from ..support.errors import UserError
+from ..support.files import (
+    FORMAT,
+    DamagedFile,
+    digest,
+    read_json,
+    read_versioned,
+    reading,
+    write_json,
+)
+from ..support.lock import wait_for
+from .job import Job, read_status
 from .labels import labels_of, training_settings
 from .layout import LATEST, RunFolder, StudyFolder
 from .record import differing_part
 from .reported import Reported
-from .status import read_status
 
 _NOT_A_STUDY = (
     "If this folder is a study, restore the file from a copy. Otherwise name another folder: the "

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from ..support.files import reading, replacing
 from .arrays import seal, stamp, verify
-from .files import reading, replacing
 
 _PIECE_BYTES = 2**22
 

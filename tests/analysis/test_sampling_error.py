@@ -7,8 +7,8 @@ import pytest
 import torch
 from gapscope.analysis.families import gap
 from gapscope.analysis.record import Facts, Record
+from gapscope.analysis.results import AnalysisSettings
 from gapscope.analysis.sampling_error import overlaps_of, shared_errors
-from gapscope.analysis.settings import AnalysisSettings
 from gapscope.pipeline.probes.gap import _sketch, example_keys
 from pytest import approx
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from gapscope.analysis.tables import join_rows
 from gapscope.pipeline import run
-from gapscope.pipeline.drawing import draw_figures
-from gapscope.pipeline.reporting import report
+from gapscope.pipeline.reporting.figures import draw_figures
+from gapscope.pipeline.reporting.write import report
 from gapscope.pipeline.store.layout import StudyFolder
 
 TINY = ["data.n_train=50", "data.n_test=50", "model.width=4", "train.epochs=2", "seeds=2"]

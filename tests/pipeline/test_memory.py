@@ -4,16 +4,15 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from gapscope.pipeline import host_memory
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.data.config import DataConfig
+from gapscope.pipeline.config.schema import DataConfig, LauncherConfig
 from gapscope.pipeline.data.loading import resolve
-from gapscope.pipeline.errors import UserError
-from gapscope.pipeline.host_memory import NODE_MEMORY, memory_limit
-from gapscope.pipeline.launch.config import LauncherConfig
-from gapscope.pipeline.planning import plan_sweep
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.store import tensors
 from gapscope.pipeline.store.arrays import read_about
+from gapscope.pipeline.support import host_memory
+from gapscope.pipeline.support.errors import UserError
+from gapscope.pipeline.support.host_memory import NODE_MEMORY, memory_limit
 
 MIB, GIB = 2**20, 2**30
 
@@ -73,13 +72,13 @@ def test_writing_permuted_weights_takes_little_memory(tmp_path):
         while not done.wait(0.001):
             sizes.append(process.memory_info().rss)
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
+    callback = threading.Thread(target=watch)
+    callback.start()
     try:
         tensors.write_tensors(tmp_path / "weights", {"first": weights})
     finally:
         done.set()
-        watcher.join()
+        callback.join()
     assert len(sizes) > 10 and max(sizes) - sizes[0] < weights.nbytes / 4
     assert (tmp_path / "weights").stat().st_size > weights.nbytes
     (tmp_path / "weights").unlink()

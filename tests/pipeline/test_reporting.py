@@ -8,8 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from gapscope.pipeline import cli, printing, report_cache, reporting, run, terminal
-from gapscope.pipeline.reporting import report
+from gapscope.pipeline import cli, run
+from gapscope.pipeline.reporting import terminal as printing
+from gapscope.pipeline.reporting import write as report_cache
+from gapscope.pipeline.reporting import write as reporting
+from gapscope.pipeline.reporting.write import report
+from gapscope.pipeline.support import terminal
 from rich.console import Console
 
 TINY = ["model.width=8", "train.epochs=2", "seeds=3", "data.n_train=128", "out=study"]

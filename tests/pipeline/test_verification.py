@@ -1,9 +1,9 @@
 import pytest
 from gapscope.pipeline import cli
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.engine import blocks
+from gapscope.pipeline.engine import per_example as blocks
 from gapscope.pipeline.reference import trajectory
-from gapscope.pipeline.verification.checks import verify
+from gapscope.pipeline.reference.verify import verify
 
 SMALL = ["model.width=6", "train.batch_size=16", "data.n_test=64"]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-from gapscope.analysis import rows
+from gapscope.analysis import tables as rows
 from gapscope.pipeline import cli
 
 MEMORIZING = (

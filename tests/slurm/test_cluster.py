@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 from gapscope.pipeline import cli
-from gapscope.pipeline.launch.submissions import Queue
+from gapscope.pipeline.launch.slurm.queue import Queue
 from gapscope.pipeline.store.layout import StudyFolder
 
 SLURM = ("launcher=slurm", "launcher.cpus=1", "launcher.mem_gb=4")

@@ -3,9 +3,8 @@
 import copy
 
 import torch
-from gapscope.analysis.estimators.pac_bayes import EPSILON
-from gapscope.analysis.estimators.sigma_search import search_sigma
-from gapscope.pipeline.probes.hessian import part_size
+from gapscope.analysis.estimators.pac_bayes import EPSILON, search_sigma
+from gapscope.pipeline.probes.flatness import part_size
 from gapscope.pipeline.reference.curvature import hessian_trace
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor, nn

@@ -10,7 +10,7 @@ import torch
 from gapscope.analysis.arrays import Array
 from gapscope.analysis.estimators.power_law import MIN_EIGENVALUES
 from gapscope.analysis.estimators.tail_index import increment_index, iterate_index
-from gapscope.pipeline.probes.iterates import Iterates
+from gapscope.pipeline.probes.topology import Iterates
 from gapscope.pipeline.reference.training import train
 from gapscope.pipeline.reference.trajectory import rescaled_range
 from scipy.cluster.hierarchy import linkage

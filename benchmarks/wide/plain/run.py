@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 from gapscope.analysis.arrays import Array
-from gapscope.pipeline.architectures import is_custom
+from gapscope.pipeline.api.study import Study
+from gapscope.pipeline.builders.model import is_custom
+from gapscope.pipeline.builders.setup import Setup, Surveys, choose_device
 from gapscope.pipeline.config.compose import Sweep
 from gapscope.pipeline.config.schema import Config
-from gapscope.pipeline.loaded import Study
-from gapscope.pipeline.planning import plan_sweep
-from gapscope.pipeline.run_setup import Setup, Surveys, choose_device
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.store.layout import StudyFolder
 from gapscope.pipeline.store.study import StudyIndex
 from torch import Tensor, nn

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from gapscope.analysis.estimators.fbm_bounds import plotted_bound, rademacher_fbm, trajectory_bound
+from gapscope.analysis.estimators.fbm import plotted_bound, rademacher_fbm, trajectory_bound
 
 
 def test_theorem_11_matches_a_worked_case():

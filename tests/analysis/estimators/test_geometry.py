@@ -5,8 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from gapscope.analysis.estimators.ball import enclosing_ball, solve_dual
-from gapscope.analysis.estimators.diameter import diameter, running_diameter
+from gapscope.analysis.estimators.geometry import (
+    diameter,
+    enclosing_ball,
+    running_diameter,
+    solve_dual,
+)
 from gapscope.pipeline.reference.trajectory import ball_radius
 from hypothesis import given, settings
 from hypothesis import strategies as st

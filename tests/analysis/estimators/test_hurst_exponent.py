@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from gapscope.analysis.estimators.hurst_exponent import KINDS, MIN_LENGTH, hurst
+from gapscope.analysis.estimators.hurst import KINDS, MIN_LENGTH, hurst
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gapscope.analysis import fractional_noise, hurst
-from gapscope.analysis.estimators.hurst_null import flip_signs, median_hurst, null_p_value
+from gapscope.analysis.estimators.hurst import flip_signs, median_hurst, null_p_value
 from scipy import stats
 
 

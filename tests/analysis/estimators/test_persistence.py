@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gapscope.analysis.estimators.persistence import (
+from gapscope.analysis.estimators.geometry import (
     lifetime_sums,
     ph_dimension,
     subset_edges,

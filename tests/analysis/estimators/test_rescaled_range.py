@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gapscope.analysis.estimators.fbm import fractional_noise
-from gapscope.analysis.estimators.hurst_exponent import KINDS, hurst
+from gapscope.analysis.estimators.hurst import KINDS, hurst
 from gapscope.pipeline.reference.trajectory import rescaled_range
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gapscope.analysis.estimators.step_sums import (
+from gapscope.analysis.estimators.information import (
     Binned,
     interval_sums,
     relative_scatter,

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from gapscope.analysis.estimators.supersample_bounds import (
+from gapscope.analysis.estimators.supersample import (
     binary_js,
     binary_js_bound,
     binary_kl_bound,

@@ -1,5 +1,5 @@
 import numpy as np
-from gapscope.analysis.estimators.supersample_information import plug_in_information
+from gapscope.analysis.estimators.supersample import plug_in_information
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import mutual_info_score

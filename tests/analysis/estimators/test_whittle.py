@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gapscope.analysis.estimators.fbm import fractional_noise
-from gapscope.analysis.estimators.hurst_exponent import hurst
+from gapscope.analysis.estimators.hurst import hurst
 from scipy.linalg import toeplitz
 from scipy.optimize import minimize_scalar
 from scipy.special import zeta

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gapscope.analysis.estimators.windows import Windows
+from gapscope.analysis.estimators.rescaled_range import Windows
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 16, 37])

@@ -1,8 +1,8 @@
 import pytest
 from gapscope.pipeline import load
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.planning import plan_sweep
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.store.study import add_to_study
 
 

@@ -98,7 +98,7 @@ def test_sums_equal_the_terms_of_every_step_added_up(run):
 def test_the_default_schedule_with_lanczos_covers_the_dense_exact_sum(
     run, seeds, each, monkeypatch
 ):
-    monkeypatch.setattr("gapscope.pipeline.probes.covariance._LITTLE_WORK", 0)
+    monkeypatch.setattr("gapscope.pipeline.probes.information._LITTLE_WORK", 0)
     common = [*DIGITS, "optimizer=sgld", "train.epochs=20", f"seeds={seeds}"]
     run([*common, "probes.covariance.exact_up_to=0", "out=sparse"])
     run([*common, "probes.covariance.points=50", "probes.covariance.seeds_per_point=99", "out=all"])

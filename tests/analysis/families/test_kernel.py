@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 from gapscope.analysis import kernel_cmi, kernel_mi
-from gapscope.analysis.estimators.kernels import shuffle_test
-from gapscope.analysis.families.kernel_published import PublishedRecipe, percentile_widths
+from gapscope.analysis.estimators.kernel import shuffle_test
+from gapscope.analysis.families.kernel import PublishedRecipe, percentile_widths
 from gapscope.pipeline import load
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.engine.samples import epoch_order
-from gapscope.pipeline.planning import plan_sweep
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.engine.sampling import epoch_order
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.store.study import add_to_study
 from scipy.spatial.distance import cdist, pdist
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gapscope.analysis.families.supersample import FAMILY
 from gapscope.analysis.record import Facts, Record
-from gapscope.analysis.settings import AnalysisSettings
+from gapscope.analysis.results import AnalysisSettings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

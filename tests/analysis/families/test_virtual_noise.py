@@ -7,9 +7,12 @@ import pytest
 import torch
 from gapscope.pipeline import load
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.engine.noise import GaussianNoise
-from gapscope.pipeline.reference.gradients import covariance_statistics, looped_gradients
-from gapscope.pipeline.reference.noised import noised_losses
+from gapscope.pipeline.engine.rng import GaussianNoise
+from gapscope.pipeline.reference.gradients import (
+    covariance_statistics,
+    looped_gradients,
+    noised_losses,
+)
 from torch.nn.functional import cross_entropy
 
 SMALL = ["data.n_train=100", "data.n_test=100", "model.width=8", "train.batch_size=20", "seeds=2"]
@@ -99,7 +102,7 @@ def test_the_log_dets_at_every_scale_equal_dense_ones(run, overrides, tolerance)
 def test_anchored_lanczos_is_exact_at_the_own_scale_and_unbiased_at_the_others(run, monkeypatch):
     common = [*SMALL, "data.n_train=180", "train.epochs=2", "probes.covariance.points=10"]
     anchored = standard(run(common))["mean"]
-    monkeypatch.setattr("gapscope.pipeline.probes.covariance._EIGENVALUES_UP_TO", 180)
+    monkeypatch.setattr("gapscope.pipeline.probes.information._EIGENVALUES_UP_TO", 180)
     exact = standard(run([*common, "out=exact", "store=exact/runs"]))["mean"]
     assert anchored.info_logdet == pytest.approx(exact.info_logdet, rel=1e-5)
     assert anchored.info_total == pytest.approx(exact.info_total, rel=0.03)

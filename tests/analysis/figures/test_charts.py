@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from gapscope.analysis.figures import dong, panels, papers, style, sweep, tan
+from gapscope.analysis.figures import dong, panels, papers, sweep, tan
+from gapscope.analysis.figures import panels as style
 from gapscope.analysis.figures.render import save
-from gapscope.analysis.figures.study import Study, swept
+from gapscope.analysis.figures.study import StudyView, swept
 from gapscope.analysis.tables import Tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,7 +29,7 @@ def study_of(axes, value=lambda run, measure: 1.0, status="ok"):
     ).assign(stderr=0.1, status=status)
     curves = pd.concat(summary.assign(step=step, epoch=step / 2) for step in (0, 4))
     seeds = summary.assign(bounds=np.where(summary.measure == "loss_gap", "", "loss"))
-    return Study(runs, Tables(summary, seeds, curves), "Data: digits.", "nats", None)
+    return StudyView(runs, Tables(summary, seeds, curves), "Data: digits.", "nats", None)
 
 
 def saved(chart):

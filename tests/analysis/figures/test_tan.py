@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 from gapscope.analysis.figures import tan
-from gapscope.analysis.figures.study import Study
+from gapscope.analysis.figures.study import StudyView
 from gapscope.analysis.tables import Tables
 
 
@@ -21,6 +21,6 @@ def test_a_correlation_has_the_worst_status_of_its_runs(statuses, shown):
         for (run, width), status in zip(runs["model.width"].items(), statuses.split(), strict=True)
         for seed in range(2)
     ).assign(measure="bound_fbm", variant="published")
-    study = Study(runs, Tables(seeds[:0], seeds, seeds[:0]), "", "nats", None)
+    study = StudyView(runs, Tables(seeds[:0], seeds, seeds[:0]), "", "nats", None)
     row = tan.architecture_correlations(study)[0][0].rows.iloc[0]
     assert (row.y, row.status) == (pytest.approx(1), shown)

@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from gapscope.analysis.ranking import agreement, independence, sign_error
-from gapscope.analysis.ranking.resampling import interval, seed_weights
-from gapscope.analysis.ranking.sweep import read_sweeps
+from gapscope.analysis.ranking import correlation as agreement
+from gapscope.analysis.ranking import independence, sign_error
+from gapscope.analysis.ranking.correlation import interval, seed_weights
+from gapscope.analysis.ranking.inputs import read_sweeps
 from gapscope.analysis.ranking.table import rank_measures
 from hypothesis import given, settings
 from hypothesis import strategies as st

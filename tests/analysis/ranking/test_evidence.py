@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from gapscope.analysis.ranking import correlation, evidence, independence, table
-from gapscope.analysis.ranking.axes import Axis
-from gapscope.analysis.ranking.sweep import read_sweeps
+from gapscope.analysis.ranking import correlation, independence, table
+from gapscope.analysis.ranking import significance as evidence
+from gapscope.analysis.ranking.inputs import Axis, read_sweeps
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from gapscope.analysis.figures.ranking import ranking_charts
+from gapscope.analysis.figures.sweep import ranking_charts
 from gapscope.analysis.ranking.table import rank_measures
 from pytest import approx
 

@@ -3,8 +3,7 @@ import re
 from html import unescape
 
 import pandas as pd
-from gapscope.analysis.report.exports import write_csv
-from gapscope.analysis.report.typeset import latex, markdown, summary_grids
+from gapscope.analysis.report.exports import latex, markdown, summary_grids, write_csv
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from gapscope.analysis.report.findings import findings
-from gapscope.analysis.report.tightness import tightness
+from gapscope.analysis.report.findings import findings, tightness
 from gapscope.analysis.report.trends import trends
 from gapscope.analysis.wording import with_error
 from hypothesis import given

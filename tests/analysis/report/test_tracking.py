@@ -1,7 +1,7 @@
 import itertools
 
 import numpy as np
-from gapscope.analysis.report.tracking import tracking
+from gapscope.analysis.report.findings import tracking
 
 
 def test_each_gap_has_its_own_sentences_and_marks_are_told(make_content):

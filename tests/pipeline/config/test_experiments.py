@@ -6,7 +6,7 @@ from gapscope.analysis.figures.papers import FIGURES
 from gapscope.pipeline.config.checks import check_values
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.schema import scales_of
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.support.errors import UserError
 
 RUNS_AT_PAPER_SCALE = {
     "dong": [2, 2, 4, 4, 2, 4, 4],

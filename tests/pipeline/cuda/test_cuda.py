@@ -8,11 +8,11 @@ import torch
 from gapscope.analysis.families import NAMES
 from gapscope.pipeline import Recorder, load, run
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.engine import graphs
-from gapscope.pipeline.planning import plan_sweep
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.engine import cuda_graphs as graphs
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.jobs.plan import plan_sweep
+from gapscope.pipeline.reference.verify import verify
 from gapscope.pipeline.store.arrays import read_arrays
-from gapscope.pipeline.verification.checks import verify
 from torch import nn
 
 SMALL = [

@@ -14,11 +14,10 @@ from urllib.error import URLError
 
 import numpy as np
 import pytest
-from gapscope.pipeline.data.builtin import SVHN_TEST_FRACTION
-from gapscope.pipeline.data.config import DataConfig
-from gapscope.pipeline.data.download import SOURCES
+from gapscope.pipeline.config.schema import DataConfig
+from gapscope.pipeline.data.builtin import SOURCES, SVHN_TEST_FRACTION
 from gapscope.pipeline.data.loading import fetch, load_dataset
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.support.errors import UserError
 from torchvision import datasets
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (60, 3, 32, 32), dtype=np.uint8)

@@ -2,10 +2,10 @@ import shutil
 
 import numpy as np
 import pytest
+from gapscope.pipeline.config.schema import DataConfig
 from gapscope.pipeline.data import folder
-from gapscope.pipeline.data.config import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset, refresh
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.support.errors import UserError
 from PIL import Image
 
 

@@ -8,9 +8,9 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import torch
-from gapscope.pipeline.data.config import BUILT_IN, OWN, DataConfig
+from gapscope.pipeline.config.schema import BUILT_IN, OWN, DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset, refresh, resolve
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.support.errors import UserError
 from omegaconf import OmegaConf
 
 

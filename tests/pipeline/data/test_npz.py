@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from gapscope.pipeline.data.config import DataConfig
+from gapscope.pipeline.config.schema import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset, resolve
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.support.errors import UserError
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(3, 2, (40, 5)), np.arange(40) % 4

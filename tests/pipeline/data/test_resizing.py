@@ -1,5 +1,5 @@
 import numpy as np
-from gapscope.pipeline.data.resizing import resize
+from gapscope.pipeline.data.preprocess import resize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image

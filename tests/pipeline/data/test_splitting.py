@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from gapscope.pipeline.data.splitting import choose_test
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.data.preprocess import choose_test
+from gapscope.pipeline.support.errors import UserError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from gapscope.pipeline.data.config import DataConfig
+from gapscope.pipeline.config.schema import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset
-from gapscope.pipeline.data.table.numerals import parse_numbers
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.data.table.numbers import parse_numbers
+from gapscope.pipeline.support.errors import UserError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

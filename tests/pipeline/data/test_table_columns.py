@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from gapscope.pipeline.data.config import DataConfig
+from gapscope.pipeline.config.schema import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset
-from gapscope.pipeline.data.table.columns import column_list
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.data.table.features import column_list
+from gapscope.pipeline.support.errors import UserError
 
 ROWS = 300
 RANDOM = np.random.default_rng(0)

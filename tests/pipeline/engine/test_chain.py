@@ -5,10 +5,10 @@ import pytest
 import torch
 from gapscope.models.cnn import CNN
 from gapscope.models.mlp import MLP
+from gapscope.pipeline.builders.model import with_stand_ins
 from gapscope.pipeline.engine.network import Network
 from gapscope.pipeline.engine.state import in_layout
 from gapscope.pipeline.engine.survey import survey, tensors_of
-from gapscope.pipeline.own.modules import with_stand_ins
 from torch import nn
 
 LOSS = partial(nn.functional.cross_entropy, reduction="none")

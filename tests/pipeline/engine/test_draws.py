@@ -3,8 +3,8 @@ import pytest
 import torch
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.data.loading import load_dataset
-from gapscope.pipeline.engine.noise import GaussianNoise
-from gapscope.pipeline.engine.samples import draw_samples, epoch_order
+from gapscope.pipeline.engine.rng import GaussianNoise
+from gapscope.pipeline.engine.sampling import draw_samples, epoch_order
 from scipy import stats
 
 CPU = torch.device("cpu")

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import load, run
+from gapscope.pipeline.builders.loss import build_loss
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.schema import OptimizerConfig
-from gapscope.pipeline.engine import memory
+from gapscope.pipeline.engine import hardware as memory
 from gapscope.pipeline.engine.optimizers import learning_rate
-from gapscope.pipeline.engine.samples import epoch_order
-from gapscope.pipeline.losses import build_loss
-from gapscope.pipeline.planning import plan_sweep
+from gapscope.pipeline.engine.sampling import epoch_order
+from gapscope.pipeline.jobs.execute import complete
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.reference.training import train
-from gapscope.pipeline.runner import complete
 from gapscope.pipeline.store.arrays import read_arrays
 
 TINY = ["data.n_train=100", "data.n_test=100", "model.width=8", "train.batch_size=20"]

@@ -8,11 +8,13 @@ import torch
 from gapscope.analysis.families import NAMES, family
 from gapscope.pipeline import load
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.engine import division, stack, workers
-from gapscope.pipeline.engine.division import Division, Team, divide_cores
+from gapscope.pipeline.engine import stack
+from gapscope.pipeline.engine import threads as division
+from gapscope.pipeline.engine import threads as workers
 from gapscope.pipeline.engine.network import Traits
-from gapscope.pipeline.planning import plan_sweep
-from gapscope.pipeline.runner import Unattended, complete
+from gapscope.pipeline.engine.threads import Division, Team, divide_cores
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.store.study import add_to_study
 
 CPU = torch.device("cpu")

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from gapscope.pipeline.store import claim
-from gapscope.pipeline.store.claim import Holder, holder_of, try_claim
+from gapscope.pipeline.support import lock as claim
+from gapscope.pipeline.support.lock import Holder, holder_of, try_claim
 
 LOCK = Path("lock")
 

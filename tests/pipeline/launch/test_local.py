@@ -11,11 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from gapscope.pipeline import cli, runner
+from gapscope.pipeline import cli
+from gapscope.pipeline.jobs import execute as runner
 from gapscope.pipeline.launch import attempt, dispatch, progress
-from gapscope.pipeline.launch.standing import standing_of
-from gapscope.pipeline.store.claim import holder_of, try_claim
-from gapscope.pipeline.store.status import RunStatus
+from gapscope.pipeline.launch.status import standing_of
+from gapscope.pipeline.store.job import RunStatus
+from gapscope.pipeline.support.lock import holder_of, try_claim
 
 
 def states(lab):

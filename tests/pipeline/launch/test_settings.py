@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.launch import batch, capacity
-from gapscope.pipeline.launch.config import LauncherConfig
+from gapscope.pipeline.config.schema import LauncherConfig
+from gapscope.pipeline.launch import local as capacity
+from gapscope.pipeline.launch.slurm import submit as batch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -116,4 +117,4 @@ def test_slots_share_out_the_cores_and_take_a_gpu_each(lab, monkeypatch):
     monkeypatch.setattr(capacity, "choose_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert capacity.divide(jobs, 99) == [capacity.Slot(6, "3"), capacity.Slot(6, "5")]
+    assert capacity.divide(jobs, 99) == [capacity.WorkerShare(6, "3"), capacity.WorkerShare(6, "5")]

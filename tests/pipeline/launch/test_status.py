@@ -5,16 +5,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
+from gapscope.analysis.record import Outcome
 from gapscope.pipeline import cli
-from gapscope.pipeline.analysing import analyse
 from gapscope.pipeline.launch import dispatch
-from gapscope.pipeline.launch.scheduler import Entry
-from gapscope.pipeline.launch.standing import standing_of
-from gapscope.pipeline.launch.submissions import Ticket
-from gapscope.pipeline.outcome import Outcome
-from gapscope.pipeline.store.claim import Holder
-from gapscope.pipeline.store.status import Failure, RunStatus, lacking, write_status
+from gapscope.pipeline.launch.slurm.queue import Entry, SlurmTask
+from gapscope.pipeline.launch.status import standing_of
+from gapscope.pipeline.reporting.read import analyse
+from gapscope.pipeline.store.job import Failure, RunStatus, lacking, write_status
 from gapscope.pipeline.store.study import open_study
+from gapscope.pipeline.support.lock import Holder
 
 
 @pytest.mark.parametrize(
@@ -31,7 +30,7 @@ def test_the_queue_outranks_a_fresh_heartbeat_from_another_node(lab, entry, know
     write_status(job.folder, RunStatus("running", job="7_0"))
     job.folder.lock.mkdir()
     (job.folder.lock / "1").write_text(json.dumps(asdict(Holder("far", job="7_0"))))
-    assert standing_of(job, Ticket("7_0", Path("log"), entry, known)).state == state
+    assert standing_of(job, SlurmTask("7_0", Path("log"), entry, known)).state == state
 
 
 def test_a_failure_stays_with_its_job_when_another_in_the_folder_succeeds(lab):

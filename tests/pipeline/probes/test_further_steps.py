@@ -5,11 +5,13 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from gapscope.pipeline import load, run, runner
+from gapscope.pipeline import load, run
 from gapscope.pipeline.engine import loop
-from gapscope.pipeline.engine.samples import epoch_order
-from gapscope.pipeline.probes import iterates, noise_series
-from gapscope.pipeline.probes.projections import directions
+from gapscope.pipeline.engine.sampling import epoch_order
+from gapscope.pipeline.jobs import execute as runner
+from gapscope.pipeline.probes import topology as iterates
+from gapscope.pipeline.probes import trajectory as noise_series
+from gapscope.pipeline.probes.tails import directions
 from gapscope.pipeline.store.tensors import read_tensors
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial.distance import pdist, squareform
@@ -45,15 +47,15 @@ def flat(tensors):
     return torch.cat([each.detach().flatten() for each in tensors]).numpy()
 
 
-def plain_loop(study, seed, course, steps, lr, momentum=0.0):
+def plain_loop(study, seed, phase, steps, lr, momentum=0.0):
     """Each step's gradient, the weights and all losses after it, and a second batch's gradient."""
     model, data = study.model(study.runs[0], seed).double(), study.data(study.runs[0], seed)
     x, y = data.x_train.double(), data.y_train
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
-    sampling = "shuffle" if course == "frozen steps" else "iid"
+    sampling = "shuffle" if phase == "frozen steps" else "iid"
     batches, seconds = (
         torch.cat([epoch_order(*how, [seed], epoch, N)[0] for epoch in range(steps)]).split(BATCH)
-        for how in ((course, sampling), ("second", "iid"))
+        for how in ((phase, sampling), ("second", "iid"))
     )
     rows = []
     for batch, second in zip(batches[:steps], seconds, strict=False):
@@ -97,13 +99,13 @@ def test_loss_vectors_are_those_of_the_snapshots_from_first_to_last(shared):
 
 
 @pytest.mark.parametrize(
-    ("name", "course", "lr"),
+    ("name", "phase", "lr"),
     [("gradient_series", "further steps", 0.05), ("frozen_series", "frozen steps", 0)],
 )
-def test_series_are_coordinates_of_a_plain_loops_gradients(shared, batch_norm, name, course, lr):
+def test_series_are_coordinates_of_a_plain_loops_gradients(shared, batch_norm, name, phase, lr):
     for study, rate in ((shared, lr), (batch_norm, lr / 5)):
         found = probe(study, name)
-        gradients = plain_loop(study, 1, course, found["series"].shape[1], rate)[0]
+        gradients = plain_loop(study, 1, phase, found["series"].shape[1], rate)[0]
         expected = gradients[:, found["coordinates"][1]]
         np.testing.assert_allclose(found["series"][1], expected, atol=1e-4)
 
@@ -191,13 +193,11 @@ def test_spectra_are_squared_singular_values_pooled_over_kernel_positions(batch_
 
 @pytest.mark.parametrize(("momentum", "expected"), [(0, [9]), (0.9, [7, 9])])
 def test_plain_sgd_takes_one_continuation_for_all_probes(tmp_path, monkeypatch, momentum, expected):
-    courses, original = [], loop.Loop.run
-    monkeypatch.setattr(
-        loop.Loop, "run", lambda self: (courses.append(self.course), original(self))
-    )
+    phases, original = [], loop.Loop.run
+    monkeypatch.setattr(loop.Loop, "run", lambda self: (phases.append(self.phase), original(self)))
     longer = "probes.iterates.steps=9"
     study_of(tmp_path, *MLP, ALL, *FEW_STEPS, longer, f"optimizer.momentum={momentum}")
-    assert sorted(each.steps for each in courses if each.name == "further steps") == expected
+    assert sorted(each.steps for each in phases if each.name == "further steps") == expected
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, 
             try:
                 return original(stage, Impatient())
             except Interrupted:
-                stops.append(stage.course.name)
+                stops.append(stage.phase.name)
 
     monkeypatch.setattr(runner.Stage, "run", run_in_pieces)
     monkeypatch.setattr(iterates, "total_memory", lambda device: 0)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import load, run
-from gapscope.pipeline.probes.hessian import part_size
+from gapscope.pipeline.probes.flatness import part_size
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.func import functional_call

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import Recorder, cli
-from gapscope.pipeline.errors import UserError
 from gapscope.pipeline.recorder.examples import read_examples
+from gapscope.pipeline.support.errors import UserError
 from torch import nn, optim
 from torch.utils import data as loading
 from torch.utils.data import DataLoader

@@ -12,7 +12,7 @@ import torch
 from gapscope.analysis import rank_measures
 from gapscope.pipeline import cli, load
 from gapscope.pipeline.probes.gap import Gap
-from gapscope.pipeline.probes.loss_range import LossRange
+from gapscope.pipeline.probes.information import LossRange
 from gapscope.pipeline.probes.norms import PROBE as NORMS
 from gapscope.pipeline.store.study import open_study
 from torch import nn, optim

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from gapscope.pipeline.errors import UserError
 from gapscope.pipeline.reference.gradients import covariance_statistics, looped_gradients
 from gapscope.pipeline.store.arrays import read_arrays
 from gapscope.pipeline.store.study import open_study
+from gapscope.pipeline.support.errors import UserError
 from torch import nn, optim
 
 SUMMED = nn.CrossEntropyLoss(reduction="sum")

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from gapscope.pipeline.errors import UserError
 from gapscope.pipeline.recorder.examples import read_examples
 from gapscope.pipeline.recorder.provenance import Provenance, Tally, in_both, without_copies
+from gapscope.pipeline.support.errors import UserError
 from torch.nn.functional import pad
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gapscope.analysis.families import NAMES
 from gapscope.pipeline import Recorder, load
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline.support.errors import UserError
 from torch import nn, optim
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 

@@ -3,8 +3,9 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from gapscope.pipeline import drawing, run
-from gapscope.pipeline.reporting import report
+from gapscope.pipeline import run
+from gapscope.pipeline.reporting import figures as drawing
+from gapscope.pipeline.reporting.write import report
 
 SWEEP = ["data.n_train=40", "data.n_test=40", "model.width=4", "train.batch_size=20", "seeds=3"]
 SWEEP += ["train.epochs=2", "measures=[norms]", "optimizer.lr=0.1,0.2", "out=outputs/mine"]

@@ -10,10 +10,10 @@ import pytest
 import torch
 from gapscope.analysis.families import norms
 from gapscope.pipeline import cli, load, run
-from gapscope.pipeline.reporting import report
+from gapscope.pipeline.reporting.write import report
 from gapscope.pipeline.store.arrays import read_about, read_arrays, verify
-from gapscope.pipeline.store.files import DamagedFile
 from gapscope.pipeline.store.tensors import read_tensors, write_tensors
+from gapscope.pipeline.support.files import DamagedFile
 from safetensors.numpy import save_file
 
 STUDY = Path("outputs/mine")

@@ -8,12 +8,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from gapscope.analysis.families import gap
-from gapscope.pipeline import cli, drawing, load, run, runner
-from gapscope.pipeline.errors import UserError
+from gapscope.pipeline import cli, load, run
+from gapscope.pipeline.api.sweep import RunsFailed
+from gapscope.pipeline.jobs import execute as runner
 from gapscope.pipeline.probes import probe_class
-from gapscope.pipeline.reporting import report
+from gapscope.pipeline.reporting import figures as drawing
+from gapscope.pipeline.reporting.write import report
 from gapscope.pipeline.store.guards import RecordsLost, check_out
-from gapscope.pipeline.sweeping import RunsFailed
+from gapscope.pipeline.support.errors import UserError
 from PIL import Image
 
 STUDY = Path("outputs/mine")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from gapscope.pipeline import cli, load, run, runner
+from gapscope.pipeline import cli, load, run
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.planning import plan_sweep
+from gapscope.pipeline.jobs import execute as runner
+from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.store.study import add_to_study
 
 TINY = ["data.n_train=60", "data.n_test=50", "model.width=4", "train.batch_size=20"]

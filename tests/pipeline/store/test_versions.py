@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gapscope.pipeline import load, run
-from gapscope.pipeline.errors import UserError
-from gapscope.pipeline.launch import pool
-from gapscope.pipeline.reporting import report
+from gapscope.pipeline.launch import local as pool
+from gapscope.pipeline.reporting.write import report
+from gapscope.pipeline.support.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 from gapscope.analysis.record import Record
+from gapscope.pipeline.builders.loss import build_loss
+from gapscope.pipeline.builders.setup import Setup
 from gapscope.pipeline.config.schema import Config
 from gapscope.pipeline.data.dataset import Dataset
+from gapscope.pipeline.engine.hardware import numerics
 from gapscope.pipeline.engine.network import Network, Traits
-from gapscope.pipeline.engine.numerics import numerics
 from gapscope.pipeline.engine.stack import Stack
 from gapscope.pipeline.engine.survey import tensors_of
-from gapscope.pipeline.losses import build_loss
 from gapscope.pipeline.probes import probe_class
-from gapscope.pipeline.run_setup import Setup
 from gapscope.pipeline.store.tensors import write_tensors
 from torch import nn
 
@@ -45,7 +45,7 @@ class Bench:
         probe = probe_class(name)(self.setup)
         probe.start()
         with torch.no_grad(), numerics(self.setup.device, self.setup.network.module, True):
-            probe.finish(self.stack)
+            probe.on_seed_end(self.stack)
         return {key: value.numpy() for key, value in probe.arrays.items()}
 
     def results(self, family):

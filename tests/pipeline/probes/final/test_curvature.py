@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline.engine import stack
-from gapscope.pipeline.instruments import curvature, lanczos
+from gapscope.pipeline.probes.ops import hessian as curvature
+from gapscope.pipeline.probes.ops import hessian as lanczos
 from gapscope.pipeline.reference.curvature import hessian_trace, top_eigenvalue
 from torch import nn
 from torch.func import functional_call

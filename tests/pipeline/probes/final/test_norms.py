@@ -4,13 +4,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from gapscope.analysis.estimators.norm_bounds import margin_at
+from gapscope.analysis.estimators.norms import margin_at
 from gapscope.analysis.families.norms import FAMILY
 from gapscope.analysis.status import Status
 from gapscope.models.resnet import ResNet18
-from gapscope.pipeline.instruments import spectral_norms
-from gapscope.pipeline.instruments.anatomy import anatomy_of
-from gapscope.pipeline.instruments.folding import fold
+from gapscope.pipeline.probes.ops import weights as spectral_norms
+from gapscope.pipeline.probes.ops.layers import anatomy_of
+from gapscope.pipeline.probes.ops.weights import fold
 from torch import nn
 from torch.nn import functional
 

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from gapscope.analysis.estimators.sigma_search import Ending, search_sigma
+from gapscope.analysis.estimators.pac_bayes import Ending, search_sigma
 from gapscope.analysis.families.flatness import FAMILY, pac_bayes_results
-from gapscope.pipeline.probes import perturbation
+from gapscope.pipeline.probes import flatness as perturbation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import ndtr

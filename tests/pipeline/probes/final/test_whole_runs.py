@@ -3,7 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gapscope.analysis.families import flatness, norms
-from gapscope.pipeline import load, run, runner
+from gapscope.pipeline import load, run
+from gapscope.pipeline.jobs import execute as runner
 from gapscope.pipeline.reference.curvature import top_eigenvalue
 from torch import nn
 

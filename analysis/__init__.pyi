@@ -1,0 +1,9 @@
+from .estimators.fbm import fractional_brownian_motion as fractional_brownian_motion
+from .estimators.fbm import fractional_noise as fractional_noise
+from .estimators.geometry import diameter as diameter
+from .estimators.geometry import enclosing_ball as enclosing_ball
+from .estimators.hurst import hurst as hurst
+from .estimators.kernel import kernel_cmi as kernel_cmi
+from .estimators.kernel import kernel_entropy as kernel_entropy
+from .estimators.kernel import kernel_mi as kernel_mi
+from .ranking.table import rank_measures as rank_measures

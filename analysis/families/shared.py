@@ -1,0 +1,124 @@
+"""MERGED: write this module's docstring."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ..arrays import Array
+from ..record import Record, Unavailable
+from ..results import (
+    DIVERGED,
+    PUBLISHED,
+    STANDARD,
+    Measure,
+    Result,
+    mean_and_stderr,
+    where_available,
+)
+from ..status import Status
+
+# MERGED: Why a measure of the weights does not apply to a net, as its probe recorded it.
+
+DZIUGAITE = "Dziugaite et al. 2020"
+
+
+def obstacles_of(probe: Mapping[str, Array]) -> dict[str, str]:
+    """For each property that a measure may need, why the net lacks it, or ""."""
+    prefix = "shared.obstacle."
+    names = [name for name in probe if name.startswith(prefix)]
+    return {name.removeprefix(prefix): probe[name].tobytes().decode() for name in names}
+
+
+def first_obstacle(needs: str, obstacles: Mapping[str, str]) -> str:
+    """The reason for the first of the space-separated `needs` that is not met, or ""."""
+    return next(filter(None, (obstacles[need] for need in needs.split())), "")
+
+
+# MERGED: Results that rest on steps taken after training, in which a seed may still diverge.
+
+
+def where_measured(result: Result, measured: Array) -> Result:
+    """`result` without the seeds whose steps diverged. `measured` is (seeds,)."""
+    if not measured.any():
+        return Result(result.measure, None, result.variant, status=Status.DIVERGED, note=DIVERGED)
+    if result.values is None:
+        return result
+    reasons = np.where(measured, "" if result.undefined is None else result.undefined, DIVERGED)
+    values = np.where(measured, result.values, np.nan)
+    return replace(result, values=values, undefined=reasons.tolist())
+
+
+# MERGED: The trace of the test loss's Hessian, which `information` and `flatness` both report.
+
+HESSIAN_TRACE = Measure(
+    "hessian_trace",
+    "tr ∇²(mean test loss) at the last weights, as the mean of vᵀHv over Rademacher vectors",
+    "Hutchinson 1990; Dong et al. 2023",
+    held_out=True,
+)
+
+
+def hessian_trace_results(record: Record) -> list[Result]:
+    """`standard` reads the test labels noised as in training, and `published` the clean ones."""
+    splits = {STANDARD: "test"} | ({PUBLISHED: "clean_test"} if record.facts.label_noise else {})
+    return where_available(
+        lambda: [_result(record.probes["hessian"][split], v) for v, split in splits.items()],
+        [HESSIAN_TRACE.name],
+        *splits,
+    )
+
+
+def _result(draws: Array, variant: str) -> Result:
+    """From (seeds, vectors) draws."""
+    finite = np.isfinite(draws.sum(1))
+    traces, errors = mean_and_stderr(np.where(finite[:, None], draws, np.nan).T)
+    # The spread between seeds holds the Hutchinson error already, but few seeds can understate it.
+    hutchinson = np.linalg.norm(errors[finite]) / finite.sum() if finite.any() else np.nan
+    return Result(
+        HESSIAN_TRACE.name,
+        traces,
+        variant,
+        stderr=float(np.fmax(mean_and_stderr(traces)[1], hutchinson)),
+    )
+
+
+# MERGED: The subgaussian constant R, which the bounds of `information` and `kernel` share.
+# MERGED: A variable that lies in an interval is subgaussian with half its length (Hoeffding's lemma).
+
+NO_RANGE = "The losses seen in training have no range, so R is unknown. Train for more steps."
+_NO_TEST_LOSSES = (
+    "R needs the range of the test losses, and the run was recorded before that was kept. "
+    "Repeat its command to add it."
+)
+SUBGAUSSIAN_R = Measure(
+    "subgaussian_r", "R, half the range of the losses seen", "Dong et al. 2023, Theorem 1"
+)
+
+
+def subgaussian_r(record: Record, steps: Array, variant: str) -> Array:
+    """(seeds, points): each seed's own R, from the losses seen until each of `steps`."""
+    lowest, highest = loss_range(record, steps, variant)
+    return (highest - lowest) / 2
+
+
+def loss_range(record: Record, steps: Array, variant: str) -> tuple[Array, Array]:
+    """The lowest and the highest losses until each of `steps`, (seeds, points).
+
+    Theorem 1 is about the loss of one fresh example, so `standard` takes single examples, held-out
+    ones among them. The paper takes the means of training batches.
+    """
+    batches, kind = record.probes["loss_range"], int(variant == PUBLISHED)
+    bins = np.searchsorted(batches["shared.edges"][1:-1], steps)
+    ends = []
+    for name, extreme in (("lowest", np.minimum), ("highest", np.maximum)):
+        end = extreme.accumulate(batches[name][..., kind], 1)[:, bins]
+        if variant != PUBLISHED:
+            sets = record.probes["gap"]
+            if f"test_loss_{name}" not in sets:
+                raise Unavailable(Status.NOT_APPLICABLE, _NO_TEST_LOSSES)
+            both = extreme(sets[f"train_loss_{name}"], sets[f"test_loss_{name}"])
+            points = np.searchsorted(sets["shared.steps"][:-1], steps)
+            end = extreme(end, extreme.accumulate(both, 1)[:, points])
+        ends.append(end)
+    return ends[0], ends[1]

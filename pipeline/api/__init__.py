@@ -1,0 +1,1 @@
+"""The Python interface: `run` a sweep, and `load` a study."""

@@ -1,0 +1,179 @@
+"""A study opened from Python."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from ...analysis.arrays import Array
+from ...analysis.record import SHARED
+from ...analysis.tables import Tables
+from ..config.schema import RecordedConfig
+from ..reporting.read import analyse
+from ..reporting.versions import with_versions
+from ..reporting.write import saved_tables
+from ..store.arrays import read_arrays
+from ..store.guards import RecordsLost, check_records
+from ..store.job import Job
+from ..store.record import check_model, check_probe, mismatch
+from ..store.study import StudyIndex, open_study
+from ..support.errors import UserError, nearest
+from ..support.terminal import say
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class SeedData:
+    """One seed's examples, as its model saw them: standardized, and with its label noise."""
+
+    x_train: "Tensor"
+    y_train: "Tensor"
+    x_test: "Tensor"
+    y_test: "Tensor"
+
+
+@dataclass(frozen=True)
+class Study:
+    """A `run` is a value of the column `run`.
+
+    The tables come from the records as they are now. If records have been lost since the last
+    report, they are the tables that it saved.
+    """
+
+    index: StudyIndex
+
+    @property
+    def runs(self) -> list[str]:
+        return list(self._jobs)
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self._tables.summary
+
+    @property
+    def seeds(self) -> pd.DataFrame:
+        return self._tables.seeds
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        return self._tables.curves
+
+    def probe(self, run: str, name: str) -> dict[str, Array]:
+        """A probe's arrays, such as those of `loss_vectors`. docs/records.md gives their axes."""
+        job = self._job(run)
+        if name not in job.probes:
+            raise UserError(f"Run {run} has no probe '{name}'. {nearest(name, job.probes)}")
+        check_probe(job, path := job.output(name))
+        arrays = read_arrays(path)
+        return {key.removeprefix(SHARED): value for key, value in arrays.items()}
+
+    def model(self, run: str, seed: int, initial: bool = False) -> "nn.Module":
+        """One seed's trained (or initial) model, on the CPU, in evaluation mode."""
+        from ..builders.model import builder
+        from ..builders.setup import fingerprints_of
+        from ..data.loading import load_dataset
+        from ..engine.attributes import load_tensors
+        from ..store.tensors import read_tensors
+
+        job = self._unchanged_job(run, seed)
+        if not (path := job.folder.initial if initial else job.folder.final).exists():
+            raise UserError(
+                f"The weights of run {run} are gone: there is no {path}. Restore the file, or "
+                "delete the run's folder and repeat its command to train it again."
+            )
+        flat = read_tensors(path)
+        tensors = {
+            name.partition(".")[2]: value[seed - job.config.first_seed]
+            for name, value in flat.items()
+            if name.startswith(("weights.", "buffers."))
+        }
+        dataset = load_dataset(job.config.data)
+        if part := mismatch(fingerprints_of(job.config, dataset), job.fingerprints):
+            raise UserError(
+                f"The code of run {run} now builds something else than it trained, as the {part} "
+                "show. Restore what it reads, such as an environment variable or a file."
+            )
+        module = load_tensors(builder(job.config, dataset)(seed), tensors)
+        module.train(False)
+        return module
+
+    def data(self, run: str, seed: int) -> SeedData:
+        """One seed's training and test sets, on the CPU."""
+        import torch
+
+        from ..data.loading import load_dataset
+        from ..engine.sampling import draw_samples
+
+        job = self._unchanged_job(run, seed)
+        alone = replace(job.config, seeds=1, first_seed=seed)
+        samples = draw_samples(load_dataset(alone.data), alone, torch.device("cpu"))
+        train, test = samples.train, samples.test
+        return SeedData(
+            train.inputs()[0], train.labels[0], test.inputs()[0], test.labels[0].clone()
+        )
+
+    @cached_property
+    def _jobs(self) -> dict[str, Job]:
+        names = (label["run"] for label in self.index.labels)
+        return dict(zip(names, self.index.jobs, strict=True))
+
+    @cached_property
+    def _tables(self) -> Tables:
+        study = self.index
+        try:
+            check_records(study)
+            tables, problems = analyse(study)
+            if damage := [error for problem in problems for error in problem.damage]:
+                check_records(study, damage)
+        except RecordsLost as error:
+            if not study.folder.table("summary.csv").exists():
+                raise
+            say(f"These are the tables that the last report saved. {error}", stderr=True)
+            return saved_tables(study.folder)
+        return tables
+
+    def _unchanged_job(self, run: str, seed: int) -> Job:
+        """The run's job, if its model and data can still be built as they were."""
+        from ..builders.model import code_identity
+        from ..data import loading
+        from ..jobs.identity import source_id
+        from ..jobs.plan import run_id
+        from ..support import importing
+
+        job = self._job(run, seed)
+        if isinstance(config := job.config, RecordedConfig):
+            folder = Path(config.store, config.loops[config.numbers.index(seed)])
+            raise UserError(
+                f"Run {run} comes from a Recorder, so only your own code can build its model and "
+                f"data. The weights of seed {seed} are in {folder}."
+            )
+        loading.refresh()
+        importing.refresh()
+        own = config.data.path is not None or code_identity(config)
+        if own and run_id(config) != source_id(job.id):
+            raise UserError(
+                f"The data or code of run {run} has changed since it was trained, or this version "
+                "of gapscope reads the data differently. Restore it, or repeat the command to "
+                "train a new run."
+            )
+        return job
+
+    def _job(self, run: str, seed: int | None = None) -> Job:
+        if run not in self._jobs:
+            raise UserError(f"The study has no run '{run}'. {nearest(str(run), self.runs)}")
+        job = self._jobs[run]
+        check_model(job)
+        seeds = job.config.seed_numbers
+        if seed is not None and seed not in seeds:
+            choices = f"{seeds[0]} to {seeds[-1]}" if isinstance(seeds, range) else seeds
+            raise UserError(f"Run {run} has no seed {seed}. Choose from {choices}.")
+        return job
+
+
+def load(out: str | Path | None = None) -> Study:
+    """Open the study in the folder `out`, or else the latest one."""
+    return Study(with_versions(open_study(out)))

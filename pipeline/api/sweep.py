@@ -1,0 +1,106 @@
+"""Running a sweep, from overrides to tables."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..config.checks import check_cluster_path, check_launcher
+from ..config.compose import compose_sweep
+from ..support.terminal import say
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..reporting.write import Report
+    from ..store.job import Job
+    from ..store.study import StudyIndex
+
+
+class RunsFailed(RuntimeError):
+    """Some runs of a sweep failed. The tables hold the others."""
+
+
+def run(overrides: Sequence[str] = (), config_dir: str | None = None) -> "pd.DataFrame":
+    """Run what `gapscope run -m OVERRIDES` would, and return the study's summary table.
+
+    A dry run, or a cluster launch that does not wait, returns an empty table. Bad input raises a
+    ValueError, and a failed run raises `RunsFailed` once the others have finished.
+    """
+    import pandas as pd
+
+    if isinstance(overrides, str):
+        overrides = shlex.split(overrides)
+    report = run_sweep(overrides, True, config_dir)
+    if report is None:
+        return pd.DataFrame()
+    if report.failed:
+        failed = [problem for problem in report.problems if problem.failed]
+        raise RunsFailed(" ".join(f"Run {p.run} ({p.seeds}): {p.reason}" for p in failed))
+    return report.tables.summary
+
+
+def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) -> "Report | None":
+    """Check, record and launch a sweep. There is no report yet if it was left to a cluster."""
+    sweep = compose_sweep(overrides, multirun, config_dir)
+    launcher = sweep.configs[0].launcher
+    check_launcher(launcher, sweep.typed)
+    from ..store.guards import check_addition, check_folder, check_out
+
+    check_folder("store", sweep.configs[0].store)
+    if sweep.configs[0].out is not None:
+        check_out(sweep.configs[0].out)
+    # These import torch, which a mistyped key should not wait for.
+    from ..jobs.plan import plan_sweep
+    from ..launch import dispatch
+    from ..store.layout import StudyFolder
+    from ..store.study import add_to_study
+
+    plan = plan_sweep(sweep)
+    for notice, count in plan.notices.items():
+        say(notice + f" (For {count} of the {len(plan.jobs)} runs.)" * (count < len(plan.jobs)))
+    folder = StudyFolder(plan.out)
+    if launcher.name == "slurm":
+        check_cluster_path(plan.out)
+    flags = ["-m"] if max(sweep.typed.values(), default=1) > 1 else []
+    flags += ["--config-dir", config_dir] if config_dir else []
+    command = shlex.join(["gapscope", "run", *flags, *overrides])
+    check_addition(plan.out, plan.jobs, command)
+    if launcher.dry_run:
+        dispatch.preview(folder, plan.jobs)
+        return None
+    settings = vars(sweep.configs[0].analysis)
+    analysis = {key: value for key, value in settings.items() if f"analysis.{key}" in sweep.typed}
+    study = add_to_study(plan.out, plan.jobs, command, analysis, whole=True)
+    failures = dispatch.launch(folder, [_mended(job, study) for job in plan.jobs])
+    if failures is None:
+        return None
+    from ..reporting.write import report
+
+    return _with_failures(report(plan.out), failures)
+
+
+def _mended(job: "Job", study: "StudyIndex") -> "Job":
+    """The job, with its damaged files and failed plugins among the work that it has left."""
+    from ..store.record import set_aside_damaged, with_retries
+
+    for error in set_aside_damaged(job, study.reported.sound(job)):
+        aside = job.folder.damaged(error.path).name
+        say(f"{error.path} is damaged ({error.cause}), so it is now {aside} and counts as missing.")
+    return with_retries(job)
+
+
+def _with_failures(report: "Report", failures: "list[tuple[Job, str]]") -> "Report":
+    """Add the failures that no status file tells of, as after a full disk or a cancelled job."""
+    study, reasons = report.study, {job.key: why for job, why in failures}
+    named = {
+        label["run"]: reasons.get(job.key)
+        for job, label in zip(study.jobs, study.labels, strict=True)
+    }
+    problems = [
+        replace(problem, failed=True, reason=why)
+        if not problem.failed and (why := named[problem.run]) is not None
+        else problem
+        for problem in report.problems
+    ]
+    return replace(report, problems=problems)

@@ -1,0 +1,118 @@
+"""What a user's model and loss compute on fixed inputs.
+
+The text of their source is not all that decides it. They may read the environment, a file or a
+global variable. So a record is reused only by a model with the same fingerprints.
+"""
+
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.attributes import changed, load_tensors, outline
+from ..engine.hardware import numerics
+from ..engine.network import Loss, tensors_of
+from ..engine.rng import own_randomness
+from ..engine.survey import without_zeros
+from ..store.record import Fingerprints, agree
+from ..support.files import digest
+from .rehearsal import Build
+
+STRUCTURE = "model structure"
+OUTPUTS, TRAINING_OUTPUTS = "model outputs", "model outputs in training"
+_PROJECTIONS = 3
+# Rounding can flip a ReLU, so gradients get this many times the room that outputs get.
+_GRADIENT_SLACK = 50
+
+
+def model_fingerprints(build: Build, x: Tensor) -> Fingerprints:
+    """Of the module of seed 0, on the CPU. `x` (batch, ...) is a few real inputs."""
+    first, second = build(0), build(0)
+    built, again = (outline(module, contents=False) for module in (first, second))
+    unstable = changed(built, again)
+    shapes = [{name: list(v.shape) for name, v in group.items()} for group in tensors_of(first)]
+    structure = digest([shapes, {path: v for path, v in built.items() if path not in unstable}])
+    # Made-up inputs give one model the same fingerprints in every run of a sweep over the data.
+    with own_randomness(0):
+        made_up = torch.randn(x.shape) if x.is_floating_point() else torch.randint(2, x.shape)
+    for inputs in (made_up, x):
+        with suppress(Exception):  # the model may take only some values, such as a category's
+            found = _repeatable(_behaviour(build, inputs), _behaviour(build, inputs))
+            if all(np.isfinite(numbers).all() for numbers in found.values()):
+                return {STRUCTURE: structure} | found
+    return {STRUCTURE: structure}
+
+
+def loss_fingerprints(loss: Loss, shape: tuple[int, ...], y: Tensor) -> Fingerprints:
+    """For outputs of one example's `shape`, and a few real labels."""
+
+    def once() -> Fingerprints:
+        with own_randomness(0), torch.no_grad():
+            if y.is_floating_point():
+                labels = torch.randn(32, *y.shape[1:])
+            else:
+                labels = torch.randint(shape[-1], (32,))
+            outputs = torch.randn(32, *shape) * torch.logspace(-1, 1, 32).view(
+                -1, *[1] * len(shape)
+            )
+            return {"loss values": _summary([loss(outputs, labels).nan_to_num(0, 0, 0)])}
+
+    try:
+        return _repeatable(once(), once())
+    except Exception:  # it takes only what the model gives, such as probabilities
+        return {}
+
+
+def short_hash(fingerprints: Fingerprints, owner: str) -> str:
+    """Of the parts of the "model" or of the "loss", for a table's column."""
+
+    def rounded(value: str | list[float]) -> object:
+        if isinstance(value, str):
+            return value
+        return [f"{value[0]:.3g}", *(round(1e3 * each / (value[0] or 1)) for each in value[1:])]
+
+    return digest([rounded(v) for part, v in sorted(fingerprints.items()) if owner in part], 4)
+
+
+def _behaviour(build: Build, x: Tensor) -> Fingerprints:
+    module = build(0)
+    weights, buffers = tensors_of(module)
+    found = {"model weights": _summary([*weights.values(), *buffers.values()])}
+    load_tensors(module, without_zeros(weights))
+    with warnings.catch_warnings(), numerics(x.device, module, exact=True):
+        warnings.simplefilter("ignore")
+        with own_randomness(0), torch.enable_grad():
+            module.train(False)
+            found[OUTPUTS] = _summary([module(x.clone())])
+            module.train(True)
+            outputs = module(x.clone())
+            found[TRAINING_OUTPUTS] = _summary([outputs])
+            (outputs * torch.randn(outputs.shape)).sum().backward()
+    norm, *projections = _summary(p.grad for p in module.parameters() if p.grad is not None)
+    found["model gradients"] = [_GRADIENT_SLACK * norm, *projections]
+    return found
+
+
+def _summary(tensors: Iterable[Tensor]) -> list[float]:
+    generator, totals = np.random.default_rng(0), np.zeros(1 + _PROJECTIONS)
+    for tensor in tensors:
+        values = tensor.detach().to_dense().double().nan_to_num(np.nan, 0, 0).flatten().numpy()
+        # A large tensor is folded, so that it needs few random numbers.
+        width = min(len(values), 4093) or 1
+        folded = np.pad(values, (0, -len(values) % width)).reshape(-1, width)
+        rows = generator.standard_normal((_PROJECTIONS, len(folded)))
+        columns = generator.standard_normal((_PROJECTIONS, width))
+        totals += [values @ values, *(rows @ folded * columns).sum(1)]
+    return [float(totals[0]) ** 0.5, *totals[1:].tolist()]
+
+
+def _repeatable(first: Fingerprints, second: Fingerprints) -> Fingerprints:
+    """Without the parts that depend on a generator that nothing seeds."""
+    return {
+        part: value
+        for part, value in first.items()
+        if agree(value, second[part]) or not np.isfinite(value).all()
+    }

@@ -1,0 +1,264 @@
+"""MERGED: write this module's docstring."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from hydra.utils import get_object
+from torch import Tensor, nn
+
+from ..config.schema import RECORDED, Config
+from ..data.dataset import Dataset
+from ..engine.attributes import copy_input, copy_module, has_pre_hooks
+from ..engine.network import Loss, Traits
+from ..engine.rng import own_randomness, torch_seed
+from ..support.errors import UserError, nearest
+from ..support.importing import explain, own_digest, own_object
+from .loss import ExampleLoss
+from .vmap_layers import STAND_INS
+
+# MERGED: Making any module fit for the engine, and naming its faults before training.
+
+
+def as_built(module: nn.Module, x: Tensor) -> nn.Module:
+    """Change `module` in place: float32, with every tensor known to torch, in training mode."""
+    module.float()
+    if lazy := [p for p in module.parameters() if isinstance(p, nn.UninitializedParameter)]:
+        module.train(False)
+        with torch.no_grad():
+            module(x.to(lazy[0].device, copy=True))
+    for layer in module.modules():
+        # A plain tensor attribute, such as random features, then belongs to its seed and device.
+        # Hooks such as spectral_norm's keep attributes that they compute anew in each pass.
+        if not has_pre_hooks(layer) and not isinstance(layer, torch.jit.ScriptModule):
+            for name, value in list(vars(layer).items()):
+                if isinstance(value, Tensor) and not value.requires_grad:
+                    delattr(layer, name)
+                    value = value.float() if value.is_floating_point() else value
+                    layer.register_buffer(name, value, persistent=False)
+    module.train()
+    return module
+
+
+def with_stand_ins(module: nn.Module) -> nn.Module:
+    """Change `module` in place, for the fast path."""
+    module.register_forward_pre_hook(copy_input)
+    for layer in module.modules():
+        layer.__class__ = STAND_INS.get(type(layer), type(layer))
+    return module
+
+
+def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
+    """The outputs on a few examples, after a check of both passes. They may change `module`."""
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise UserError(
+            f"{name} has no trainable parameters. Keep its layers in attributes, an nn.Sequential "
+            "or an nn.ModuleList (not a plain list), and leave at least one unfrozen."
+        )
+    if tensor := next((key for key, p in module.named_parameters() if p.is_complex()), None):
+        raise UserError(
+            f"{name} has the complex parameter {tensor}, and the measures are defined for real "
+            "weights. Keep it as real numbers with a last axis of 2, and pass it through "
+            "torch.view_as_complex in forward."
+        )
+    for training in (False, True):
+        try:
+            module.train(training)
+            outputs = module(x.clone())
+            if training and isinstance(outputs, Tensor):
+                outputs.sum().backward()
+        except Exception as error:
+            raise UserError(
+                f"{name} failed on a batch of shape {tuple(x.shape)} and type {x.dtype} with "
+                f"{explain(error)} Its forward pass must take one such batch, and be "
+                "differentiable in float32."
+            ) from error
+        if not isinstance(outputs, Tensor):
+            raise UserError(
+                f"{name} returns a {type(outputs).__name__}. Its forward pass must return one "
+                "tensor, the logits or predictions: wrap it in a module that picks that out."
+            )
+        if outputs.shape[:1] != x.shape[:1]:
+            raise UserError(
+                f"{name} returns the shape {tuple(outputs.shape)} for a batch of shape "
+                f"{tuple(x.shape)}. Return one row for each example, with the batch axis first."
+            )
+    return outputs.detach()
+
+
+# MERGED: Building a run's module from its config, and trying it on the data.
+
+_TRIAL_EXAMPLES = 5
+
+
+def is_custom(config: Config) -> bool:
+    return config.model["name"] == "custom"
+
+
+def is_built_in(config: Config) -> bool:
+    """Whether neither the model nor the loss is the user's."""
+    own_model = is_custom(config) or config.data.name == RECORDED
+    return not own_model and "." not in config.train.loss
+
+
+def model_name(config: Config) -> str:
+    return str(config.model["_target_"]) if is_custom(config) else f"model={config.model['name']}"
+
+
+def code_identity(config: Config) -> dict[str, str]:
+    """A hash of the source of the user's own model and loss, where the config names them."""
+    return {key: own_digest(target, key) for key, target in own_targets(config).items()}
+
+
+def own_targets(config: Config) -> dict[str, str]:
+    """By key, the dotted names of the user's own model and loss."""
+    targets = {"model._target_": _target(config)} if is_custom(config) else {}
+    return targets | ({"train.loss": config.train.loss} if "." in config.train.loss else {})
+
+
+def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
+    """The module with one seed's initial weights, on the CPU."""
+    constructor, name = _constructor(config), model_name(config)
+    given = {k: v for k, v in config.model.items() if k not in ("name", "_target_")}
+    offered = {"input_shape": dataset.input_shape, "num_outputs": dataset.num_outputs}
+    named = inspect.signature(constructor).parameters
+    arguments = {key: value for key, value in offered.items() if key in named}
+    arguments |= copy.deepcopy(given)  # a constructor may change a list that it is given
+    _check_arguments(constructor, arguments, name)
+    draws = torch_seed("initial weights", *(() if config.train.shared_init else (seed,)))
+    try:
+        if not is_custom(config):
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(draws)
+                return constructor(**arguments)
+        with own_randomness(draws):
+            module = constructor(**arguments)
+            if not isinstance(module, nn.Module):
+                raise UserError(
+                    f"{name} returns a {type(module).__name__}. Set model._target_ to an "
+                    "nn.Module class, or to a function that returns an nn.Module."
+                )
+            return as_built(module, dataset.x[:2])
+    except UserError:
+        raise
+    except Exception as error:
+        keys = "".join(f" model.{key}={value}" for key, value in given.items())
+        raise UserError(
+            f"Building {name} for inputs of shape {dataset.input_shape} raised {explain(error)} "
+            f"Check the model against the data{f', and the keys{keys}' if keys else ''}."
+        ) from error
+
+
+def builder(config: Config, dataset: Dataset) -> Callable[[int], nn.Module]:
+    """`build_module` by seed, with copies if the constructor hands out layers that it keeps."""
+    build = partial(build_module, config, dataset)
+    if is_custom(config):
+        first, second = build(0), build(0)
+        if not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters())):
+            return lambda seed: copy_module(build(seed))
+    return build
+
+
+def trial_examples(dataset: Dataset) -> tuple[Tensor, Tensor]:
+    """A copy of a few examples from all over the pool, which may be sorted."""
+    rows = torch.linspace(0, len(dataset.x) - 1, _TRIAL_EXAMPLES, dtype=torch.float64).long()
+    return dataset.x[rows], dataset.y[rows]
+
+
+def check_fit(config: Config, dataset: Dataset, module: nn.Module, loss: Loss) -> None:
+    """Raise an error unless the module and the loss, on the CPU, work on the data."""
+    (x, y), name = trial_examples(dataset), model_name(config)
+    if not is_custom(config) and not x.is_floating_point():
+        raise UserError(
+            f"The inputs are integer tokens, and {name} takes numbers. Use model=custom with an "
+            "embedding, or add data.standardize=true to read them as numbers."
+        )
+    with own_randomness(0), torch.enable_grad():
+        outputs = trial_outputs(module, x, name)
+        wanted = (len(x), dataset.num_outputs)
+        free = dataset.task == "regression" and (
+            isinstance(loss, ExampleLoss) or (outputs.dim() == 1 and dataset.num_outputs == 1)
+        )
+        if outputs.shape != wanted and not free:
+            raise UserError(
+                f"{name} returns the shape {tuple(outputs.shape)} for {len(x)} examples, and the "
+                f"data needs {wanted}: one output for each "
+                f"{'class' if dataset.classes else 'target'}. Give its constructor an argument "
+                "num_outputs, and use that in the last layer."
+            )
+        if isinstance(loss, ExampleLoss):
+            loss.check(outputs, y)
+
+
+def _target(config: Config) -> str:
+    if not config.model.get("_target_"):
+        raise UserError(
+            "model=custom needs the model's class. Add model._target_=my_nets.Net for the class "
+            "Net in the file my_nets.py."
+        )
+    return str(config.model["_target_"])
+
+
+def _constructor(config: Config) -> Callable[..., Any]:
+    target = _target(config)
+    if is_custom(config):
+        return own_object(target, "model._target_")
+    if not target.startswith("gapscope.models."):
+        raise UserError(f"model._target_={target} is a model of your own. Add model=custom.")
+    return get_object(target)
+
+
+def _check_arguments(constructor: Callable[..., Any], given: Mapping[str, Any], name: str) -> None:
+    """Raise an error for a `model.` key that the constructor lacks, or one that it needs."""
+    parameters = inspect.signature(constructor).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [p.name for p in named]
+    # A class without a constructor of its own inherits nn.Module's, which pretends to take any.
+    inherited = getattr(constructor, "__init__", None) is nn.Module.__init__
+    if inherited or not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for key in given:
+            if key not in names:
+                free = [each for each in names if each not in ("input_shape", "num_outputs")]
+                hint = nearest(key, free) if free else "It takes none."
+                raise UserError(f"model.{key} is not an argument of {name}. {hint}")
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in given]:
+        raise UserError(
+            f"{name} needs {' and '.join(missing)}. Add "
+            f"{' '.join(f'model.{key}=VALUE' for key in missing)}. Only arguments called "
+            "input_shape and num_outputs are filled in from the data."
+        )
+
+
+# MERGED: Saying which path the engine takes for a user's module.
+
+
+def describe(name: str, traits: Traits) -> str:
+    """The path that the engine takes for a module, in a few sentences."""
+    size = f"Model: {name} has {traits.size:,} trainable parameters."
+    if traits.plain:
+        path = f"It runs as plain PyTorch, one seed at a time, since {traits.plain}."
+    elif traits.stackable:
+        path = "Its seeds can be stacked."
+    else:
+        path = "It runs one seed at a time, since it draws random numbers."
+    return f"{size} {path} {gradient_path(traits)}"
+
+
+def gradient_path(traits: Traits) -> str:
+    ruled = [key for key in traits.shapes if key in traits.linear | traits.convolutional]
+    others = [key for key in traits.shapes if key not in ruled]
+    if traits.coupled:
+        examples = "none, since an example's output depends on the rest of its batch"
+    elif traits.examples == "loop":
+        examples = "a loop over the examples, which is slow"
+    else:
+        ways = (("Gram rules", ruled), ("torch.func", others))
+        examples = "; ".join(f"{way} for {_some(keys)}" for way, keys in ways if keys)
+    return f"Per-example gradients: {examples}."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,0 +1,214 @@
+"""A few steps on a few examples, by plain PyTorch and by the engine, and where they differ."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from ..config.schema import OptimizerConfig
+from ..engine.attributes import load_tensors
+from ..engine.network import Loss, Network, Tensors, tensors_of
+from ..engine.optimizers import initial_moments, update
+from ..engine.rng import seed_generators
+from ..engine.state import StateAllocator
+from ..engine.survey import stacked, without_zeros
+
+# A seed's module, as its constructor builds it.
+Build = Callable[[int], nn.Module]
+Modules = dict[int, nn.Module]
+# By kind, such as "gradient", each tensor's value. A key is the tensor's name, then its occasion.
+Trace = dict[str, dict[tuple[str | int, ...], Tensor]]
+
+STEPS = 3
+_OPTIMIZER = OptimizerConfig(momentum=0.9, weight_decay=0.01)
+# The first step's length, as a share of the weights' norm.
+_STRIDE = 0.03
+# The engine's template is seed 0's module, so other seeds show whatever leaks from it.
+_SEEDS = (1, 2)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """`x` and `y` are (batch, ...). A fault names the first thing that differs, if any does."""
+
+    build: Build
+    loss: Loss
+    x: Tensor
+    y: Tensor
+
+    def training_fault(self, network: Network) -> str:
+        """In the gradients of each step, or in the weights, buffers and outputs after them."""
+        seeds = _SEEDS[: 1 + network.traits.stackable]
+        return self._fault(partial(self._engine_steps, network), self._plain_steps, seeds)
+
+    def example_fault(self, network: Network, plain: Network) -> str:
+        """In the inner products of the examples' gradients."""
+        return self._fault(partial(self._grams, network), partial(self._grams, plain), _SEEDS[:1])
+
+    def is_repeatable(self) -> bool:
+        """It is not, if the module draws from a generator that nothing seeds."""
+        return not self._fault(self._plain_steps, self._plain_steps, _SEEDS[:1])
+
+    @torch.enable_grad()
+    def backward(self, module: nn.Module, step: int, factors: Tensor | float = 1.0) -> Tensors:
+        """The gradients of the mean of the examples' losses, each times its factor."""
+        x, y = self._batch(step, module)
+        module.zero_grad()
+        seed_generators(step, x.device)
+        (self.loss(module(x), y) * factors).mean().backward()
+        named = module.named_parameters()
+        return {name: p.grad.to_dense().clone() for name, p in named if p.grad is not None}
+
+    def _fault(
+        self,
+        found: Callable[[Modules], Trace],
+        expected: Callable[[Modules], Trace],
+        seeds: tuple[int, ...],
+    ) -> str:
+        def compare(dtype: torch.dtype, tolerance: float) -> str:
+            ours, theirs = ({seed: self.build(seed).to(dtype) for seed in seeds} for _ in range(2))
+            for seed in seeds:  # a constructor that nothing seeds builds other weights each time
+                weights, buffers = tensors_of(theirs[seed])
+                load_tensors(ours[seed], weights | buffers)
+            return difference(found(ours), expected(theirs), tolerance)
+
+        if not compare(torch.float32, 1e-3):
+            return ""
+        # Rounding can flip a ReLU, and batch norm on a few examples magnifies it.
+        with suppress(RuntimeError, TypeError):
+            return compare(torch.float64, 1e-4)
+        return compare(torch.float32, 2e-2)
+
+    def _plain_steps(self, modules: Modules) -> Trace:
+        trace: Trace = {}
+        for seed, module in modules.items():
+            shapes = {name: value.shape for name, value in tensors_of(module)[1].items()}
+            velocities: dict[str, Tensor | None] = {}
+            for step in range(STEPS):
+                gradients = self.backward(module, step)
+                _note(trace, "gradient", gradients, seed, step)
+                self._descend(module, gradients, velocities)
+            weights, buffers = tensors_of(module)
+            _note(trace, "weight", weights, seed)
+            # One that takes the shape of a batch only shows the user the last pass.
+            lasting = {name: v for name, v in buffers.items() if v.shape == shapes.get(name)}
+            _note(trace, "buffer", lasting, seed)
+            module.train(False)
+            seed_generators(0, self.x.device)
+            with torch.enable_grad():
+                _note(trace, "output", {"": module(self._batch(0, module)[0])}, seed)
+        return trace
+
+    @torch.no_grad()
+    def _descend(
+        self, module: nn.Module, gradients: Tensors, velocities: dict[str, Tensor | None]
+    ) -> None:
+        """The step of `torch.optim.SGD`, whose class takes a second to import."""
+        weights = dict(module.named_parameters())
+        moving = [velocities.get(name) for name in gradients]
+        sgd(
+            [weights[name] for name in gradients],
+            list(gradients.values()),
+            moving,
+            foreach=False,
+            weight_decay=_OPTIMIZER.weight_decay,
+            momentum=_OPTIMIZER.momentum,
+            lr=self._rate,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+        velocities |= dict(zip(gradients, moving, strict=True))
+
+    @torch.no_grad()
+    def _engine_steps(self, network: Network, modules: Modules) -> Trace:
+        """As a run takes them: between evaluations, and in whichever thread's copy is free."""
+        trace: Trace = {}
+        weights, buffers = _stack_of(network, modules)
+        moments = initial_moments(_OPTIMIZER, weights, StateAllocator(self.x.device))
+
+        def batch(step: int) -> list[Tensor]:
+            return [torch.stack([v] * len(modules)) for v in self._batch(step, modules[_SEEDS[0]])]
+
+        def note(kind: str, tensors: Tensors, *occasion: int) -> None:
+            for place, seed in enumerate(modules):
+                _note(trace, kind, {name: v[place] for name, v in tensors.items()}, seed, *occasion)
+
+        for step in range(STEPS):
+            own, (x, y) = network.copy(), batch(step)
+            own.losses(own.outputs(weights, buffers, x[:, :1], training=False), y[:, :1])
+            seed_generators(step, x.device)
+            found = own.gradients(weights, buffers, x, y, examples=False)
+            note("gradient", {name: found.sum(name) / y.shape[1] for name in weights}, step)
+            update(_OPTIMIZER, self._rate, weights, moments, found)
+        note("weight", weights)
+        note("buffer", buffers)
+        seed_generators(0, x.device)
+        note("output", {"": own.outputs(weights, buffers, batch(0)[0], training=False)})
+        return trace
+
+    @torch.no_grad()
+    def _grams(self, network: Network, modules: Modules) -> Trace:
+        (module,) = modules.values()
+        load_tensors(module, without_zeros(tensors_of(module)[0]))
+        # Two ways of passing several examples would share out the random draws differently.
+        count = 1 if network.traits.stochastic else len(self.x)
+        x, y = (value[None, :count] for value in self._batch(0, module))
+        own, tensors = network.copy(), _stack_of(network, modules)
+        seed_generators(0, x.device)
+        blocks = own.example_gradients(*tensors, x, y)
+        return {"per-example gradient": {(name,): block.gram for name, block in blocks.items()}}
+
+    def _batch(self, step: int, module: nn.Module) -> list[Tensor]:
+        """A copy of the examples in the step's own order, and in the module's precision."""
+        dtype = next(module.parameters()).dtype
+        rolled = (value.roll(step, 0) for value in (self.x, self.y))
+        return [value.to(dtype) if value.is_floating_point() else value for value in rolled]
+
+    @cached_property
+    def _rate(self) -> float:
+        module = self.build(0)
+        weights = without_zeros(tensors_of(module)[0])
+        gradients = self.backward(load_tensors(module, weights), 0)
+        size, slope = (
+            sum(float(value.square().sum()) for value in tensors.values()) ** 0.5
+            for tensors in (weights, gradients)
+        )
+        return _STRIDE * size / slope if slope > 0 else _STRIDE
+
+
+def difference(found: Trace, expected: Trace, tolerance: float) -> str:
+    """The first tensor of `expected` that is off by more than a share of its norm, or ""."""
+    for kind, tensors in expected.items():
+        norms = {
+            key: float(value.double().nan_to_num(0, 0, 0).norm()) for key, value in tensors.items()
+        }
+        floor = 1e-3 * max(norms.values(), default=0.0)  # some are zero but for rounding
+        for key, value in tensors.items():
+            ours = found[kind].get(key)
+            if ours is None or ours.shape != value.shape:
+                error = float("inf")
+            else:
+                error = float((ours.double() - value.double()).nan_to_num(0, 0, 0).norm())
+            if error > tolerance * (norms[key] + floor):
+                return f"{kind} {'of ' * kind.endswith('gradient')}{key[0]}".strip()
+    return ""
+
+
+def _stack_of(network: Network, modules: Modules) -> tuple[Tensors, Tensors]:
+    each = [network.tensors_of(module, seed) for seed, module in modules.items()]
+    weights, buffers = stacked(*each[0], network.traits, len(each))
+    together = weights | buffers
+    for place, (own_weights, own_buffers) in enumerate(each):
+        for name, value in (own_weights | own_buffers).items():
+            together[name][place] = value
+    return weights, buffers
+
+
+def _note(trace: Trace, kind: str, tensors: Tensors, *occasion: int) -> None:
+    kept = trace.setdefault(kind, {})
+    kept |= {(name, *occasion): value.detach().clone() for name, value in tensors.items()}

@@ -1,0 +1,217 @@
+"""What a checked config stands for: its data, network, facts and initial state."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...analysis.record import Facts
+from ..config.schema import Config
+from ..data.dataset import Dataset
+from ..data.loading import load_dataset
+from ..engine.attributes import changed, outline
+from ..engine.hardware import total_memory
+from ..engine.loop import TRAINING, Phase
+from ..engine.network import Network, Tensors, Traits
+from ..engine.optimizers import initial_moments, moments_of
+from ..engine.sampling import Samples, Split, draw_samples
+from ..engine.stack import Stack
+from ..engine.state import State, StateAllocator
+from ..engine.survey import stacked, survey
+from ..store.record import Fingerprints
+from ..store.tensors import read_tensors
+from ..support.errors import UserError
+from ..support.files import digest
+from ..support.importing import own_inputs
+from .fidelity import checked_network
+from .fingerprints import loss_fingerprints, model_fingerprints
+from .loss import build_loss, loss_identity
+from .model import (
+    build_module,
+    builder,
+    check_fit,
+    code_identity,
+    is_custom,
+    model_name,
+    own_targets,
+    trial_examples,
+)
+
+# Surveys by model and data, since the runs of a sweep share a few between them.
+Surveys = dict[Any, tuple[Network, Fingerprints]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    dataset: Dataset
+    network: Network
+    device: torch.device
+    # A folder for temporary files, if the state of all seeds is too large for memory.
+    spill: Path | None = None
+    # The record's file of initial weights, for the probes that start from the final state.
+    initial_file: Path | None = None
+    fingerprints: Fingerprints = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: Config, device: torch.device, surveys: Surveys | None = None) -> "Setup":
+        dataset = load_dataset(config.data)
+        surveys = {} if surveys is None else surveys
+        kind = (dataset.input_shape, dataset.num_outputs, dataset.task, dataset.x.dtype, device)
+        code = [config.model, code_identity(config), config.train.loss, loss_identity(config)]
+        key = json.dumps(code, sort_keys=True), kind, is_custom(config) and config.train.shared_init
+        if key not in surveys:
+            surveys[key] = _network(config, dataset, device), fingerprints_of(config, dataset)
+        network, fingerprints = surveys[key]
+        return cls(config, dataset, network, device, fingerprints=fingerprints)
+
+    @property
+    def template(self) -> tuple[Tensors, Tensors]:
+        """Weights and buffers with the names and shapes of each seed's."""
+        return self.network.tensors_of(self.network.module)
+
+    @property
+    def traits(self) -> Traits:
+        return self.network.traits
+
+    @cached_property
+    def facts(self) -> Facts:
+        config, data, train = self.config, self.config.data, self.config.train
+        assert data.n_train is not None
+        return Facts(
+            seeds=config.seeds,
+            n_train=data.n_train,
+            n_test=len(self.dataset.x_test),
+            task=self.dataset.task,
+            num_outputs=self.dataset.num_outputs,
+            parameters=self.traits.size,
+            batch_size=train.batch_size,
+            epochs=train.epochs,
+            optimizer=config.optimizer.name,
+            noise_var=config.optimizer.noise_var,
+            momentum=config.optimizer.momentum,
+            label_noise=data.label_noise,
+            stop_loss=train.stop_loss,
+            shared_init=train.shared_init,
+            supersample=train.supersample,
+            coupled=self.traits.coupled,
+            one_training_set=data.n_train == len(self.dataset.x) and not data.label_noise,
+            weight_decay=config.optimizer.weight_decay,
+            departure=self.traits.departure,
+            noise_var_fixed=config.noise_var_fixed,
+        )
+
+    @cached_property
+    def training(self) -> Phase:
+        train, optimizer = self.config.train, self.config.optimizer
+        steps = self.facts.steps
+        return Phase(TRAINING, steps, train.batch_size, train.sampling, optimizer, train.stop_loss)
+
+    def further_steps(self, steps: int, plain: bool = False) -> Phase:
+        """More training on independent batches, at the peak rate; with `plain`, by plain SGD."""
+        optimizer = replace(self.config.optimizer, schedule="constant", warmup=0.0)
+        if plain:
+            optimizer = replace(optimizer, name="sgd", momentum=0.0)
+        return Phase("further steps", steps, self.config.train.batch_size, "iid", optimizer)
+
+    @cached_property
+    def samples(self) -> Samples:
+        return draw_samples(self.dataset, self.config, self.device)
+
+    @property
+    def state_bytes(self) -> int:
+        copies = 1 + len(moments_of(self.config.optimizer))
+        return 4 * copies * self.traits.size * self.config.seeds
+
+    @cached_property
+    def allocator(self) -> StateAllocator:
+        """The first place where the state fits with room for its copies."""
+        cpu = torch.device("cpu")
+        for device in (self.device, cpu):
+            if self.state_bytes < total_memory(device) / 8:
+                return StateAllocator(device)
+        return StateAllocator(cpu, self.spill)
+
+    def initial_state(self) -> State:
+        seeds = self.config.seed_numbers
+        trainable, fixed = self.template
+        weights = {
+            name: self.allocator.weight_zeros(name, (len(seeds), *v.shape), self.traits, v.dtype)
+            for name, v in trainable.items()
+        }
+        buffers = {
+            k: self.allocator.zeros((len(seeds), *v.shape), v.dtype) for k, v in fixed.items()
+        }
+        together = weights | buffers
+        shapes = {name: value.shape[1:] for name, value in together.items()}
+        for row, seed in enumerate(seeds):
+            module = build_module(self.config, self.dataset, seed)
+            if (common := self.traits.outline) and (own := outline(module)):
+                for path in common.keys() & set(changed(common, own)):
+                    raise UserError(
+                        f"The model's {path.removesuffix('()')} for seed {seed} differs from that "
+                        "of the first seeds. Keep what is drawn for each seed in a buffer."
+                    )
+            trainable, fixed = self.network.tensors_of(module, seed)
+            if {name: value.shape for name, value in (trainable | fixed).items()} != shapes:
+                raise UserError(
+                    f"The model's tensors for seed {seed} differ in name or shape from those for "
+                    "seed 0. Make its architecture depend on its arguments alone."
+                )
+            for name, value in (trainable | fixed).items():
+                together[name][row] = value
+        moments = initial_moments(
+            self.config.optimizer, weights, self.allocator, bool(self.traits.plain)
+        )
+        return State.at_start(weights, buffers, moments)
+
+    def trial_stack(self) -> Stack:
+        """The template alone, with a few examples as all its data."""
+        x, y = (part.to(self.device) for part in trial_examples(self.dataset))
+        split = Split(x, torch.arange(len(x), device=self.device)[None], y[None])
+        tensors, samples = stacked(*self.template, self.traits), Samples(split, split, split)
+        return Stack(torch.arange(1), [0], 0, *tensors, samples, self.network.copy())
+
+    def initial_tensors(self, rows: torch.Tensor) -> tuple[Tensors, Tensors]:
+        """The recorded initial weights and buffers of some seeds, on the device."""
+        assert self.initial_file is not None
+        flat = read_tensors(self.initial_file)
+        weights, buffers = (
+            {name: flat[f"{group}.{name}"][rows].to(self.device) for name in names}
+            for group, names in zip(("weights", "buffers"), self.template, strict=True)
+        )
+        return weights, buffers
+
+
+def fingerprints_of(config: Config, dataset: Dataset) -> Fingerprints:
+    """Of the model and the loss that are the user's own."""
+    x, y = trial_examples(dataset)
+    found = model_fingerprints(builder(config, dataset), x) if is_custom(config) else {}
+    if "." in config.train.loss:
+        found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
+    for key, target in own_targets(config).items():
+        owner = "loss" if key == "train.loss" else "model"
+        found[f"{owner} files and variables"] = digest(own_inputs(target, key))
+    return found
+
+
+def _network(config: Config, dataset: Dataset, device: torch.device) -> Network:
+    build = builder(config, dataset)
+    check_fit(config, dataset, build(0), build_loss(config))
+    x, y = (part.to(device) for part in trial_examples(dataset))
+    loss = build_loss(config)
+    if is_custom(config):
+        return checked_network(lambda seed: build(seed).to(device), loss, x, y, model_name(config))
+    module = build(0).to(device)
+    return Network(module, loss, survey(module, loss, x, y))
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("device=cuda, but torch finds no GPU here. Use device=cpu or device=auto.")
+    return torch.device("cuda", torch.cuda.current_device())

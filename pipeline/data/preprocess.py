@@ -1,0 +1,170 @@
+"""MERGED: write this module's docstring."""
+
+import hashlib
+
+import numpy as np
+
+from ...analysis.wording import counted
+from ..support.errors import UserError
+from .examples import Examples, check_size
+
+# MERGED: Nearest-pixel resizing of image arrays.
+
+
+def check_image_size(images: int, channels: int, height: int, width: int) -> None:
+    check_size(
+        images * channels * height * width,
+        f"{images:,} images of {height}×{width} pixels",
+        "Set a smaller size, such as data.resize=32.",
+    )
+
+
+def resize(images: np.ndarray, size: int | None) -> np.ndarray:
+    """(images, channels, height, width) -> (images, channels, size, size), as Pillow's NEAREST."""
+    if size is None or images.shape[2:] == (size, size):
+        return images
+    check_image_size(len(images), images.shape[1], size, size)
+    rows, columns = (_nearest_pixels(length, size) for length in images.shape[2:])
+    return images.take(rows, axis=2).take(columns, axis=3)
+
+
+def _nearest_pixels(length: int, size: int) -> np.ndarray:
+    from PIL import Image
+
+    # Resizing a line of indices gives Pillow's own choices, its rounding of ties included.
+    line = Image.fromarray(np.arange(length, dtype=np.int32)[None])
+    return np.asarray(line.resize((size, 1), Image.Resampling.NEAREST))[0]
+
+
+# MERGED: Fixed splits into a pool and a test set that share no input.
+
+
+def fixed_order(size: int) -> np.ndarray:
+    """A permutation that is the same everywhere: NumPy never changes RandomState's stream."""
+    return np.random.RandomState(0).permutation(size)
+
+
+def fixed_subset(size: int, count: int) -> np.ndarray | slice:
+    """An index of `count` rows out of `size`, in their order. Smaller subsets lie within it."""
+    return np.sort(fixed_order(size)[:count]) if count < size else slice(None)
+
+
+def input_groups(*arrays: np.ndarray) -> np.ndarray:
+    """For each row of the arrays in turn, a number that equal rows share: (rows,) int64."""
+    seen: dict[bytes, int] = {}
+    groups = []
+    for array in arrays:
+        # Adding zero gives -0.0 the bytes of 0.0.
+        for row in array + 0.0 if array.dtype.kind == "f" else array:
+            key = hashlib.blake2b(row.tobytes(), digest_size=16).digest()
+            groups.append(seen.setdefault(key, len(seen)))
+    return np.array(groups, dtype=np.int64)
+
+
+def choose_test(x: np.ndarray, y: np.ndarray, fraction: float) -> tuple[np.ndarray, list[str]]:
+    """A (rows,) mask of about `fraction` of the rows, and notes for the user.
+
+    Rows with equal inputs fall on one side. Class labels, which are a one-dimensional `y`, keep
+    their proportions, and each class keeps an example in the pool.
+    """
+    groups = input_groups(x)
+    _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
+    strata = y[first] if y.ndim == 1 else np.zeros(len(first), dtype=np.int64)
+
+    # Spread each class's groups evenly over (0, 1), in random order. Any initial stretch of
+    # that interval then holds the classes in proportion.
+    order = fixed_order(len(first))
+    order = order[np.argsort(strata[order], kind="stable")]
+    stratum, size = strata[order], sizes[order]
+    totals = np.bincount(stratum, weights=size)
+    ends = np.cumsum(size) - (np.cumsum(totals) - totals)[stratum]
+    spare = ends < totals[stratum]
+    position = (ends - size / 2) / totals[stratum]
+    queue = order[spare][np.argsort(position[spare], kind="stable")]
+    if not len(queue):
+        raise UserError(
+            f"No test set can be split off {counted(len(x), 'example')} with "
+            f"{counted(len(first), 'distinct input')}, since equal inputs stay together and every "
+            "class needs a training example. Give more examples or more features."
+        )
+
+    chosen = np.zeros(len(first), dtype=bool)
+    room = max(1, round(fraction * len(x)))
+    for group, count in zip(queue.tolist(), sizes[queue].tolist(), strict=True):
+        if count <= room:
+            chosen[group] = True
+            room -= count
+    if not chosen.any():
+        chosen[queue[np.argmin(sizes[queue])]] = True
+    repeats = len(x) - len(first)
+    notes = [f"{counted(repeats, 'repeated input')} kept on one side of the split"]
+    return chosen[groups], notes if repeats else []
+
+
+def split_off(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], fraction: float) -> Examples:
+    """Examples from data that comes without a test set."""
+    test, notes = choose_test(x, y, fraction)
+    return Examples(x[~test], y[~test], x[test], y[test], classes, notes=tuple(notes))
+
+
+def keep_apart(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], pool: int) -> Examples:
+    """Examples whose test set is the rows from `pool` on, less its copies among the others."""
+    groups = input_groups(x)
+    leaked = np.isin(groups[:pool], groups[pool:])
+    if leaked.all():
+        raise UserError(
+            "Every training example also stands in the test set, so there is nothing to train on. "
+            "Give a separate test set, or none, and one is split off."
+        )
+    notes = []
+    if leaked.any():
+        notes.append(
+            f"{counted(leaked.sum(), 'training example')} left out as also in the test set"
+        )
+    keep = np.flatnonzero(~leaked)
+    if classes and (unseen := np.setdiff1d(y[pool:], y[keep])).size:
+        notes.append(f"no training example of {', '.join(classes[i] for i in unseen[:5])}")
+    return Examples(x[keep], y[keep], x[pool:].copy(), y[pool:], classes, notes=tuple(notes))
+
+
+# MERGED: Class labels or regression targets, from the values that a user's file holds.
+
+FEW_CLASSES = 20
+
+
+def encode_targets(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """(rows,) text or numbers -> (rows,) labels and their names, or (rows, 1) floats and none."""
+    values, labels = np.unique(y, return_inverse=True)
+    text = y.dtype.kind in "USO"
+    if text and task == "regression":
+        raise UserError(
+            f"data.task=regression needs numbers, but {what} holds text such as '{values[0]}'. "
+            "Remove data.task, or choose another target."
+        )
+    if len(values) < 2:
+        raise UserError(
+            f"Every value of {what} is '{values[0]}', so there is nothing to learn. "
+            "Choose another target."
+        )
+    if not text and not are_classes(y, task):
+        return y.astype(np.float64)[:, None], ()
+    if len(values) > max(FEW_CLASSES, len(y) / 2):
+        raise UserError(
+            f"There are {len(values):,} different values in the {len(y):,} rows of {what}, too "
+            "many for classes. Choose another target, or data.task=regression for a quantity."
+        )
+    if not text:
+        return labels.astype(np.int64), tuple(f"{float(value) + 0.0:.15g}" for value in values)
+    # Letter case must not decide which class is number 0.
+    order = np.argsort(np.char.lower(values.astype(str)), kind="stable")
+    return np.argsort(order)[labels].astype(np.int64), tuple(values.astype(str)[order].tolist())
+
+
+def are_classes(y: np.ndarray, task: str) -> bool:
+    """Under `auto`: whole numbers that repeat, and are few or count up from 0 or 1 with no gap."""
+    if task != "auto":
+        return task == "classification"
+    values = np.unique(y).astype(np.float64)
+    if (values % 1).any() or len(values) > max(2, len(y) / 2):
+        return False
+    return len(values) <= FEW_CLASSES or (values[0] in (0, 1) and (np.diff(values) == 1).all())

@@ -1,0 +1,201 @@
+"""MERGED: write this module's docstring."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# MERGED: The arithmetic behind the updates and the gradient statistics, outside autograd.
+# MERGED: On one CPU thread it goes through NumPy. Its BLAS is up to twice as fast as torch's on AMD
+# MERGED: processors, halves the work of A Aᵀ and broadcasts without a copy, and its log1p is vectorized.
+
+
+def _by_numpy(tensor: Tensor) -> bool:
+    return tensor.is_cpu and torch.get_num_threads() == 1
+
+
+@np.errstate(all="ignore")  # a diverged seed is marked, not warned about
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`"""
+    if not _by_numpy(left):
+        return left @ right
+    first, second = left.numpy(), right.numpy()
+    if first.shape[:-1] == (1, 2) and second.shape[:-2] == (1,):
+        # For two rows BLAS spends longer on packing `right` than on using it. And for so small a
+        # result `matmul` would keep the interpreter's lock.
+        return torch.from_numpy(np.stack([np.dot(row, second[0]) for row in first[0]])[None])
+    return torch.from_numpy(first @ second)
+
+
+def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:
+    """`target += alpha * left @ right`, for (seeds, rows, columns) tensors."""
+    # NumPy cannot add in place, and a huge temporary costs more than its BLAS saves.
+    if _by_numpy(left) and target.numel() < 2**22:
+        target.add_(product(left, right), alpha=alpha)
+    else:
+        target.baddbmm_(left, right, alpha=alpha)
+
+
+@np.errstate(all="ignore")
+def cholesky_diagonal(matrices: Tensor) -> Tensor:
+    """The diagonals of symmetric (..., m, m) matrices' factors. NaN where there is none."""
+    matrices = matrices.mT  # the same, in the order that LAPACK wants
+    if _by_numpy(matrices):
+        with suppress(np.linalg.LinAlgError):  # it does not say which matrix failed
+            return torch.from_numpy(np.linalg.cholesky(matrices.numpy())).diagonal(0, -2, -1)
+    factors, failed = torch.linalg.cholesky_ex(matrices)
+    return factors.diagonal(0, -2, -1).where(failed[..., None] == 0, torch.nan)
+
+
+@np.errstate(all="ignore")
+def log1p(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.log1p(values.numpy())) if values.is_cpu else values.log1p()
+
+
+@np.errstate(all="ignore")
+def column_squares(values: Tensor) -> Tensor:
+    """(seeds, rows, columns) to each column's sum of squares, with no squared copy."""
+    if _by_numpy(values):
+        return torch.from_numpy(np.einsum("src,src->sc", values.numpy(), values.numpy()))
+    return values.square().sum(1)
+
+
+# MERGED: Per-example gradients, one block for each parameter tensor.
+# MERGED: A block stands for the matrix J of shape (seeds, batch, size), whose rows are the examples'
+# MERGED: gradients. The order of its columns is the block's own. A block remembers its Gram matrix, but not
+# MERGED: through `cached_property`, which in Python 3.11 lets only one thread compute at a time.
+
+
+@dataclass
+class Dense:
+    """J itself."""
+
+    values: Tensor
+    known_gram: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[2]
+
+    @property
+    def stored(self) -> int:
+        return self.values.numel()
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    @property
+    def gram(self) -> Tensor:
+        """J Jᵀ, (seeds, batch, batch)."""
+        if self.known_gram is None:
+            self.known_gram = product(self.values, self.values.mT)
+        return self.known_gram
+
+    def total(self) -> Tensor:
+        """The sum over examples, (seeds, size)."""
+        return self.values.sum(1)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        """weights J: (seeds, vectors, batch) to (seeds, vectors, size)."""
+        return product(weights, self.values)
+
+    def project(self, vectors: Tensor) -> Tensor:
+        """vectors Jᵀ: (seeds, vectors, size) to (seeds, vectors, batch)."""
+        return product(vectors, self.values.mT)
+
+    def squares(self) -> Tensor:
+        """The sum over examples of each squared entry, (seeds, size)."""
+        return column_squares(self.values)
+
+
+@dataclass
+class Factored:
+    """The weight gradient of a linear map, Σ_p inputs[p] ⊗ outputs[p], never multiplied out.
+
+    `inputs` is (seeds, batch·positions, in), and `outputs` holds the loss's gradient at the map's
+    outputs, (seeds, batch·positions, out). With one position, `outputs` is also the bias's block.
+    """
+
+    inputs: Tensor
+    outputs: Dense
+    positions: int
+    known_gram: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return self.inputs.shape[2] * self.outputs.size
+
+    @property
+    def stored(self) -> int:
+        return self.inputs.numel() + self.outputs.stored
+
+    def dense(self) -> Tensor:
+        if self.positions == 1:
+            return (self.inputs[..., None] * self.outputs.values[:, :, None]).flatten(2)
+        by_example = (-1, self.positions)
+        inputs = self.inputs.unflatten(1, by_example)
+        return product(inputs.mT, self.outputs.values.unflatten(1, by_example)).flatten(2)
+
+    @property
+    def gram(self) -> Tensor:
+        if self.known_gram is None:
+            gram = product(self.inputs, self.inputs.mT).mul_(self.outputs.gram)
+            if self.positions > 1:
+                by_example = (-1, self.positions)
+                gram = gram.unflatten(1, by_example).sum(2).unflatten(2, by_example).sum(3)
+            self.known_gram = gram
+        return self.known_gram
+
+    def total(self) -> Tensor:
+        return product(self.inputs.mT, self.outputs.values).flatten(1)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        weights = weights.repeat_interleave(self.positions, dim=2)[..., None]
+        inputs, outputs = self.inputs[:, None], self.outputs.values[:, None]
+        if self._has_fewer_inputs:
+            return product((weights * inputs).mT, outputs).flatten(2)
+        return product(inputs.mT, weights * outputs).flatten(2)
+
+    def project(self, vectors: Tensor) -> Tensor:
+        inputs, outputs = self.inputs[:, None], self.outputs.values[:, None]
+        matrices = vectors.unflatten(2, (-1, self.outputs.size))
+        if self._has_fewer_inputs:
+            terms = product(outputs, matrices.mT).mul_(inputs)
+        else:
+            terms = product(inputs, matrices).mul_(outputs)
+        return terms.view(*vectors.shape[:2], -1, self.positions * terms.shape[3]).sum(3)
+
+    @property
+    def _has_fewer_inputs(self) -> bool:
+        """The work outside the matrix product is done on the narrower side."""
+        return self.inputs.shape[2] < self.outputs.size
+
+    def squares(self) -> Tensor:
+        if self.positions > 1:
+            return Dense(self.dense()).squares()
+        return product(self.inputs.square().mT, self.outputs.values.square()).flatten(1)
+
+
+Block = Dense | Factored
+
+
+def weight_block(inputs: Tensor, outputs: Dense, positions: int) -> Block:
+    """The form whose Gram matrix is the cheaper to compute."""
+    block = Factored(inputs, outputs, positions)
+    if positions == 1 or positions**2 * (inputs.shape[2] + outputs.size) < block.size:
+        return block
+    return Dense(block.dense())
+
+
+def concatenate(parts: list[Block]) -> Block:
+    """One tensor's blocks for several batches, as the block of all their examples."""
+    factored = [part for part in parts if isinstance(part, Factored)]
+    if len(parts) == 1:
+        return parts[0]
+    if not factored:
+        return Dense(torch.cat([part.dense() for part in parts], 1))
+    outputs = Dense(torch.cat([part.outputs.values for part in factored], 1))
+    inputs = torch.cat([part.inputs for part in factored], 1)
+    return Factored(inputs, outputs, factored[0].positions)

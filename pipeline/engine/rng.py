@@ -1,0 +1,137 @@
+"""MERGED: write this module's docstring."""
+
+import math
+import random
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# MERGED: Random streams.
+# MERGED: Every draw is a function of its purpose, its seed and its place (an epoch, a step). So a seed does
+# MERGED: not depend on its neighbours, a probe cannot disturb training, and a checkpoint needs no more than
+# MERGED: the step to continue each stream.
+
+
+def _sequence(purpose: str, *place: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence([zlib.crc32(purpose.encode()), len(place), *map(int, place)])
+
+
+def stream(purpose: str, *place: int) -> np.random.Generator:
+    """The generator for one purpose and place, such as ("batches", seed, epoch)."""
+    return np.random.Generator(np.random.PCG64DXSM(_sequence(purpose, *place)))
+
+
+def torch_seed(purpose: str, *place: int) -> int:
+    """A seed for a torch generator."""
+    return int(_sequence(purpose, *place).generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+def signs(generators: Sequence[np.random.Generator], count: int) -> Tensor:
+    """Rademacher draws, (generators, count)."""
+    packed = [np.frombuffer(each.bytes(-(-count // 8)), np.uint8) for each in generators]
+    return torch.from_numpy(np.unpackbits(np.stack(packed), axis=1, count=count)) * 2.0 - 1
+
+
+# MERGED: The global random generators, which a user's code may draw from.
+
+_CPU = torch.device("cpu")
+
+
+def seed_generators(seed: int, device: torch.device = _CPU) -> None:
+    """Those of Python, NumPy and torch. `torch.manual_seed` would also reseed every other GPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, object]:
+    """By library, something that changes whenever its generator draws."""
+    own = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+    torchs = [each.get_state().tolist() for each in (torch.default_generator, own) if each]
+    _, keys, *rest = np.random.get_state()
+    return {"Python": random.getstate(), "NumPy": (keys.tolist(), rest), "torch": torchs}  # type: ignore[attr-defined]
+
+
+@contextmanager
+def kept_randomness(device: torch.device = _CPU) -> Iterator[None]:
+    """Put the generators back as they were after a block."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def own_randomness(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """Seed the generators for a block, and put them back after it."""
+    with kept_randomness(device):
+        seed_generators(seed, device)
+        yield
+
+
+# MERGED: SGLD's Gaussian noise, one stream for each seed.
+
+# Values drawn for one seed at a time. Small models draw many steps at once.
+_CPU_BLOCK = 2**14
+CUDA_BLOCK = 2**18
+
+
+class GaussianNoise:
+    """Standard normal draws of shape (seeds, size) for any step."""
+
+    def __init__(self, purpose: str, seeds: Sequence[int], size: int, device: torch.device) -> None:
+        self.purpose, self.seeds, self.size = f"{purpose} noise", seeds, size
+        self.steps = max(1, (_CPU_BLOCK if device.type == "cpu" else CUDA_BLOCK) // size)
+        self.pairs = -(-self.steps * size // 2)
+        self.values = torch.empty(len(seeds), 2 * self.pairs, device=device)
+        self.block: int | None = None
+        self.bits: list[np.random.PCG64DXSM] = []
+
+    def at(self, step: int) -> Tensor:
+        block, offset = divmod(step, self.steps)
+        if block != self.block:
+            (self._draw_on_cpu if self.values.device.type == "cpu" else self._draw_on_cuda)(block)
+            self.block = block
+        return self.values[:, offset * self.size : (offset + 1) * self.size]
+
+    def add(self, step: int, parts: list[Tensor], deviation: float) -> None:
+        """Add a step's draws, scaled, to (seeds, size) tensors that share them out in turn."""
+        draws = self.at(step).split_with_sizes([part.shape[1] for part in parts], 1)
+        torch._foreach_add_(parts, draws, alpha=deviation)
+
+    def _draw_on_cuda(self, block: int) -> None:
+        generator = torch.Generator(self.values.device)
+        for row, seed in zip(self.values, self.seeds, strict=True):
+            row.normal_(generator=generator.manual_seed(torch_seed(self.purpose, seed, block)))
+
+    def _draw_on_cpu(self, block: int) -> None:
+        """Box-Muller on 32-bit uniforms. NumPy's vector code beats torch's own sampler here."""
+        if self.block != block - 1:
+            generators = [stream(self.purpose, seed).bit_generator for seed in self.seeds]
+            self.bits = [each.advance(block * self.pairs) for each in generators]  # type: ignore[attr-defined]
+        values = self.values.numpy()
+        group = max(1, 2**17 // values.shape[1])  # what stays in the cache
+        scratch = np.empty((2, group, self.pairs), np.float32)
+        for start in range(0, len(values), group):
+            rows = values[start : start + group]
+            radius, angle = scratch[:, : len(rows)]
+            for place, bits in enumerate(self.bits[start : start + group]):
+                scratch[:, place] = bits.random_raw(self.pairs).view(np.int32).reshape(2, -1)
+            np.abs(radius, out=radius)
+            radius += 0.5
+            radius *= 2.0**-31
+            np.log2(radius, out=radius)
+            radius *= -2 * math.log(2)
+            np.sqrt(radius, out=radius)
+            angle *= math.pi * 2.0**-31
+            np.multiply(np.cos(angle), radius, out=rows[:, : self.pairs])
+            np.multiply(np.sin(angle, out=angle), radius, out=rows[:, self.pairs :])

@@ -1,1 +1,0 @@
-"""What the probes compute with. Training needs none of it."""

@@ -1,0 +1,1 @@
+"""Planning a job for each run of a sweep, and executing it."""

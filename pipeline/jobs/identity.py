@@ -1,0 +1,99 @@
+"""Whether a stored run is the run of the user's model and loss as they are built now."""
+
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..builders.fingerprints import OUTPUTS, TRAINING_OUTPUTS
+from ..builders.model import build_module, is_custom, trial_examples
+from ..builders.setup import Setup
+from ..engine.hardware import numerics
+from ..engine.network import Tensors
+from ..engine.stack import Stack
+from ..engine.survey import stacked
+from ..store.arrays import read_about, read_arrays
+from ..store.layout import RunFolder
+from ..store.record import agree, mismatch, read_fingerprints
+from ..store.tensors import read_tensors
+from ..support.files import DamagedFile
+
+_BUILD = "v"
+
+
+def stored_id(setup: Setup, run: str) -> str:
+    """`run`, or `RUNv2` and so on if the same source has built other models before."""
+    if not setup.fingerprints:
+        return run
+    names = (run if build == 1 else f"{run}{_BUILD}{build}" for build in count(1))
+    return next(name for name in names if _serves(RunFolder(Path(setup.config.store, name)), setup))
+
+
+def source_id(stored: str) -> str:
+    """The reverse of `stored_id`."""
+    return stored.partition(_BUILD)[0]
+
+
+def has_recorded_loss(folder: RunFolder, setup: Setup, flat: Tensors) -> bool:
+    """Whether the first sound seed of a state has the training loss that the record ends with."""
+    files = sorted(folder.probe("gap").parent.glob("gap-*"), key=lambda path: path.stat().st_mtime)
+    if not files:
+        return False
+    gap = read_arrays(files[0])
+    for row in np.flatnonzero(gap["measured"])[:1].tolist():
+        weights, buffers = (
+            {name: flat[f"{group}.{name}"][row].to(setup.device) for name in names}
+            for group, names in zip(("weights", "buffers"), setup.template, strict=True)
+        )
+        rows, step = torch.tensor([row]), int(flat["progress.step"][row])
+        seeds, samples = [setup.config.seed_numbers[row]], setup.samples.of_seeds(rows)
+        tensors = stacked(weights, buffers, setup.traits)
+        stack = Stack(rows, seeds, step, *tensors, samples, setup.network.copy())
+        with numerics(setup.device, setup.network.module, exact=True):
+            loss = float(stack.losses(samples.train).double().mean())
+        return bool(np.isclose(loss, gap["train_loss"][row, -1], 2e-3, 1e-6))
+    return True
+
+
+def _serves(folder: RunFolder, setup: Setup) -> bool:
+    try:
+        if recorded := read_fingerprints(folder):
+            return not mismatch(setup.fingerprints, recorded)
+        if not (folder.manifest.exists() or folder.initial.exists()):
+            return True
+        return folder.manifest.exists() and _was_trained_plainly(folder, setup)
+    except (DamagedFile, KeyError):
+        return False
+
+
+def _was_trained_plainly(folder: RunFolder, setup: Setup) -> bool:
+    """For a record without fingerprints, whose engine had no plain path and checked nothing."""
+    config, network = setup.config, setup.network
+    if setup.traits.plain or not (folder.initial.exists() and folder.final.exists()):
+        return False
+    # The record's losses are those of evaluation, and say nothing of a dropout rate, for instance.
+    modes = [setup.fingerprints.get(part) for part in (OUTPUTS, TRAINING_OUTPUTS)]
+    if is_custom(config) and (None in modes or not agree(*modes)):  # type: ignore[arg-type]
+        return False
+    # A replay that drifted may have been one of another model.
+    if any("note" in read_about(path) for path in folder.probe("gap").parent.glob("*.safetensors")):
+        return False
+    initial = read_tensors(folder.initial)
+    weights, buffers = network.tensors_of(build_module(config, setup.dataset, config.first_seed))
+    built = {f"weights.{name}": v for name, v in weights.items()}
+    built |= {f"buffers.{name}": v for name, v in buffers.items()}
+    if built.keys() != initial.keys() or not all(
+        value.shape == initial[name].shape[1:]
+        and torch.allclose(value, initial[name][0], 1e-4, 1e-6)
+        for name, value in built.items()
+    ):
+        return False
+    # That engine decayed the tensors that no pass uses, and torch does not.
+    if config.optimizer.weight_decay:
+        x, y = (part[None] for part in trial_examples(setup.dataset))
+        with numerics(setup.device, network.module, exact=True):
+            tensors = stacked(weights, buffers, setup.traits)
+            if network.copy().gradients(*tensors, x, y, examples=False).unused:
+                return False
+    return has_recorded_loss(folder, setup, read_tensors(folder.final))

@@ -1,0 +1,122 @@
+"""Limits on one run's memory and disk. They lie well above real use, and catch slips of a digit."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+from ..builders.model import build_module, code_identity, is_custom
+from ..builders.setup import Setup
+from ..config.schema import Config
+from ..data.dataset import Dataset
+from ..engine.hardware import step_values
+from ..probes.base import Probe
+from ..support.errors import UserError
+from ..support.host_memory import NODE_MEMORY, memory_limit
+
+MAX_PARAMETERS = 1_000_000_000
+MAX_TENSORS = 20_000
+MAX_RECORD_BYTES = 200 * 10**9
+
+_checked_models: set[str] = set()
+
+
+class _TooLarge(UserError):
+    pass
+
+
+class _Allocations(TorchFunctionMode):
+    """Shows `check` the size of each new tensor, before its memory is taken."""
+
+    def __init__(self, check: Callable[[int], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn) and args:
+            shape = args[0] if isinstance(args[0], Sequence) else args
+            if all(isinstance(side, int) for side in shape):
+                self._check(math.prod(shape))
+        return func(*args, **(kwargs or {}))
+
+
+def check_model_size(config: Config, dataset: Dataset) -> None:
+    """Count the parameters, and stop before too many are allocated."""
+    limit = min(MAX_PARAMETERS, memory_limit(config.launcher) // 32)
+    code = code_identity(config)
+    key = json.dumps([config.model, code, dataset.input_shape, dataset.num_outputs, limit])
+    if key in _checked_models:
+        return
+    sizes = " or ".join(f"model.{name}={v}" for name, v in config.model.items() if type(v) is int)
+    seen: dict[int, nn.Parameter] = {}
+    registered = 0
+
+    def refuse(count: int, what: str, most: int) -> None:
+        if count > most:
+            more = _more_memory(config) if most == limit < MAX_PARAMETERS else ""
+            raise _TooLarge(
+                f"The model has at least {count:,} {what}, and the limit here is {most:,}. Lower "
+                f"{sizes or 'its size'}{more}."
+            )
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        """Stop early, since a billion layers would never finish building."""
+        nonlocal registered
+        if id(parameter) not in seen and not isinstance(parameter, nn.UninitializedParameter):
+            registered += parameter.numel()
+        seen[id(parameter)] = parameter
+        refuse(len(seen), "parameter tensors", MAX_TENSORS)
+        # A constructor may replace parameters, so only the final count is exact.
+        refuse(registered // 2, "parameters", limit)
+
+    # A user's constructor may keep layers for its next call, and those must be real.
+    sizing = _Allocations(lambda size: refuse(size, "parameters", limit))
+    try:
+        with (
+            sizing if is_custom(config) else torch.device("meta"),
+            register_module_parameter_registration_hook(count),
+        ):
+            total = sum(p.numel() for p in build_module(config, dataset, 0).parameters())
+    except _TooLarge:
+        raise
+    except Exception:  # it has a fault that the real build will report
+        total = 0
+    refuse(total, "parameters", limit)
+    _checked_models.add(key)
+
+
+def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
+    config, facts, memory = setup.config, setup.facts, memory_limit(setup.config.launcher)
+    outputs = {probe.name: probe.size() for probe in probes}
+    largest = max(outputs, key=lambda name: outputs[name])
+    seeds, schedule = f"seeds={config.seeds}", f"the sizes under probes.{largest}"
+    step = 4 * step_values(setup.traits, facts.batch_size)
+    samples = 16 * config.seeds * (facts.n_train + facts.n_test)
+    batch = f"train.batch_size={facts.batch_size} or the model's size"
+    data = setup.dataset.x.nbytes + setup.dataset.x_test.nbytes
+    # A step on a cluster's GPU takes that GPU's memory, whose size is not known at launch.
+    on_gpu = (
+        config.launcher.name != "local" and config.device != "cpu" and config.launcher.gpus != 0
+    )
+    for need, limit, what, remedy in (
+        (step, NODE_MEMORY if on_gpu else memory, "of memory for one step", batch),
+        (data, memory, "of memory for its data", "data.resize or the number of examples"),
+        (samples, memory // 2, "of memory for its training sets", f"{seeds} or data.n_train"),
+        (sum(outputs.values()), memory // 2, "of memory for its probes", f"{seeds} or {schedule}"),
+        (2 * setup.state_bytes, MAX_RECORD_BYTES, "of disk", f"{seeds} or the model's size"),
+    ):
+        if need > limit:
+            more = _more_memory(config) if limit <= memory and "memory" in what else ""
+            raise UserError(
+                f"The run would need about {need / 1e9:,.1f} GB {what}, and the limit is "
+                f"{limit / 1e9:,.1f} GB. Lower {remedy}{more}."
+            )
+
+
+def _more_memory(config: Config) -> str:
+    return "" if config.launcher.name == "local" else ", or raise launcher.mem_gb"

@@ -1,0 +1,203 @@
+"""From a sweep's configs to checked jobs, before anything is trained."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..builders.fingerprints import short_hash
+from ..builders.loss import loss_identity
+from ..builders.model import code_identity, describe, is_custom, model_name
+from ..builders.setup import Setup, Surveys, choose_device
+from ..config.checks import check_sizes, check_values
+from ..config.compose import Sweep
+from ..config.measures import families_of, resolve_plugins
+from ..config.schema import Config, absolute, differing, flatten, scales_of
+from ..data import loading
+from ..probes import probe_class
+from ..probes.base import Probe
+from ..store.job import Job
+from ..store.layout import OUTPUTS
+from ..store.record import Fingerprints
+from ..store.study import settings_digest
+from ..support import importing
+from ..support.errors import UserError
+from ..support.files import digest
+from .identity import source_id, stored_id
+from .limits import check_model_size, check_run_size
+
+# Raise it when the same config would train differently, so that old runs are not reused.
+TRAINING_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`notices` are what the user is told at launch, each with its number of runs."""
+
+    out: Path
+    jobs: list[Job]
+    notices: dict[str, int]
+
+
+def plan_sweep(sweep: Sweep) -> Plan:
+    """Check every config, fetch its data, and name its run and its probes' outputs."""
+    _check_sweep(sweep)
+    loading.refresh()
+    importing.refresh()
+    surveys: Surveys = {}
+    by_config = [flatten(asdict(config.probes), "probes.") for config in sweep.configs]
+    swept = differing(by_config)
+    jobs: dict[tuple[str, str], Job] = {}
+    notices: dict[str, int] = {}
+    for config, settings in zip(sweep.configs, by_config, strict=True):
+        setup = _checked_setup(config, surveys)
+        probes = probes_of(setup)
+        check_run_size(setup, probes)
+        view = {key: settings[key] for key in swept}
+        if config.optimizer.name == "sgd":
+            view["optimizer.noise_var"] = config.optimizer.noise_var
+        keys = {probe.name: probe_key(probe) for probe in probes}
+        job = Job(
+            stored_id(setup, run_id(setup.config)),
+            setup.config,
+            setup.facts,
+            keys,
+            view,
+            _asked(config),
+            versions=versions_of(setup.config, setup.fingerprints),
+            fingerprints=setup.fingerprints,
+        )
+        earlier = jobs.get(job.key)
+        if earlier is not None:
+            job = job.with_earlier(earlier)
+        else:
+            for notice in _notices(setup, job, probes):
+                notices[notice] = notices.get(notice, 0) + 1
+        jobs[job.key] = job
+    return Plan(_study_folder(sweep), list(jobs.values()), notices)
+
+
+def run_id(config: Config) -> str:
+    """A hash of everything that changes training, for a resolved config."""
+    optimizer = asdict(config.optimizer)
+    if config.optimizer.name != "sgld":
+        del optimizer["noise_var"]
+    parts: dict[str, Any] = {
+        "data": loading.identity(config.data),
+        "model": config.model,
+        "optimizer": optimizer,
+    }
+    if code := code_identity(config):
+        parts["code"] = code
+    if (weight := loss_identity(config)) is not None:
+        parts["class_weight"] = weight
+    seeds = [config.first_seed, config.seeds]
+    # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
+    return "r" + digest([TRAINING_VERSION, parts, asdict(config.train), seeds])
+
+
+def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dict[str, str]:
+    """Short hashes of the user's data and code, for a resolved config. See `Job.versions`."""
+    versions = {}
+    if contents := loading.identity(config.data).get("contents"):
+        versions["data.version"] = f"v{digest(contents, 6)}"
+    for key, source in code_identity(config).items():
+        name, owner = ("train.loss", "loss") if key == "train.loss" else ("model", "model")
+        built = f"-{short_hash(fingerprints, owner)}" if fingerprints else ""
+        versions[f"{name}.version"] = f"v{digest(source, 6)}{built}"
+    return versions
+
+
+def probe_settings(probe: Probe) -> dict[str, Any]:
+    """A probe of the last weights may once have met other code than the training did."""
+    checked = probe.setup.fingerprints and probe.phase() is not None
+    return probe.settings() | ({"fingerprinted": True} if checked else {})
+
+
+def probe_key(probe: Probe) -> str:
+    return f"{probe.name}-{digest([probe.version, probe_settings(probe)], 8)}"
+
+
+def probes_of(setup: Setup) -> list[Probe]:
+    """The probes that the run's measures need."""
+    names = [
+        name
+        for each in families_of(setup.config)
+        if not each.obstacle(setup.facts)
+        for name in each.probes(setup.facts)
+    ]
+    if setup.config.probes.snapshots.points is not None:
+        names.append("snapshots")
+    return [probe_class(name)(setup) for name in dict.fromkeys(names)]
+
+
+def _check_sweep(sweep: Sweep) -> None:
+    for key, count in sweep.typed.items():
+        if count > 1 and key.partition(".")[0] in ("analysis", "launcher", "out", "store", "scale"):
+            raise UserError(
+                f"{key} cannot be swept: one command has one study, launcher and analysis. Give it "
+                "one value. `gapscope report OUT analysis.KEY=VALUE` tries another analysis."
+            )
+    for config in sweep.configs:
+        check_values(config)
+    if sweep.configs[0].launcher.name == "local":
+        choose_device(sweep.configs[0].device)
+
+
+def _checked_setup(config: Config, surveys: Surveys) -> Setup:
+    data = loading.resolve(config.data)
+    dataset = loading.load_dataset(data)
+    if config.train.supersample and config.data.n_train is None:
+        data.n_train = min(data.n_train or 0, len(dataset.x) // 2)
+    store, plugins = str(absolute(config.store)), resolve_plugins(config.plugins)
+    config = replace(config, data=data, store=store, plugins=plugins)
+    check_sizes(config, len(dataset.x))
+    check_model_size(config, dataset)
+    return Setup.of(config, torch.device("cpu"), surveys)
+
+
+def _asked(config: Config) -> str:
+    path = config.data.path and str(absolute(config.data.path))
+    return settings_digest(replace(config, data=replace(config.data, path=path)))
+
+
+def _notices(setup: Setup, job: Job, probes: list[Probe]) -> list[str]:
+    notices = []
+    if setup.config.data.path is not None:
+        notices.append(f"Data: {setup.dataset.description}")
+    if is_custom(setup.config):
+        notices.append(describe(model_name(setup.config), setup.traits))
+    for each in families_of(setup.config):
+        if obstacle := each.obstacle(setup.facts):
+            notices.append(f"The family {each.name} does not apply. {obstacle}")
+    for obstacle in dict.fromkeys(filter(None, (probe.obstacle() for probe in probes))):
+        notices.append(f"Some measures do not apply. {obstacle}")
+    if job.id != source_id(job.id) and not job.folder.path.exists():
+        notices.append(
+            "The store's run with these keys is not known to be that of the model and loss as "
+            "they are built now, so a new one is trained."
+        )
+    if job.is_trained():
+        missing = job.missing_probes()
+        if missing and not job.folder.final.exists():
+            notices.append("Training will be replayed, since the record's weights are gone.")
+        elif watching := [p.name for p in probes if p.name in missing and p.phase() is None]:
+            notices.append(
+                f"Training will be replayed, for probes that watch it: {', '.join(watching)}."
+            )
+    return notices
+
+
+def _study_folder(sweep: Sweep) -> Path:
+    first = sweep.configs[0]
+    if first.out is not None:
+        return Path(first.out).expanduser()
+    settings = digest(sorted({settings_digest(config) for config in sweep.configs}), 6)
+    scales = scales_of(sweep.configs)
+    if not scales:
+        return OUTPUTS / f"{first.data.name}-{first.model['name']}-{settings}"
+    name = "+".join(scales) + "".join(f"-{s}" for s in set(scales.values()) - {"quick"})
+    training = ("data", "model", "optimizer", "train", "seeds", "first_seed", "task", "stand_in")
+    changed = any(key.partition(".")[0] in training and key != "data.root" for key in sweep.typed)
+    return OUTPUTS / (f"{name}-{settings}" if changed else name)

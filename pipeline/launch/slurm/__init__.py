@@ -1,0 +1,1 @@
+"""`launcher=slurm`: job arrays through submitit, then a job for the analysis."""

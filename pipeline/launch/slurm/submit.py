@@ -1,0 +1,293 @@
+"""MERGED: write this module's docstring."""
+
+import math
+import shlex
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from submitit import SlurmExecutor
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from ....analysis.wording import counted
+from ...config.schema import LauncherConfig
+from ...store.job import Job, JobState
+from ...store.layout import StudyFolder, SubmissionFolder
+from ...support.errors import UserError
+from ...support.lock import wait_for
+from ...support.terminal import say
+from ..attempt import by_run
+from ..progress import Display
+from ..status import standing_of
+from . import job as tasks
+from . import queue as scheduler
+from .queue import Queue, Submission
+
+# MERGED: The `launcher.` keys as sbatch options, and a sweep as job arrays.
+
+Options = dict[str, Any]
+
+# The analysis needs no GPU, and should not wait for a node that has one.
+_FOR_RUNS_ONLY = ("gres", "gpu", "constraint", "exclusive", "nodelist", "dependency")
+
+
+@dataclass(frozen=True)
+class Array:
+    """The runs that it holds, how many may run at once, and the earlier array that it follows."""
+
+    runs: range
+    at_once: int
+    after: int | None
+
+
+def split(runs: int, most: int, parallelism: int | None) -> list[Array]:
+    """Arrays of at most `most` tasks, which together run at most `parallelism` at once.
+
+    SLURM limits each array by itself. So the limit is shared out among lanes, and the arrays of a
+    lane follow one another.
+    """
+    count, limit = math.ceil(runs / most), parallelism or math.inf
+    lanes, arrays = int(min(count, limit)), []
+    for index in range(count):
+        part = range(runs * index // count, runs * (index + 1) // count)
+        share = len(range(index % lanes, parallelism, lanes)) if parallelism else len(part)
+        arrays.append(Array(part, min(share, len(part)), index - lanes if index >= lanes else None))
+    return arrays
+
+
+def run_options(launcher: LauncherConfig, on_cpu: bool) -> Options:
+    gpus = int(not on_cpu) if launcher.gpus is None else launcher.gpus
+    kind = f"{launcher.gpu_type}:" if launcher.gpu_type else ""
+    extra = _dashed(launcher.sbatch)
+    # SLURM refuses a job that asks for one resource in two ways.
+    own_gpus = any(key.startswith("gpus") for key in extra)
+    own_memory = any(key.startswith("mem-per-") for key in extra)
+    warning = min(launcher.warning_seconds, launcher.timeout_min * 30)
+    options = {
+        "partition": launcher.partition,
+        "account": launcher.account,
+        "qos": launcher.qos,
+        "constraint": launcher.constraint,
+        "gres": f"gpu:{kind}{gpus}" if gpus and not own_gpus else None,
+        "ntasks": 1,
+        "cpus-per-task": launcher.cpus,
+        "mem": f"{round(launcher.mem_gb * 1024)}M" if launcher.mem_gb and not own_memory else None,
+        "time": launcher.timeout_min,
+        "requeue": True,
+        # B: is the batch script's own process, which Python replaces.
+        "signal": f"B:USR2@{warning}",
+    }
+    return _given(options | extra)
+
+
+def analysis_options(launcher: LauncherConfig) -> Options:
+    options = run_options(launcher, on_cpu=True)
+    kept = {key: v for key, v in options.items() if not any(w in key for w in _FOR_RUNS_ONLY)}
+    return _given(kept | _dashed(launcher.analysis_sbatch))
+
+
+def following(options: Options, jobs: list[str]) -> Options:
+    """The options of a job that starts once `jobs` have ended, however they end."""
+    if not jobs:
+        return options
+    own = [str(options["dependency"])] if "dependency" in options else []
+    return options | {"dependency": ",".join([*own, ":".join(["afterany", *jobs])])}
+
+
+def setup_lines(launcher: LauncherConfig) -> list[str]:
+    """A login node's thread limits would otherwise reach the job."""
+    cpus = '"${SLURM_CPUS_PER_TASK:-1}"'
+    return [f"export OMP_NUM_THREADS={cpus} MKL_NUM_THREADS={cpus}", *launcher.setup]
+
+
+def directives(options: Options) -> list[str]:
+    return [
+        f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}")
+        for key, value in options.items()
+    ]
+
+
+def _dashed(options: Options) -> Options:
+    return {key.replace("_", "-"): value for key, value in options.items()}
+
+
+def _given(options: Options) -> Options:
+    return {key: v for key, v in options.items() if v is not None and v is not False}
+
+
+# MERGED: `launcher=slurm`: job arrays through submitit, then a job for the analysis.
+
+_LONGEST_POLL_SECONDS = 30.0
+
+
+def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
+    """Submit what is neither done nor queued.
+
+    Returns the jobs that did not finish, with the reasons, or None if they are left to the cluster.
+    """
+    with wait_for(study.submitting):
+        queue = Queue(study)
+        if queue.trouble:
+            raise UserError(queue.trouble)
+        new, queued = _sort_out(jobs, queue)
+        if not new and not queued:
+            return []
+        say(_describe(jobs, new, queued))
+        if new or not queue.analyses:
+            _submit(study, by_run(new), jobs[0].config.launcher, list(queue.entries))
+    if jobs[0].config.launcher.wait:
+        return _wait(study, new + queued)
+    out = shlex.quote(str(study.path))
+    say(f"Follow them with `gapscope status {out}`. The tables will be in {study.tables}")
+    return None
+
+
+def preview(study: StudyFolder, jobs: list[Job]) -> None:
+    launcher = jobs[0].config.launcher
+    new, queued = _sort_out(jobs, Queue(study))
+    say(_describe(jobs, new, queued))
+    if not new:
+        return
+    try:
+        cluster = scheduler.this_cluster()
+    except scheduler.SchedulerError:
+        cluster = scheduler.Cluster()
+        say(f"SLURM does not answer here, so arrays are taken to hold {cluster.array_size} jobs.")
+    arrays = split(len(by_run(new)), cluster.array_size, launcher.parallelism)
+    for number, array in enumerate(arrays, 1):
+        after = "" if array.after is None else f", after array {array.after + 1}"
+        say(f"Array {number}: {len(array.runs)} jobs, up to {array.at_once} at once{after}.")
+    for title, options in (
+        ("Each run's job:", run_options(launcher, _on_cpu(new))),
+        ("The analysis job, after them all:", analysis_options(launcher)),
+    ):
+        say("\n  ".join([title, *directives(options), *setup_lines(launcher)]))
+
+
+def _sort_out(jobs: list[Job], queue: Queue) -> tuple[list[Job], list[Job]]:
+    """The jobs to submit, and those that one of the study's SLURM jobs will still do."""
+    new: list[Job] = []
+    queued: list[Job] = []
+    for job in jobs:
+        ticket = queue.ticket(job)
+        state = standing_of(job, ticket).state
+        if state != JobState.DONE:
+            (queued if ticket and ticket.entry and state != JobState.FAILED else new).append(job)
+    return new, queued
+
+
+def _describe(jobs: list[Job], new: list[Job], queued: list[Job]) -> str:
+    done = len(jobs) - len(new) - len(queued)
+    return f"Runs: {len(new)} to submit, {len(queued)} in the queue already, {done} done before."
+
+
+def _on_cpu(jobs: Sequence[Job]) -> bool:
+    return all(job.config.device == "cpu" for job in jobs)
+
+
+def _submit(
+    study: StudyFolder, runs: list[list[Job]], launcher: LauncherConfig, earlier: list[str]
+) -> None:
+    cluster, token = scheduler.this_cluster(), uuid.uuid4().hex[:8]
+    out = study.path.resolve()
+    folder = StudyFolder(out).submission(f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
+    submission = Submission(f"gapscope-{token}", cluster.name)
+    send = partial(_sbatch, folder, submission.name, setup_lines(launcher))
+    place = str(Path.cwd()), list(sys.path)
+    ids: list[str] = []
+    options = run_options(launcher, _on_cpu([job for run in runs for job in run]))
+    for array in split(len(runs), cluster.array_size, launcher.parallelism):
+        part = [runs[index] for index in array.runs]
+        calls = [partial(tasks.complete_run, [j.to_dict() for j in run], *place) for run in part]
+        after = [] if array.after is None else [ids[array.after]]
+        try:
+            sent = send(calls, following(options, after), array.at_once)
+        except scheduler.SchedulerError as error:
+            raise UserError(
+                f"{error} {len(submission.tasks)} of {len(runs)} runs were submitted. Correct the "
+                "launcher keys, or wait if a limit on queued jobs was reached. Then repeat the "
+                "command, which submits only the rest."
+            ) from error
+        for run, task in zip(part, sent, strict=True):
+            submission.tasks[run[0].id] = task
+            submission.probes[run[0].id] = sorted({k for job in run for k in job.probes.values()})
+        submission.write(folder)
+        ids += scheduler.whole(sent)
+        say(f"Submitted job {ids[-1]}: {counted(len(sent), 'run')}.")
+    options = following(analysis_options(launcher), scheduler.whole(earlier) + ids)
+    try:
+        (submission.analysis,) = send([partial(tasks.analyse, str(out), *place)], options, 1)
+    except scheduler.SchedulerError as error:
+        say(
+            f"The runs are queued, but the analysis is not. {error} Run `gapscope report` once "
+            "they have ended, or repeat the command with options under launcher.analysis_sbatch.",
+            stderr=True,
+        )
+        return
+    submission.write(folder)
+    say(f"Submitted job {submission.analysis}: the analysis, once the runs have ended.")
+
+
+def _sbatch(
+    folder: SubmissionFolder,
+    name: str,
+    setup: list[str],
+    calls: Sequence[Callable[[], None]],
+    options: Options,
+    at_once: int,
+) -> list[str]:
+    """Submit the calls as one array, and return their job ids."""
+    alone = len(calls) == 1  # submitit then makes a plain job
+    logs = SubmissionFolder(Path(str(folder.path).replace("%", "%%")))
+    # Without srun, a signal has no wrapper to end before the checkpoint is written.
+    executor = SlurmExecutor(folder.path, python=f"exec {shlex.quote(sys.executable)} -P")
+    executor.update_parameters(
+        job_name=name,
+        array_parallelism=at_once,
+        # A command that itself runs in an array would pass on that array's ids.
+        setup=["unset SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID"] * alone + setup,
+        use_srun=False,
+        stderr_to_stdout=True,
+        wckey=None,
+        additional_parameters=options | {"output": logs.log("%j" if alone else "%A_%a")},
+    )
+    try:
+        return [job.job_id for job in executor.submit_array(calls)]
+    except (FailedJobError, FailedSubmissionError) as error:
+        answer = " ".join(str(error).split())
+        raise scheduler.SchedulerError(f"SLURM refused a job ({answer}).") from error
+
+
+def _wait(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
+    say("Waiting. Ctrl-C ends the wait and leaves the jobs running; `gapscope cancel` stops them.")
+    started, left, unfinished = time.monotonic(), jobs, []
+    with Display(jobs) as display:
+        while True:
+            queue = Queue(study)
+            # A scheduler that is silent for a while has not lost the jobs.
+            if queue.trouble:
+                display.say(queue.trouble)
+            else:
+                going, active = [], {}
+                for job in left:
+                    ticket = queue.ticket(job)
+                    standing = standing_of(job, ticket)
+                    if ticket and ticket.entry:
+                        going.append(job)
+                        if standing.state == JobState.RUNNING:
+                            active[job.id] = standing.status
+                        continue
+                    sound = standing.state == JobState.DONE
+                    unfinished += [] if sound else [(job, standing.reason)]
+                    display.say(f"Run {job.id}: {standing.state}. {standing.reason}".strip(), sound)
+                left = going
+                display.update(len(jobs) - len(left), active)
+                if not left and not queue.analyses:
+                    return unfinished
+            time.sleep(min(_LONGEST_POLL_SECONDS, 1 + (time.monotonic() - started) / 60))

@@ -1,1 +1,0 @@
-"""The user's own models, losses, measures and training loops."""

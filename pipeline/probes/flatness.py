@@ -1,0 +1,238 @@
+"""MERGED: write this module's docstring."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...analysis.estimators.pac_bayes import EPSILON, Ending, search_sigma
+from ..builders.model import is_built_in
+from ..builders.setup import Setup
+from ..engine.hardware import numerics, total_memory
+from ..engine.network import Network, Tensors
+from ..engine.rng import signs, stream
+from ..engine.sampling import Split, random_part
+from ..engine.stack import Stack
+from ..engine.state import in_layout
+from .base import ArraySpec, FinalProbe
+from .norms import LayeredProbe
+from .ops.hessian import (
+    hessian_product,
+    join_vector,
+    quadratic_forms,
+    second_derivative_fault,
+    split_vector,
+    top_eigenvalues,
+)
+from .ops.weights import Folded, fold
+
+# MERGED: Hutchinson's draws vᵀHv for the Hessian of the mean test loss, whose mean is its trace.
+
+_LEAST_PART = 128
+
+
+# The runs of a sweep share a few networks between them.
+_FAULTS: WeakKeyDictionary[Network, str | None] = WeakKeyDictionary()
+
+
+class CurvatureProbe(FinalProbe):
+    """A probe that needs second derivatives, which a user's model or loss may lack."""
+
+    def obstacle(self) -> str | None:
+        setup, network = self.setup, self.setup.network
+        if is_built_in(setup.config):
+            return None
+        if network not in _FAULTS:
+            with warnings.catch_warnings(), numerics(setup.device, network.module, exact=True):
+                warnings.simplefilter("ignore")
+                _FAULTS[network] = second_derivative_fault(setup.trial_stack())
+        return _FAULTS[network]
+
+
+class Hessian(CurvatureProbe):
+    """Each Rademacher vector meets its own part of the test set.
+
+    The parts cycle through a random order of the set, so every draw is unbiased, also for a set
+    that is sorted by class.
+    """
+
+    name = "hessian"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.vectors = setup.config.probes.hessian.vectors
+        self.splits = ["test"] + (["clean_test"] if setup.facts.label_noise else [])
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        return {name: ArraySpec((self.vectors,)) for name in self.splits}
+
+    def measure(self, stack: Stack) -> Tensors:
+        splits = [getattr(stack.samples, name) for name in self.splits]
+        count, weight = len(splits[0]), next(iter(stack.weights.values()))
+        size = part_size(count, self.vectors)
+        generators = [stream("hessian", seed) for seed in stack.seeds]
+        order = torch.from_numpy(np.stack([each.permutation(count) for each in generators]))
+        draws = []
+        for draw in range(self.vectors):
+            positions = order[:, torch.arange(draw * size, (draw + 1) * size) % count]
+            vector = signs(generators, stack.network.traits.size).to(weight)
+            parts = [split.part(positions) for split in splits]
+            draws.append(quadratic_forms(stack, parts, vector))
+        return dict(zip(self.splits, torch.stack(draws, 2), strict=True))
+
+
+def part_size(examples: int, vectors: int) -> int:
+    """The size at which the parts make the fewest whole passes, with 128 examples or more each."""
+    passes = math.ceil(_LEAST_PART * vectors / examples)
+    return min(examples, math.ceil(passes * examples / vectors))
+
+
+# MERGED: The largest eigenvalue of the Hessian of the mean training loss.
+
+
+class TopEigenvalue(CurvatureProbe):
+    name = "top_eigenvalue"
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        return {
+            "value": ArraySpec(),
+            "residual": ArraySpec(),
+            "products": ArraySpec((), torch.int64, 0),
+            "converged": ArraySpec((), torch.bool, False),
+        }
+
+    def measure(self, stack: Stack) -> Tensors:
+        settings, size = self.setup.config.probes.top_eigenvalue, stack.network.traits.size
+        split = random_part(stack.samples.train, settings.examples, "curvature", stack.seeds)
+        draws = [stream(self.name, seed).standard_normal(size, np.float32) for seed in stack.seeds]
+        start = torch.from_numpy(np.stack(draws)).to(next(iter(stack.weights.values())))
+        return vars(top_eigenvalues(hessian_product(stack, split), start, settings.tolerance))
+
+
+# MERGED: The σ and σ′ of the PAC-Bayes measures, and the sums over weights that go with them.
+
+# The noise's standard deviation, from σ (seeds, 1) and the parameters (seeds, parameters).
+Spread = Callable[[Tensor, Tensor], Tensor]
+# Standard normal values (parameters,) for a seed's number and a draw.
+Noise = Callable[[int, int], Tensor]
+
+_SPREADS: dict[str, Spread] = {
+    "sigma": lambda sigma, values: sigma,
+    "magnitude_sigma": lambda sigma, values: (sigma * values).square_().add_(EPSILON**2).sqrt_(),
+}
+
+
+class Perturbation(LayeredProbe):
+    name = "perturbation"
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        sums = ("squared_norm", "squared_distance", "log_variances")
+        endings = {f"{name}_ending": ArraySpec((), torch.int8, -1) for name in _SPREADS}
+        return dict.fromkeys((*_SPREADS, *sums), ArraySpec()) | endings
+
+    def measure(self, stack: Stack) -> Tensors:
+        settings = self.setup.config.probes.perturbation
+        split = random_part(stack.samples.train, settings.examples, self.name, stack.seeds)
+        trial = _Trial(stack, split, fold(self.anatomy.layers, stack.weights, stack.buffers))
+        size = trial.values.shape[1]
+
+        def noise(seed: int, draw: int) -> Tensor:
+            values = stream(self.name, seed, draw).standard_normal(size, np.float32)
+            return torch.from_numpy(values).to(trial.values)
+
+        draws: Noise = noise
+        if _fits(settings.draws * trial.values.numel(), stack):
+            draws = cache(noise)
+        accuracies, values = trial.accuracies(trial.values), {}
+        for name, spread in _SPREADS.items():
+            sigmas, endings = zip(
+                *_search(trial, accuracies, spread, draws, settings.draws), strict=True
+            )
+            values[name] = torch.tensor(sigmas, dtype=torch.float64)
+            values[f"{name}_ending"] = torch.tensor(endings)
+        if self.anatomy.obstacles["layers"]:
+            return values
+        sigma = values["magnitude_sigma"].to(stack.device)
+        return values | weight_sums(*self.last_and_first(stack), sigma)
+
+
+def weight_sums(last: Folded, first: Folded | None, sigma: Tensor) -> Tensors:
+    """‖w‖², ‖w − w⁰‖² and Σ_j ln(ε² + σ′²(w_j − w⁰_j)²), over the layers' weights."""
+
+    def weights(net: Folded) -> Tensor:
+        return join_vector(net.parameters[layer.weight] for layer in net.layers)
+
+    values = weights(last)
+    sums = {"squared_norm": values.square().sum(1)}
+    if first is not None:
+        squares = values.sub_(weights(first)).square_()
+        sums["squared_distance"] = squares.sum(1)
+        sums["log_variances"] = squares.mul_(sigma[:, None] ** 2).add_(EPSILON**2).log_().sum(1)
+    return sums
+
+
+class _Trial:
+    """The folded nets of some seeds, with their examples gathered once if memory allows."""
+
+    def __init__(self, stack: Stack, split: Split, net: Folded) -> None:
+        self.stack, self.split, self.net = stack, split, net
+        self.values = join_vector(net.parameters.values())
+        self.parts = list(stack.chunks(split))
+        small = _fits(split.rows.numel() * split.pool[0].numel(), stack)
+        self.inputs = [part.inputs() for part in self.parts] if small else None
+
+    def select(self, places: list[int]) -> "_Trial":
+        index = torch.tensor(places)
+        parameters, fixed = (
+            {name: value[index] for name, value in tensors.items()}
+            for tensors in (self.net.parameters, self.net.fixed)
+        )
+        net = replace(self.net, parameters=parameters, fixed=fixed)
+        return _Trial(self.stack.select(places), self.split.of_seeds(index), net)
+
+    def accuracies(self, values: Tensor) -> list[float]:
+        """Each seed's accuracy at the parameters `values` (seeds, parameters)."""
+        stack, tensors = self.stack, self.net.tensors(split_vector(values, self.net.parameters))
+        # The kernels' layout sets the images', and pooling is far slower in the wrong one.
+        kernels = {name: value for name, value in tensors.items() if value.dim() == 5}
+        tensors |= {name: in_layout(name, kernels[name], stack.network.traits) for name in kernels}
+        stack.seed_randomness("evaluation", stack.step)
+        inputs = self.inputs or (part.inputs() for part in self.parts)
+        correct = [
+            (stack.network.outputs(tensors, {}, x, False).max(2).indices == part.labels).sum(1)
+            for x, part in zip(inputs, self.parts, strict=True)
+        ]
+        return [count / len(self.split) for count in torch.stack(correct).sum(0).tolist()]
+
+
+def _search(
+    trial: _Trial, accuracies: list[float], spread: Spread, noise: Noise, draws: int
+) -> list[tuple[float, Ending]]:
+    """Each pass answers every unfinished seed, at the midpoint and draw that it has reached."""
+    seeds = trial.stack.seeds
+    searches = {s: search_sigma(each, draws) for s, each in zip(seeds, accuracies, strict=True)}
+    asked = {seed: next(search) for seed, search in searches.items()}
+    found = {}
+    while asked:
+        if len(asked) < len(trial.stack.seeds):
+            trial = trial.select([trial.stack.seeds.index(seed) for seed in asked])
+        sigmas = trial.values.new_tensor([[sigma] for sigma, _ in asked.values()])
+        normals = torch.stack([noise(seed, draw) for seed, (_, draw) in asked.items()])
+        perturbed = normals.mul_(spread(sigmas, trial.values)).add_(trial.values)
+        for seed, accuracy in zip(trial.stack.seeds, trial.accuracies(perturbed), strict=True):
+            try:
+                asked[seed] = searches[seed].send(accuracy)
+            except StopIteration as end:
+                found[seed] = end.value
+                del asked[seed]
+    return [found[seed] for seed in seeds]
+
+
+def _fits(values: int, stack: Stack) -> bool:
+    return values < total_memory(stack.device) // 256

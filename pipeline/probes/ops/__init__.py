@@ -1,0 +1,1 @@
+"""The numerical operations that probes measure with. Training needs none of them."""

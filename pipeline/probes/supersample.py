@@ -1,0 +1,48 @@
+"""The predicted labels on both members of each pair of a supersample."""
+
+import torch
+from torch import Tensor
+
+from ..engine.network import Tensors
+from ..engine.sampling import supersample_of
+from ..engine.stack import Stack
+from .base import ArraySpec, FinalProbe
+
+
+class PairPredictions(FinalProbe):
+    name = "pair_predictions"
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        pairs = self.setup.facts.n_train
+        return {
+            "predictions": ArraySpec((pairs, 2), torch.int32, -1),
+            "labels": ArraySpec((pairs, 2), torch.int32, -1),
+            "membership": ArraySpec((pairs,), torch.int8, -1),
+            "supersample": ArraySpec((), torch.int64, -1),
+        }
+
+    def measure(self, stack: Stack) -> Tensors:
+        train, held_out, member = (
+            stack.samples.train,
+            stack.samples.held_out,
+            stack.samples.membership,
+        )
+        assert held_out is not None and member is not None
+        swapped = member[..., None] == 1
+
+        def by_member(trained: Tensor, other: Tensor) -> Tensor:
+            both = torch.stack([trained, other], 2)
+            return torch.where(swapped, both.flip(2), both)
+
+        each = self.setup.config.train.supersample_seeds
+        return {
+            "predictions": by_member(
+                *(stack.outputs(part).argmax(2) for part in (train, held_out))
+            ),
+            "labels": by_member(train.labels, held_out.labels),
+            "membership": member,
+            "supersample": torch.tensor([supersample_of(seed, each) for seed in stack.seeds]),
+        }
+
+
+PROBE = PairPredictions

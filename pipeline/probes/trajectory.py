@@ -1,0 +1,179 @@
+"""MERGED: write this module's docstring."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...analysis.arrays import Array
+from ...analysis.families.trajectory import READINGS
+from ..builders.setup import Setup
+from ..engine.loop import Phase
+from ..engine.network import Gradients, Tensors
+from ..engine.rng import stream
+from ..engine.sampling import Split, epoch_order
+from ..engine.stack import Stack
+from .base import ArraySpec, Reader, ScheduledProbe, SeriesProbe, spaced_steps
+from .ops.coordinates import CoordinateReader, nested_subset
+
+# MERGED: Every training example's loss, along training.
+
+
+class LossVectors(ScheduledProbe):
+    name = "loss_vectors"
+
+    def __init__(self, setup: Setup) -> None:
+        points = setup.config.probes.loss_vectors.points
+        super().__init__(setup, spaced_steps(setup.facts.steps, points, None))
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        return {"losses": ArraySpec((len(self.steps), self.setup.facts.n_train), torch.float32)}
+
+    def measure(self, stack: Stack) -> Tensors:
+        train = stack.samples.train
+        return {"losses": stack.losses(train) * train.loss_scale}
+
+
+# MERGED: Coordinates of the batch gradient during further training, and their Hurst exponent.
+
+_LEAST_SERIES = 64
+# The test against the null gets at least this many degrees of freedom, however few the seeds.
+_FREEDOM = 8
+
+
+class GradientSeries(SeriesProbe):
+    name = "gradient_series"
+    draw_type = torch.int32
+
+    def phase(self) -> Phase:
+        return self.setup.further_steps(self.steps)
+
+    def sampled(self) -> list[str]:
+        """The tensors that coordinates are drawn from."""
+        return list(self.setup.traits.shapes)
+
+    def draw(self, generator: np.random.Generator) -> Array:
+        """The (steps,) random numbers that make one surrogate of a seed's series."""
+        return generator.permutation(self.steps)
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        seeds, series = self.setup.config.seeds, self.settings()["series"]
+        size = sum(math.prod(self.setup.traits.shapes[name]) for name in self.sampled())
+        count = min(size, max(_LEAST_SERIES, math.ceil(series / seeds)))
+        surrogates = 1 + math.ceil(_FREEDOM / seeds)
+        return {
+            "series": ArraySpec((self.steps, count), torch.float32),
+            "coordinates": ArraySpec((count,), torch.int64, 0),
+            READINGS[self.name].draws: ArraySpec((surrogates, self.steps), self.draw_type, 0),
+            "median": ArraySpec(),
+            "shuffled": ArraySpec((surrogates,)),
+            "constant": ArraySpec((), torch.int64, 0),
+            "estimated": ArraySpec((), torch.int64, 0),
+        }
+
+    def start(self) -> None:
+        super().start()
+        shapes, sampled = self.setup.traits.shapes, set(self.sampled())
+        sizes = np.array([math.prod(shape) for shape in shapes.values()])
+        ends = np.cumsum(sizes * [name in sampled for name in shapes])
+        skipped = np.cumsum(sizes) - ends
+        coordinates = self.arrays["coordinates"].numpy()
+        draws = self.arrays[READINGS[self.name].draws].numpy()
+        for row, seed in enumerate(self.setup.config.seed_numbers):
+            generator = stream(f"{self.name} coordinates", seed)
+            drawn = nested_subset(generator, int(ends[-1]), coordinates.shape[1])
+            coordinates[row] = drawn + skipped[np.searchsorted(ends, drawn, "right")]
+            generator = stream(f"{self.name} shuffles", seed)
+            draws[row] = [self.draw(generator) for _ in draws[row]]
+
+    def reader(self, stack: Stack) -> Reader:
+        coordinates = self.arrays["coordinates"][stack.rows]
+        read = CoordinateReader(coordinates, self.setup.traits.shapes, stack.device)
+        return lambda gradients: {"series": read(gradients)}
+
+    def on_seed_end(self, stack: Stack) -> None:
+        # Estimated once here, since every report would otherwise spend most of its time on it.
+        reading = READINGS[self.name]
+        own = {name: self.arrays[name][stack.rows].numpy() for name in ("series", reading.draws)}
+        for name, values in reading.estimate(own)._asdict().items():
+            self.write(name, stack.rows, torch.from_numpy(values))
+
+
+# MERGED: Coordinates of the gradient noise during further training, and their Hurst exponent.
+# MERGED: The noise is a batch's gradient less the full one (Tan et al., Section 4.1). Take the gradients of
+# MERGED: the step's own batch and of a second, independent batch at the same weights. The full gradient
+# MERGED: cancels in their difference, which over √2 has the noise's variance and its correlations in time.
+
+# It keys the random streams of the second batches.
+SECOND = "second"
+# With no size of its own, it has one series for this many of `gradient_series`.
+_SHARE = 4
+
+
+class _Difference:
+    """One stack's reader: the step's own coordinates less those of a second batch."""
+
+    def __init__(self, read: Reader, batch_size: int) -> None:
+        self._read, self._size = read, batch_size
+        self._epoch: Split | None = None
+        self._second = Tensor()
+
+    def take_second_batch(self, stack: Stack) -> None:
+        train, size = stack.samples.train, self._size
+        epoch, place = divmod(stack.step, len(train) // size)
+        if self._epoch is None or place == 0:
+            self._epoch = train.part(epoch_order(SECOND, "iid", stack.seeds, epoch, len(train)))
+        batch = self._epoch.part(slice(place * size, (place + 1) * size))
+        # A pass moves batch-norm statistics, so this one gets copies.
+        buffers = {name: value.clone() for name, value in stack.buffers.items()}
+        stack.seed_randomness(SECOND, stack.step)
+        found = stack.network.gradients(stack.weights, buffers, batch.inputs(), batch.labels, False)
+        self._second = self._read(found)["series"]
+
+    def __call__(self, gradients: Gradients) -> Tensors:
+        return {"series": self._read(gradients)["series"].sub_(self._second).div_(math.sqrt(2))}
+
+
+class NoiseSeries(GradientSeries):
+    name = "noise_series"
+    draw_type = torch.int8
+
+    def settings(self) -> dict[str, Any]:
+        probes = self.setup.config.probes
+        series = probes.noise_series.series or math.ceil(probes.gradient_series.series / _SHARE)
+        return {"steps": probes.gradient_series.steps, "series": series}
+
+    def draw(self, generator: np.random.Generator) -> Array:
+        return generator.choice([-1, 1], self.steps)
+
+    def reader(self, stack: Stack) -> Reader:
+        return _Difference(super().reader(stack), self.phase().batch_size)
+
+    def before_step(self, stack: Stack, lr: float) -> None:
+        # Before the step's own pass, since a later one could overwrite that pass's gradients.
+        if stack.step < self.steps:
+            reader = self._hold(stack).read
+            assert isinstance(reader, _Difference)
+            reader.take_second_batch(stack)
+
+
+# MERGED: Coordinates of the batch gradient at the frozen final weights, as Tan et al. record them.
+# MERGED: Their code cycles through a loader that shuffles each epoch and drops a last partial batch.
+
+
+class FrozenSeries(GradientSeries):
+    name = "frozen_series"
+    # Version 1 drew independent batches, and so has no `epoch_steps`.
+    version = 2
+
+    def phase(self) -> Phase:
+        return Phase("frozen steps", self.steps, self.setup.config.train.batch_size, "shuffle")
+
+    def shared(self) -> dict[str, Tensor | ArraySpec]:
+        return {"epoch_steps": torch.tensor([self.setup.facts.n_train // self.phase().batch_size])}
+
+    def sampled(self) -> list[str]:
+        names = super().sampled()
+        return [name for name in names if "bias" not in name.rpartition(".")[2]] or names

@@ -1,0 +1,303 @@
+"""MERGED: write this module's docstring."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...analysis.arrays import Array
+from ...analysis.estimators.geometry import enclosing_ball
+from ...analysis.estimators.hurst import hurst
+from ...analysis.families import family
+from ...analysis.record import SHARED
+from ..builders.setup import Setup
+from ..config import probes as sizes
+from ..config.compose import Sweep
+from ..config.schema import Config
+from ..engine.hardware import numerics
+from ..engine.optimizers import learning_rate
+from ..engine.rng import GaussianNoise
+from ..engine.sampling import epoch_order
+from ..jobs.execute import Unattended, complete
+from ..jobs.plan import plan_sweep
+from ..probes.trajectory import SECOND
+from ..store.arrays import read_arrays
+from ..store.job import Job
+from . import curvature, gradients, trajectory
+from . import gradients as noised
+
+# MERGED: Two seeds of a config, trained for two short epochs through the real pipeline.
+
+SERIES = 32
+VECTORS = 64
+DRAWS = 2
+_STEPS_PER_EPOCH = 8
+_EXAMPLES = 500
+_SKIPPED_PROBES = ("perturbation", "frozen_series")
+
+
+def short_jobs(config: Config, store: Path) -> list[Job]:
+    """One finished run, once with the exact whole-set log-det and once with Lanczos's."""
+
+    def planned(config: Config) -> Job:
+        job = plan_sweep(Sweep([config], {})).jobs[0]
+        return replace(
+            job, probes={n: k for n, k in job.probes.items() if n not in _SKIPPED_PROBES}
+        )
+
+    config = replace(config, store=str(store), seeds=2, plugins=[], launcher=Config().launcher)
+    data, batch = planned(replace(config, measures=[])).config.data, config.train.batch_size
+    assert data.n_train and data.n_test
+    n_train = min(data.n_train, _STEPS_PER_EPOCH * batch, max(_EXAMPLES, batch))
+    config = replace(
+        config,
+        data=replace(data, n_train=n_train, n_test=min(data.n_test, _EXAMPLES)),
+        train=replace(config.train, epochs=2, stop_loss=None),
+        measures=["information", "trajectory", "flatness"],
+    )
+    probes = sizes.ProbeSettings(
+        snapshots=sizes.SnapshotSettings(2 * _STEPS_PER_EPOCH + 1),
+        gradient_series=sizes.GradientSeriesSettings(128, SERIES),
+        hessian=sizes.HessianSettings(VECTORS),
+        noised_losses=sizes.NoisedLossSettings(2, DRAWS, max(n_train, _EXAMPLES)),
+    )
+    jobs = [
+        planned(
+            replace(
+                config,
+                probes=replace(probes, covariance=sizes.CovarianceSettings(exact_up_to=side)),
+            )
+        )
+        for side in (20_000, 0)
+    ]
+    for job in jobs:
+        complete(job, Unattended())
+    return jobs
+
+
+class ShortRun:
+    """The second seed of a finished job, on the CPU."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.setup = job, Setup.of(job.config, torch.device("cpu"))
+        samples = self.setup.samples.of_seeds(slice(1, 2))
+        self.train, self.test = (
+            (s.inputs()[0], s.labels[0]) for s in (samples.train, samples.test)
+        )
+
+    def probe(self, name: str, job: Job | None = None) -> dict[str, Array]:
+        job = job or self.job
+        arrays = read_arrays(job.folder.probe(job.probes[name]))
+        return {name: v if name.startswith(SHARED) else v[1] for name, v in arrays.items()}
+
+    def module(self, step: int | None = None) -> nn.Module:
+        """At a step, or with the final weights and buffers."""
+        final = read_arrays(self.job.folder.final)
+        tensors = {n: v[1] for n, v in final.items() if n.startswith(("weights.", "buffers."))}
+        if step is not None:
+            tensors |= {n: v[step] for n, v in self.probe("snapshots").items() if n in tensors}
+        named = {name.partition(".")[2]: torch.tensor(value) for name, value in tensors.items()}
+        return self.setup.network.module_with(named)
+
+
+# MERGED: A short run's numbers beside the reference libraries'.
+
+_MOST_DENSE_VALUES = 3e8
+_RANDOM_MASKS = "The model draws random masks, which a reference cannot repeat."
+
+
+@dataclass(frozen=True)
+class Check:
+    """The worst pair of values of a comparison, or why it was skipped."""
+
+    name: str
+    library: str
+    ours: float = np.nan
+    reference: float = np.nan
+    allowed: float = np.nan
+    skipped: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return abs(self.ours - self.reference) <= self.allowed
+
+
+def verify(config: Config) -> list[Check]:
+    """Train two seeds for two short epochs through the real pipeline, and check the second."""
+    with tempfile.TemporaryDirectory() as store:
+        exact, lanczos = short_jobs(config, Path(store))
+        seed = ShortRun(exact)
+        with numerics(torch.device("cpu"), seed.setup.network.module, exact=True):
+            return [*_gradient_checks(seed, lanczos), *_curvature_checks(seed), *_path_checks(seed)]
+
+
+def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
+    setup, facts = seed.setup, seed.setup.facts
+    reason = family("information").obstacle(facts)
+    if setup.traits.stochastic:
+        reason = _RANDOM_MASKS
+    if facts.n_train * facts.parameters > _MOST_DENSE_VALUES:
+        reason = "The model is too large for dense float64 gradients. Lower its width."
+    if reason:
+        yield Check("gradient statistics", "BackPACK", skipped=reason)
+        return
+    (x, y), loss, phase = seed.train, setup.network.loss, setup.training
+    known = _backpack_knows(seed)
+    library = "BackPACK" if known else "autograd loop"
+
+    def per_example(step: int, positions: Tensor | slice) -> list[Tensor]:
+        module, batch = seed.module(step).double(), (_double(x[positions]), _double(y[positions]))
+        if not known:
+            return gradients.looped_gradients(module, loss, *batch)
+        with gradients.extended(module) as module:
+            return gradients.backpack_gradients(module, loss, *batch)
+
+    def statistics(step: int, positions: Tensor | slice, divisor: int) -> dict[str, float]:
+        found = per_example(step, positions)
+        last = min(step, facts.steps - 1)
+        lr = learning_rate(setup.config.optimizer, last, facts.steps, facts.steps_per_epoch)
+        return gradients.covariance_statistics(found, lr**2 / facts.noise_var / divisor)
+
+    each_step = []
+    for step in range(facts.steps):
+        epoch, place = divmod(step, facts.steps_per_epoch)
+        order = epoch_order(
+            phase.name, phase.sampling, [setup.config.first_seed + 1], epoch, len(x)
+        )
+        each_step.append(statistics(step, order[0].split(facts.batch_size)[place], 1))
+    steps = [0, facts.steps // 2, facts.steps]
+    whole = [statistics(step, slice(None), facts.batch_size) for step in steps]
+    batch, exact = seed.probe("batch_gradients"), seed.probe("covariance")
+    estimated = seed.probe("covariance", lanczos)
+    for name in each_step[0]:
+        ours = batch[name] if name in batch else batch[f"first_{name}"]
+        yield _compare(
+            f"each step's batch: {name}", library, ours, [s[name] for s in each_step], 1e-4
+        )
+    for name in each_step[0]:
+        expected = [each[name] for each in whole]
+        yield _compare(f"training set: {name}", library, exact[name][steps], expected, 1e-4)
+    for name in ("logdet", "layers"):
+        # Each point has its own random vectors, so the deviations add in quadrature.
+        deviation = np.linalg.norm(estimated[f"{name}_deviation"][steps])
+        allowed = 4 * deviation + estimated[f"{name}_width"][steps].sum()
+        total = sum(each[name] for each in whole)
+        ours = estimated[name][steps].sum()
+        yield Check(f"training set: {name}, Lanczos", library, ours, total, allowed + 1e-4 * total)
+    if "first_scale" in exact:
+        yield from _scale_checks(exact, per_example(facts.steps, slice(None)), library)
+    if "noised_losses" in seed.job.probes:
+        yield _rise_check(seed)
+
+
+def _scale_checks(probe: dict[str, Array], last: list[Tensor], library: str) -> Iterator[Check]:
+    """The last point's log-dets where c·tr V is about 1/16 and 1, as other σ² would make it."""
+    octaves = [6, 10]
+    scales = [float(probe["first_scale"][-1]) * 2**octave for octave in octaves]
+    expected = [gradients.covariance_statistics(last, scale) for scale in scales]
+    for name in ("logdet", "layers", "diagonal"):
+        ours, exact = probe[f"{name}_by_scale"][-1, octaves], [each[name] for each in expected]
+        # One random vector may have carried the exact value over to these scales.
+        estimated = f"{name}_width" in probe and probe[f"{name}_width_by_scale"][-1].any()
+        allowed = 0.15 if estimated else 1e-3
+        yield _compare(f"training set: {name}, other σ²", library, ours, exact, allowed)
+
+
+def _rise_check(seed: ShortRun) -> Check:
+    """At the final weights, with the probe's own draws of SGD's virtual noise."""
+    setup, probe, name = seed.setup, seed.probe("noised_losses"), "rise in loss under noise"
+    measured = np.flatnonzero(np.isfinite(probe["train_rise"][-1]))
+    if not len(measured):
+        return Check(name, "plain loop", skipped="The noised losses are not finite.")
+    module, loss, (x, y) = seed.module().double(), setup.network.loss, map(_double, seed.train)
+    numbers, cpu = [setup.config.first_seed + 1], torch.device("cpu")
+    source = GaussianNoise("virtual", numbers, setup.traits.size, cpu)
+    draws = torch.stack([source.at(number)[0].double() for number in range(DRAWS)])
+    with torch.no_grad():
+        plain = float(loss(module(x), y).mean())
+    expected = [
+        float(noised.noised_losses(module, loss, x, y, deviation * draws).mean()) - plain
+        for deviation in np.sqrt(setup.facts.steps * probe["shared.noise_vars"][measured]).tolist()
+    ]
+    ours = probe["train_rise"][-1, measured]
+    return _compare(name, "plain loop", ours, expected, 1e-3, 1e-5 * abs(plain) + 1e-9)
+
+
+def _backpack_knows(seed: ShortRun) -> bool:
+    """Whether BackPACK handles the model. It fails on some layers, and is wrong on shared ones."""
+    module, loss, (x, y) = seed.module(), seed.setup.network.loss, seed.train
+    try:
+        with gradients.extended(module) as copy:
+            found = gradients.backpack_gradients(copy, loss, x[:2], y[:2])
+    except Exception:
+        return False
+    looped = gradients.looped_gradients(module, loss, x[:2], y[:2])
+    return all(torch.allclose(a, b, 1e-3, 1e-5) for a, b in zip(found, looped, strict=True))
+
+
+def _curvature_checks(seed: ShortRun) -> Iterator[Check]:
+    module, loss = seed.module(), seed.setup.network.loss
+    draws = seed.probe("hessian")["test"]
+    mean, stderr = curvature.hessian_trace(module, loss, *seed.test, VECTORS)
+    allowed = 4 * np.hypot(stderr, draws.std(ddof=1) / np.sqrt(len(draws)))
+    yield Check("Hessian trace", "PyHessian", draws.mean(), mean, allowed)
+    top = curvature.top_eigenvalue(module, loss, *seed.train)
+    yield _compare("top eigenvalue", "PyHessian", seed.probe("top_eigenvalue")["value"], top, 0.01)
+
+
+def _noise_check(seed: ShortRun) -> Check:
+    """At the first of the further steps, whose weights are the final ones."""
+    setup, probe, name = seed.setup, seed.probe("noise_series"), "gradient noise"
+    if setup.traits.stochastic or not probe["measured"]:
+        reason = _RANDOM_MASKS if setup.traits.stochastic else "The seed diverged."
+        return Check(name, "autograd", skipped=reason)
+    (x, y), phase, number = seed.train, setup.further_steps(1), setup.config.first_seed + 1
+    orders = [epoch_order(each, "iid", [number], 0, len(x)) for each in (phase.name, SECOND)]
+    batches = torch.cat(orders)[:, : phase.batch_size]
+    module, loss = seed.module().double(), setup.network.loss
+    noise = trajectory.gradient_noise(module, loss, _double(x), _double(y), batches).numpy()
+    # A deep net's rounding is relative to its largest entries, and TF32 may be on for batch norm.
+    allowed = (1e-2 if setup.traits.coupled else 1e-4) * np.abs(noise).max() + 1e-9
+    return _compare(name, "autograd", probe["series"][0], noise[probe["coordinates"]], 0, allowed)
+
+
+def _path_checks(seed: ShortRun) -> Iterator[Check]:
+    yield _noise_check(seed)
+    series = seed.probe("noise_series")["series"][:, :SERIES]
+    for kind in ("increments", "path"):
+        name, ours = f"rescaled range of {kind}", hurst(series, kind, "rescaled_range")
+        if ours.ok.any():
+            expected = trajectory.rescaled_range(series[:, ours.ok], kind)
+            yield _compare(name, "hurst", ours.value[ours.ok], expected, 0, 1e-6)
+        else:
+            yield Check(name, "hurst", skipped=str(ours.reason[0]))
+    points = seed.probe("loss_vectors")["losses"]
+    if not np.isfinite(points).all():
+        yield Check("enclosing ball", "cyminiball", skipped="The seed diverged.")
+    elif (radius := trajectory.ball_radius(points)) is None:
+        reason = "cyminiball is not installed. `make` installs it where there is a C++ compiler."
+        yield Check("enclosing ball", "cyminiball", skipped=reason)
+    else:
+        yield _compare("enclosing ball", "cyminiball", enclosing_ball(points).radius, radius, 1e-6)
+
+
+def _compare(
+    name: str,
+    library: str,
+    ours: object,
+    reference: object,
+    relative: float,
+    absolute: float = 1e-9,
+) -> Check:
+    found, expected = np.ravel(np.asarray(ours)), np.ravel(np.asarray(reference))
+    allowed = absolute + relative * np.abs(expected)
+    worst = np.argmax(np.abs(found - expected) / allowed)
+    return Check(name, library, float(found[worst]), float(expected[worst]), float(allowed[worst]))
+
+
+def _double(values: Tensor) -> Tensor:
+    return values.double() if values.is_floating_point() else values

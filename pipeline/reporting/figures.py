@@ -1,0 +1,174 @@
+"""MERGED: write this module's docstring."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from ...analysis.arrays import Array
+from ...analysis.figures import papers, sweep
+from ...analysis.figures.chart import DATA_SETS, Chart
+from ...analysis.figures.study import StudyView
+from ...analysis.figures.sweep import ranking_charts
+from ...analysis.report.exports import write_csv
+from ...analysis.tables import Tables
+from ..config.schema import Config, scales_of
+from ..store.arrays import read_arrays
+from ..store.job import Job
+from ..store.record import diverged_seeds
+from ..store.study import StudyIndex
+from ..support.files import DamagedFile, read_json, reading, replacing, write_json
+
+# MERGED: The charts that a study gets, and what they need to know about its runs.
+
+_CHANGES_RUNS = re.compile(
+    r"\+*(data\.(?!root|path)|data=|(model|optimizer|train|task|seeds|first_seed|probes)\b)"
+)
+
+
+def charts_of(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:
+    if tables.summary.empty:
+        return []
+    study, scales = _study(index, tables), scales_of(job.config for job in index.jobs)
+    charts = []
+    for name in filter(papers.FIGURES.__contains__, scales):
+        own = _study(index, tables, f"{name}:{scales[name]}")
+        if own.tables.summary.run.isin(own.runs.index).any():
+            charts.append(papers.paper_chart(name, own, _scale(index, scales[name])))
+    charts += [sweep.gap_and_bounds(study), sweep.curves(study)]
+    charts += ranking_charts(ranking, study.footer)
+    return [chart for chart in charts if chart.panels]
+
+
+def _study(index: StudyIndex, tables: Tables, origin: str | None = None) -> StudyView:
+    """All runs, or those of one experiment."""
+    chosen = [
+        (label, job)
+        for label, job in zip(index.labels, index.jobs, strict=True)
+        if origin is None or origin in job.config.origins
+    ]
+    jobs = {label["run"]: job for label, job in chosen}
+    runs = pd.DataFrame(label for label, _ in chosen).set_index("run")
+    runs["data"] = [_data_name(job.config) for job in jobs.values()]
+    for key, values in pd.DataFrame(_axis_values(job.config) for job in jobs.values()).items():
+        runs[str(key)] = values.to_numpy()
+    unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
+    footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
+    method = index.analysis_of(chosen[-1][1]).hurst_method
+    return StudyView(runs, tables, footer, unit, partial(_gradient_series, jobs), method)
+
+
+def _loss_unit(job: Job) -> str:
+    if job.config.train.loss != "auto":
+        return "loss units"
+    if job.facts.task == "classification":
+        return "nats"
+    return "target variances" if job.config.data.standardize else "squared target units"
+
+
+def _axis_values(config: Config) -> dict[str, object]:
+    """The keys that the papers' figures are drawn against, even if a study holds one value."""
+    return {
+        "data.n_train": config.data.n_train,
+        "optimizer.lr": config.optimizer.lr,
+        "optimizer.momentum": config.optimizer.momentum,
+        "optimizer.weight_decay": config.optimizer.weight_decay,
+        "train.batch_size": config.train.batch_size,
+    }
+
+
+def _gradient_series(jobs: dict[str, Job], run: str, probe: str) -> Array:
+    job = jobs[run]
+    arrays = read_arrays(job.output(probe))
+    return arrays["series"][~diverged_seeds(job) & arrays["measured"]]
+
+
+def _scale(index: StudyIndex, scale: str) -> str:
+    """The scale, with the overrides that moved the study's runs away from it."""
+    words = dict.fromkeys(word for command in index.commands for word in shlex.split(command))
+    changes = [word for word in words if _CHANGES_RUNS.match(word)]
+    name = "quick (smaller than the paper's)" if scale == "quick" else scale
+    return f"Scale: {name}" + (f", changed by {' '.join(changes)}." if changes else ".")
+
+
+def _data_name(config: Config) -> str:
+    data = config.data
+    if data.path:
+        return f"{Path(data.path).name} ({data.name})"
+    return DATA_SETS.get(data.name, data.name) + " (stand-in)" * bool(config.stand_in)
+
+
+def _footer(seeds_of_runs: list[int], runs: pd.DataFrame, tables: Tables) -> str:
+    """The data and the seeds, and whatever the means leave out."""
+    counts = " to ".join(dict.fromkeys(str(end(seeds_of_runs)) for end in (min, max)))
+    sentences = [
+        f"Data: {', '.join(runs.data.unique())}.",
+        f"{counts} seed{'s' * (counts != '1')} per run.",
+    ]
+    networks = tables.networks()
+    networks = networks[networks.run.isin(runs.index)]
+    if diverged := networks.diverged.sum():
+        sentences.append(f"{diverged} of {len(networks)} seeds diverged and are left out.")
+    if missed := networks.missed_stop.sum():
+        sentences.append(f"{missed} of {len(networks)} seeds never reached train.stop_loss.")
+    if absent := len(runs) - networks.run.nunique():
+        sentences.append(f"{absent} of {len(runs)} runs failed or have not finished.")
+    return " ".join(sentences)
+
+
+# MERGED: Writing a study's figures.
+
+# Raise it when the same numbers would be drawn differently.
+STYLE_VERSION = 2
+# Each figure that was drawn here, with the fingerprint of its numbers and labels.
+_LEDGER = ".drawn.json"
+_SUFFIXES = (".pdf", ".png", ".csv")
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The PDF and the CSV lie beside `png`."""
+
+    name: str
+    title: str
+    caption: str
+    png: Path
+
+
+def draw_figures(study: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Drawn]:
+    """Bring the study's figures up to date. A figure that would not change is not drawn again."""
+    folder = study.folder.figures
+    charts = charts_of(study, tables, ranking)
+    try:
+        with reading(folder / _LEDGER):
+            earlier = dict(read_json(folder / _LEDGER))
+    except DamagedFile:
+        earlier = {}
+    current = {chart.name: f"{STYLE_VERSION}-{chart.fingerprint()}" for chart in charts}
+    # So that an interruption cannot leave a new picture under its old fingerprint.
+    unchanged = {name: mark if earlier.get(name) == mark else "" for name, mark in current.items()}
+    if current != earlier:
+        write_json(folder / _LEDGER, earlier | unchanged, durable=False)
+    for chart in charts:
+        paths = [folder / f"{chart.name}{suffix}" for suffix in _SUFFIXES]
+        if earlier.get(chart.name) != current[chart.name] or not all(map(Path.exists, paths)):
+            _write(chart, *paths)
+    # Last, so that a failure to draw takes nothing away.
+    for path in folder.glob("*"):
+        if path.stem in earlier.keys() - current.keys() and path.suffix in _SUFFIXES:
+            path.unlink(missing_ok=True)
+    if current != earlier:
+        write_json(folder / _LEDGER, current, durable=False)
+    return [Drawn(c.name, c.title, c.caption, folder / f"{c.name}.png") for c in charts]
+
+
+def _write(chart: Chart, pdf: Path, png: Path, csv: Path) -> None:
+    from ...analysis.figures.render import save
+
+    with replacing(pdf, False) as new_pdf, replacing(png, False) as new_png:
+        save(chart, new_pdf, new_png)
+    with replacing(csv, False) as new_csv:
+        write_csv(chart.numbers, new_csv)

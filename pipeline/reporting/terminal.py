@@ -1,0 +1,77 @@
+"""The short table and the notices that end `gapscope run` and `gapscope report`."""
+
+from ...analysis.report.content import MARKS, Cell, Content, Grid, grid, measured, split
+from ...analysis.report.findings import seed_warnings, violations
+from ...analysis.results import GAPS, STANDARD
+from ...analysis.wording import number
+from ..support.terminal import console, say, show_table
+from .write import Report
+
+# A bound's standard error is printed once it is this share of the bound.
+_LARGE_ERROR = 0.25
+_MOST_ROWS = 40
+_MOST_PROBLEMS = 10
+
+
+def show_report(report: Report) -> int:
+    """Print the gaps beside the main bounds, and what is missing. Returns the exit status."""
+    content = report.content()
+    if len(content.tables.summary):
+        _show_gaps_and_bounds(content)
+        configs = [job.config for job in report.study.jobs]
+        if families := dict.fromkeys(name for config in configs for name in config.measures):
+            say(f"The tables hold the families {', '.join(families)}.")
+    for warning in seed_warnings(content):
+        say(warning)
+    problems = sorted(report.problems, key=lambda problem: not problem.failed)
+    for problem in problems[:_MOST_PROBLEMS]:
+        state = "Failed" if problem.failed else "Missing"
+        say(f"{state}: run {problem.run} ({problem.seeds}). {problem.reason}")
+    if len(problems) > _MOST_PROBLEMS:
+        say(f"missing.csv lists all {len(problems)} failed or unfinished runs.")
+    say("Wrote" if report.fresh else "Up to date:")
+    for path in report.written:
+        say(f"  {path}")
+    return int(report.failed)
+
+
+def _show_gaps_and_bounds(content: Content) -> None:
+    present = measured(content, STANDARD)
+    names = [name for name in GAPS if name in present] or ["loss_gap"]
+    names += [name for kind in ("loss", "error") for name in content.tables.main_bounds(kind)]
+    whole = grid(content, STANDARD, names, content.keys)
+    short = [key.rpartition(".")[2] for key in whole.keys]
+    keys = {
+        _stacked(brief if short.count(brief) == 1 else key): cells[:_MOST_ROWS]
+        for brief, (key, cells) in zip(short, whole.keys.items(), strict=True)
+    }
+    measures = {
+        _stacked(name): [_brief(cell, name in GAPS) for cell in cells[:_MOST_ROWS]]
+        for name, cells in whole.measures.items()
+    }
+    for part in split(Grid(STANDARD, keys, measures), console().width):
+        show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
+    say("Standard variants, mean over seeds ± standard error.")
+    say("A gap's standard error covers the seeds, the test set and the pool.")
+    marks = "".join(cell.marks for cells in measures.values() for cell in cells)
+    for mark, meaning in MARKS.items():
+        if mark in marks:
+            say(f"{mark} {meaning}")
+    for sentence in violations(content):
+        say(sentence)
+    if (more := len(whole.measures[names[0]]) - _MOST_ROWS) > 0:
+        say(f"{more} more runs are in summary.csv.")
+
+
+def _stacked(name: str) -> str:
+    """A heading with a word on each line."""
+    return name.replace("_", "\n")
+
+
+def _brief(cell: Cell, is_gap: bool) -> Cell:
+    """A bound's small error is left out, so that gaps and bounds fit in 80 columns."""
+    if not cell.error:
+        return cell
+    matters = is_gap or cell.stderr >= _LARGE_ERROR * abs(cell.value)
+    text = f"{cell.text}±{cell.error}" if matters else number(cell.value)
+    return cell._replace(text=text, error="")

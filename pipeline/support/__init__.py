@@ -1,0 +1,1 @@
+"""Errors, printing, files, locks, memory limits and importing the code of users."""

@@ -1,0 +1,61 @@
+"""How much main memory a run may use. Imports no torch, so that checking data stays quick."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from ..config.schema import LauncherConfig
+
+# What a cluster's node is taken to have when the job does not say how much it needs.
+NODE_MEMORY = 10**12
+_SLURM_UNITS = {"K": 2**10, "M": 2**20, "": 2**20, "G": 2**30, "T": 2**40}
+
+
+def memory_limit(launcher: LauncherConfig | None = None) -> int:
+    """The bytes that this process may use, or else a job that `launcher` sends to a cluster."""
+    if launcher is None or launcher.name == "local":
+        per_node, per_cpu = (os.environ.get(f"SLURM_MEM_PER_{each}") for each in ("NODE", "CPU"))
+        granted = _slurm_bytes(per_node, per_cpu, os.environ.get("SLURM_CPUS_ON_NODE", 1))
+        return min(_machine_memory(), granted or _machine_memory())
+    from ..launch.slurm.submit import run_options
+
+    options = run_options(launcher, on_cpu=True)
+    asked = (options.get(name) for name in ("mem", "mem-per-cpu", "cpus-per-task"))
+    return _slurm_bytes(*asked) or NODE_MEMORY
+
+
+def _slurm_bytes(per_node: object, per_cpu: object, cpus: object) -> int:
+    """From sizes such as 500 or 16G. It is 0 if there is none, or if they ask for a whole node."""
+    size, count = (per_node, 1) if per_node is not None else (per_cpu, cpus)
+    found = re.fullmatch(r"(\d+)([KMGT]?)B?", str(size).upper())
+    if found is None or not str(count).isdigit():
+        return 0
+    return int(found[1]) * _SLURM_UNITS[found[2]] * int(str(count))
+
+
+@cache
+def _machine_memory(root: Path = Path("/")) -> int:
+    return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Those of this process's control group and of the groups above it, in version 2 or 1."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (group, *group.parents):
+                if (limit := _text(root / "sys/fs/cgroup" / controllers / folder / file)).isdigit():
+                    yield int(limit)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

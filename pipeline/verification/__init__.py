@@ -1,1 +1,0 @@
-"""`gapscope verify`: a short run of a config, beside the reference libraries."""

@@ -1,0 +1,130 @@
+"""One measure's trouble costs only the rows that need it."""
+
+import numpy as np
+import pytest
+from gapscope.pipeline import load
+from gapscope.pipeline.engine.network import Network
+from gapscope.pipeline.jobs.execute import Unattended, complete
+from gapscope.pipeline.launch.attempt import Requests, attempt
+from gapscope.pipeline.probes.driver import ProbesFailed
+from gapscope.pipeline.probes.information import LossRange
+from gapscope.pipeline.probes.norms import Norms
+from gapscope.pipeline.store.study import add_to_study
+
+CUSTOM = ("model=custom", "model._target_=my_nets.Net", "data.n_train=60")
+NET = """
+import torch
+from torch import nn
+
+class Once(torch.autograd.Function):
+    @staticmethod
+    def forward(context, h):
+        context.slope = 1 - h.tanh() ** 2
+        return h.tanh()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.slope
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(64, 4), nn.LayerNorm(4), nn.Linear(4, 10)
+        self.register_buffer("coin", torch.rand(()))
+
+    def forward(self, x):
+        h = self.norm(self.first(x.flatten(1)))
+        {step}
+        return self.last(h)
+"""
+FEW = ("probes.hessian.vectors=4", "probes.perturbation.draws=2")
+
+
+def statuses(study):
+    rows = study.summary
+    return rows[rows.variant == "standard"].set_index("measure").status
+
+
+def broken(*arguments):
+    raise ZeroDivisionError("no luck")
+
+
+def attempted(planned):
+    add_to_study(planned.out, planned.jobs, "gapscope run")
+    return attempt(planned.jobs[0], Requests(), {}), load(planned.out)
+
+
+@pytest.mark.parametrize(
+    ("step", "keys"),
+    [("h = Once.apply(h)", ()), ("", ("train.loss=torch.nn.MultiMarginLoss",))],
+    ids=["silently wrong", "raises"],
+)
+def test_a_missing_second_derivative_is_found_before_training(write, plan, train, step, keys):
+    write("my_nets.py", NET.format(step=step))
+    keys = (*CUSTOM, *FEW, *keys, "measures=[information,flatness]")
+    assert any("second derivative" in notice for notice in plan(*keys).notices)
+    found = statuses(train(*keys))
+    assert set(found[["hessian_trace", "hessian_top_eigenvalue"]]) == {"not_applicable"}
+    assert set(found[["loss_gap", "info_logdet", "bound_logdet"]]) == {"ok"}
+
+
+@pytest.mark.parametrize(("probe", "hook"), [(LossRange, "observe"), (Norms, "measure")])
+def test_a_probe_that_raises_is_named_and_tried_again(plan, monkeypatch, probe, hook):
+    keys = ("data.n_train=60", "optimizer=sgld", "measures=[information,norms,kernel]")
+    with monkeypatch.context() as patch:
+        patch.setattr(probe, hook, broken)
+        result, study = attempted(plan(*keys))
+    (job,), before = study.index.jobs, statuses(study)
+    assert f"probe {probe.name} failed for seeds 0 and 1" in result.reason
+    assert job.missing_probes() == [probe.name] and "in broken" in job.folder.log.read_text()
+    assert before["loss_gap"] == before["info_logdet"] == "ok" and "failed" in set(before)
+    assert "failed" not in set(statuses(attempted(plan(*keys))[1]))
+
+
+def test_training_goes_on_without_its_per_example_gradients(write, plan, train, monkeypatch):
+    write("my_nets.py", NET.format(step=""))
+    expected = train(*CUSTOM, "store=other", "out=other_study").summary.set_index("measure")["mean"]
+    (job,), surveys = (
+        (planned := plan(*CUSTOM, "optimizer=sgd", *FEW, "measures=[information]")).jobs,
+        {},
+    )
+    add_to_study(planned.out, planned.jobs, "gapscope run")
+    complete(plan(*CUSTOM, "first_seed=9").jobs[0], Unattended(), surveys)
+    monkeypatch.setattr(Network, "example_gradients", broken)
+    with pytest.raises(ProbesFailed, match=r"batch_gradients failed.*no luck"):
+        complete(job, Unattended(), surveys)
+    found = load(planned.out).summary.set_index("measure")["mean"]
+    assert np.allclose(found["train_loss"], expected["train_loss"])
+
+
+def test_a_failed_probe_does_not_keep_a_paused_run_from_resuming(plan, monkeypatch):
+    class Pausing(Unattended):
+        def __init__(self):
+            self.looks = 0
+
+        def pausing(self):
+            self.looks += 1
+            return self.looks > 8
+
+        def paused(self):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(LossRange, "observe", broken)
+    (job,) = plan(
+        "data.n_train=60", "train.epochs=5", "optimizer=sgld", "measures=[information]"
+    ).jobs
+    pauses = 0
+    with pytest.raises(ProbesFailed, match="loss_range failed"):
+        for pauses in range(40):  # noqa: B007
+            try:
+                complete(job, Pausing())
+            except KeyboardInterrupt:
+                continue
+    assert pauses > 1 and job.missing_probes() == ["loss_range"]
+
+
+def test_a_model_that_fails_in_training_names_its_seed_and_line(write, plan):
+    step = "assert self.coin.item() >= 0 and len(x) != 20, 'an unlucky batch'"
+    write("my_nets.py", NET.format(step=step))
+    result, _ = attempted(plan(*CUSTOM, "seeds=1", "first_seed=7"))
+    assert "seed 7 failed" in result.reason and "my_nets.py, line 23" in result.reason

@@ -1,0 +1,41 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from gapscope.pipeline import Recorder, load
+from gapscope.pipeline.engine.sampling import epoch_order
+from torch import nn, optim
+
+LOSS = nn.CrossEntropyLoss()
+SHORT = [f"probes.{name}.steps=128" for name in ("gradient_series", "frozen_series")]
+
+
+def summary(out="study"):
+    table = load(out).summary
+    return table[table.variant == "standard"].set_index("measure")
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [("sgd", partial(optim.SGD, lr=0.01)), ("adam", partial(optim.Adam, lr=0.01))],
+)
+def test_a_loop_that_repeats_a_pipeline_run_gets_its_numbers(train, name, make):
+    keys = ["model.width=4", "data.n_train=60", "data.n_test=50", "seeds=1", "first_seed=3"]
+    short = [*SHORT, "probes.gradient_series.series=64", "probes.frozen_series.series=64"]
+    families = ["information", "trajectory", "norms"]
+    keys += [f"optimizer={name}", "optimizer.lr=0.01", f"measures=[{','.join(families)}]"]
+    study = train(*keys, *short)
+    model, data = study.model(study.runs[0], 3, initial=True), study.data(study.runs[0], 3)
+    optimizer = make(model.parameters())
+    parts = (data.x_train, data.y_train), (data.x_test, data.y_test)
+    options = {"epochs": 1, "batch_size": 20, "seed": 3, "measures": families, "overrides": short}
+    recorder = Recorder("loop", model, LOSS, *parts, optimizer, **options)
+    for rows in epoch_order("training", "shuffle", [3], 0, 60)[0].split(20):
+        recorder.observe(data.x_train[rows], data.y_train[rows])
+        optimizer.zero_grad()
+        LOSS(model(data.x_train[rows]), data.y_train[rows]).backward()
+        optimizer.step()
+    recorder.finish()
+    expected, found = summary()["mean"], summary("loop")["mean"]
+    assert expected.notna().sum() > 15 and np.isfinite(expected["hurst"])
+    np.testing.assert_allclose(found[expected.index], expected, 2e-3, 1e-6)
