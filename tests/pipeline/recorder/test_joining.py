@@ -13,7 +13,7 @@ from gapscope.analysis import rank_measures
 from gapscope.pipeline import cli, load
 from gapscope.pipeline.probes.gap import Gap
 from gapscope.pipeline.probes.information import LossRange
-from gapscope.pipeline.probes.norms import PROBE as NORMS
+from gapscope.pipeline.probes.norms import Norms
 from gapscope.pipeline.store.study import open_study
 from torch import nn, optim
 
@@ -182,7 +182,7 @@ def fail(*arguments, error=ValueError):
     ("probe", "hook", "family", "measure"),
     [
         (LossRange, "observe", "information", "bound_trace"),
-        (NORMS, "measure", "norms", "path_norm"),
+        (Norms, "measure", "norms", "path_norm"),
     ],
     ids=["in the loop", "after it"],
 )
@@ -205,7 +205,7 @@ def test_a_probe_that_fails_costs_only_its_rows_and_its_seed_is_named(
 def test_a_report_after_a_failed_seed_names_it_and_keeps_the_gaps(fit, monkeypatch):
     fit(0, measures=["norms"])
     assert cli.main(["report", "study"]) == 0
-    monkeypatch.setattr(NORMS, "measure", fail)
+    monkeypatch.setattr(Norms, "measure", fail)
     fit(1, measures=["norms"])
     cli.main(["report", "study"])
     assert "failed for seed 1" in Path("study/tables/missing.csv").read_text()
@@ -214,7 +214,7 @@ def test_a_report_after_a_failed_seed_names_it_and_keeps_the_gaps(fit, monkeypat
 
 
 def test_an_interrupted_finish_keeps_the_weights_and_what_was_measured(fit, summary, monkeypatch):
-    monkeypatch.setattr(NORMS, "measure", partial(fail, error=KeyboardInterrupt))
+    monkeypatch.setattr(Norms, "measure", partial(fail, error=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         fit(measures=["norms"])
     table = summary()
