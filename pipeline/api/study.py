@@ -23,17 +23,9 @@ from ..support.errors import UserError, nearest
 from ..support.terminal import say
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
-
-@dataclass(frozen=True)
-class SeedData:
-    """One seed's examples, as its model saw them: standardized, and with its label noise."""
-
-    x_train: "Tensor"
-    y_train: "Tensor"
-    x_test: "Tensor"
-    y_test: "Tensor"
+    from ..engine.sampling import SeedData
 
 
 @dataclass(frozen=True)
@@ -101,12 +93,13 @@ class Study:
         module.train(False)
         return module
 
-    def data(self, run: str, seed: int) -> SeedData:
+    def data(self, run: str, seed: int) -> "SeedData":
         """One seed's training and test sets, on the CPU."""
         import torch
 
+        from ..builders.samples import draw_samples
         from ..data.loading import load_dataset
-        from ..engine.sampling import draw_samples
+        from ..engine.sampling import SeedData
 
         job = self._unchanged_job(run, seed)
         alone = replace(job.config, seeds=1, first_seed=seed)

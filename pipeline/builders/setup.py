@@ -17,7 +17,7 @@ from ..engine.hardware import total_memory
 from ..engine.loop import TRAINING, Phase
 from ..engine.network import Network, Tensors, Traits
 from ..engine.optimizers import initial_moments, moments_of
-from ..engine.sampling import Samples, Split, draw_samples
+from ..engine.sampling import Samples, Split
 from ..engine.stack import Stack
 from ..engine.state import State, StateAllocator
 from ..engine.survey import stacked, survey
@@ -39,6 +39,7 @@ from .model import (
     own_targets,
     trial_examples,
 )
+from .samples import draw_samples
 
 # Surveys by model and data, since the runs of a sweep share a few between them.
 Surveys = dict[Any, tuple[Network, Fingerprints]]

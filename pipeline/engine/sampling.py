@@ -1,4 +1,4 @@
-"""Each seed's training set, label noise and batch order."""
+"""The examples of a run's seeds, as rows of one shared pool, and the order of their batches."""
 
 from dataclasses import dataclass, replace
 
@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..config.schema import Config
-from ..data.dataset import Dataset
 from .rng import stream
 
 
@@ -72,50 +70,22 @@ class Samples:
         return Samples(train, test, clean, held_out, membership)
 
 
-def draw_samples(dataset: Dataset, config: Config, device: torch.device) -> Samples:
-    """Draw on the CPU, so that every device trains on the same data."""
-    size, seeds, train = config.data.n_train, config.seed_numbers, config.train
-    assert size is not None
-    draws = list(seeds)
-    if train.supersample:
-        size *= 2
-        draws = [supersample_of(seed, train.supersample_seeds) for seed in seeds]
+@dataclass(frozen=True)
+class SeedData:
+    """One seed's examples, as its model saw them: standardized, and with its label noise."""
 
-    def noised(labels: Tensor, purpose: str) -> Tensor:
-        if config.data.label_noise == 0:
-            return labels
-        # Two uniforms an example, so that a larger set or rate extends a smaller one.
-        uniform = _stack([stream(purpose, draw).random((labels.shape[1], 2)) for draw in draws])
-        classes = (uniform[..., 1] * dataset.num_outputs).long()
-        return torch.where(uniform[..., 0] < config.data.label_noise, classes, labels)
-
-    rows = _stack([stream("subset", d).permutation(len(dataset.x))[:size].copy() for d in draws])
-    labels = noised(dataset.y[rows], "label noise")
-    drawn = Split(dataset.x.to(device), rows.to(device), labels.to(device))
-
-    test_rows = torch.arange(len(dataset.x_test), device=device).expand(len(seeds), -1)
-    test_labels = dataset.y_test.expand(len(seeds), *dataset.y_test.shape)
-    clean_test = Split(dataset.x_test.to(device), test_rows, test_labels.to(device))
-    test = replace(clean_test, labels=noised(test_labels, "test label noise").to(device))
-    if not train.supersample:
-        return Samples(drawn, test, clean_test)
-    member = _stack([stream("membership", seed).integers(2, size=size // 2) for seed in seeds])
-    first = 2 * torch.arange(size // 2)
-    held_out = drawn.part(first + 1 - member)
-    return Samples(drawn.part(first + member), test, clean_test, held_out, member.to(device))
-
-
-def supersample_of(seed: int, seeds_each: int | None) -> int:
-    """The number of the supersample that a seed draws its training set from."""
-    return 0 if seeds_each is None else seed // seeds_each
+    x_train: Tensor
+    y_train: Tensor
+    x_test: Tensor
+    y_test: Tensor
 
 
 def epoch_order(purpose: str, sampling: str, seeds: list[int], epoch: int, size: int) -> Tensor:
     """(seeds, size) positions in the training set, which an epoch takes batch by batch."""
     generators = [stream(f"{purpose} batches", seed, epoch) for seed in seeds]
     if sampling == "iid":
-        return _stack([each.integers(size, size=size) for each in generators])
-    return _stack([each.permutation(size) for each in generators])
+        return from_arrays([each.integers(size, size=size) for each in generators])
+    return from_arrays([each.permutation(size) for each in generators])
 
 
 def random_part(split: Split, count: int, purpose: str, seeds: list[int]) -> Split:
@@ -124,9 +94,10 @@ def random_part(split: Split, count: int, purpose: str, seeds: list[int]) -> Spl
         return split
     generators = [stream(purpose, seed) for seed in seeds]
     return split.part(
-        _stack([each.choice(len(split), count, replace=False) for each in generators])
+        from_arrays([each.choice(len(split), count, replace=False) for each in generators])
     )
 
 
-def _stack(arrays: list[np.ndarray]) -> Tensor:
+def from_arrays(arrays: list[np.ndarray]) -> Tensor:
+    """(seeds, ...) from each seed's draws."""
     return torch.from_numpy(np.stack(arrays))

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..api.study import SeedData
 from ..config.measures import PROBE_PREFIX
 from ..engine.network import Tensors
 from ..engine.rng import own_randomness, torch_seed
+from ..engine.sampling import SeedData
 from ..engine.stack import Stack
 from ..jobs.plan import probe_key
 from ..store.arrays import read_arrays

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..builders.samples import supersample_of
 from ..engine.network import Tensors
-from ..engine.sampling import supersample_of
 from ..engine.stack import Stack
 from .base import ArraySpec, FinalProbe
 

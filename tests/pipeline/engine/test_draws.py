@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from gapscope.pipeline.builders.samples import draw_samples
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.data.loading import load_dataset
 from gapscope.pipeline.engine.rng import GaussianNoise
-from gapscope.pipeline.engine.sampling import draw_samples, epoch_order
+from gapscope.pipeline.engine.sampling import epoch_order
 from scipy import stats
 
 CPU = torch.device("cpu")
