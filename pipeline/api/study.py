@@ -133,8 +133,7 @@ class Study:
         """The run's job, if its model and data can still be built as they were."""
         from ..builders.model import code_identity
         from ..data import loading
-        from ..jobs.identity import source_id
-        from ..jobs.plan import run_id
+        from ..jobs.identity import run_id, source_id
         from ..support import importing
 
         job = self._job(run, seed)

@@ -32,8 +32,7 @@ from ..store.record import mismatch, read_fingerprints, write_fingerprints
 from ..store.tensors import read_tensors, write_tensors
 from ..support.errors import UserError
 from ..support.files import FORMAT, DamagedFile, replacing, write_json
-from .identity import has_recorded_loss, source_id
-from .plan import probe_key, probe_settings, run_id
+from .identity import has_recorded_loss, run_id, source_id
 
 # MERGED: Writing a run's config, its probes' outputs and its manifest.
 
@@ -50,8 +49,8 @@ def write_probe(
             {"measured": torch.zeros_like(measured)},
             about | {"obstacle": guard.obstacle},
         )
-    details = {"settings": probe_settings(probe), "version": probe.version, "seconds": seconds}
-    write_tensors(folder.probe(probe_key(probe)), arrays, details | about)
+    details = {"settings": probe.stored_settings(), "version": probe.version, "seconds": seconds}
+    write_tensors(folder.probe(probe.key), arrays, details | about)
 
 
 def write_config(job: Job) -> None:
@@ -126,7 +125,7 @@ class PhaseRunner:
 
     def _probe_tensors(self) -> Tensors:
         return {
-            f"{probe_key(probe)}.{kind}.{name}": value
+            f"{probe.key}.{kind}.{name}": value
             for probe in (guard.probe for guard in self.guards if guard.active)
             for kind, tensors in (("arrays", probe.arrays), ("scratch", probe.scratch))
             for name, value in tensors.items()
@@ -136,10 +135,8 @@ class PhaseRunner:
         about = {
             "seconds": time.perf_counter() - self.started,
             "steps": self.phase.steps,
-            "probes": [probe_key(guard.probe) for guard in self.guards],
-            "ended": {
-                probe_key(g.probe): [g.obstacle, g.failure] for g in self.guards if not g.active
-            },
+            "probes": [guard.probe.key for guard in self.guards],
+            "ended": {g.probe.key: [g.obstacle, g.failure] for g in self.guards if not g.active},
         }
         write_tensors(self.checkpoint, self.state.flat() | self._probe_tensors(), about)
 
@@ -158,7 +155,7 @@ class PhaseRunner:
             log.info("The checkpoint lacks a probe that is now asked for, so its work is repeated")
             return False
         for guard in self.guards:
-            if (key := probe_key(guard.probe)) in ended:
+            if (key := guard.probe.key) in ended:
                 guard.obstacle, guard.failure = ended[key]
         self.state.restore(saved)
         for name, value in wanted.items():
@@ -221,7 +218,7 @@ def _compute(job: Job, control: Control, surveys: Surveys | None) -> None:
 
 
 def _check_unchanged(job: Job, setup: Setup, probes: list[Probe]) -> None:
-    changed = any(probe_key(probe) != job.probes[probe.name] for probe in probes)
+    changed = any(probe.key != job.probes[probe.name] for probe in probes)
     if changed or run_id(job.config) != source_id(job.id):
         raise UserError(
             f"The data or code of run {job.id} has changed since it was launched. Undo the change, "

@@ -1,25 +1,63 @@
 """Whether a stored run is the run of the user's model and loss as they are built now."""
 
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..builders.fingerprints import OUTPUTS, TRAINING_OUTPUTS
-from ..builders.model import build_module, is_custom, trial_examples
+from ..builders.fingerprints import OUTPUTS, TRAINING_OUTPUTS, short_hash
+from ..builders.loss import loss_identity
+from ..builders.model import build_module, code_identity, is_custom, trial_examples
 from ..builders.setup import Setup
+from ..config.schema import Config
+from ..data import loading
 from ..engine.hardware import numerics
 from ..engine.network import Tensors
 from ..engine.stack import Stack
 from ..engine.survey import stacked
 from ..store.arrays import read_about, read_arrays
 from ..store.layout import RunFolder
-from ..store.record import agree, mismatch, read_fingerprints
+from ..store.record import Fingerprints, agree, mismatch, read_fingerprints
 from ..store.tensors import read_tensors
-from ..support.files import DamagedFile
+from ..support.files import DamagedFile, digest
 
+# Raise it when the same config would train differently, so that old runs are not reused.
+TRAINING_VERSION = 1
 _BUILD = "v"
+
+
+def run_id(config: Config) -> str:
+    """A hash of everything that changes training, for a resolved config."""
+    optimizer = asdict(config.optimizer)
+    if config.optimizer.name != "sgld":
+        del optimizer["noise_var"]
+    parts: dict[str, Any] = {
+        "data": loading.identity(config.data),
+        "model": config.model,
+        "optimizer": optimizer,
+    }
+    if code := code_identity(config):
+        parts["code"] = code
+    if (weight := loss_identity(config)) is not None:
+        parts["class_weight"] = weight
+    seeds = [config.first_seed, config.seeds]
+    # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
+    return "r" + digest([TRAINING_VERSION, parts, asdict(config.train), seeds])
+
+
+def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dict[str, str]:
+    """Short hashes of the user's data and code, for a resolved config. See `Job.versions`."""
+    versions = {}
+    if contents := loading.identity(config.data).get("contents"):
+        versions["data.version"] = f"v{digest(contents, 6)}"
+    for key, source in code_identity(config).items():
+        name, owner = ("train.loss", "loss") if key == "train.loss" else ("model", "model")
+        built = f"-{short_hash(fingerprints, owner)}" if fingerprints else ""
+        versions[f"{name}.version"] = f"v{digest(source, 6)}{built}"
+    return versions
 
 
 def stored_id(setup: Setup, run: str) -> str:

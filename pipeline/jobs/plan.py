@@ -2,13 +2,10 @@
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ..builders.fingerprints import short_hash
-from ..builders.loss import loss_identity
-from ..builders.model import code_identity, describe, is_custom, model_name
+from ..builders.model import describe, is_custom, model_name
 from ..builders.setup import Setup, Surveys, choose_device
 from ..config.checks import check_sizes, check_values
 from ..config.compose import Sweep
@@ -19,16 +16,12 @@ from ..probes import probe_class
 from ..probes.base import Probe
 from ..store.job import Job
 from ..store.layout import OUTPUTS
-from ..store.record import Fingerprints
 from ..store.study import settings_digest
 from ..support import importing
 from ..support.errors import UserError
 from ..support.files import digest
-from .identity import source_id, stored_id
+from .identity import run_id, source_id, stored_id, versions_of
 from .limits import check_model_size, check_run_size
-
-# Raise it when the same config would train differently, so that old runs are not reused.
-TRAINING_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +50,7 @@ def plan_sweep(sweep: Sweep) -> Plan:
         view = {key: settings[key] for key in swept}
         if config.optimizer.name == "sgd":
             view["optimizer.noise_var"] = config.optimizer.noise_var
-        keys = {probe.name: probe_key(probe) for probe in probes}
+        keys = {probe.name: probe.key for probe in probes}
         job = Job(
             stored_id(setup, run_id(setup.config)),
             setup.config,
@@ -76,47 +69,6 @@ def plan_sweep(sweep: Sweep) -> Plan:
                 notices[notice] = notices.get(notice, 0) + 1
         jobs[job.key] = job
     return Plan(_study_folder(sweep), list(jobs.values()), notices)
-
-
-def run_id(config: Config) -> str:
-    """A hash of everything that changes training, for a resolved config."""
-    optimizer = asdict(config.optimizer)
-    if config.optimizer.name != "sgld":
-        del optimizer["noise_var"]
-    parts: dict[str, Any] = {
-        "data": loading.identity(config.data),
-        "model": config.model,
-        "optimizer": optimizer,
-    }
-    if code := code_identity(config):
-        parts["code"] = code
-    if (weight := loss_identity(config)) is not None:
-        parts["class_weight"] = weight
-    seeds = [config.first_seed, config.seeds]
-    # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
-    return "r" + digest([TRAINING_VERSION, parts, asdict(config.train), seeds])
-
-
-def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dict[str, str]:
-    """Short hashes of the user's data and code, for a resolved config. See `Job.versions`."""
-    versions = {}
-    if contents := loading.identity(config.data).get("contents"):
-        versions["data.version"] = f"v{digest(contents, 6)}"
-    for key, source in code_identity(config).items():
-        name, owner = ("train.loss", "loss") if key == "train.loss" else ("model", "model")
-        built = f"-{short_hash(fingerprints, owner)}" if fingerprints else ""
-        versions[f"{name}.version"] = f"v{digest(source, 6)}{built}"
-    return versions
-
-
-def probe_settings(probe: Probe) -> dict[str, Any]:
-    """A probe of the last weights may once have met other code than the training did."""
-    checked = probe.setup.fingerprints and probe.phase() is not None
-    return probe.settings() | ({"fingerprinted": True} if checked else {})
-
-
-def probe_key(probe: Probe) -> str:
-    return f"{probe.name}-{digest([probe.version, probe_settings(probe)], 8)}"
 
 
 def probes_of(setup: Setup) -> list[Probe]:

@@ -14,6 +14,7 @@ from ..engine.loop import Callback, Phase
 from ..engine.network import Gradients, Tensors
 from ..engine.stack import Stack
 from ..engine.state import as_stored
+from ..support.files import digest
 
 # MERGED: What all probes share.
 
@@ -47,6 +48,20 @@ class Probe(Callback):
         """Everything that its output depends on, other than the run itself."""
         own = getattr(self.setup.config.probes, self.name, None)
         return {} if own is None else asdict(own)
+
+    def stored_settings(self) -> dict[str, Any]:
+        """`settings`, as they are hashed into `key` and stored with the output.
+
+        Before the user's code was fingerprinted, a probe of the final state could run other code
+        than the training had. The marker keeps those outputs from being reused.
+        """
+        checked = self.setup.fingerprints and self.phase() is not None
+        return self.settings() | ({"fingerprinted": True} if checked else {})
+
+    @property
+    def key(self) -> str:
+        """The name of its output in a record. It changes with its version and its settings."""
+        return f"{self.name}-{digest([self.version, self.stored_settings()], 8)}"
 
     def phase(self) -> Phase | None:
         """The steps that it watches on a copy of the final state, or None to watch training.

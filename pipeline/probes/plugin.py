@@ -21,7 +21,6 @@ from ..engine.network import Tensors
 from ..engine.rng import own_randomness, torch_seed
 from ..engine.sampling import SeedData
 from ..engine.stack import Stack
-from ..jobs.plan import probe_key
 from ..store.arrays import read_arrays
 from ..store.layout import RunFolder
 from ..support.importing import explain, own_digest, own_inputs, own_object
@@ -172,7 +171,7 @@ class PluginProbe(FinalProbe):
     def _successes(self) -> dict[int, _Value]:
         """By row, the values of an earlier try that failed for other seeds."""
         initial = self.setup.initial_file
-        if not (initial and (path := RunFolder(initial.parent).probe(probe_key(self))).exists()):
+        if not (initial and (path := RunFolder(initial.parent).probe(self.key)).exists()):
             return {}
         arrays = read_arrays(path)
         return {

@@ -19,7 +19,7 @@ from ..config.schema import OptimizerConfig, RecordedConfig
 from ..engine.network import Tensors
 from ..engine.state import State
 from ..jobs.execute import Unattended, device_name, probe_final_state, write_manifest, write_probe
-from ..jobs.plan import probe_key, probes_of
+from ..jobs.plan import probes_of
 from ..probes.driver import Guard
 from ..store.arrays import progress_of, read_about, read_arrays, verify
 from ..store.guards import check_out
@@ -62,7 +62,7 @@ def save_loop(loop: FinishedLoop) -> Job:
     """Write the weights and all that is known so far. The other probes count as interrupted."""
     setup, probes = loop.setup, probes_of(loop.setup)
     first, last = State(*loop.initial, {}, {}).flat() if loop.initial else {}, loop.final.flat()
-    keys = {probe.name: probe_key(probe) for probe in probes}
+    keys = {probe.name: probe.key for probe in probes}
     job = Job(_name(loop, first, last), setup.config, setup.facts, keys, loop.view)
     write_tensors(job.folder.initial, first)
     write_tensors(job.folder.final, last)

@@ -28,7 +28,7 @@ def with_versions(study: StudyIndex) -> StudyIndex:
 
 def _identified(job: Job) -> Job:
     """A run's id hashes its data and code, so today's versions are its own if the id still fits."""
-    from ..jobs.plan import run_id, versions_of
+    from ..jobs.identity import run_id, versions_of
 
     if unknown_versions(job):
         with suppress(UserError):  # the files are gone, or are not in this working folder
