@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
 from .arrays import Array
+from .ranges import Fraction, NotNegative, OneOf, Positive, Range
 from .record import Facts, Record, Unavailable
 from .status import Status
 
@@ -17,20 +18,20 @@ from .status import Status
 class AnalysisSettings:
     """How records become tables. Each family's docs page describes its keys."""
 
-    kernel_percentile: float = 15.0
-    renyi_order: float = 1.0
-    shuffles: int = 200
-    published_widths: str | None = None
-    hurst_method: str = "whittle"
-    zeta: float | None = None
-    beta: float | None = None
-    tau: float = 0.05
-    margin_level: float = 0.1
-    conv_spectral_norm: str = "fft"
-    lifetime_power: float = 1.0
-    bootstrap: int = 200
-    gap: str = "auto"
-    delta: float = 0.05
+    kernel_percentile: Annotated[float, Range(above=0, most=100)] = 15.0
+    renyi_order: Positive = 1.0
+    shuffles: Annotated[int, Range(100, 100_000)] = 200
+    published_widths: Annotated[str, OneOf("synthetic", "mnist", "cifar10")] | None = None
+    hurst_method: Annotated[str, OneOf("whittle", "rescaled_range")] = "whittle"
+    zeta: Positive | None = None
+    beta: NotNegative | None = None
+    tau: Fraction = 0.05
+    margin_level: Fraction = 0.1
+    conv_spectral_norm: Annotated[str, OneOf("fft", "reshaped")] = "fft"
+    lifetime_power: Positive = 1.0
+    bootstrap: Annotated[int, Range(0, 100_000)] = 200
+    gap: Annotated[str, OneOf("auto", "error_gap", "loss_gap")] = "auto"
+    delta: Fraction = 0.05
 
 
 # MERGED: What a family of measures declares, and what it returns.

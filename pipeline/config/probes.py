@@ -1,95 +1,98 @@
 """The `probes.` keys: each probe's schedule and size. Each family's docs page has its own."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from ...analysis.ranges import Count, Fraction, Range, Several
 
 
 @dataclass
 class GapSettings:
-    points: int = 11
+    points: Several = 11
 
 
 @dataclass
 class BatchGradientSettings:
-    bins: int = 200
+    bins: Several = 200
 
 
 @dataclass
 class CovarianceSettings:
-    points: int = 20
-    seeds_per_point: int = 6
-    exact_up_to: int = 512
-    tolerance: float = 0.01
+    points: Several = 20
+    seeds_per_point: Several = 6
+    exact_up_to: Annotated[int, Range(0, 20_000)] = 512
+    tolerance: Fraction = 0.01
 
 
 @dataclass
 class NoisedLossSettings:
     # By default 4, or all of the covariance's if `optimizer.noise_var` is given.
-    points: int | None = None
-    draws: int = 4
-    examples: int = 256
+    points: Several | None = None
+    draws: Several = 4
+    examples: Several = 256
 
 
 @dataclass
 class HessianSettings:
-    vectors: int = 64
+    vectors: Several = 64
 
 
 @dataclass
 class SeedDistanceSettings:
-    points: int = 100
+    points: Several = 100
 
 
 @dataclass
 class LossVectorSettings:
-    points: int = 24
+    points: Several = 24
 
 
 @dataclass
 class SnapshotSettings:
-    points: int | None = None
+    points: Several | None = None
 
 
 @dataclass
 class GradientSeriesSettings:
-    steps: int = 1024
-    series: int = 4096
+    steps: Several = 1024
+    series: Several = 4096
 
 
 @dataclass
 class NoiseSeriesSettings:
     # By default a quarter of `gradient_series.series`, whose steps it shares.
-    series: int | None = None
+    series: Several | None = None
 
 
 @dataclass
 class FrozenSeriesSettings:
-    steps: int = 1000
-    series: int = 4096
+    steps: Several = 1000
+    series: Several = 4096
 
 
 @dataclass
 class ProjectionSettings:
-    steps: int = 1024
-    directions: int = 10
+    steps: Several = 1024
+    directions: Several = 10
 
 
 @dataclass
 class IterateSettings:
-    steps: int = 1000
-    examples: int | None = None
-    dimensions: int = 32768
+    steps: Several = 1000
+    examples: Several | None = None
+    dimensions: Several = 32768
 
 
 @dataclass
 class PerturbationSettings:
-    draws: int = 10
-    examples: int = 5000
+    draws: Count = 10
+    examples: Several = 5000
 
 
 @dataclass
 class EigenvalueSettings:
-    examples: int = 5000
-    tolerance: float = 0.001
+    examples: Several = 5000
+    tolerance: Fraction = 0.001
 
 
 @dataclass
