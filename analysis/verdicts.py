@@ -1,25 +1,19 @@
 """A run's bounds held against what they bound: too small to be true, or too large to be of use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from .bound_kinds import BOUND_KINDS, BoundKind
 from .record import Record
 from .results import LARGEST_GAP, STANDARD, Measure, Result, join_notes
 from .sampling_error import deviations_of
 from .status import Status
 from .wording import number, with_error
 
-# What each kind of bound bounds, in words.
-BOUNDED = {"loss": "loss gap", "error": "error gap", "squared_loss": "mean squared loss gap"}
 # A difference of more than this many standard errors is clear.
 CLEAR = 2
-
-
-def gap_of(kind: str) -> str:
-    """The measure that a kind of bound is set beside."""
-    return "error_gap" if kind == "error" else "loss_gap"
 
 
 def judged(results: Sequence[tuple[Measure, Result]], record: Record) -> list[Result]:
@@ -31,14 +25,14 @@ def judged(results: Sequence[tuple[Measure, Result]], record: Record) -> list[Re
     known = {r.measure: r for _, r in results if r.variant == STANDARD and _has_number(r)}
     found = []
     for measure, result in results:
-        kind = measure.bounds
-        if kind and _has_number(result):
-            gap = known.get(LARGEST_GAP if measure.uniform else gap_of(kind))
+        if measure.bounds and _has_number(result):
+            kind = BOUND_KINDS[measure.bounds]
+            gap = known.get(LARGEST_GAP if measure.uniform else kind.target)
             if gap and (shortfall := _shortfall(result, kind, gap, record)):
                 note = join_notes(shortfall, result.note)
                 result = replace(result, status=Status.VIOLATED, note=note, vacuous=False)
             elif result.vacuous is None:
-                limit = _vacuous_above(kind, known.get("test_loss"), record)
+                limit = _vacuous_above(kind, known, record)
                 result = replace(result, vacuous=_final(result)[0] > limit)
         found.append(result)
     return found
@@ -54,13 +48,13 @@ def _final(result: Result) -> tuple[float, float]:
     return float(result.statistics()[0].flat[-1]), 0.0 if np.isnan(error) else error
 
 
-def _shortfall(bound: Result, kind: str, gap: Result, record: Record) -> str | None:
+def _shortfall(bound: Result, kind: BoundKind, gap: Result, record: Record) -> str | None:
     """A sentence, if the bound is clearly below the gap of the seeds that it has a value for."""
     values = np.where(np.isfinite(bound.final_values()), gap.final_values(), np.nan)
     if not np.isfinite(values).any():
         return None
     shared = np.asarray(gap.shared_error).flat[-1]
-    if kind == "squared_loss":
+    if kind.squared:
         shared *= 2 * abs(np.nanmean(values))
         # A measured gap's square is too large, on average, by the variance of its test loss.
         values = values**2 - deviations_of(record, "loss", "test")[:, -1] ** 2 / record.facts.n_test
@@ -69,14 +63,15 @@ def _shortfall(bound: Result, kind: str, gap: Result, record: Record) -> str | N
     if not value < mean - CLEAR * np.hypot(error, own_error):
         return None
     measured = " ± ".join(filter(None, with_error(mean, error)))
-    what = "largest " * (gap.measure == LARGEST_GAP) + BOUNDED[kind]
+    what = f"largest {kind.words}" if gap.measure == LARGEST_GAP else kind.words
     return f"At {number(value)} it is below the {what} of {measured}."
 
 
-def _vacuous_above(kind: str, test_loss: Result | None, record: Record) -> float:
-    if kind == "error":
-        return 1.0
+def _vacuous_above(kind: BoundKind, known: Mapping[str, Result], record: Record) -> float:
+    if not isinstance(kind.vacuous_above, str):
+        return kind.vacuous_above
     # A model that came already trained has no untrained loss to compare with.
-    if test_loss is None or not record.facts.steps:
+    if kind.vacuous_above not in known or not record.facts.steps:
         return np.inf
-    return float(test_loss.statistics()[0][0]) ** (2 if kind == "squared_loss" else 1)
+    untrained = float(known[kind.vacuous_above].statistics()[0][0])
+    return untrained**2 if kind.squared else untrained

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 from gapscope.analysis import families
-from gapscope.analysis.verdicts import gap_of
+from gapscope.analysis.bound_kinds import BOUND_KINDS
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.jobs.plan import plan_sweep
@@ -67,8 +67,8 @@ def bounds_beside_gaps(overrides: Sequence[str]) -> pd.DataFrame:
     seeds = tables.seeds.query("variant == 'standard'")
 
     def gap(kind: str) -> float:
-        values = seeds.value[seeds.measure == gap_of(kind)]
-        return (values**2 if kind == "squared_loss" else values).mean()
+        values = seeds.value[seeds.measure == BOUND_KINDS[kind].target]
+        return (values**2 if BOUND_KINDS[kind].squared else values).mean()
 
     rows = summary.loc[summary.index.isin(_BOUNDS), ["status", "mean"]]
     names, kinds = zip(*map(_BOUNDS.get, rows.index), strict=True)

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from ..bound_kinds import BOUND_KINDS
 from ..results import BASELINE, GAPS, PUBLISHED, STANDARD
 from ..status import NULL_MARK, NUMBERED, VIOLATED_MARK, Status
 from ..tables import GROUPS
-from ..verdicts import gap_of
 from .chart import COLUMNS, ERROR_UNIT, VACUOUS, Chart, Panel, key_axis, key_name, measure_name
 from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, split, swept
 
@@ -78,7 +78,10 @@ def _gaps(study: StudyView) -> list[tuple[list[str], str]]:
     if summary["mean"][summary.measure == "error_gap"].notna().any():
         units["error"] = ERROR_UNIT
     return [
-        ([gap_of(kind), *study.tables.main_bounds(kind, _VARIANTS)], f"{kind} gap ({unit})")
+        (
+            [BOUND_KINDS[kind].target, *study.tables.main_bounds(kind, _VARIANTS)],
+            f"{kind} gap ({unit})",
+        )
         for kind, unit in units.items()
     ]
 

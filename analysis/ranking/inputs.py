@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
+from ..bound_kinds import BOUND_KINDS
 from ..families import NAMES, family
 from ..results import BASELINE, GAPS, LARGEST_GAP, STANDARD
 from ..status import NUMBERED, Status
 from ..tables import GROUPS
-from ..verdicts import BOUNDED, gap_of
 from ..wording import listed
 
 # MERGED: The hyperparameter axes of a sweep, and the runs that differ along one of them.
@@ -198,8 +198,8 @@ def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[RankingData]:
     if gap == "auto":
         bounds = _bounds(rows) if "bounds" in seeds else _built_in_bounds()
         for name, kind in bounds.items():
-            if name in follows and gap_of(kind) in follows:
-                follows[name] = gap_of(kind)
+            if name in follows and BOUND_KINDS[kind].target in follows:
+                follows[name] = BOUND_KINDS[kind].target
     followers: dict[str, list[str]] = {usual: []}
     for name, followed in follows.items():
         if name not in (*OUTCOMES, usual):
@@ -212,10 +212,10 @@ def _bounds(rows: pd.DataFrame) -> dict[str, str]:
     """What each bound bounds, by its name."""
     declared = rows.loc[rows["bounds"] != "", ["measure", "bounds"]].drop_duplicates()
     for name, kind in declared.to_numpy():
-        if kind not in BOUNDED:
+        if kind not in BOUND_KINDS:
             raise ValueError(
                 f"The bounds column says '{kind}' for {name}. Its values are "
-                f"{listed(list(BOUNDED))}. Leave it empty for a measure that is no bound."
+                f"{listed(list(BOUND_KINDS))}. Leave it empty for a measure that is no bound."
             )
     return dict(declared.to_numpy())
 

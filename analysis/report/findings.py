@@ -5,10 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from ..bound_kinds import BOUND_KINDS
 from ..ranking.significance import LEVEL
 from ..results import GAPS, STANDARD
 from ..status import Status
-from ..verdicts import BOUNDED, CLEAR, gap_of
+from ..verdicts import CLEAR
 from ..wording import counted, listed, number, share
 from .content import Content
 from .trends import trends
@@ -21,12 +22,12 @@ def tightness(content: Content) -> list[str]:
     numbers, sentences = content.numbers, []
     standard = numbers[numbers["variant"] == STANDARD]
     kinds = standard["measure"].map({name: each.bounds for name, each in content.measures.items()})
-    for kind, words in BOUNDED.items():
+    for kind, each in BOUND_KINDS.items():
         if len(rows := standard[kinds == kind]):
             rows = rows.join(_gap(content, kind), on="run")
             runs, total = rows["run"].nunique(), numbers["run"].nunique()
             scope = f" (bounded in {share(runs, total)})" * (runs < total)
-            sentences.append(f"On the {words}{scope}, standard variant: {_compare(rows)}")
+            sentences.append(f"On the {each.words}{scope}, standard variant: {_compare(rows)}")
     return sentences + violations(content)
 
 
@@ -44,7 +45,9 @@ def _gap(content: Content, kind: str) -> pd.DataFrame:
     """Each run's standard `gap`, and whether that is `positive` beyond its sampling error."""
 
     def of(table: pd.DataFrame) -> pd.DataFrame:
-        return table[(table["measure"] == gap_of(kind)) & (table["variant"] == STANDARD)]
+        return table[
+            (table["measure"] == BOUND_KINDS[kind].target) & (table["variant"] == STANDARD)
+        ]
 
     gaps = of(content.numbers).set_index("run")
     found = {"gap": gaps["mean"], "positive": gaps["mean"] > CLEAR * gaps["stderr"].fillna(0)}
