@@ -287,13 +287,13 @@ def _configure_status(parser: ArgumentParser) -> None:
 def _status(arguments: Namespace) -> int:
     from .config.schema import differing
     from .launch.slurm.queue import Queue
-    from .launch.status import standing_of
+    from .launch.status import job_status
     from .store.job import JobState
     from .store.study import open_study
 
     study = open_study(arguments.out)
     queue = Queue(study.folder)
-    standings = [_checked(study, job, standing_of(job, queue.ticket(job))) for job in study.jobs]
+    standings = [_checked(study, job, job_status(job, queue.task_of(job))) for job in study.jobs]
     labels = study.labels
     keys = [key for key in differing(labels) if key != "run"] or ["data", "model", "optimizer"]
     rows = [["run", *keys, "state", "progress", "job", "note"]]

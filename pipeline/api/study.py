@@ -119,8 +119,8 @@ class Study:
         study = self.index
         try:
             check_records(study)
-            tables, problems = analyse(study)
-            if damage := [error for problem in problems for error in problem.damage]:
+            tables, incomplete = analyse(study)
+            if damage := [error for problem in incomplete for error in problem.damage]:
                 check_records(study, damage)
         except RecordsLost as error:
             if not study.folder.table("summary.csv").exists():

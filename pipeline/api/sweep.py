@@ -35,7 +35,7 @@ def run(overrides: Sequence[str] = (), config_dir: str | None = None) -> "pd.Dat
     if report is None:
         return pd.DataFrame()
     if report.failed:
-        failed = [problem for problem in report.problems if problem.failed]
+        failed = [problem for problem in report.incomplete if problem.failed]
         raise RunsFailed(" ".join(f"Run {p.run} ({p.seeds}): {p.reason}" for p in failed))
     return report.tables.summary
 
@@ -97,10 +97,10 @@ def _with_failures(report: "Report", failures: "list[tuple[Job, str]]") -> "Repo
         label["run"]: reasons.get(job.key)
         for job, label in zip(study.jobs, study.labels, strict=True)
     }
-    problems = [
+    incomplete = [
         replace(problem, failed=True, reason=why)
         if not problem.failed and (why := named[problem.run]) is not None
         else problem
-        for problem in report.problems
+        for problem in report.incomplete
     ]
-    return replace(report, problems=problems)
+    return replace(report, incomplete=incomplete)

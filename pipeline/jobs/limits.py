@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from ..builders.model import build_module, code_identity, is_custom
 from ..builders.setup import Setup
+from ..config.sbatch import NODE_MEMORY, job_memory
 from ..config.schema import Config
 from ..data.dataset import Dataset
 from ..engine.hardware import step_values
 from ..probes.base import Probe
 from ..support.errors import UserError
-from ..support.host_memory import NODE_MEMORY, memory_limit
 
 MAX_PARAMETERS = 1_000_000_000
 MAX_TENSORS = 20_000
@@ -47,7 +47,7 @@ class _Allocations(TorchFunctionMode):
 
 def check_model_size(config: Config, dataset: Dataset) -> None:
     """Count the parameters, and stop before too many are allocated."""
-    limit = min(MAX_PARAMETERS, memory_limit(config.launcher) // 32)
+    limit = min(MAX_PARAMETERS, job_memory(config.launcher) // 32)
     code = code_identity(config)
     key = json.dumps([config.model, code, dataset.input_shape, dataset.num_outputs, limit])
     if key in _checked_models:
@@ -91,7 +91,7 @@ def check_model_size(config: Config, dataset: Dataset) -> None:
 
 
 def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
-    config, facts, memory = setup.config, setup.facts, memory_limit(setup.config.launcher)
+    config, facts, memory = setup.config, setup.facts, job_memory(setup.config.launcher)
     outputs = {probe.name: probe.size() for probe in probes}
     largest = max(outputs, key=lambda name: outputs[name])
     seeds, schedule = f"seeds={config.seeds}", f"the sizes under probes.{largest}"

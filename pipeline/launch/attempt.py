@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..store.job import Failure, Job, JobState, lacking, read_status, write_status
+from ..store.job import FailedWork, Job, JobState, lacking, read_status, write_status
 from ..support.errors import UserError
 from ..support.lock import Claim, try_claim
 
@@ -117,7 +117,7 @@ class _Control:
     def end(self, result: AttemptResult) -> AttemptResult:
         self.status = replace(self.status, state=result.state, note=result.reason)
         if result.state == JobState.FAILED:
-            failure = Failure(result.reason, result.traceback, lacking(self._job))
+            failure = FailedWork(result.reason, result.traceback, lacking(self._job))
             self.status = replace(self.status, failures=[*self.status.failures, failure])
         self.write()
         return result

@@ -28,6 +28,6 @@ def _launcher(jobs: list[Job]) -> ModuleType:
         from . import local
 
         return local
-    from .slurm import submit
+    from .slurm import job_arrays
 
-    return submit
+    return job_arrays

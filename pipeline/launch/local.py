@@ -56,7 +56,7 @@ def divide(jobs: Sequence[Job], runs: int) -> list[WorkerShare]:
     ]
 
 
-def is_harmless(job: Job) -> bool:
+def can_run_in_process(job: Job) -> bool:
     """Whether the job is too small and too well known to take down the process that runs it."""
     facts, config = job.facts, job.config
     state = facts.parameters * facts.seeds
@@ -111,7 +111,7 @@ class Pool:
         alone = len({job.id for job in self._jobs}) == 1
 
         def suits(job: Job) -> bool:
-            return alone or (slot.gpu is None and is_harmless(job))
+            return alone or (slot.gpu is None and can_run_in_process(job))
 
         cores, work = torch.get_num_threads(), partial(attempt, surveys={})
         try:

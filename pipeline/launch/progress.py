@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from ..store.job import Job, RunStatus
+from ..store.job import Job, StatusFile
 from ..support.terminal import console
 
 _LINE_SECONDS = 60.0
@@ -54,7 +54,7 @@ class Display:
         if not (routine and self._console.is_terminal):
             self._console.print(message, soft_wrap=True)
 
-    def update(self, ended: int, active: dict[str, RunStatus]) -> None:
+    def update(self, ended: int, active: dict[str, StatusFile]) -> None:
         done = ended + sum(_share(status) for status in active.values())
         headline = f"{ended} of {self._total} runs"
         stages = {
@@ -79,7 +79,7 @@ class Display:
             self.say(line + "".join(f" {name} {part:.0%}." for name, part in stages.items()))
 
 
-def _share(status: RunStatus) -> float:
+def _share(status: StatusFile) -> float:
     if status.stage in ("", "training"):
         return _TRAINING_SHARE * status.fraction
     return _TRAINING_SHARE + (1 - _TRAINING_SHARE) * status.fraction

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ..store.job import Job, JobState, RunStatus, read_status
+from ..store.job import Job, JobState, StatusFile, read_status
 from ..support.lock import holder_of
 from .slurm.queue import SlurmTask
 
@@ -17,7 +17,7 @@ _DIED = "Its process ended without a word, as it does when killed, out of memory
 class JobStatus:
     """`job` is a SLURM job's id. `detail` is a traceback, or the end of the file `log`."""
 
-    status: RunStatus
+    status: StatusFile
     job: str | None
     state: JobState
     reason: str = ""
@@ -31,7 +31,7 @@ class JobStatus:
         return f"{self.status.stage} {self.status.fraction:.0%}"
 
 
-def standing_of(job: Job, ticket: SlurmTask | None = None) -> JobStatus:
+def job_status(job: Job, ticket: SlurmTask | None = None) -> JobStatus:
     """The queue must have been read first, so that a job which ends meanwhile is seen as done."""
     # The lock comes before the files for the same reason.
     holder, status = holder_of(job.folder.lock), read_status(job.folder)

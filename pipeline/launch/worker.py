@@ -116,6 +116,8 @@ def _serve(connection: Connection) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    # Torch loads before "ready", and before the user's folders can shadow one of its imports.
+    from ..jobs import execute  # noqa: F401
 
     sys.path[:] = path
     connection.send("ready")

@@ -17,7 +17,7 @@ from ...analysis.wording import seeds_named
 from ..config.measures import families_of
 from ..config.schema import RecordedConfig
 from ..launch.slurm.queue import Queue
-from ..launch.status import standing_of
+from ..launch.status import job_status
 from ..store.arrays import SeedArrays, read_about, read_arrays
 from ..store.job import Job, JobState
 from ..store.record import check_probe, read_progress
@@ -31,7 +31,7 @@ _SUPERSEDED = "From an earlier version or earlier settings of the probe {}."
 
 
 @dataclass(frozen=True)
-class Problem:
+class IncompleteRun:
     """A run that the tables lack, in whole or in part. `failed` is False if it is yet to finish.
 
     `seeds` names its seeds in words. `damage` has the files that could not be read.
@@ -78,10 +78,10 @@ class _Troubles:
         return f"Its traceback is in {log}."
 
 
-def analyse(study: StudyIndex) -> tuple[Tables, list[Problem]]:
+def analyse(study: StudyIndex) -> tuple[Tables, list[IncompleteRun]]:
     """The tables of what is done, and what is missing from them."""
     rows: list[list[Rows]] = []
-    problems = []
+    incomplete = []
     queue = cache(lambda: Queue(study.folder))
     for job, labels in zip(study.jobs, study.labels, strict=True):
         troubles = _Troubles(job)
@@ -97,13 +97,13 @@ def analyse(study: StudyIndex) -> tuple[Tables, list[Problem]]:
         if reason := join_notes(reason, *troubles.reasons):
             failed |= bool(troubles.reasons)
             seeds, damage = seeds_named(job.config.seed_numbers), tuple(troubles.damage)
-            problems.append(Problem(labels["run"], failed, reason, seeds, damage))
-    return join_rows(study.labels, rows), problems
+            incomplete.append(IncompleteRun(labels["run"], failed, reason, seeds, damage))
+    return join_rows(study.labels, rows), incomplete
 
 
 def _unfinished(job: Job, queue: Queue) -> tuple[bool, str]:
     """Whether the job has failed, and why it is not done."""
-    standing = standing_of(job, queue.ticket(job))
+    standing = job_status(job, queue.task_of(job))
     if standing.state == JobState.FAILED:
         return True, standing.reason
     if isinstance(job.config, RecordedConfig):  # nothing but the user's loop can complete it

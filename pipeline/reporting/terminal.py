@@ -23,7 +23,7 @@ def show_report(report: Report) -> int:
             say(f"The tables hold the families {', '.join(families)}.")
     for warning in seed_warnings(content):
         say(warning)
-    problems = sorted(report.problems, key=lambda problem: not problem.failed)
+    problems = sorted(report.incomplete, key=lambda problem: not problem.failed)
     for problem in problems[:_MOST_PROBLEMS]:
         state = "Failed" if problem.failed else "Missing"
         say(f"{state}: run {problem.run} ({problem.seeds}). {problem.reason}")

@@ -32,7 +32,7 @@ from ..support.errors import UserError
 from ..support.files import DamagedFile, digest, read_json, reading, replacing, state_of, write_json
 from ..support.lock import wait_for
 from ..support.terminal import say
-from .read import Problem, analyse
+from .read import IncompleteRun, analyse
 from .versions import with_versions
 
 # MERGED: A study's last report: its saved tables, and whether it still stands.
@@ -135,12 +135,12 @@ class Report:
     study: StudyIndex
     tables: Tables
     ranking: pd.DataFrame
-    problems: list[Problem]
+    incomplete: list[IncompleteRun]
     fresh: bool = True
 
     @property
     def failed(self) -> bool:
-        return any(problem.failed for problem in self.problems)
+        return any(problem.failed for problem in self.incomplete)
 
     @property
     def written(self) -> list[Path]:
@@ -150,7 +150,9 @@ class Report:
     def content(self) -> Content:
         """Without the measures' formulas, since those may import a user's plugins."""
         study = self.study
-        missing = [(p.run, "failed" if p.failed else "unfinished", p.reason) for p in self.problems]
+        missing = [
+            (p.run, "failed" if p.failed else "unfinished", p.reason) for p in self.incomplete
+        ]
         return Content(
             study.folder.path.resolve().name,
             pd.DataFrame(study.labels, dtype=object),
@@ -182,11 +184,11 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         changed = stored.moved or study != stored
         cache = ReportCache(study)
         if not changed and (standing := cache.load()):
-            return Report(study, *standing, problems=[], fresh=False)
-        tables, problems = analyse(study)
-        damage = [error for problem in problems for error in problem.damage]
+            return Report(study, *standing, incomplete=[], fresh=False)
+        tables, incomplete = analyse(study)
+        damage = [error for problem in incomplete for error in problem.damage]
         check_records(study, damage)
-        made = Report(study, tables, _rank(study, tables), problems)
+        made = Report(study, tables, _rank(study, tables), incomplete)
         content = replace(made.content(), measures=_measures(study, tables))
         _keep_replaced_results(study, tables)
         _write_tables(study, content)
@@ -194,7 +196,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         if changed:
             update_study(study, settings)
         _write_page(study, content)
-        if not problems:  # a job can die or start without a change to its record
+        if not incomplete:  # a job can die or start without a change to its record
             cache.save(tables, made.ranking)
         return made
 

@@ -141,7 +141,7 @@ class JobState(StrEnum):
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedWork:
     """`lacking` is the work that was left. It tells apart the jobs that share a run's folder."""
 
     reason: str
@@ -157,7 +157,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class RunStatus:
+class StatusFile:
     """`running` stays here if the process dies, so only the lock says whether it is true."""
 
     state: str = JobState.PENDING
@@ -166,9 +166,9 @@ class RunStatus:
     job: str | None = None
     note: str = ""
     updated: float = 0.0
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[FailedWork] = field(default_factory=list)
 
-    def failure_of(self, job: Job) -> Failure | None:
+    def failure_of(self, job: Job) -> FailedWork | None:
         return next((each for each in reversed(self.failures) if each.concerns(job)), None)
 
 
@@ -181,15 +181,17 @@ def lacking(job: Job) -> list[str]:
     return keys if job.is_trained() else [*keys, _TRAINING]
 
 
-def read_status(folder: RunFolder) -> RunStatus:
+def read_status(folder: RunFolder) -> StatusFile:
     """A missing or damaged file reads as a run that has not started: no result depends on it."""
     try:
         values = json.loads(folder.status.read_bytes())
-        return RunStatus(**values | {"failures": [Failure(**each) for each in values["failures"]]})
+        return StatusFile(
+            **values | {"failures": [FailedWork(**each) for each in values["failures"]]}
+        )
     except (OSError, ValueError, TypeError, KeyError):
-        return RunStatus()
+        return StatusFile()
 
 
-def write_status(folder: RunFolder, status: RunStatus) -> None:
+def write_status(folder: RunFolder, status: StatusFile) -> None:
     """Only the holder of the run's lock may call this."""
     write_json(folder.status, asdict(replace(status, updated=time.time())), durable=False)

@@ -1,4 +1,4 @@
-"""How much main memory a run may use. Imports no torch, so that checking data stays quick."""
+"""How much main memory this process may use. Imports no torch, so that checking data stays quick."""
 
 import os
 import re
@@ -8,28 +8,18 @@ from pathlib import Path
 
 import psutil
 
-from ..config.schema import LauncherConfig
-
-# What a cluster's node is taken to have when the job does not say how much it needs.
-NODE_MEMORY = 10**12
 _SLURM_UNITS = {"K": 2**10, "M": 2**20, "": 2**20, "G": 2**30, "T": 2**40}
 
 
-def memory_limit(launcher: LauncherConfig | None = None) -> int:
-    """The bytes that this process may use, or else a job that `launcher` sends to a cluster."""
-    if launcher is None or launcher.name == "local":
-        per_node, per_cpu = (os.environ.get(f"SLURM_MEM_PER_{each}") for each in ("NODE", "CPU"))
-        granted = _slurm_bytes(per_node, per_cpu, os.environ.get("SLURM_CPUS_ON_NODE", 1))
-        return min(_machine_memory(), granted or _machine_memory())
-    from ..launch.slurm.submit import run_options
-
-    options = run_options(launcher, on_cpu=True)
-    asked = (options.get(name) for name in ("mem", "mem-per-cpu", "cpus-per-task"))
-    return _slurm_bytes(*asked) or NODE_MEMORY
+def memory_limit() -> int:
+    """In bytes: the least of the machine's memory, its control group's and its SLURM job's."""
+    per_node, per_cpu = (os.environ.get(f"SLURM_MEM_PER_{each}") for each in ("NODE", "CPU"))
+    granted = slurm_bytes(per_node, per_cpu, os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    return min(_machine_memory(), granted or _machine_memory())
 
 
-def _slurm_bytes(per_node: object, per_cpu: object, cpus: object) -> int:
-    """From sizes such as 500 or 16G. It is 0 if there is none, or if they ask for a whole node."""
+def slurm_bytes(per_node: object, per_cpu: object, cpus: object) -> int:
+    """A job's memory, from sizes such as 500 or 16G. It is 0 for no size and for a whole node."""
     size, count = (per_node, 1) if per_node is not None else (per_cpu, cpus)
     found = re.fullmatch(r"(\d+)([KMGT]?)B?", str(size).upper())
     if found is None or not str(count).isdigit():

@@ -5,6 +5,7 @@ import psutil
 import pytest
 import torch
 from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.config.sbatch import NODE_MEMORY, job_memory
 from gapscope.pipeline.config.schema import DataConfig, LauncherConfig
 from gapscope.pipeline.data.loading import resolve
 from gapscope.pipeline.jobs.plan import plan_sweep
@@ -12,7 +13,7 @@ from gapscope.pipeline.store import tensors
 from gapscope.pipeline.store.arrays import read_about
 from gapscope.pipeline.support import host_memory
 from gapscope.pipeline.support.errors import UserError
-from gapscope.pipeline.support.host_memory import NODE_MEMORY, memory_limit
+from gapscope.pipeline.support.host_memory import memory_limit
 
 MIB, GIB = 2**20, 2**30
 
@@ -53,7 +54,7 @@ def test_data_must_fit_the_slurm_job_that_reads_it(monkeypatch, job):
     ],
 )
 def test_a_clusters_job_has_the_memory_that_it_asks_for(keys, expected):
-    assert memory_limit(replace(LauncherConfig("slurm"), **keys)) == expected
+    assert job_memory(replace(LauncherConfig("slurm"), **keys)) == expected
 
 
 def test_a_run_that_outgrows_its_job_is_refused_at_launch():

@@ -94,7 +94,7 @@ def test_unfinished_runs_are_listed(study, lost):
     shutil.rmtree(TABLES)
     for job in study.study.jobs[:lost]:
         shutil.rmtree(job.folder.path)
-    assert len(report("study").problems) == lost
+    assert len(report("study").incomplete) == lost
     assert len(pd.read_csv(TABLES / "missing.csv")) == lost
     assert f"{lost} of 4 runs" in page()
     assert cli.main(["report", "study"]) == 0

@@ -17,7 +17,7 @@ def queue(out="study"):
 
 
 def task_of(job, out="study"):
-    return queue(out).ticket(job).job
+    return queue(out).task_of(job).job
 
 
 def status(capsys, *words):
@@ -123,7 +123,7 @@ def test_awkward_paths_and_values_reach_the_job_unchanged(lab, slurm, monkeypatc
     assert Path("told").read_text() == text
     assert f"Comment={text}" in slurm("scontrol", "show", "job", task_of(job, out))
     assert Path("set-up").read_text().strip() == queue(out).submissions[0].analysis
-    assert "It is done" in queue(out).ticket(job).log.read_text()
+    assert "It is done" in queue(out).task_of(job).log.read_text()
 
 
 def test_a_queued_job_keeps_its_config_and_refuses_changed_code(lab, slurm, capsys):

@@ -140,7 +140,7 @@ class Queue:
             except SchedulerError as error:
                 self.trouble = str(error)
 
-    def ticket(self, job: Job) -> SlurmTask | None:
+    def task_of(self, job: Job) -> SlurmTask | None:
         """The SLURM job that is to do all that `job` lacks, or else the last one that was."""
         if job.id not in self._runs:
             return None

@@ -14,13 +14,13 @@ import torch
 from gapscope.pipeline import cli
 from gapscope.pipeline.jobs import execute as runner
 from gapscope.pipeline.launch import attempt, dispatch, progress
-from gapscope.pipeline.launch.status import standing_of
-from gapscope.pipeline.store.job import RunStatus
+from gapscope.pipeline.launch.status import job_status
+from gapscope.pipeline.store.job import StatusFile
 from gapscope.pipeline.support.lock import holder_of, try_claim
 
 
 def states(lab):
-    return [standing_of(job).state for job in lab.jobs()]
+    return [job_status(job).state for job in lab.jobs()]
 
 
 def test_a_run_that_raises_or_is_killed_fails_alone_and_is_retried(lab, capsys):
@@ -115,7 +115,7 @@ def test_the_timer_checkpoints_and_cancel_stops_a_sweep_in_another_thread(lab):
         lab.until(lambda: "Wrote a checkpoint" in lab.log(job))
         assert cli.main(["cancel"]) == 0
         assert isinstance(launched.exception(), KeyboardInterrupt)
-    assert "gapscope cancel" in standing_of(job).reason
+    assert "gapscope cancel" in job_status(job).reason
 
 
 def test_a_run_that_another_command_holds_is_left_for_later(lab):
@@ -196,5 +196,5 @@ def test_a_log_gets_a_time_estimate_that_is_an_upper_limit_under_a_stopping_rule
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     with progress.Display(jobs) as display:
         display.update(0, {})
-        display.update(2, {"abc": RunStatus(stage="training")})
+        display.update(2, {"abc": StatusFile(stage="training")})
     assert capsys.readouterr().err == f"2 of 6 runs have ended. {estimate} abc training 0%.\n"

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.config.sbatch import analysis_options, run_options
 from gapscope.pipeline.config.schema import LauncherConfig
-from gapscope.pipeline.launch import local as capacity
-from gapscope.pipeline.launch.slurm import submit as batch
+from gapscope.pipeline.launch import local
+from gapscope.pipeline.launch.slurm import job_arrays
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,7 +26,7 @@ def write(path, text):
 
 @given(st.integers(1, 500), st.integers(1, 50), st.none() | st.integers(1, 40))
 def test_arrays_hold_each_run_once_within_both_limits(runs, most, parallelism):
-    arrays = batch.split(runs, most, parallelism)
+    arrays = job_arrays.split(runs, most, parallelism)
     assert [run for array in arrays for run in array.runs] == list(range(runs))
     assert all(1 <= array.at_once <= len(array.runs) <= most for array in arrays)
     lanes, widest = [], Counter()
@@ -42,16 +43,16 @@ def test_the_analysis_asks_for_no_gpu_and_takes_its_own_options():
         partition="gpu", account="lab", gpu_type="a100", constraint="nvlink",
         sbatch={"mem_per_cpu": "2G"}, analysis_sbatch={"partition": "cpu"},
     )  # fmt: skip
-    run, analysis = batch.run_options(launcher, False), batch.analysis_options(launcher)
+    run, analysis = run_options(launcher, False), analysis_options(launcher)
     assert (run["gres"], run["mem-per-cpu"], run["signal"]) == ("gpu:a100:1", "2G", "B:USR2@120")
     assert "mem" not in run
-    assert "gres" not in batch.run_options(launcher, True)
+    assert "gres" not in run_options(launcher, True)
     assert (analysis["partition"], analysis["account"]) == ("cpu", "lab")
     assert not {"gres", "constraint"} & analysis.keys()
 
 
 def test_a_users_dependency_is_kept():
-    options = batch.following({"dependency": "afterok:1"}, ["2", "3"])
+    options = job_arrays.following({"dependency": "afterok:1"}, ["2", "3"])
     assert options["dependency"] == "afterok:1,afterany:2:3"
 
 
@@ -109,12 +110,12 @@ def test_bad_launcher_keys_are_refused_at_once(lab, capsys, monkeypatch, words, 
 def test_slots_share_out_the_cores_and_take_a_gpu_each(lab, monkeypatch):
     _, jobs = lab.plan()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 12)
-    monkeypatch.setattr(capacity, "total_memory", lambda device: 2**40)
-    threads = {runs: [slot.threads for slot in capacity.divide(jobs, runs)] for runs in (1, 5, 99)}
+    monkeypatch.setattr(local, "total_memory", lambda device: 2**40)
+    threads = {runs: [slot.threads for slot in local.divide(jobs, runs)] for runs in (1, 5, 99)}
     assert threads == {1: [12], 5: [2] * 5, 99: [1] * 12}
-    monkeypatch.setattr(capacity, "total_memory", lambda device: 7 * 2**30)
-    assert len(capacity.divide(jobs, 99)) == 3
-    monkeypatch.setattr(capacity, "choose_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(local, "total_memory", lambda device: 7 * 2**30)
+    assert len(local.divide(jobs, 99)) == 3
+    monkeypatch.setattr(local, "choose_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert capacity.divide(jobs, 99) == [capacity.WorkerShare(6, "3"), capacity.WorkerShare(6, "5")]
+    assert local.divide(jobs, 99) == [local.WorkerShare(6, "3"), local.WorkerShare(6, "5")]

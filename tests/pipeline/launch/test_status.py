@@ -9,9 +9,9 @@ from gapscope.analysis.record import Outcome
 from gapscope.pipeline import cli
 from gapscope.pipeline.launch import dispatch
 from gapscope.pipeline.launch.slurm.queue import Entry, SlurmTask
-from gapscope.pipeline.launch.status import standing_of
+from gapscope.pipeline.launch.status import job_status
 from gapscope.pipeline.reporting.read import analyse
-from gapscope.pipeline.store.job import Failure, RunStatus, lacking, write_status
+from gapscope.pipeline.store.job import FailedWork, StatusFile, lacking, write_status
 from gapscope.pipeline.store.study import open_study
 from gapscope.pipeline.support.lock import Holder
 
@@ -27,26 +27,28 @@ from gapscope.pipeline.support.lock import Holder
 )
 def test_the_queue_outranks_a_fresh_heartbeat_from_another_node(lab, entry, known, state):
     _, (job,) = lab.plan()
-    write_status(job.folder, RunStatus("running", job="7_0"))
+    write_status(job.folder, StatusFile("running", job="7_0"))
     job.folder.lock.mkdir()
     (job.folder.lock / "1").write_text(json.dumps(asdict(Holder("far", job="7_0"))))
-    assert standing_of(job, SlurmTask("7_0", Path("log"), entry, known)).state == state
+    assert job_status(job, SlurmTask("7_0", Path("log"), entry, known)).state == state
 
 
 def test_a_failure_stays_with_its_job_when_another_in_the_folder_succeeds(lab):
     study, (job,) = lab.plan()
     other = replace(job, probes=job.probes | {"extra": "extra-1"})
-    write_status(job.folder, RunStatus("failed", failures=[Failure("No.", "", lacking(other))]))
-    assert standing_of(job).state == "pending"
+    write_status(job.folder, StatusFile("failed", failures=[FailedWork("No.", "", lacking(other))]))
+    assert job_status(job).state == "pending"
     assert dispatch.launch(study, [job]) == []
-    assert (standing_of(job).state, standing_of(other).state) == ("done", "failed")
+    assert (job_status(job).state, job_status(other).state) == ("done", "failed")
 
 
 def test_an_unfinished_study_is_analysed_with_what_is_missing_and_why(lab):
     study, jobs = lab.plan("first_seed=0,2,4,6")
     dispatch.launch(study, jobs[:1])
-    write_status(jobs[1].folder, RunStatus("running", "training", 0.4))
-    write_status(jobs[2].folder, RunStatus(failures=[Failure("It broke.", "", lacking(jobs[2]))]))
+    write_status(jobs[1].folder, StatusFile("running", "training", 0.4))
+    write_status(
+        jobs[2].folder, StatusFile(failures=[FailedWork("It broke.", "", lacking(jobs[2]))])
+    )
     tables, problems = analyse(open_study("study"))
     assert set(tables.summary.dropna(subset="mean").run) == {jobs[0].id}
     assert [problem.failed for problem in problems] == [False, True, False]

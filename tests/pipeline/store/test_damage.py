@@ -134,7 +134,8 @@ def test_an_exception_in_a_family_costs_only_its_rows(mine, contents, monkeypatc
     assert (set(status["loss_gap"]), set(status["param_norm"])) == ({"ok"}, {"failed"})
     assert made.failed
     assert (
-        f"ZeroDivisionError: division by zero. Its traceback is in {log}" in made.problems[0].reason
+        f"ZeroDivisionError: division by zero. Its traceback is in {log}"
+        in made.incomplete[0].reason
     )
     report(STUDY)
     assert log.read_text().count("1 / 0") == 1

@@ -54,7 +54,7 @@ def test_a_moved_store_is_named_once(mine):
     Path("outputs/runs").rename("elsewhere")
     assert cli.main(["report", str(STUDY), "store=outputs"]) == 2
     assert cli.main(["report", str(STUDY), "store=elsewhere"]) == 0
-    assert not report(STUDY).problems
+    assert not report(STUDY).incomplete
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def forget_versions():
 
 @pytest.fixture(autouse=True)
 def first_versions(scratch_folder, monkeypatch):
-    monkeypatch.setattr(pool, "is_harmless", lambda job: True)  # no worker has to load torch
+    monkeypatch.setattr(pool, "can_run_in_process", lambda job: True)  # no worker has to load torch
     write_data(0)
     write_model(0)
 

@@ -4,7 +4,7 @@ import pytest
 from gapscope.pipeline import load, run
 from gapscope.pipeline.reporting import write as reporting
 from gapscope.pipeline.store.arrays import read_about
-from gapscope.pipeline.store.job import Failure, RunStatus, lacking, write_status
+from gapscope.pipeline.store.job import FailedWork, StatusFile, lacking, write_status
 from gapscope.pipeline.store.study import add_to_study
 from gapscope.pipeline.store.tensors import read_tensors, write_tensors
 from gapscope.pipeline.support.errors import UserError
@@ -158,6 +158,6 @@ def test_a_plugin_whose_probe_failed_leaves_the_study_with_it(write, train, plan
     write("my_measures.py", HEAD + "@measure\ndef one(model, data): return 1")
     train(*KEYS[1:])
     (job,) = add_to_study(Path("study"), plan(*KEYS).jobs, "with the plugin").jobs
-    write_status(job.folder, RunStatus(failures=[Failure("It was killed.", "", lacking(job))]))
+    write_status(job.folder, StatusFile(failures=[FailedWork("It was killed.", "", lacking(job))]))
     assert row(load("study"), "one").note == "It was killed."
     assert "one" not in set(train(*KEYS[1:]).summary.measure)

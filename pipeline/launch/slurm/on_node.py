@@ -37,7 +37,7 @@ def complete_run(frozen: list[dict[str, Any]], folder: str, path: list[str]) -> 
         sys.exit(1)
 
 
-def analyse(out: str, folder: str, path: list[str]) -> None:
+def report(out: str, folder: str, path: list[str]) -> None:
     from ...cli import main
 
     _enter(folder, path)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from ....analysis.wording import counted
+from ...config.sbatch import Options, analysis_options, run_options
 from ...config.schema import LauncherConfig
 from ...store.job import Job, JobState
 from ...store.layout import StudyFolder, SubmissionFolder
@@ -24,17 +24,12 @@ from ...support.lock import wait_for
 from ...support.terminal import say
 from ..attempt import by_run
 from ..progress import Display
-from ..status import standing_of
-from . import job as tasks
+from ..status import job_status
+from . import on_node
 from . import queue as scheduler
 from .queue import Queue, Submission
 
 # MERGED: The `launcher.` keys as sbatch options, and a sweep as job arrays.
-
-Options = dict[str, Any]
-
-# The analysis needs no GPU, and should not wait for a node that has one.
-_FOR_RUNS_ONLY = ("gres", "gpu", "constraint", "exclusive", "nodelist", "dependency")
 
 
 @dataclass(frozen=True)
@@ -61,37 +56,6 @@ def split(runs: int, most: int, parallelism: int | None) -> list[Array]:
     return arrays
 
 
-def run_options(launcher: LauncherConfig, on_cpu: bool) -> Options:
-    gpus = int(not on_cpu) if launcher.gpus is None else launcher.gpus
-    kind = f"{launcher.gpu_type}:" if launcher.gpu_type else ""
-    extra = _dashed(launcher.sbatch)
-    # SLURM refuses a job that asks for one resource in two ways.
-    own_gpus = any(key.startswith("gpus") for key in extra)
-    own_memory = any(key.startswith("mem-per-") for key in extra)
-    warning = min(launcher.warning_seconds, launcher.timeout_min * 30)
-    options = {
-        "partition": launcher.partition,
-        "account": launcher.account,
-        "qos": launcher.qos,
-        "constraint": launcher.constraint,
-        "gres": f"gpu:{kind}{gpus}" if gpus and not own_gpus else None,
-        "ntasks": 1,
-        "cpus-per-task": launcher.cpus,
-        "mem": f"{round(launcher.mem_gb * 1024)}M" if launcher.mem_gb and not own_memory else None,
-        "time": launcher.timeout_min,
-        "requeue": True,
-        # B: is the batch script's own process, which Python replaces.
-        "signal": f"B:USR2@{warning}",
-    }
-    return _given(options | extra)
-
-
-def analysis_options(launcher: LauncherConfig) -> Options:
-    options = run_options(launcher, on_cpu=True)
-    kept = {key: v for key, v in options.items() if not any(w in key for w in _FOR_RUNS_ONLY)}
-    return _given(kept | _dashed(launcher.analysis_sbatch))
-
-
 def following(options: Options, jobs: list[str]) -> Options:
     """The options of a job that starts once `jobs` have ended, however they end."""
     if not jobs:
@@ -111,14 +75,6 @@ def directives(options: Options) -> list[str]:
         f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}")
         for key, value in options.items()
     ]
-
-
-def _dashed(options: Options) -> Options:
-    return {key.replace("_", "-"): value for key, value in options.items()}
-
-
-def _given(options: Options) -> Options:
-    return {key: v for key, v in options.items() if v is not None and v is not False}
 
 
 # MERGED: `launcher=slurm`: job arrays through submitit, then a job for the analysis.
@@ -175,8 +131,8 @@ def _sort_out(jobs: list[Job], queue: Queue) -> tuple[list[Job], list[Job]]:
     new: list[Job] = []
     queued: list[Job] = []
     for job in jobs:
-        ticket = queue.ticket(job)
-        state = standing_of(job, ticket).state
+        ticket = queue.task_of(job)
+        state = job_status(job, ticket).state
         if state != JobState.DONE:
             (queued if ticket and ticket.entry and state != JobState.FAILED else new).append(job)
     return new, queued
@@ -204,7 +160,7 @@ def _submit(
     options = run_options(launcher, _on_cpu([job for run in runs for job in run]))
     for array in split(len(runs), cluster.array_size, launcher.parallelism):
         part = [runs[index] for index in array.runs]
-        calls = [partial(tasks.complete_run, [j.to_dict() for j in run], *place) for run in part]
+        calls = [partial(on_node.complete_run, [j.to_dict() for j in run], *place) for run in part]
         after = [] if array.after is None else [ids[array.after]]
         try:
             sent = send(calls, following(options, after), array.at_once)
@@ -222,7 +178,7 @@ def _submit(
         say(f"Submitted job {ids[-1]}: {counted(len(sent), 'run')}.")
     options = following(analysis_options(launcher), scheduler.whole(earlier) + ids)
     try:
-        (submission.analysis,) = send([partial(tasks.analyse, str(out), *place)], options, 1)
+        (submission.analysis,) = send([partial(on_node.report, str(out), *place)], options, 1)
     except scheduler.SchedulerError as error:
         say(
             f"The runs are queued, but the analysis is not. {error} Run `gapscope report` once "
@@ -276,8 +232,8 @@ def _wait(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
             else:
                 going, active = [], {}
                 for job in left:
-                    ticket = queue.ticket(job)
-                    standing = standing_of(job, ticket)
+                    ticket = queue.task_of(job)
+                    standing = job_status(job, ticket)
                     if ticket and ticket.entry:
                         going.append(job)
                         if standing.state == JobState.RUNNING:

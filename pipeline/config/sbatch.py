@@ -1,0 +1,65 @@
+"""The `launcher.` keys as sbatch options, and the memory that a job gets from them."""
+
+from typing import Any
+
+from ..support.host_memory import memory_limit, slurm_bytes
+from .schema import LauncherConfig
+
+# By sbatch's long name, without its dashes in front. True stands for a bare flag.
+Options = dict[str, Any]
+
+# The bytes that a cluster's node is taken to have when the job does not say how much it needs.
+NODE_MEMORY = 10**12
+# The analysis needs no GPU, and should not wait for a node that has one.
+_FOR_RUNS_ONLY = ("gres", "gpu", "constraint", "exclusive", "nodelist", "dependency")
+
+
+def run_options(launcher: LauncherConfig, on_cpu: bool) -> Options:
+    """The options of a job that trains a run."""
+    gpus = int(not on_cpu) if launcher.gpus is None else launcher.gpus
+    kind = f"{launcher.gpu_type}:" if launcher.gpu_type else ""
+    extra = _dashed(launcher.sbatch)
+    # SLURM refuses a job that asks for one resource in two ways.
+    if any(key.startswith("gpus") for key in extra):
+        gpus = 0
+    mem_gb = None if any(key.startswith("mem-per-") for key in extra) else launcher.mem_gb
+    warning = min(launcher.warning_seconds, launcher.timeout_min * 60 // 2)
+    options = {
+        "partition": launcher.partition,
+        "account": launcher.account,
+        "qos": launcher.qos,
+        "constraint": launcher.constraint,
+        "gres": f"gpu:{kind}{gpus}" if gpus else None,
+        "ntasks": 1,
+        "cpus-per-task": launcher.cpus,
+        "mem": f"{round(mem_gb * 1024)}M" if mem_gb else None,
+        "time": launcher.timeout_min,
+        "requeue": True,
+        # B: sends the signal to the batch script's process, which Python replaces.
+        "signal": f"B:USR2@{warning}",
+    }
+    return _given(options | extra)
+
+
+def analysis_options(launcher: LauncherConfig) -> Options:
+    """The options of the job that writes the report."""
+    options = run_options(launcher, on_cpu=True)
+    kept = {key: v for key, v in options.items() if not any(w in key for w in _FOR_RUNS_ONLY)}
+    return _given(kept | _dashed(launcher.analysis_sbatch))
+
+
+def job_memory(launcher: LauncherConfig) -> int:
+    """The bytes of main memory that a run may use, wherever `launcher` sends it."""
+    if launcher.name == "local":
+        return memory_limit()
+    options = run_options(launcher, on_cpu=True)
+    requested = (options.get(name) for name in ("mem", "mem-per-cpu", "cpus-per-task"))
+    return slurm_bytes(*requested) or NODE_MEMORY
+
+
+def _dashed(options: Options) -> Options:
+    return {key.replace("_", "-"): value for key, value in options.items()}
+
+
+def _given(options: Options) -> Options:
+    return {key: v for key, v in options.items() if v is not None and v is not False}
