@@ -1,12 +1,12 @@
-"""The trace and the top eigenvalue of the Hessian of a mean loss, by PyHessian.
+"""The Hessian of a mean loss: its products with vectors, the dense matrix, and PyHessian's answers.
 
-Both work on a copy of the module, on the CPU and in evaluation mode. `loss` maps outputs and labels
-to each example's loss. The caller's module and random state are left as they were.
+All but `hessian_product` work on a copy of the module, on the CPU and in evaluation mode, and leave
+the caller's module and random state as they were.
 """
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,16 +17,39 @@ from torch import Tensor, nn
 from ..engine.attributes import copy_module
 from ..engine.hardware import numerics
 from ..engine.network import Loss
+from .gradients import trainable
 
 _POWER_STEPS = 1000
 _POWER_TOLERANCE = 1e-6
+
+
+def hessian_product(
+    module: nn.Module, loss: Loss, x: Tensor, y: Tensor
+) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """The function v ↦ Hv. Both vectors have one part for each trainable tensor, of its shape."""
+    weights, mean = trainable(module), loss(module(x), y).mean()
+    gradient = torch.autograd.grad(mean, weights, create_graph=True, materialize_grads=True)
+    return lambda vector: torch.autograd.grad(
+        gradient, weights, vector, retain_graph=True, materialize_grads=True
+    )
+
+
+def dense_hessian(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+    """(parameters, parameters) in float64, by one product for each row."""
+    module = copy_module(module).cpu().double().eval()
+    product, weights = hessian_product(module, loss, x.cpu().double(), y.cpu()), trainable(module)
+    sizes, rows = [weight.numel() for weight in weights], []
+    for unit in torch.eye(sum(sizes), dtype=torch.float64):
+        parts = product(list(map(Tensor.view_as, unit.split(sizes), weights)))
+        rows.append(torch.cat([part.flatten() for part in parts]))
+    return torch.stack(rows)
 
 
 def hessian_trace(
     module: nn.Module, loss: Loss, x: Tensor, y: Tensor, vectors: int
 ) -> tuple[float, float]:
     """Hutchinson's estimate and its standard error, with each vector on all the examples."""
-    with _hessian(module, loss, x, y) as hessian:
+    with _pyhessian(module, loss, x, y) as hessian:
         # PyHessian stops early at any larger tolerance, even 0 once its running mean is negative.
         draws = hessian.trace(maxIter=vectors, tol=-math.inf)
     stderr = np.std(draws, ddof=1) / math.sqrt(vectors) if vectors > 1 else math.nan
@@ -37,7 +60,7 @@ def top_eigenvalue(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> float
     """The largest algebraic eigenvalue, by power iteration."""
 
     def dominant(shift: float) -> float:
-        with _hessian(module, loss, x, y, shift) as hessian:
+        with _pyhessian(module, loss, x, y, shift) as hessian:
             return float(hessian.eigenvalues(_POWER_STEPS, _POWER_TOLERANCE)[0][0]) - shift
 
     # Power iteration finds the largest magnitude, and a mixture if both ends of the spectrum are
@@ -46,7 +69,7 @@ def top_eigenvalue(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> float
 
 
 @contextmanager
-def _hessian(
+def _pyhessian(
     module: nn.Module, loss: Loss, x: Tensor, y: Tensor, shift: float = 0.0
 ) -> Iterator[Any]:
     """PyHessian's object for H + shift·I. It adds to `.grad`, so each needs a fresh copy."""
@@ -54,7 +77,7 @@ def _hessian(
 
     module = copy_module(module).cpu()
     module.zero_grad()
-    weights = [value for value in module.parameters() if value.requires_grad]
+    weights = trainable(module)
 
     def criterion(outputs: Tensor, labels: Tensor) -> Tensor:
         # Even at shift 0 this term gives every weight a gradient, without which PyHessian fails.

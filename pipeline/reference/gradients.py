@@ -1,17 +1,31 @@
-"""MERGED: write this module's docstring."""
+"""Gradients of a batch and of each example, their covariance's statistics, and noised losses.
+
+Per-example gradients are a list with one (examples, size) matrix for each trainable tensor.
+"""
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
 
 from ..engine.attributes import copy_module
 from ..engine.network import Loss
 
-# MERGED: Per-example gradients by BackPACK, and their statistics in dense float64.
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def batch_gradient(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+    """The mean loss's gradient as one flat vector, from a copy of `module` in training mode."""
+    module = copy_module(module).train()
+    mean = loss(module(x), y).mean()
+    parts = torch.autograd.grad(mean, trainable(module), materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
 
 
 @contextmanager
@@ -24,7 +38,7 @@ def extended(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def backpack_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> list[Tensor]:
-    """(examples, size) for each trainable tensor of an `extended` module.
+    """Per-example gradients of an `extended` module, by BackPACK.
 
     It leaves the gradient of the mean loss in `.grad`.
     """
@@ -35,60 +49,72 @@ def backpack_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> l
     with backpack(BatchGrad()):
         loss(module(x), y).mean().backward()
     # BackPACK's gradients are those of each example's share of the mean.
-    return [len(x) * weight.grad_batch.flatten(1) for weight in _trainable(module)]  # type: ignore[attr-defined]
+    return [len(x) * weight.grad_batch.flatten(1) for weight in trainable(module)]  # type: ignore[attr-defined]
 
 
 def looped_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> list[Tensor]:
-    """The same by one backward pass for each example, for layers that BackPACK does not know."""
+    """Per-example gradients by one backward pass each, which works for any layer."""
     module = copy_module(module).train()
     each = [
         torch.autograd.grad(
-            loss(module(one_x), one_y).sum(), _trainable(module), materialize_grads=True
+            loss(module(one_x.clone()), one_y).sum(), trainable(module), materialize_grads=True
         )
         for one_x, one_y in zip(x.split(1), y.split(1), strict=True)
     ]
     return [torch.stack(same).reshape(len(x), -1) for same in zip(*each, strict=True)]
 
 
+def vmap_gradients(module: nn.Module, loss: Loss) -> Callable[[Tensor, Tensor], list[Tensor]]:
+    """A function from inputs and labels to their per-example gradients, by `torch.func`."""
+
+    def one_loss(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return loss(functional_call(module, weights, x[None]), y[None])[0]
+
+    weights = {name: w.detach() for name, w in module.named_parameters() if w.requires_grad}
+    mapped = vmap(grad(one_loss), (None, 0, 0))
+    return lambda x, y: [each.flatten(1) for each in mapped(weights, x, y).values()]
+
+
 def half_logdet(gradients: Tensor, scale: float) -> Tensor:
-    """½ log det(I + scale·C) for the covariance C of (examples, size) gradients, by their Gram."""
+    """½ log det(I + scale·C) for the covariance C of (examples, size) gradients.
+
+    The centred gradients' (examples, examples) Gram matrix has the same determinant.
+    """
     centred = gradients - gradients.mean(0)
     gram = (centred @ centred.T).double() * scale / (len(gradients) - 1)
     return torch.linalg.slogdet(gram + torch.eye(len(gram), device=gram.device))[1] / 2
 
 
+def diagonal_half_logdet(gradients: list[Tensor], scale: float) -> Tensor:
+    """½ log det(I + scale·diag C) for the covariance C of per-example gradients."""
+    squares = torch.cat([(each - each.mean(0)).square_().sum(0) for each in gradients])
+    return (scale / (len(gradients[0]) - 1) * squares).log1p().sum() / 2
+
+
 def covariance_statistics(gradients: list[Tensor], scale: float) -> dict[str, float]:
-    """scale·tr C, and ½ log det(I + scale·C): whole, by tensor, and of the diagonal."""
+    """scale·tr C, and ½ log det(I + scale·C) whole, by tensor and of the diagonal, in float64."""
     tensors = [each.double() for each in gradients]
     whole = torch.cat(tensors, 1)
     return {
         "trace": float(scale * whole.var(0).sum()),
         "logdet": float(half_logdet(whole, scale)),
         "layers": float(sum(half_logdet(each, scale) for each in tensors)),
-        "diagonal": float((scale * whole.var(0)).log1p().sum() / 2),
+        "diagonal": float(diagonal_half_logdet(tensors, scale)),
     }
-
-
-def _trainable(module: nn.Module) -> list[nn.Parameter]:
-    return [weight for weight in module.parameters() if weight.requires_grad]
-
-
-# MERGED: The losses at perturbed weights, from copies of an ordinary module.
 
 
 @torch.no_grad()
 def noised_losses(
     module: nn.Module, loss: Loss, x: Tensor, y: Tensor, noises: Iterable[Tensor]
 ) -> Tensor:
-    """(2 × noises, examples): with each flat noise added to the weights, and then subtracted."""
+    """(2 × noises, examples) losses, with each flat noise added to the weights and subtracted."""
     found = []
     for noise in noises:
         for sign in (1, -1):
             moved = copy.deepcopy(module).eval()
-            weights = [weight for weight in moved.parameters() if weight.requires_grad]
-            for weight, part in zip(
-                weights, noise.split([w.numel() for w in weights]), strict=True
-            ):
+            weights = trainable(moved)
+            parts = noise.split([weight.numel() for weight in weights])
+            for weight, part in zip(weights, parts, strict=True):
                 weight.add_(part.view(weight.shape), alpha=sign)
             found.append(loss(moved(x), y))
     return torch.stack(found)

@@ -22,10 +22,11 @@ def train(
 ) -> tuple[nn.Module, Tensor]:
     """Train at a constant rate on the (steps, batch) positions `batches`.
 
-    Returns the trained module and, with `measure`, the sum of the batches' ½ log det(I + cC).
+    Returns the trained module and a sum over the steps, which is 0 without `measure`. Its terms
+    are ½ log det(I + cC), with c = η²/σ² and the covariance C of the batch's gradients.
     """
     with extended(module) if measure else nullcontext(module) as module:
-        optimizer = torch_optimizer(module, config)
+        optimizer = _optimizer(module, config)
         information = torch.zeros((), dtype=torch.float64, device=x.device)
         for batch in batches:
             if measure:
@@ -42,7 +43,7 @@ def train(
     return module, information
 
 
-def torch_optimizer(module: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+def _optimizer(module: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     weights, lr, decay = module.parameters(), config.lr, config.weight_decay
     if config.name in ("adam", "adamw"):
         kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW

@@ -5,12 +5,11 @@ import warnings
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ...analysis.arrays import Array, as_float64
-from ..engine.attributes import copy_module
 from ..engine.network import Loss
+from .gradients import batch_gradient
 
 _PACKAGE_KINDS = {"increments": "change", "path": "random_walk"}
 
@@ -20,15 +19,7 @@ def gradient_noise(module: nn.Module, loss: Loss, x: Tensor, y: Tensor, batches:
 
     The trainable tensors are flattened and joined. Both passes start from the module's buffers.
     """
-
-    def gradient(batch: Tensor) -> Tensor:
-        own = copy_module(module).train()
-        weights = [weight for weight in own.parameters() if weight.requires_grad]
-        mean = loss(own(x[batch]), y[batch]).mean()
-        parts = torch.autograd.grad(mean, weights, materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts])
-
-    first, second = map(gradient, batches)
+    first, second = (batch_gradient(module, loss, x[batch], y[batch]) for batch in batches)
     return (first - second) / math.sqrt(2)
 
 

@@ -4,21 +4,13 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import Recorder, load
-from gapscope.pipeline.reference.gradients import covariance_statistics
+from gapscope.pipeline.reference.gradients import covariance_statistics, vmap_gradients
 from sklearn.datasets import load_digits
+from tiny_runs import example_losses
 from torch import nn
-from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
 SUMS = {"logdet": "info_logdet", "layers": "info_logdet_layers", "diagonal": "info_logdet_diagonal"}
-
-
-def example_gradients(model, x, y):
-    def loss(weights, x, y):
-        return cross_entropy(functional_call(model, weights, x[None]), y[None])
-
-    weights = {name: value.detach() for name, value in model.named_parameters()}
-    return [each.flatten(1) for each in vmap(grad(loss), (None, 0, 0))(weights, x, y).values()]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +41,7 @@ def test_each_step_counts_with_its_own_batch_size_and_rate(size, rates, override
         rate = optimizer.param_groups[0]["lr"] = rates[step % len(rates)]
         recorder.observe(x[batch], y[batch])
         scale = rate**2 / 1e-5 / len(batch)
-        terms.append(covariance_statistics(example_gradients(model, *train), scale))
+        terms.append(covariance_statistics(vmap_gradients(model, example_losses)(*train), scale))
         optimizer.zero_grad()
         cross_entropy(model(x[batch]), y[batch]).backward()
         optimizer.step()

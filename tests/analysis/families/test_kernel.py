@@ -5,28 +5,16 @@ from gapscope.analysis import kernel_cmi, kernel_mi
 from gapscope.analysis.estimators.kernel import shuffle_test
 from gapscope.analysis.families.kernel import PublishedRecipe, percentile_widths
 from gapscope.pipeline import load
-from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.engine.sampling import epoch_order
-from gapscope.pipeline.jobs.execute import Unattended, complete
-from gapscope.pipeline.jobs.plan import plan_sweep
-from gapscope.pipeline.store.study import add_to_study
 from scipy.spatial.distance import cdist, pdist
+from tiny_runs import summary_of
 
 SMALL = ["data.n_train=40", "data.n_test=50", "model.width=4", "train.batch_size=20"]
 SMALL += ["measures=[kernel]", "out=o"]
 
 
-def run(overrides):
-    """The summary, without the figures and the page."""
-    plan = plan_sweep(compose_sweep(overrides))
-    add_to_study(plan.out, plan.jobs, "gapscope run")
-    for job in plan.jobs:
-        complete(job, Unattended())
-    return load(plan.out).summary
-
-
 def by_name(overrides):
-    return run([*SMALL, *overrides]).set_index(["measure", "variant"])
+    return summary_of([*SMALL, *overrides]).set_index(["measure", "variant"])
 
 
 def entropy(parts, widths):
@@ -47,7 +35,7 @@ def by_percentile(parts):
 
 @pytest.mark.parametrize("widths", ["synthetic", "null"])
 def test_both_variants_equal_a_computation_from_the_stored_weights(widths):
-    summary = run(
+    summary = summary_of(
         [
             *("data=synthetic", *SMALL, "optimizer=sgld", "optimizer.lr=0.001", "train.epochs=2"),
             *("seeds=12", "probes.snapshots.points=5", f"analysis.published_widths={widths}"),
@@ -97,7 +85,7 @@ def test_both_variants_equal_a_computation_from_the_stored_weights(widths):
 
 
 def test_only_a_shared_start_lets_the_weights_show_their_data():
-    summary = run(
+    summary = summary_of(
         [*SMALL, "model.width=32", "train.epochs=10", "seeds=40", "train.shared_init=false,true"]
     )
     rows = summary.query("measure == 'info_kernel_weights' and variant == 'standard'")
@@ -136,7 +124,7 @@ def test_the_published_recipe_takes_any_model_and_only_its_own_named_widths():
     [(["seeds=9"], "at least 10 seeds"), (["data.n_train=1297"], "share one training set")],
 )
 def test_it_says_why_it_does_not_apply(overrides, reason):
-    summary = run([*SMALL, "train.epochs=1", *overrides]).set_index("measure")
+    summary = summary_of([*SMALL, "train.epochs=1", *overrides]).set_index("measure")
     assert summary.status["bound_kernel_steps"] == "not_applicable"
     assert reason in summary.note["bound_kernel_steps"]
 
@@ -148,7 +136,7 @@ def test_momentum_rules_out_the_bound_by_steps_only():
 
 
 def test_seeds_that_stop_at_different_epochs_still_give_numbers():
-    summary = run([*SMALL, "optimizer.lr=0.1", "train.epochs=200", "train.stop_loss=1.0"])
+    summary = summary_of([*SMALL, "optimizer.lr=0.1", "train.epochs=200", "train.stop_loss=1.0"])
     rows = summary[summary.measure.str.contains("info_kernel")]
     assert summary.set_index("measure").stderr["epochs_trained"] > 0
     assert (rows["mean"] > 0).all() and np.isfinite(rows.stderr).all()

@@ -13,16 +13,12 @@ from gapscope.pipeline.reference.gradients import (
     looped_gradients,
     noised_losses,
 )
-from torch.nn.functional import cross_entropy
+from tiny_runs import TINY
+from tiny_runs import example_losses as loss
 
-SMALL = ["data.n_train=100", "data.n_test=100", "model.width=8", "train.batch_size=20", "seeds=2"]
-SMALL += ["optimizer.lr=0.1", "train.epochs=4", "measures=[information]"]
+SMALL = [*TINY, "seeds=2", "optimizer.lr=0.1", "train.epochs=4", "measures=[information]"]
 SMALL += ["probes.hessian.vectors=2", "probes.covariance.points=2"]
 MEMORIZED = ["data.label_noise=0.6", "optimizer.lr=0.3", "train.epochs=100", "model.width=32"]
-
-
-def loss(outputs, labels):
-    return cross_entropy(outputs, labels, reduction="none")
 
 
 def standard(summary):

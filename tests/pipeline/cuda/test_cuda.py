@@ -9,15 +9,13 @@ from gapscope.analysis.families import NAMES
 from gapscope.pipeline import Recorder, load, run
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.engine import cuda_graphs as graphs
-from gapscope.pipeline.jobs.execute import Unattended, complete
-from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.reference.verify import verify
-from gapscope.pipeline.store.arrays import read_arrays
+from tiny_runs import TINY, PauseAfter, finished, stored_arrays
 from torch import nn
 
 SMALL = [
-    *("data.n_train=100", "data.n_test=100", "model.width=4", "train.batch_size=20"),
-    *("train.epochs=2", "probes.covariance.points=2", "probes.gap.points=3"),
+    *TINY,
+    *("model.width=4", "train.epochs=2", "probes.covariance.points=2", "probes.gap.points=3"),
     *("probes.gradient_series.steps=100", "probes.frozen_series.steps=100"),
     *("probes.projections.steps=100", "probes.iterates.steps=100", "probes.hessian.vectors=4"),
     *("probes.perturbation.draws=2", "probes.seed_distances.points=3"),
@@ -35,13 +33,7 @@ def loss(outputs, labels): return nn.functional.cross_entropy(outputs, labels, r
 
 def recorded(*overrides, control=None):
     """Every array of one run's record."""
-    job = plan_sweep(compose_sweep([*SMALL, *overrides])).jobs[0]
-    job.folder.path.mkdir(parents=True, exist_ok=True)
-    complete(job, control or Unattended())
-    arrays = read_arrays(job.folder.final)
-    for name, key in job.probes.items():
-        arrays |= {f"{name}.{k}": v for k, v in read_arrays(job.folder.probe(key)).items()}
-    return arrays
+    return stored_arrays(finished(*SMALL, *overrides, control=control))
 
 
 def assert_close(found, expected, tolerance):
@@ -50,17 +42,6 @@ def assert_close(found, expected, tolerance):
     for name, values in expected.items():
         scale = np.abs(values[np.isfinite(values)].astype(float)).max(initial=0)
         np.testing.assert_allclose(found[name], values, 0, tolerance * scale + 1e-6, err_msg=name)
-
-
-class PausedMidway(Unattended):
-    asked = 0
-
-    def pausing(self):
-        self.asked += 1
-        return self.asked > 20
-
-    def paused(self):
-        raise InterruptedError
 
 
 @pytest.fixture
@@ -75,7 +56,10 @@ def captures(gpu, monkeypatch):
 @pytest.mark.parametrize("model", ["mlp", "cnn"])
 def test_the_gpu_agrees_with_the_reference_libraries(gpu, model):
     checks = verify(compose_sweep([*SMALL, f"model={model}", "device=cuda"]).configs[0])
-    assert [check for check in checks if not check.passed and not check.skipped] == []
+    made = [check for check in checks if not check.skipped]
+    assert {check.library for check in checks if check.skipped} <= {"cyminiball"}  # optional
+    assert [check.library for check in made].count("BackPACK") == 13
+    assert [check for check in made if not check.passed] == []
 
 
 @pytest.mark.parametrize(
@@ -160,7 +144,7 @@ def test_a_checkpoint_resumes_on_the_gpu_and_across_devices(captures, first, the
     # SGLD's noise differs between devices.
     common = [*WATCHED, "train.epochs=6", f"optimizer={'sgld' if first == then else 'sgd'}"]
     with pytest.raises(InterruptedError):
-        recorded(*common, f"device={first}", "store=pieced", control=PausedMidway())
+        recorded(*common, f"device={first}", "store=pieced", control=PauseAfter(20))
     pieced = recorded(*common, f"device={then}", "store=pieced")
     whole = recorded(*common, f"device={then}", "store=whole")
     assert_close(pieced, whole, 1e-4 if first == then else 0.01)

@@ -10,46 +10,11 @@ from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import hardware as memory
 from gapscope.pipeline.engine.optimizers import learning_rate
 from gapscope.pipeline.engine.sampling import epoch_order
-from gapscope.pipeline.jobs.execute import complete
+from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.reference.training import train
 from gapscope.pipeline.store.arrays import read_arrays
-
-TINY = ["data.n_train=100", "data.n_test=100", "model.width=8", "train.batch_size=20"]
-
-
-def finished(*overrides, control=None):
-    """One run's job, completed without tables or figures."""
-    job = plan_sweep(compose_sweep([*TINY, *overrides])).jobs[0]
-    job.folder.path.mkdir(parents=True, exist_ok=True)
-    complete(job, control or Pauses(None))
-    return job
-
-
-class Pauses:
-    """Stops the run once it has been asked `after` times."""
-
-    def __init__(self, after):
-        self.left = after
-
-    def pausing(self):
-        if self.left is None:
-            return False
-        self.left -= 1
-        return self.left < 0
-
-    def paused(self):
-        raise InterruptedError
-
-    def progress(self, stage, fraction):
-        assert 0 <= fraction <= 1
-
-
-def everything(job):
-    arrays = read_arrays(job.folder.final)
-    for name, key in job.probes.items():
-        arrays |= {f"{name}.{k}": v for k, v in read_arrays(job.folder.probe(key)).items()}
-    return arrays
+from tiny_runs import TINY, PauseAfter, finished, stored_arrays
 
 
 @pytest.mark.parametrize(
@@ -124,12 +89,12 @@ def test_a_run_paused_again_and_again_equals_an_undisturbed_one():
     pauses = 0
     while True:
         try:
-            pieced = finished(*common, "store=pieced", control=Pauses(2 + pauses % 4))
+            pieced = finished(*common, "store=pieced", control=PauseAfter(2 + pauses % 4))
             break
         except InterruptedError:
             pauses += 1
     assert pauses > 8
-    np.testing.assert_equal(everything(pieced), everything(whole))
+    np.testing.assert_equal(stored_arrays(pieced), stored_arrays(whole))
     assert not pieced.folder.leftovers()
 
 
@@ -137,21 +102,21 @@ def test_a_pause_between_two_stacks_in_the_first_step_changes_nothing(monkeypatc
     monkeypatch.setattr(memory, "_CPU_STACK_VALUES", 1)
     common = ["train.epochs=1", "seeds=10", "measures=[kernel]"]
     with pytest.raises(InterruptedError):
-        finished(*common, "store=pieced", control=Pauses(6))
+        finished(*common, "store=pieced", control=PauseAfter(6))
     pieced, whole = finished(*common, "store=pieced"), finished(*common, "store=whole")
-    np.testing.assert_equal(everything(pieced), everything(whole))
+    np.testing.assert_equal(stored_arrays(pieced), stored_arrays(whole))
 
 
 def test_seeds_too_large_to_stack_or_to_hold_give_the_same_numbers(monkeypatch):
     common = ["optimizer=sgld", "train.epochs=2", "seeds=10", "measures=[information,kernel]"]
     common += ["probes.covariance.points=2", "probes.covariance.exact_up_to=0"]
-    roomy = everything(finished(*common, "store=roomy"))
+    roomy = stored_arrays(finished(*common, "store=roomy"))
     job = plan_sweep(compose_sweep([*TINY, *common, "store=tight"])).jobs[0]
     job.folder.path.mkdir(parents=True)
     monkeypatch.setattr(memory, "_CPU_STACK_VALUES", 1)
     monkeypatch.setattr(memory, "memory_limit", lambda: 1000)
-    complete(job, Pauses(None))
-    for name, values in everything(job).items():
+    complete(job, Unattended())
+    for name, values in stored_arrays(job).items():
         np.testing.assert_allclose(values, roomy[name], rtol=2e-3, atol=1e-4, err_msg=name)
 
 
@@ -206,7 +171,7 @@ def test_a_finished_job_leaves_the_checkpoint_of_another_job_in_its_folder():
     common = ["train.epochs=2", "seeds=2"]
     finished(*common, "measures=[]")
     with pytest.raises(InterruptedError):
-        finished(*common, "measures=[information]", control=Pauses(6))
+        finished(*common, "measures=[information]", control=PauseAfter(6))
     assert finished(*common, "measures=[]").folder.leftovers()
     assert not finished(*common, "measures=[information]").folder.leftovers()
 

@@ -1,20 +1,22 @@
 """The probes of the trajectory, tails and topology families, against plain PyTorch loops."""
 
-from copy import deepcopy
-
 import numpy as np
 import pytest
 import torch
 from gapscope.pipeline import load, run
+from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import loop
 from gapscope.pipeline.engine.sampling import epoch_order
 from gapscope.pipeline.jobs import execute as runner
 from gapscope.pipeline.probes import topology as iterates
 from gapscope.pipeline.probes import trajectory as noise_series
 from gapscope.pipeline.probes.tails import directions
+from gapscope.pipeline.reference.gradients import batch_gradient
+from gapscope.pipeline.reference.training import train
 from gapscope.pipeline.store.tensors import read_tensors
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial.distance import pdist, squareform
+from tiny_runs import PauseAfter, example_losses
 from torch.nn.functional import cross_entropy
 
 N, BATCH = 40, 10
@@ -47,11 +49,10 @@ def flat(tensors):
     return torch.cat([each.detach().flatten() for each in tensors]).numpy()
 
 
-def plain_loop(study, seed, phase, steps, lr, momentum=0.0):
+def plain_loop(study, seed, phase, steps, lr):
     """Each step's gradient, the weights and all losses after it, and a second batch's gradient."""
     model, data = study.model(study.runs[0], seed).double(), study.data(study.runs[0], seed)
     x, y = data.x_train.double(), data.y_train
-    optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
     sampling = "shuffle" if phase == "frozen steps" else "iid"
     batches, seconds = (
         torch.cat([epoch_order(*how, [seed], epoch, N)[0] for epoch in range(steps)]).split(BATCH)
@@ -59,14 +60,11 @@ def plain_loop(study, seed, phase, steps, lr, momentum=0.0):
     )
     rows = []
     for batch, second in zip(batches[:steps], seconds, strict=False):
-        twin = deepcopy(model).train()
-        other = torch.autograd.grad(cross_entropy(twin(x[second]), y[second]), [*twin.parameters()])
-        optimizer.zero_grad()
-        cross_entropy(model.train()(x[batch]), y[batch]).backward()
-        optimizer.step()
+        other = batch_gradient(model, example_losses, x[second], y[second])
+        train(model.train(), example_losses, x, y, OptimizerConfig(lr=lr), batch[None])
         losses = cross_entropy(model.eval()(x), y, reduction="none")
-        own = [p.grad for p in model.parameters()]
-        rows.append([flat(each) for each in (own, model.parameters(), [losses], other)])
+        gradient = [p.grad for p in model.parameters()]
+        rows.append([flat(each) for each in (gradient, model.parameters(), [losses], [other])])
     return [np.array(column) for column in zip(*rows, strict=True)]
 
 
@@ -222,29 +220,13 @@ def test_a_seed_does_not_depend_on_its_neighbours(shared, tmp_path):
 
 
 def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, monkeypatch):
-    class Interrupted(Exception):
-        pass
-
-    class Impatient:
-        asked = 0
-
-        def pausing(self):
-            self.asked += 1
-            return self.asked > 7
-
-        def paused(self):
-            raise Interrupted
-
-        def progress(self, stage, fraction):
-            pass
-
     original, stops = runner.Stage.run, []
 
     def run_in_pieces(stage, control):
         while True:
             try:
-                return original(stage, Impatient())
-            except Interrupted:
+                return original(stage, PauseAfter(7))
+            except InterruptedError:
                 stops.append(stage.phase.name)
 
     monkeypatch.setattr(runner.Stage, "run", run_in_pieces)

@@ -1,27 +1,13 @@
 import numpy as np
 import pytest
-import torch
 from gapscope.pipeline import load, run
 from gapscope.pipeline.probes.flatness import part_size
+from gapscope.pipeline.reference.curvature import dense_hessian
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.func import functional_call
-from torch.nn.functional import cross_entropy
+from tiny_runs import example_losses
 
 TINY = ["model.width=4", "train.epochs=2", "data.label_noise=0.3", "measures=[flatness]"]
-
-
-def dense_trace(module, x, y):
-    module = module.double()
-    total = 0.0
-    for name, value in module.named_parameters():
-
-        def loss(tensor, name=name):
-            return cross_entropy(functional_call(module, {name: tensor}, x.double()), y)
-
-        block = torch.autograd.functional.hessian(loss, value.detach(), vectorize=True)
-        total += float(block.reshape(value.numel(), -1).trace())
-    return total
 
 
 def test_the_draws_average_to_the_dense_trace_whatever_the_other_seeds():
@@ -32,7 +18,8 @@ def test_the_draws_average_to_the_dense_trace_whatever_the_other_seeds():
     error = draws["test"].std(1, ddof=1) / np.sqrt(300)
     for seed in range(2):
         data = both.data(both.runs[0], seed)
-        exact = dense_trace(both.model(both.runs[0], seed), data.x_test, data.y_test)
+        module = both.model(both.runs[0], seed)
+        exact = float(dense_hessian(module, example_losses, data.x_test, data.y_test).trace())
         assert abs(draws["test"][seed].mean() - exact) < 4 * error[seed] < 0.3 * exact
     assert not np.allclose(draws["test"], draws["clean_test"])
     alone = one.probe(one.runs[0], "hessian")

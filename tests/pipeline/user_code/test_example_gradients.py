@@ -10,6 +10,7 @@ from gapscope.pipeline.builders.model import as_built
 from gapscope.pipeline.engine.hardware import numerics
 from gapscope.pipeline.engine.network import tensors_of
 from gapscope.pipeline.engine.state import in_layout
+from gapscope.pipeline.reference.gradients import looped_gradients
 from torch import nn
 from torch.nn import functional as F
 
@@ -156,13 +157,10 @@ def engine_gradients(network, modules, x, y):
 
 def looped(module, x, y):
     """Each trainable tensor's (batch, ...) gradients, in float64."""
-    module = copy.deepcopy(module).double()
-    named = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    rows = []
-    for one_x, one_y in zip(x.double() if x.is_floating_point() else x, y, strict=True):
-        loss = LOSS(module(one_x[None].clone()), one_y[None]).sum()
-        rows.append(torch.autograd.grad(loss, list(named.values()), materialize_grads=True))
-    return dict(zip(named, map(torch.stack, zip(*rows, strict=True)), strict=True))
+    module, x = copy.deepcopy(module).double(), x.double() if x.is_floating_point() else x
+    shapes = {name: p.shape for name, p in module.named_parameters() if p.requires_grad}
+    found = zip(shapes, looped_gradients(module, LOSS, x, y), strict=True)
+    return {name: rows.view(len(x), *shapes[name]) for name, rows in found}
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

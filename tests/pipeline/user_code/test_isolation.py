@@ -10,6 +10,7 @@ from gapscope.pipeline.probes.driver import ProbesFailed
 from gapscope.pipeline.probes.information import LossRange
 from gapscope.pipeline.probes.norms import Norms
 from gapscope.pipeline.store.study import add_to_study
+from tiny_runs import PauseAfter
 
 CUSTOM = ("model=custom", "model._target_=my_nets.Net", "data.n_train=60")
 NET = """
@@ -98,17 +99,6 @@ def test_training_goes_on_without_its_per_example_gradients(write, plan, train, 
 
 
 def test_a_failed_probe_does_not_keep_a_paused_run_from_resuming(plan, monkeypatch):
-    class Pausing(Unattended):
-        def __init__(self):
-            self.looks = 0
-
-        def pausing(self):
-            self.looks += 1
-            return self.looks > 8
-
-        def paused(self):
-            raise KeyboardInterrupt
-
     monkeypatch.setattr(LossRange, "observe", broken)
     (job,) = plan(
         "data.n_train=60", "train.epochs=5", "optimizer=sgld", "measures=[information]"
@@ -117,8 +107,8 @@ def test_a_failed_probe_does_not_keep_a_paused_run_from_resuming(plan, monkeypat
     with pytest.raises(ProbesFailed, match="loss_range failed"):
         for pauses in range(40):  # noqa: B007
             try:
-                complete(job, Pausing())
-            except KeyboardInterrupt:
+                complete(job, PauseAfter(8))
+            except InterruptedError:
                 continue
     assert pauses > 1 and job.missing_probes() == ["loss_range"]
 

@@ -1,31 +1,12 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
 from gapscope.pipeline.engine import stack
 from gapscope.pipeline.probes.ops import hessian as curvature
 from gapscope.pipeline.probes.ops import hessian as lanczos
-from gapscope.pipeline.reference.curvature import hessian_trace, top_eigenvalue
+from gapscope.pipeline.reference.curvature import dense_hessian, hessian_trace, top_eigenvalue
+from tiny_runs import example_losses
 from torch import nn
-from torch.func import functional_call
-from torch.nn.functional import cross_entropy
-
-
-def losses(outputs, labels):
-    return cross_entropy(outputs, labels, reduction="none")
-
-
-def dense_hessian(module, x, y):
-    module = copy.deepcopy(module).double().eval()
-    own = dict(module.named_parameters())
-
-    def loss(flat):
-        parts = flat.split([value.numel() for value in own.values()])
-        tensors = {name: part.view_as(own[name]) for name, part in zip(own, parts, strict=True)}
-        return cross_entropy(functional_call(module, tensors, x.double()), y)
-
-    return torch.autograd.functional.hessian(loss, nn.utils.parameters_to_vector(own.values()))
 
 
 @pytest.fixture
@@ -45,7 +26,10 @@ def test_products_equal_the_dense_hessians(bench, problem, monkeypatch, scarce):
         monkeypatch.setattr(curvature, "total_memory", lambda device: 0)
         monkeypatch.setattr(stack, "pass_values", lambda device: 0)
     nets, x, y = problem
-    seeds, dense = bench(*problem).stack, torch.stack([dense_hessian(net, x, y) for net in nets])
+    seeds, dense = (
+        bench(*problem).stack,
+        torch.stack([dense_hessian(net, example_losses, x, y) for net in nets]),
+    )
     product = curvature.hessian_product(seeds, seeds.samples.train)
     for vector in torch.randn(2, 2, dense.shape[1]):
         expected = (dense @ vector.double()[..., None])[..., 0]
@@ -60,12 +44,12 @@ def test_the_probes_agree_with_dense_float64_and_pyhessian(bench, problem):
     tops, draws = case.arrays("top_eigenvalue"), case.arrays("hessian")["test"]
     assert tops["converged"].all()
     for net, top, own in zip(nets, tops["value"], draws, strict=True):
-        dense = dense_hessian(net, x, y)
+        dense = dense_hessian(net, example_losses, x, y)
         exact = torch.linalg.eigvalsh(dense)[-1].item()
         assert top == pytest.approx(exact, rel=1e-4)
-        assert top_eigenvalue(net, losses, x, y) == pytest.approx(exact, rel=1e-3)
+        assert top_eigenvalue(net, example_losses, x, y) == pytest.approx(exact, rel=1e-3)
         error = (2 * (dense - dense.diag().diag()).square().sum()).sqrt().item()
-        mean, stderr = hessian_trace(net, losses, x, y, 200)
+        mean, stderr = hessian_trace(net, example_losses, x, y, 200)
         assert stderr == pytest.approx(error / 200**0.5, rel=0.3)
         assert mean == pytest.approx(dense.trace().item(), abs=4 * stderr)
         assert own.mean() == pytest.approx(dense.trace().item(), abs=4 * error / len(own) ** 0.5)
