@@ -1,40 +1,19 @@
-"""MERGED: write this module's docstring."""
+"""What a family of measures declares, and what it returns.
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal
+A family is a module of `analysis/families/` with a `FAMILY`. Its `compute` turns a run's `Record`
+into one `Result` for each measure and variant.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from .arrays import Array
-from .ranges import Fraction, NotNegative, OneOf, Positive, Range
+from .ranges import OneOf, Range
 from .record import Facts, Record, Unavailable
 from .status import Status
-
-# MERGED: The `analysis.` keys. Changing one never touches a model.
-
-
-@dataclass
-class AnalysisSettings:
-    """How records become tables. Each family's docs page describes its keys."""
-
-    kernel_percentile: Annotated[float, Range(above=0, most=100)] = 15.0
-    renyi_order: Positive = 1.0
-    shuffles: Annotated[int, Range(100, 100_000)] = 200
-    published_widths: Annotated[str, OneOf("synthetic", "mnist", "cifar10")] | None = None
-    hurst_method: Annotated[str, OneOf("whittle", "rescaled_range")] = "whittle"
-    zeta: Positive | None = None
-    beta: NotNegative | None = None
-    tau: Fraction = 0.05
-    margin_level: Fraction = 0.1
-    conv_spectral_norm: Annotated[str, OneOf("fft", "reshaped")] = "fft"
-    lifetime_power: Positive = 1.0
-    bootstrap: Annotated[int, Range(0, 100_000)] = 200
-    gap: Annotated[str, OneOf("auto", "error_gap", "loss_gap")] = "auto"
-    delta: Fraction = 0.05
-
-
-# MERGED: What a family of measures declares, and what it returns.
 
 STANDARD = "standard"
 PUBLISHED = "published"
@@ -45,19 +24,35 @@ BASELINE = "baseline_sqrt_n"
 DIVERGED = "The loss or the weights blew up in the steps after training. Lower optimizer.lr."
 
 
+@dataclass
+class CommonSettings:
+    """The `analysis.` keys that belong to no one family. Changing one never touches a model."""
+
+    shuffles: Annotated[int, Range(100, 100_000)] = 200
+    bootstrap: Annotated[int, Range(0, 100_000)] = 200
+    gap: Annotated[str, OneOf("auto", "error_gap", "loss_gap")] = "auto"
+
+
 @dataclass(frozen=True)
 class Measure:
-    """`bounds` names the gap that it bounds, and `held_out` says that it reads held-out data.
-
-    A bound on the loss gap that is `uniform` holds at all points of training at once.
-    """
+    """A quantity that has rows in the tables."""
 
     name: str
     formula: str
     source: str
+    # The gap that it bounds, if it is a bound.
     bounds: Literal["loss", "squared_loss", "error"] | None = None
+    # Whether it reads held-out data, and so can follow the gap by construction.
     held_out: bool = False
+    # Whether it bounds the loss gap at all points of training at once.
     uniform: bool = False
+    # Its words on axes and in legends. By default they are its name.
+    label: str = ""
+    # Whether the terminal and the default figure show this bound beside its gap.
+    headline: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "label", self.label or self.name)
 
 
 @dataclass(frozen=True)
@@ -137,17 +132,27 @@ def where_available(
 
 @dataclass(frozen=True)
 class Family:
-    """Measures that are asked for together.
-
-    `probes` names the probes that a run needs for them, and `obstacle` gives the reason, if any,
-    that none of them applies to it.
-    """
+    """Measures that are asked for together, as in `measures=[NAME]`."""
 
     name: str
     measures: tuple[Measure, ...]
+    # The names of the probes that a run needs for them. Some may be another family's.
     probes: Callable[[Facts], tuple[str, ...]]
-    compute: Callable[[Record, AnalysisSettings], list[Result]]
+    # From a run's record, and the `analysis.` keys of the type `analysis_settings`.
+    compute: Callable[[Record, Any], list[Result]]
+    # The reason, if there is one, that none of the measures applies to a run.
     obstacle: Callable[[Facts], str | None] = lambda facts: None
+    # Each probe that `pipeline/probes/NAME.py` defines, with the dataclass of its `probes.PROBE.`
+    # keys, or None if it has no keys.
+    probe_settings: Mapping[str, type | None] = field(default_factory=dict, hash=False)
+    # A subclass of `CommonSettings` adds its fields to the `analysis.` keys.
+    analysis_settings: type[CommonSettings] = CommonSettings
+    # The measures that have no meaning for a run, and so get no row, not even one with a reason.
+    omitted: Callable[[Facts], Collection[str]] = lambda facts: ()
+
+    def measure_names(self, facts: Facts) -> list[str]:
+        """The measures that get a row with the reason when the family has no numbers for a run."""
+        return [each.name for each in self.measures if each.name not in self.omitted(facts)]
 
 
 def mean_and_stderr(values: Array) -> tuple[Array, Array]:

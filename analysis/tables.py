@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from .arrays import Array
-from .record import Facts, Record, Unavailable
+from .families import AnalysisSettings
+from .record import Record, Unavailable
 from .results import (
     DIVERGED,
     STANDARD,
-    AnalysisSettings,
     Family,
     Measure,
     Result,
@@ -69,7 +69,7 @@ def _guarded_results(family: Family, run: RunInput) -> list[Result]:
         if run.on_error is None:
             raise
         note = run.on_error(family.name, error)
-        names = _names(family, run.record.facts)
+        names = family.measure_names(run.record.facts)
         return [Result(name, None, status=Status.FAILED, note=note) for name in names]
     return results
 
@@ -84,7 +84,7 @@ def _check(result: Result, family: Family, seeds: int) -> None:
 
 
 def _family_results(family: Family, run: RunInput) -> list[Result]:
-    record, names = run.record, _names(family, run.record.facts)
+    record, names = run.record, family.measure_names(run.record.facts)
     if obstacle := family.obstacle(record.facts):
         return [not_applicable(name, obstacle) for name in names]
     if not record.kept.any():
@@ -95,14 +95,6 @@ def _family_results(family: Family, run: RunInput) -> list[Result]:
     with np.errstate(all="ignore"):  # what is not finite gets a status below
         results = where_available(lambda: family.compute(record, run.settings), names)
     return [replace(result, note=join_notes(result.note, note)) for result in results]
-
-
-def _names(family: Family, facts: Facts) -> list[str]:
-    """The measures that get a row when a family has no numbers."""
-    absent = set() if facts.task == "classification" else {"train_error", "test_error", "error_gap"}
-    if facts.stop_loss is None:
-        absent.add("epochs_trained")
-    return [measure.name for measure in family.measures if measure.name not in absent]
 
 
 # MERGED: A run's results as rows of the tables, each number with its status and note.
@@ -208,7 +200,6 @@ def _by_seed(result: Result, kept: Array) -> tuple[Array, Array, Array]:
             values[undefined] = np.nan
             statuses[undefined] = str(Status.FAILED)
             statuses[undefined & explained] = str(Status.NOT_APPLICABLE)
-            statuses[undefined & (reasons == DIVERGED)] = str(Status.DIVERGED)
             notes[undefined] = np.where(explained, reasons, _NOT_FINITE)[undefined]
         if result.diverged is not None:
             blown = np.flatnonzero(kept)[result.diverged]

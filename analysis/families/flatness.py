@@ -1,14 +1,16 @@
 """Flatness around the last weights: six PAC-Bayes measures, and two of the Hessian."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators.norms import reported
 from ..estimators.pac_bayes import LARGEST_SIGMA, Ending, isotropic, magnitude_aware
+from ..ranges import Count, Fraction, Several
 from ..record import Facts, Record
-from ..results import AnalysisSettings, Family, Measure, Result, not_applicable, where_available
+from ..results import CommonSettings, Family, Measure, Result, not_applicable, where_available
 from .shared import DZIUGAITE, HESSIAN_TRACE, first_obstacle, hessian_trace_results, obstacles_of
 
 _NO_ACCURACY = "It needs a training accuracy, which only a classifier has."
@@ -39,7 +41,24 @@ _TOP_EIGENVALUE = Measure(
 )
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+@dataclass
+class HessianSettings:
+    vectors: Several = 64
+
+
+@dataclass
+class PerturbationSettings:
+    draws: Count = 10
+    examples: Several = 5000
+
+
+@dataclass
+class EigenvalueSettings:
+    examples: Several = 5000
+    tolerance: Fraction = 0.001
+
+
+def compute(record: Record, settings: CommonSettings) -> list[Result]:
     if record.facts.task == "classification":
         results = where_available(
             lambda: pac_bayes_results(record.probes["perturbation"], record.facts.n_train),
@@ -100,4 +119,9 @@ FAMILY = Family(
     ),
     probes=_probes,
     compute=compute,
+    probe_settings={
+        "hessian": HessianSettings,
+        "perturbation": PerturbationSettings,
+        "top_eigenvalue": EigenvalueSettings,
+    },
 )

@@ -1,16 +1,17 @@
 """The true generalization gaps, which every run measures."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..ranges import Several
 from ..record import Facts, Record
 from ..results import (
     BASELINE,
     LARGEST_GAP,
     PUBLISHED,
     STANDARD,
-    AnalysisSettings,
+    CommonSettings,
     Family,
     Measure,
     Result,
@@ -20,7 +21,22 @@ from ..sampling_error import errors_beyond_seeds
 _DEFINITION = "definition"
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+@dataclass
+class GapSettings:
+    points: Several = 11
+
+
+@dataclass
+class SnapshotSettings:
+    points: Several | None = None
+
+    @property
+    def requested(self) -> bool:
+        """No measure reads the snapshots, so a run takes them only if `points` is given."""
+        return self.points is not None
+
+
+def compute(record: Record, settings: CommonSettings) -> list[Result]:
     facts, probe = record.facts, record.probes["gap"]
     steps = probe["shared.steps"]
     results = []
@@ -55,12 +71,17 @@ def _largest(gap: Result) -> Result:
     return replace(gap, measure=LARGEST_GAP, values=largest, shared_error=shared)
 
 
+def _omitted(facts: Facts) -> list[str]:
+    errors = [] if facts.task == "classification" else ["train_error", "test_error", "error_gap"]
+    return [*errors, "epochs_trained"] if facts.stop_loss is None else errors
+
+
 FAMILY = Family(
     "gap",
     (
         Measure("train_loss", "mean loss on the labels that were trained on", _DEFINITION),
         Measure("test_loss", "mean loss on the test set", _DEFINITION, held_out=True),
-        Measure("loss_gap", "test_loss − train_loss", _DEFINITION, held_out=True),
+        Measure("loss_gap", "test_loss − train_loss", _DEFINITION, held_out=True, label="loss gap"),
         Measure(
             LARGEST_GAP,
             "the largest loss_gap at the recorded points of training",
@@ -69,10 +90,14 @@ FAMILY = Family(
         ),
         Measure("train_error", "share of training examples misclassified", _DEFINITION),
         Measure("test_error", "share of test examples misclassified", _DEFINITION, held_out=True),
-        Measure("error_gap", "test_error − train_error", _DEFINITION, held_out=True),
+        Measure(
+            "error_gap", "test_error − train_error", _DEFINITION, held_out=True, label="error gap"
+        ),
         Measure(BASELINE, "1/√n, what knowing n alone earns", _DEFINITION),
         Measure("epochs_trained", "epochs until train.stop_loss or the cap", _DEFINITION),
     ),
     probes=lambda facts: ("gap",),
     compute=compute,
+    probe_settings={"gap": GapSettings, "snapshots": SnapshotSettings},
+    omitted=_omitted,
 )

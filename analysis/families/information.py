@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from typing import Annotated
 
 import numpy as np
 
@@ -23,11 +24,12 @@ from ..estimators.information import (
     smooth_interval_sums,
     variance_term,
 )
+from ..ranges import Fraction, Range, Several
 from ..record import Facts, Record, Unavailable
 from ..results import (
     PUBLISHED,
     STANDARD,
-    AnalysisSettings,
+    CommonSettings,
     Family,
     Measure,
     Result,
@@ -54,6 +56,32 @@ _CHAIN = {"logdet_diagonal": "diagonal", "logdet_layers": "layers", "logdet": "l
 # (seeds, intervals) sums of c‖ḡ_train − ḡ_test‖², their noise, and the test set's error in them.
 _Shifts = tuple[Array, Array, Array]
 _ONE_SCALE = "The log-dets were recorded at one σ² only. Repeat the run's command to add the rest."
+
+
+@dataclass
+class BatchGradientSettings:
+    bins: Several = 200
+
+
+@dataclass
+class CovarianceSettings:
+    points: Several = 20
+    seeds_per_point: Several = 6
+    exact_up_to: Annotated[int, Range(0, 20_000)] = 512
+    tolerance: Fraction = 0.01
+
+
+@dataclass
+class NoisedLossSettings:
+    # By default 4, or all of the covariance's if `optimizer.noise_var` is given.
+    points: Several | None = None
+    draws: Several = 4
+    examples: Several = 256
+
+
+@dataclass
+class _Analysis(CommonSettings):
+    delta: Fraction = 0.05
 
 
 @dataclass(frozen=True)
@@ -459,14 +487,27 @@ class VirtualNoise:
 # A bound as a function of the information and of R.
 Formula = Callable[[Array, Array], Array]
 
+# For each `info_NAME`: its term at one step, its source, and the label of `bound_NAME`.
 _TERMS = {
-    "logdet": ("½ log det(I + cV)", "Theorems 2 and 3"),
-    "logdet_layers": ("½ log det(I + cV), one block for each tensor", "Proposition 5"),
-    "logdet_diagonal": ("½ Σ_j log(1 + cV_jj)", "Remark 3"),
-    "variance": ("(d/2) log(1 + c·tr V/d)", "Lemma 3"),
-    "trace": ("c·tr V/2", "Lemma 2"),
-    "lipschitz": ("(d/2) log(1 + cL/d), L the largest squared gradient norm", "Lemma 1"),
-    "dispersion": ("(d/2) log(1 + c(tr V + ‖ḡ_train − ḡ_test‖²)/d)", "Wang and Mao 2021"),
+    "logdet": ("½ log det(I + cV)", "Theorems 2 and 3", "log-det bound"),
+    "logdet_layers": (
+        "½ log det(I + cV), one block for each tensor",
+        "Proposition 5",
+        "log-det bound, by layer",
+    ),
+    "logdet_diagonal": ("½ Σ_j log(1 + cV_jj)", "Remark 3", "log-det bound, diagonal"),
+    "variance": ("(d/2) log(1 + c·tr V/d)", "Lemma 3", "variance bound"),
+    "trace": ("c·tr V/2", "Lemma 2", "trace bound"),
+    "lipschitz": (
+        "(d/2) log(1 + cL/d), L the largest squared gradient norm",
+        "Lemma 1",
+        "Lipschitz bound",
+    ),
+    "dispersion": (
+        "(d/2) log(1 + c(tr V + ‖ḡ_train − ḡ_test‖²)/d)",
+        "Wang and Mao 2021",
+        "dispersion bound",
+    ),
 }
 _PAPER = "Dong et al. 2023"
 _ERROR_LIMIT = 0.02
@@ -501,7 +542,7 @@ def probes(facts: Facts) -> tuple[str, ...]:
     return "batch_gradients", "covariance", "loss_range", "gap", *flatness
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+def compute(record: Record, settings: _Analysis) -> list[Result]:
     results = []
     if record.facts.optimizer == "sgd":
         results += hessian_trace_results(record)
@@ -688,14 +729,16 @@ def _measures() -> tuple[Measure, ...]:
         Measure("flatness_term", rise, lemma, held_out=True),
         Measure("virtual_noise_var", "the σ² of bound_logdet (SGD)", lemma, held_out=True),
     ]
-    for name, (term, place) in _TERMS.items():
-        tested = name == "dispersion"
+    for name, (term, place, label) in _TERMS.items():
+        tested, headline = name == "dispersion", name in ("logdet", "variance")
         source = place if tested else f"{_PAPER}, {place}"
         shift = "" if tested or name == "lipschitz" else " with the shift"
         bound = f"√(2R²I/n), I being info_{name}{shift}, plus the flatness term for SGD"
         measures += [
             Measure(f"info_{name}", f"Σ_t {term}", source, held_out=tested),
-            Measure(f"bound_{name}", bound, theorem, "loss", tested),
+            Measure(
+                f"bound_{name}", bound, theorem, "loss", tested, label=label, headline=headline
+            ),
         ]
     shift = "Σ_t (d/2) log(1 + c‖ḡ_train − ḡ_test‖²/d)"
     total = "the information in bound_logdet: info_logdet + info_shift, at that bound's σ²"
@@ -707,8 +750,28 @@ def _measures() -> tuple[Measure, ...]:
         Measure(
             "bound_high_probability", "√(bound_second_moment/δ)", f"{_PAPER}, Remark 1", "loss"
         ),
-        Measure("bound_error", "√(info_total/2n)", theorem, "error"),
+        Measure(
+            "bound_error",
+            "√(info_total/2n)",
+            theorem,
+            "error",
+            label="log-det bound on the error",
+            headline=True,
+        ),
     )
 
 
-FAMILY = Family("information", _measures(), probes, compute, obstacle)
+FAMILY = Family(
+    "information",
+    _measures(),
+    probes=probes,
+    compute=compute,
+    obstacle=obstacle,
+    probe_settings={
+        "batch_gradients": BatchGradientSettings,
+        "covariance": CovarianceSettings,
+        "noised_losses": NoisedLossSettings,
+        "loss_range": None,
+    },
+    analysis_settings=_Analysis,
+)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Annotated
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from ..estimators.kernel import (
     shuffle_test,
     without_ties,
 )
+from ..ranges import OneOf, Positive, Range, Several
 from ..record import Facts, Record
 from ..results import (
     PUBLISHED,
     STANDARD,
-    AnalysisSettings,
+    CommonSettings,
     Family,
     Measure,
     Result,
@@ -124,6 +126,18 @@ _NO_BOUND = (
 _OUT_OF_RANGE = "The recipe divides by the product of all tensors' widths, which underflows."
 
 
+@dataclass
+class SeedDistanceSettings:
+    points: Several = 100
+
+
+@dataclass
+class _Analysis(CommonSettings):
+    kernel_percentile: Annotated[float, Range(above=0, most=100)] = 15.0
+    renyi_order: Positive = 1.0
+    published_widths: Annotated[str, OneOf(*PUBLISHED_WIDTHS)] | None = None
+
+
 class Distances:
     """The probe's squared distances as (..., seeds, seeds) matrices among some seeds."""
 
@@ -143,7 +157,7 @@ class Distances:
 @dataclass(frozen=True)
 class _StandardRecipe:
     distances: Distances
-    settings: AnalysisSettings
+    settings: _Analysis
 
     def weights(self, name: str, *place: Array) -> Statistic:
         """I(W; S)"""
@@ -175,7 +189,7 @@ def obstacle(facts: Facts) -> str | None:
     return join_notes(few * (facts.seeds < MIN_SEEDS), same * facts.one_training_set) or None
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+def compute(record: Record, settings: _Analysis) -> list[Result]:
     probe, kept = record.probes["seed_distances"], np.flatnonzero(record.kept)
     if len(kept) < MIN_SEEDS:
         reason = f"Only {len(kept)} seeds did not diverge, and it needs {MIN_SEEDS}."
@@ -192,7 +206,7 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
     return [*standard, *published, *(not_applicable(name, _NO_BOUND) for name in names), *bounds]
 
 
-def _published(record: Record, settings: AnalysisSettings) -> list[Result]:
+def _published(record: Record, settings: _Analysis) -> list[Result]:
     task = settings.published_widths
     given = None if task is None else PUBLISHED_WIDTHS[task]
     if given and len(given.tensors) != len(record.probes["seed_distances"]["shared.final"]):
@@ -209,7 +223,7 @@ def _published(record: Record, settings: AnalysisSettings) -> list[Result]:
 
 
 def _informations(
-    record: Record, settings: AnalysisSettings, variant: str, recipe: _Recipe
+    record: Record, settings: _Analysis, variant: str, recipe: _Recipe
 ) -> list[Result]:
     """I(W_t; S) and the sum of the steps' terms along training, each with its final test."""
     facts, probe = record.facts, record.probes["seed_distances"]
@@ -294,18 +308,31 @@ def _bound(information: Result, record: Record) -> Result:
 FAMILY = Family(
     "kernel",
     (
-        Measure("info_kernel_weights", "I(W_T; S), the paper's IWS", f"{_PAPER}, Section 3"),
+        Measure(
+            "info_kernel_weights",
+            "I(W_T; S), the paper's IWS",
+            f"{_PAPER}, Section 3",
+            label="kernel information I(W; S)",
+        ),
         Measure(
             "info_kernel_steps",
             "Σ_t I(W_t; B_t | W_(t−1)), the paper's IWB|W",
             f"{_PAPER}, Theorem 2",
         ),
         *(
-            Measure(f"bound_{name}", f"√(2R²·info_{name}/n), published only", _PAPER, "loss")
-            for name in _NAMES
+            Measure(
+                f"bound_kernel_{name}",
+                f"√(2R²·info_kernel_{name}/n), published only",
+                _PAPER,
+                "loss",
+                label=f"kernel bound, {name}",
+            )
+            for name in ("weights", "steps")
         ),
     ),
-    lambda facts: ("seed_distances", "loss_range"),
-    compute,
-    obstacle,
+    probes=lambda facts: ("seed_distances", "loss_range"),
+    compute=compute,
+    obstacle=obstacle,
+    probe_settings={"seed_distances": SeedDistanceSettings},
+    analysis_settings=_Analysis,
 )

@@ -1,16 +1,17 @@
 """Norm-based bounds, and the norm, margin and path measures of Dziugaite et al. 2020."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators import norms as norm_bounds
 from ..estimators.norms import NetNorms, margin_at, margin_excess, raw_measures, reported
+from ..ranges import Fraction, OneOf
 from ..record import Record
-from ..results import AnalysisSettings, Family, Measure, Result, not_applicable
+from ..results import CommonSettings, Family, Measure, Result, not_applicable
 from .shared import DZIUGAITE, first_obstacle, obstacles_of
 
 _NO_CLASSES = "It needs a margin, which only a classifier has."
@@ -74,11 +75,17 @@ _RAW = {
 }
 
 
+@dataclass
+class _Analysis(CommonSettings):
+    margin_level: Fraction = 0.1
+    conv_spectral_norm: Annotated[str, OneOf("fft", "reshaped")] = "fft"
+
+
 def _measures() -> dict[Measure, str]:
     """Every measure, with its needs."""
     ranked, full, others = {}, {}, {}
     for name, (term, source, needs, full_needs) in _BOUNDS.items():
-        ranked[Measure(name, f"{term}/(γ√n)", source)] = needs
+        ranked[Measure(name, f"{term}/(γ√n)", source, label=source)] = needs
         formula = f"margin loss − training error + {name} with its constants, at δ = 0.01"
         full[Measure(f"bound_{name}", formula, source, bounds="error")] = f"{full_needs} biases"
     for name, (raw, needs) in _RAW.items():
@@ -90,7 +97,7 @@ def _measures() -> dict[Measure, str]:
 _NEEDS = _measures()
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+def compute(record: Record, settings: _Analysis) -> list[Result]:
     probe = record.probes["norms"]
     obstacles = obstacles_of(probe) | {"margin": "" if "margins" in probe else _NO_CLASSES}
     net = _net_norms(record, settings)
@@ -117,7 +124,7 @@ def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
     return results
 
 
-def _net_norms(record: Record, settings: AnalysisSettings) -> NetNorms:
+def _net_norms(record: Record, settings: _Analysis) -> NetNorms:
     """The margin is NaN where it is not positive."""
     probe = record.probes["norms"]
     margin = np.full(len(record.seeds), np.nan)
@@ -176,4 +183,11 @@ def _without_biases(net: NetNorms, probe: Mapping[str, Array]) -> NetNorms | Non
     )
 
 
-FAMILY = Family("norms", tuple(_NEEDS), probes=lambda facts: ("norms",), compute=compute)
+FAMILY = Family(
+    "norms",
+    tuple(_NEEDS),
+    probes=lambda facts: ("norms",),
+    compute=compute,
+    probe_settings={"norms": None},
+    analysis_settings=_Analysis,
+)

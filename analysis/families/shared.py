@@ -44,9 +44,7 @@ def where_measured(result: Result, measured: Array) -> Result:
         return Result(result.measure, None, result.variant, status=Status.DIVERGED, note=DIVERGED)
     if result.values is None:
         return result
-    reasons = np.where(measured, "" if result.undefined is None else result.undefined, DIVERGED)
-    values = np.where(measured, result.values, np.nan)
-    return replace(result, values=values, undefined=reasons.tolist())
+    return replace(result, values=np.where(measured, result.values, np.nan), diverged=~measured)
 
 
 # MERGED: The trace of the test loss's Hessian, which `information` and `flatness` both report.

@@ -14,7 +14,7 @@ from ..estimators.supersample import (
 )
 from ..record import Facts, Record
 from ..results import (
-    AnalysisSettings,
+    CommonSettings,
     Family,
     Measure,
     Result,
@@ -34,42 +34,55 @@ _ONE = "One supersample gives no standard error: train.supersample_seeds draws s
 
 
 class _Bound(NamedTuple):
+    # The variable whose information I about the membership bits it reads.
     variable: str
-    # Of the training error, ⟨I⟩ and ⟨√(2I)⟩.
+    # Its value, from the training error, ⟨I⟩ and ⟨√(2I)⟩. ⟨·⟩ is the mean over pairs.
     value: Callable[[float, float, float], float]
     formula: str
     source: str
+    label: str
+    headline: bool = False
+
+
+def _mean_root(error: float, mean: float, root: float) -> float:
+    return root
 
 
 _HELLSTROM, _WANG = "Hellström and Durisi 2022", "Wang and Mao 2023"
 _BOUNDS = {
     "bound_fcmi": _Bound(
-        "predictions", lambda error, mean, root: root, "⟨√(2·I^f)⟩", "Harutyunyan et al. 2021"
+        "predictions", _mean_root, "⟨√(2·I^f)⟩", "Harutyunyan et al. 2021", "f-CMI bound"
     ),
-    "bound_ecmi": _Bound("losses", lambda error, mean, root: root, "⟨√(2·I^e)⟩", _HELLSTROM),
+    "bound_ecmi": _Bound(
+        "losses", _mean_root, "⟨√(2·I^e)⟩", _HELLSTROM, "e-CMI bound", headline=True
+    ),
     "bound_loss_difference": _Bound(
-        "difference", lambda error, mean, root: root, "⟨√(2·I^Δ)⟩", _WANG
+        "difference", _mean_root, "⟨√(2·I^Δ)⟩", _WANG, "loss-difference bound"
     ),
     "bound_single_loss": _Bound(
-        "single", lambda error, mean, root: 2 * root, "2·⟨√(2·I^s)⟩", _WANG
+        "single", lambda error, mean, root: 2 * root, "2·⟨√(2·I^s)⟩", _WANG, "single-loss bound"
     ),
     "bound_binary_kl": _Bound(
         "losses",
         lambda error, mean, root: binary_kl_bound(error, mean),
         "max{R: kl(L_n ‖ (L_n + R)/2) ≤ ⟨I^e⟩} − L_n",
         _HELLSTROM,
+        "binary KL bound",
     ),
     "bound_fast_rate": _Bound(
         "single",
         lambda error, mean, root: fast_rate_bound(error, mean),
         "min of C₁·L_n + ⟨I^s⟩/C₂",
         _WANG,
+        "fast-rate bound",
     ),
     "bound_binary_js": _Bound(
         "single",
         lambda error, mean, root: binary_js_bound(error, mean),
         "max{R: js(L_n, R) ≤ ⟨I^s⟩} − L_n",
         "Dong et al. 2025, Theorem 3.6",
+        "binary JS bound",
+        headline=True,
     ),
 }
 
@@ -82,7 +95,7 @@ def obstacle(facts: Facts) -> str | None:
     return _FEW if facts.seeds < MIN_RUNS else None
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+def compute(record: Record, settings: CommonSettings) -> list[Result]:
     probe = record.probes["pair_predictions"]
     numbers, sizes = np.unique(probe["supersample"], return_counts=True)
     groups = [probe["supersample"] == number for number in numbers[sizes >= MIN_RUNS]]
@@ -150,10 +163,19 @@ def _supersample(
 FAMILY = Family(
     "supersample",
     tuple(
-        Measure(name, bound.formula, bound.source, bounds="error", held_out=True)
+        Measure(
+            name,
+            bound.formula,
+            bound.source,
+            bounds="error",
+            held_out=True,
+            label=bound.label,
+            headline=bound.headline,
+        )
         for name, bound in _BOUNDS.items()
     ),
     probes=lambda facts: ("pair_predictions",),
     compute=compute,
     obstacle=obstacle,
+    probe_settings={"pair_predictions": None},
 )

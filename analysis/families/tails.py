@@ -1,17 +1,19 @@
 """Tail indices: of SGD's steps (Blumenthal-Getoor), and of the layers' spectra (power law)."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators.power_law import MIN_EIGENVALUES, SMALLEST, fit_power_law
 from ..estimators.tail_index import increment_index, iterate_index
+from ..ranges import Several
 from ..record import Record
 from ..results import (
     PUBLISHED,
     STANDARD,
-    AnalysisSettings,
+    CommonSettings,
     Family,
     Measure,
     Result,
@@ -28,7 +30,13 @@ _NO_LAYER = f"No layer has {MIN_EIGENVALUES} eigenvalues above {SMALLEST:g} that
 _RAW = "Read from iterates, which give about 1 whatever the noise."
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+@dataclass
+class ProjectionSettings:
+    steps: Several = 1024
+    directions: Several = 10
+
+
+def compute(record: Record, settings: CommonSettings) -> list[Result]:
     variants = STANDARD, PUBLISHED
     indices = where_available(
         lambda: [_bg_index(record.probes["projections"], variant) for variant in variants],
@@ -85,10 +93,21 @@ def _left_out(values: Array, what: str) -> str:
 FAMILY = Family(
     "tails",
     (
-        Measure("bg_index", "stability index α of SGD's projected steps", "Simsekli et al. 2020"),
-        Measure("pl_alpha", "mean power-law exponent α of the spectra", "Martin and Mahoney 2019"),
+        Measure(
+            "bg_index",
+            "stability index α of SGD's projected steps",
+            "Simsekli et al. 2020",
+            label="Blumenthal-Getoor index",
+        ),
+        Measure(
+            "pl_alpha",
+            "mean power-law exponent α of the spectra",
+            "Martin and Mahoney 2019",
+            label="power-law index",
+        ),
         Measure("pl_alpha_hat", "mean of α·log₁₀ λ_max over layers", "Martin and Mahoney 2019"),
     ),
     probes=lambda facts: ("projections", "spectra"),
     compute=compute,
+    probe_settings={"projections": ProjectionSettings, "spectra": None},
 )

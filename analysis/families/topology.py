@@ -1,10 +1,13 @@
 """The persistent-homology dimension and the lifetime sum of the iterates after training."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..estimators.geometry import lifetime_sums, ph_dimension
+from ..ranges import Positive, Several
 from ..record import Record
-from ..results import AnalysisSettings, Family, Measure, Result, not_applicable
+from ..results import CommonSettings, Family, Measure, Result, not_applicable
 from .shared import where_measured
 
 METRICS = ("euclidean", "loss")
@@ -15,7 +18,19 @@ _STILL = "The iterates do not move under this distance."
 _STEEP = "The lifetime sum grows at least as fast as the number of points, so no dimension fits."
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+@dataclass
+class IterateSettings:
+    steps: Several = 1000
+    examples: Several | None = None
+    dimensions: Several = 32768
+
+
+@dataclass
+class _Analysis(CommonSettings):
+    lifetime_power: Positive = 1.0
+
+
+def compute(record: Record, settings: _Analysis) -> list[Result]:
     probe, power = record.probes["iterates"], settings.lifetime_power
     sizes = probe["shared.sizes"].tolist()
     short = f"It needs {_MIN_ITERATES} iterates, and has {sizes[-1]}. Raise probes.iterates.steps."
@@ -52,4 +67,6 @@ FAMILY = Family(
     ),
     probes=lambda facts: ("iterates",),
     compute=compute,
+    probe_settings={"iterates": IterateSettings},
+    analysis_settings=_Analysis,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Annotated
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from ..estimators.hurst import (
     null_p_value,
     shuffle_time,
 )
+from ..ranges import Fraction, NotNegative, OneOf, Positive, Several
 from ..record import Facts, Record
 from ..results import (
     PUBLISHED,
     STANDARD,
-    AnalysisSettings,
+    CommonSettings,
     Family,
     Measure,
     Result,
@@ -44,6 +46,37 @@ _INDEPENDENT = (
 )
 _ONE_BATCH = "Every batch is the whole training set, so it has no noise. Lower train.batch_size."
 _SURROGATES = {"orders": shuffle_time, "signs": flip_signs}
+
+
+@dataclass
+class LossVectorSettings:
+    points: Several = 24
+
+
+@dataclass
+class GradientSeriesSettings:
+    steps: Several = 1024
+    series: Several = 4096
+
+
+@dataclass
+class NoiseSeriesSettings:
+    # By default a quarter of `gradient_series.series`, whose steps it shares.
+    series: Several | None = None
+
+
+@dataclass
+class FrozenSeriesSettings:
+    steps: Several = 1000
+    series: Several = 4096
+
+
+@dataclass
+class _Analysis(CommonSettings):
+    hurst_method: Annotated[str, OneOf("whittle", "rescaled_range")] = "whittle"
+    zeta: Positive | None = None
+    beta: NotNegative | None = None
+    tau: Fraction = 0.05
 
 
 @dataclass(frozen=True)
@@ -81,7 +114,7 @@ READINGS = {
 HURST_PROBES = {r.variant: name for name, r in READINGS.items() if r.measure == "hurst"}
 
 
-def compute(record: Record, settings: AnalysisSettings) -> list[Result]:
+def compute(record: Record, settings: _Analysis) -> list[Result]:
     diameter = cache(partial(_diameter, record))
     exponent = cache(partial(_hurst, record, settings))
 
@@ -117,7 +150,7 @@ def _diameter(record: Record, variant: str) -> Result:
     return Result("diameter", values, variant, steps, undefined=_NOT_FINITE)
 
 
-def _hurst(record: Record, settings: AnalysisSettings, name: str) -> Result:
+def _hurst(record: Record, settings: _Analysis, name: str) -> Result:
     """The median exponent of the probe `name`, tested against that of its surrogates."""
     probe, reading = record.probes[name], READINGS[name].with_method(settings.hurst_method)
     if reason := _unreadable(probe, reading, record.facts):
@@ -180,11 +213,12 @@ def _built_on(
     final = diameter.values if diameter.steps is None else diameter.values[:, -1]
     reasons = np.where(np.isnan(final), _NOT_FINITE, np.asarray(exponent.undefined))
     values = formula(final, n, exponent.values)
-    return Result(name, values, exponent.variant, undefined=reasons.tolist())
+    diverged = ~np.isnan(final) & np.asarray(exponent.diverged)
+    return Result(name, values, exponent.variant, undefined=reasons.tolist(), diverged=diverged)
 
 
 def _theorem_13(
-    record: Record, settings: AnalysisSettings, built: Callable[[Callable[..., Array]], Result]
+    record: Record, settings: _Analysis, built: Callable[[Callable[..., Array]], Result]
 ) -> Result:
     """`built` applies a formula to the standard diameter, n and exponent."""
     facts = record.facts
@@ -225,7 +259,12 @@ FAMILY = Family(
     "trajectory",
     (
         Measure("diameter", "largest distance between two training-loss vectors", _PAPER),
-        Measure("hurst", "median Hurst exponent H of the gradient noise", f"{_PAPER}, Section 4.1"),
+        Measure(
+            "hurst",
+            "median Hurst exponent H of the gradient noise",
+            f"{_PAPER}, Section 4.1",
+            label="Hurst parameter H",
+        ),
         Measure("hurst_gradient", "the same of the batch gradient, drift included", "definition"),
         Measure("rademacher_fbm", "12·diameter/n·√(log 4/H)", f"{_PAPER}, Theorem 11"),
         Measure(
@@ -234,8 +273,17 @@ FAMILY = Family(
             f"{_PAPER}, Theorem 13",
             bounds="loss",
             uniform=True,
+            label="fBm bound",
+            headline=True,
         ),
     ),
     probes=lambda facts: ("gap", "loss_range", "loss_vectors", *READINGS),
     compute=compute,
+    probe_settings={
+        "loss_vectors": LossVectorSettings,
+        "gradient_series": GradientSeriesSettings,
+        "noise_series": NoiseSeriesSettings,
+        "frozen_series": FrozenSeriesSettings,
+    },
+    analysis_settings=_Analysis,
 )

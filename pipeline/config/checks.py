@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...analysis import families
-from ...analysis.results import AnalysisSettings
+from ...analysis.families import AnalysisSettings
 from ..support.errors import UserError, nearest
 from .schema import BUILT_IN, OWN, Config, DataConfig, LauncherConfig, flatten
 

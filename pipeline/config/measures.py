@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ...analysis.families import ALWAYS, NAMES, family
+from ...analysis.families import ALWAYS, NAMES, AnalysisSettings, family
 from ...analysis.record import Record
-from ...analysis.results import AnalysisSettings, Family, Measure, Result, join_notes
+from ...analysis.results import Family, Measure, Result, join_notes
 from ...analysis.status import Status
 from ..support.errors import UserError
 from ..support.importing import own_module

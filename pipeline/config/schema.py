@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ...analysis.families import AnalysisSettings, ProbeSettings
 from ...analysis.record import Facts
-from ...analysis.results import AnalysisSettings
-from .probes import ProbeSettings
 
 # MERGED: The `data.*` keys. Imports neither torch nor numpy, so that composing a config is quick.
 

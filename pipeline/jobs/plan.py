@@ -79,8 +79,7 @@ def probes_of(setup: Setup) -> list[Probe]:
         if not each.obstacle(setup.facts)
         for name in each.probes(setup.facts)
     ]
-    if setup.config.probes.snapshots.points is not None:
-        names.append("snapshots")
+    names += setup.config.probes.requested()
     return [probe_class(name)(setup) for name in dict.fromkeys(names)]
 
 

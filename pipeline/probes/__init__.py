@@ -1,27 +1,26 @@
-"""Everything that needs the model or the data.
+"""The probes, which measure whatever needs the model or the data.
 
-The probe NAME is the class `PROBE` of the module `NAME.py`. A family asks for it by that name.
+The module `NAME.py` here holds the probes that the family NAME lists in its `probe_settings`. Each
+is a subclass of `Probe` with that `name`.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-from ...analysis.families import ALWAYS, NAMES
+from ...analysis.families import FAMILIES
 from ..config.measures import PROBE_PREFIX
+from .base import Probe
 
-if TYPE_CHECKING:
-    from .base import Probe
+_MODULES = {probe: family.name for family in FAMILIES for probe in family.probe_settings}
 
 
-def probe_class(name: str) -> "type[Probe]":
+def probe_class(name: str) -> type[Probe]:
+    """The class of a built-in probe or of a plugin's. Only its own family's module is imported."""
     if name.startswith(PROBE_PREFIX):
         from .plugin import plugin_probe
 
         return plugin_probe(name)
-    from .base import Probe
-
-    modules = [import_module(f"{__name__}.{each}") for each in (ALWAYS, *NAMES)]
-    found = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
-    return next(
-        each for each in found if issubclass(each, Probe) and vars(each).get("name") == name
-    )
+    module = import_module(f"{__name__}.{_MODULES[name]}")
+    for each in vars(module).values():
+        if isinstance(each, type) and issubclass(each, Probe) and vars(each).get("name") == name:
+            return each
+    raise LookupError(f"{module.__name__} has no subclass of Probe with name = {name!r}.")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...analysis.estimators.pac_bayes import EPSILON, Ending, search_sigma
+from ...analysis.families.flatness import EigenvalueSettings, HessianSettings, PerturbationSettings
 from ..builders.model import is_built_in
 from ..builders.setup import Setup
 from ..engine.hardware import numerics, total_memory
@@ -66,7 +67,7 @@ class Hessian(CurvatureProbe):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.vectors = setup.config.probes.hessian.vectors
+        self.vectors = setup.config.probes.of(HessianSettings).vectors
         self.splits = ["test"] + (["clean_test"] if setup.facts.label_noise else [])
 
     def array_specs(self) -> dict[str, ArraySpec]:
@@ -108,7 +109,7 @@ class TopEigenvalue(CurvatureProbe):
         }
 
     def measure(self, stack: Stack) -> Tensors:
-        settings, size = self.setup.config.probes.top_eigenvalue, stack.network.traits.size
+        settings, size = self.setup.config.probes.of(EigenvalueSettings), stack.network.traits.size
         split = random_part(stack.samples.train, settings.examples, "curvature", stack.seeds)
         draws = [stream(self.name, seed).standard_normal(size, np.float32) for seed in stack.seeds]
         start = torch.from_numpy(np.stack(draws)).to(next(iter(stack.weights.values())))
@@ -137,7 +138,7 @@ class Perturbation(LayeredProbe):
         return dict.fromkeys((*_SPREADS, *sums), ArraySpec()) | endings
 
     def measure(self, stack: Stack) -> Tensors:
-        settings = self.setup.config.probes.perturbation
+        settings = self.setup.config.probes.of(PerturbationSettings)
         split = random_part(stack.samples.train, settings.examples, self.name, stack.seeds)
         trial = _Trial(stack, split, fold(self.anatomy.layers, stack.weights, stack.buffers))
         size = trial.values.shape[1]

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ...analysis.arrays import Array
+from ...analysis.families.gap import GapSettings, SnapshotSettings
 from ..builders.setup import Setup
 from ..engine.network import Tensors
 from ..engine.stack import Stack
@@ -34,7 +35,7 @@ class Gap(ScheduledProbe):
     version = 2
 
     def __init__(self, setup: Setup) -> None:
-        facts, points = setup.facts, setup.config.probes.gap.points
+        facts, points = setup.facts, setup.config.probes.of(GapSettings).points
         super().__init__(setup, spaced_steps(facts.steps, points, 3 if facts.stop_loss else 2))
         self.splits = [*_SETS] + (["clean_test"] if facts.label_noise else [])
         self.kinds = ["loss"] + (["error"] if facts.task == "classification" else [])
@@ -122,7 +123,7 @@ class Snapshots(ScheduledProbe):
     name = "snapshots"
 
     def __init__(self, setup: Setup) -> None:
-        points = setup.config.probes.snapshots.points
+        points = setup.config.probes.of(SnapshotSettings).points
         assert points is not None
         super().__init__(setup, spaced_steps(setup.facts.steps, points, None))
 

@@ -12,6 +12,11 @@ from torch import Tensor
 
 from ...analysis.arrays import Array
 from ...analysis.estimators.information import variance_term
+from ...analysis.families.information import (
+    BatchGradientSettings,
+    CovarianceSettings,
+    NoisedLossSettings,
+)
 from ..builders.setup import Setup
 from ..engine.network import Gradients, Tensors
 from ..engine.rng import GaussianNoise, signs, stream
@@ -72,7 +77,7 @@ class BatchGradients(Probe):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        facts, bins = setup.facts, setup.config.probes.batch_gradients.bins
+        facts, bins = setup.facts, setup.config.probes.of(BatchGradientSettings).bins
         self.edges = spaced_steps(facts.steps, bins + 1, 3 if facts.stop_loss else 2)
         self._pending: dict[int, _Pending] = {}
 
@@ -223,7 +228,7 @@ _USEFUL_TRACE = 128
 
 
 def covariance_steps(setup: Setup) -> list[int]:
-    facts, points = setup.facts, setup.config.probes.covariance.points
+    facts, points = setup.facts, setup.config.probes.of(CovarianceSettings).points
     # Tiny problems fluctuate most and cost least. A seed that stops early needs points too.
     tiny = facts.n_train * facts.parameters <= _TINY
     points *= 3 if tiny else 2 if facts.stop_loss else 1
@@ -236,7 +241,7 @@ class Covariance(ScheduledProbe):
     per_example = True
 
     def __init__(self, setup: Setup) -> None:
-        facts, own = setup.facts, setup.config.probes.covariance
+        facts, own = setup.facts, setup.config.probes.of(CovarianceSettings)
         self.side = min(facts.n_train, facts.parameters)
         self.exact = self.side <= own.exact_up_to
         optimizer = setup.config.optimizer
@@ -348,7 +353,7 @@ class Covariance(ScheduledProbe):
             logdets = gradients.exact_half_logdets(scales)
             found = Bracket(logdets, torch.zeros_like(logdets), torch.zeros_like(logdets))
         else:
-            tolerance = self.setup.config.probes.covariance.tolerance
+            tolerance = self.setup.config.probes.of(CovarianceSettings).tolerance
             # Many seeds' values are only wanted as a mean, in which their errors average out.
             sampled = self.setup.facts.seeds / self.stride if self.stride > 1 else 1
             scatter = math.inf if self.anchored else _SCATTER * math.sqrt(sampled)
@@ -399,7 +404,7 @@ class NoisedLosses(ScheduledProbe):
     name = "noised_losses"
 
     def __init__(self, setup: Setup) -> None:
-        self.sizes, fixed = setup.config.probes.noised_losses, setup.facts.noise_var_fixed
+        self.sizes, fixed = setup.config.probes.of(NoisedLossSettings), setup.facts.noise_var_fixed
         # The information is summed up to the covariance's steps, so these are among them.
         steps = covariance_steps(setup)
         points = self.sizes.points or (len(steps) if fixed else _SEARCHED_POINTS)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...analysis.families.kernel import SeedDistanceSettings
 from ..builders.setup import Setup
 from ..engine.hardware import pass_values
 from ..engine.per_example import product
@@ -23,7 +24,7 @@ class SeedDistances(Probe):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        facts, points = setup.facts, setup.config.probes.seed_distances.points
+        facts, points = setup.facts, setup.config.probes.of(SeedDistanceSettings).points
         # Each is the update from W_step to W_(step + 1).
         self.steps = spaced_steps(facts.steps - 1, points, 3 if facts.stop_loss else 2)
         self._places = {step: place for place, step in enumerate(self.steps)}

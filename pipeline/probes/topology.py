@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...analysis.estimators.geometry import subset_edges, tree_sizes
-from ...analysis.families.topology import METRICS
+from ...analysis.families.topology import METRICS, IterateSettings
 from ..builders.setup import Setup
 from ..engine.hardware import total_memory
 from ..engine.network import Tensors
@@ -76,7 +76,7 @@ class Iterates(MoveProbe):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        own, n = setup.config.probes.iterates, setup.facts.n_train
+        own, n = setup.config.probes.of(IterateSettings), setup.facts.n_train
         self.examples = min(n, own.examples or min(max(n // 10, _FEWEST_EXAMPLES), _MOST_EXAMPLES))
         self.width = min(setup.traits.size, own.dimensions)
         self.sizes = tree_sizes(self.steps)

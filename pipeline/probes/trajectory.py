@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from ...analysis.arrays import Array
-from ...analysis.families.trajectory import READINGS
+from ...analysis.families.trajectory import (
+    READINGS,
+    GradientSeriesSettings,
+    LossVectorSettings,
+    NoiseSeriesSettings,
+)
 from ..builders.setup import Setup
 from ..engine.loop import Phase
 from ..engine.network import Gradients, Tensors
@@ -25,7 +30,7 @@ class LossVectors(ScheduledProbe):
     name = "loss_vectors"
 
     def __init__(self, setup: Setup) -> None:
-        points = setup.config.probes.loss_vectors.points
+        points = setup.config.probes.of(LossVectorSettings).points
         super().__init__(setup, spaced_steps(setup.facts.steps, points, None))
 
     def array_specs(self) -> dict[str, ArraySpec]:
@@ -142,8 +147,10 @@ class NoiseSeries(GradientSeries):
 
     def settings(self) -> dict[str, Any]:
         probes = self.setup.config.probes
-        series = probes.noise_series.series or math.ceil(probes.gradient_series.series / _SHARE)
-        return {"steps": probes.gradient_series.steps, "series": series}
+        series = probes.of(NoiseSeriesSettings).series or math.ceil(
+            probes.of(GradientSeriesSettings).series / _SHARE
+        )
+        return {"steps": probes.of(GradientSeriesSettings).steps, "series": series}
 
     def draw(self, generator: np.random.Generator) -> Array:
         return generator.choice([-1, 1], self.steps)

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from ...analysis.arrays import Array
 from ...analysis.estimators.geometry import enclosing_ball
 from ...analysis.estimators.hurst import hurst
-from ...analysis.families import family
+from ...analysis.families import ProbeSettings, family
 from ...analysis.record import SHARED
 from ..builders.setup import Setup
-from ..config import probes as sizes
 from ..config.compose import Sweep
-from ..config.schema import Config
+from ..config.schema import Config, from_dict
 from ..engine.hardware import numerics
 from ..engine.optimizers import learning_rate
 from ..engine.rng import GaussianNoise
@@ -59,21 +58,14 @@ def short_jobs(config: Config, store: Path) -> list[Job]:
         train=replace(config.train, epochs=2, stop_loss=None),
         measures=["information", "trajectory", "flatness"],
     )
-    probes = sizes.ProbeSettings(
-        snapshots=sizes.SnapshotSettings(2 * _STEPS_PER_EPOCH + 1),
-        gradient_series=sizes.GradientSeriesSettings(128, SERIES),
-        hessian=sizes.HessianSettings(VECTORS),
-        noised_losses=sizes.NoisedLossSettings(2, DRAWS, max(n_train, _EXAMPLES)),
-    )
-    jobs = [
-        planned(
-            replace(
-                config,
-                probes=replace(probes, covariance=sizes.CovarianceSettings(exact_up_to=side)),
-            )
-        )
-        for side in (20_000, 0)
-    ]
+    probes = {
+        "snapshots": {"points": 2 * _STEPS_PER_EPOCH + 1},
+        "gradient_series": {"steps": 128, "series": SERIES},
+        "hessian": {"vectors": VECTORS},
+        "noised_losses": {"points": 2, "draws": DRAWS, "examples": max(n_train, _EXAMPLES)},
+    }
+    sides = [probes | {"covariance": {"exact_up_to": side}} for side in (20_000, 0)]
+    jobs = [planned(replace(config, probes=from_dict(ProbeSettings, each))) for each in sides]
     for job in jobs:
         complete(job, Unattended())
     return jobs

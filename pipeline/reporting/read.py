@@ -9,8 +9,9 @@ from functools import cache
 
 import numpy as np
 
+from ...analysis.families import AnalysisSettings
 from ...analysis.record import Outcome, ProbeOutputs, Record, Unavailable
-from ...analysis.results import AnalysisSettings, Family, join_notes
+from ...analysis.results import Family, join_notes
 from ...analysis.status import Status
 from ...analysis.tables import Rows, RunInput, Tables, failure_rows, join_rows, rows_of
 from ...analysis.wording import seeds_named

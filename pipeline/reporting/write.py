@@ -14,11 +14,12 @@ from typing import Any
 
 import pandas as pd
 
+from ...analysis.families import AnalysisSettings
 from ...analysis.ranking.table import rank_measures
 from ...analysis.report import exports as typeset
 from ...analysis.report.content import MISSING_COLUMNS, Content, Picture
 from ...analysis.report.exports import write_csv
-from ...analysis.results import AnalysisSettings, Measure
+from ...analysis.results import Measure
 from ...analysis.status import Status
 from ...analysis.tables import Tables
 from ...analysis.wording import listed, seeds_named

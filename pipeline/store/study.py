@@ -9,8 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from ...analysis.families import ALWAYS, NAMES, family
-from ...analysis.results import AnalysisSettings
+from ...analysis.families import ALWAYS, NAMES, AnalysisSettings, family
 from ...analysis.wording import listed
 from ..config.measures import PluginMeasure
 from ..config.schema import Config, RecordedConfig, absolute

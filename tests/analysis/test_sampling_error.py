@@ -5,9 +5,8 @@ from dataclasses import astuple, replace
 import numpy as np
 import pytest
 import torch
-from gapscope.analysis.families import gap
+from gapscope.analysis.families import AnalysisSettings, gap
 from gapscope.analysis.record import Facts, Record
-from gapscope.analysis.results import AnalysisSettings
 from gapscope.analysis.sampling_error import overlaps_of, shared_errors
 from gapscope.pipeline.probes.gap import _sketch, example_keys
 from pytest import approx

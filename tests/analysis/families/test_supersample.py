@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gapscope.analysis.families import AnalysisSettings
 from gapscope.analysis.families.supersample import FAMILY
 from gapscope.analysis.record import Facts, Record
-from gapscope.analysis.results import AnalysisSettings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

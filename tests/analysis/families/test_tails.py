@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from gapscope.analysis.families import AnalysisSettings
 from gapscope.analysis.families.tails import FAMILY
 from gapscope.analysis.record import Facts, ProbeOutputs, Record, Unavailable
-from gapscope.analysis.results import AnalysisSettings
 from gapscope.analysis.status import Status
 
 FACTS = Facts(1, 100, 100, "classification", 3, 50, 1, 1, "sgd", 1e-5)

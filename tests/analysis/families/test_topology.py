@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from gapscope.analysis.estimators.geometry import subset_edges, tree_sizes
+from gapscope.analysis.families import AnalysisSettings
 from gapscope.analysis.families.topology import FAMILY
 from gapscope.analysis.record import Facts, Record
-from gapscope.analysis.results import AnalysisSettings
 from scipy.spatial.distance import pdist
 
 FACTS = Facts(3, 100, 100, "classification", 3, 5000, 1, 1, "sgd", 1e-5)

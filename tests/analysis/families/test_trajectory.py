@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from gapscope.analysis import fractional_noise
+from gapscope.analysis.families import AnalysisSettings
 from gapscope.analysis.families.trajectory import FAMILY, READINGS
 from gapscope.analysis.record import Facts, ProbeOutputs, Record, Unavailable
-from gapscope.analysis.results import AnalysisSettings
 from gapscope.analysis.status import Status
 
 FACTS = Facts(3, 3, 100, "classification", 3, 50, 1, 1, "sgd", 1e-5)
