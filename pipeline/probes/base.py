@@ -1,4 +1,15 @@
-"""MERGED: write this module's docstring."""
+"""The base classes of probes. Choose one by when the probe looks at the model.
+
+| It looks | Base class | It implements, besides `array_specs` |
+| --- | --- | --- |
+| at the final weights | `FinalProbe` | `measure` |
+| at the weights of a few chosen steps of training | `ScheduledProbe` | `measure` |
+| at every gradient of further steps after training | `SeriesProbe` | `phase`, `reader` |
+| at every update of further steps of plain SGD | `MoveProbe` | `reader` |
+| in any other way | `Probe` | the hooks of `engine.loop.Callback` |
+
+`driver.ProbeSet` runs probes, both in gapscope's training loop and in a user's loop (`Recorder`).
+"""
 
 import math
 from collections.abc import Callable
@@ -16,12 +27,16 @@ from ..engine.stack import Stack
 from ..engine.state import as_stored
 from ..support.files import digest
 
-# MERGED: What all probes share.
+# A function that a `SeriesProbe` calls once a step. It returns (seeds, ...) values by array name.
+Reader = Callable[..., Tensors]
+
+# A stack's readings are copied into a `SeriesProbe`'s arrays once they have this many values.
+_BUFFERED_VALUES = 2**17
 
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """One of a probe's arrays for each seed. Until it is written it holds `fill`."""
+    """The shape and type of one of a probe's arrays. Until it is written it holds `fill`."""
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float64
@@ -32,12 +47,25 @@ class Probe(Callback):
     """A callback that writes arrays into the record.
 
     All its state is in `arrays`, which become its output, and `scratch`; both go into checkpoints.
-    Its random draws come from `streams`. The constructor must be cheap: planning a sweep calls it.
+    Its random draws come from `engine.rng.stream`. The constructor must be cheap, since planning a
+    sweep calls it for every run. Allocate in `start`.
     """
 
     name: ClassVar[str]
     # Raise it when the output changes, so that old outputs are not taken for new ones.
     version: ClassVar[int] = 1
+
+    # What it needs of a training loop. `Recorder` derives from these whether it can run the probe.
+    # It compares the seeds with each other. A probe that implements `on_sync` need not say so.
+    needs_all_seeds: ClassVar[bool] = False
+    # It needs the paired sampling of `train.supersample`.
+    needs_supersample: ClassVar[bool] = False
+    # Its numbers hold only if each step of training was the optimizer's rule, at one learning rate,
+    # applied to the gradient of the loss on an evenly drawn batch.
+    assumes_plain_steps: ClassVar[bool] = False
+    # False promises that `before_step` and `on_gradients` read neither the stack's tensors nor
+    # `gradients.sums`, which spares `Recorder` a copy of them at every step.
+    reads_weights: ClassVar[bool] = True
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -46,8 +74,8 @@ class Probe(Callback):
 
     def settings(self) -> dict[str, Any]:
         """Everything that its output depends on, other than the run itself."""
-        own = getattr(self.setup.config.probes, self.name, None)
-        return {} if own is None else asdict(own)
+        settings = getattr(self.setup.config.probes, self.name, None)
+        return {} if settings is None else asdict(settings)
 
     def stored_settings(self) -> dict[str, Any]:
         """`settings`, as they are hashed into `key` and stored with the output.
@@ -74,8 +102,12 @@ class Probe(Callback):
         """Why it cannot measure this model, if that shows before training. Its rows then say so."""
         return None
 
+    def implements(self, hook: str) -> bool:
+        """Whether its class overrides this hook of `Callback`."""
+        return getattr(type(self), hook) is not getattr(Callback, hook)
+
     def array_specs(self) -> dict[str, ArraySpec]:
-        """Its arrays that have the seeds as their first axis."""
+        """Its arrays that have the seeds as their first axis. Each shape leaves that axis out."""
         return {}
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
@@ -85,17 +117,17 @@ class Probe(Callback):
     def size(self) -> int:
         """The bytes of its output."""
 
-        def of(array: Tensor | ArraySpec) -> int:
+        def nbytes(array: Tensor | ArraySpec) -> int:
             return math.prod(array.shape) * array.dtype.itemsize
 
-        own = sum(map(of, self.array_specs().values())) * self.setup.config.seeds
-        return own + sum(map(of, self.shared().values()))
+        by_seed = sum(map(nbytes, self.array_specs().values())) * self.setup.config.seeds
+        return by_seed + sum(map(nbytes, self.shared().values()))
 
     def start(self) -> None:
         """Allocate `arrays` and `scratch`, on the CPU."""
         seeds = self.setup.config.seeds
-        for name, slot in self.array_specs().items():
-            self.arrays[name] = torch.full((seeds, *slot.shape), slot.fill, dtype=slot.dtype)
+        for name, spec in self.array_specs().items():
+            self.arrays[name] = torch.full((seeds, *spec.shape), spec.fill, dtype=spec.dtype)
         for name, array in self.shared().items():
             if isinstance(array, ArraySpec):
                 array = torch.full(array.shape, array.fill, dtype=array.dtype)
@@ -115,7 +147,7 @@ class FinalProbe(Probe):
     """A probe of each seed's last weights."""
 
     def measure(self, stack: Stack) -> Tensors:
-        """A (seeds, ...) value for each slot."""
+        """A (seeds, ...) value for each of `array_specs`."""
         raise NotImplementedError
 
     def phase(self) -> Phase:
@@ -134,7 +166,7 @@ class FinalProbe(Probe):
 
 
 class ScheduledProbe(Probe):
-    """A probe of the weights at some steps of training. Its slots' first axis is `steps`.
+    """A probe of the weights at some steps of training. Its arrays are (seeds, steps, ...).
 
     A seed that stops early keeps its last value at the later steps.
     """
@@ -145,7 +177,7 @@ class ScheduledProbe(Probe):
         self._places = {step: place for place, step in enumerate(steps)}
 
     def measure(self, stack: Stack) -> Tensors:
-        """A (seeds, ...) value for each slot, without the axis of steps."""
+        """A (seeds, ...) value for each of `array_specs`, without the axis of steps."""
         raise NotImplementedError
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
@@ -163,41 +195,20 @@ class ScheduledProbe(Probe):
             self.write(name, stack.rows, values, at)
 
 
-def spaced_steps(last: int, points: int, power: float | None) -> list[int]:
-    """`points` distinct steps from 0 to `last`, or all of them if there are no more.
-
-    They are spaced as a power of their rank, or geometrically if `power` is None: training changes
-    fastest at its start.
-    """
-    if points > last:
-        return list(range(last + 1))
-    ranks = np.arange(max(2, points))
-    if power is None:
-        ideal = (last + 1.0) ** (ranks / ranks[-1]) - 1
-    else:
-        ideal = last * (ranks / ranks[-1]) ** power
-    return np.maximum(np.rint(ideal).astype(int), ranks).tolist()
-
-
-# MERGED: Probes that read something at every one of the steps after training.
-
-Reader = Callable[..., Tensors]
-
-# A stack's readings are written out once they have this many values.
-_HELD_VALUES = 2**17
-
-
 @dataclass
 class _Held:
+    """One stack's reader, and its readings from `first_step` on that are not stored yet."""
+
     read: Reader
     first_step: int
     readings: list[Tensors] = field(default_factory=list)
 
 
 class SeriesProbe(Probe):
-    """It holds readings back and stores many steps at once, which spares a GPU the waits.
+    """A probe that reads some values at each of `settings()["steps"]` steps after training.
 
-    A shared phase may be longer than its own `steps`, and it ignores the rest.
+    Readings are buffered on the device and stored many steps at once, so that a GPU need not wait
+    for a copy at every step. If it shares a longer phase with other probes, it ignores the rest.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -230,7 +241,7 @@ class SeriesProbe(Probe):
     def _read(self, stack: Stack, *arguments: Gradients) -> None:
         held = self._hold(stack)
         held.readings.append(reading := held.read(*arguments))
-        if len(held.readings) * sum(map(Tensor.numel, reading.values())) >= _HELD_VALUES:
+        if len(held.readings) * sum(map(Tensor.numel, reading.values())) >= _BUFFERED_VALUES:
             self._store(stack, held)
 
     def _store(self, stack: Stack, held: _Held) -> None:
@@ -244,7 +255,11 @@ class SeriesProbe(Probe):
 
 
 class MoveProbe(SeriesProbe):
-    """It watches plain SGD. Its reader is made before a step, and called, bare, after each."""
+    """A probe of the updates that further steps of plain SGD make.
+
+    `reader(stack)` is called before the first step. It returns a function of no arguments, which is
+    called after each update. `Moves` gives such a function the change of the weights.
+    """
 
     def phase(self) -> Phase:
         return self.setup.further_steps(self.steps, plain=True)
@@ -273,3 +288,19 @@ class Moves:
     def __call__(self) -> Tensor:
         before, self._last = self._last, torch.cat(self._views, 1)
         return torch.sub(self._last, before, out=before)
+
+
+def spaced_steps(last: int, points: int, power: float | None) -> list[int]:
+    """`points` distinct steps from 0 to `last`, or all of them if there are no more.
+
+    They are spaced as a power of their rank, or geometrically if `power` is None: training changes
+    fastest at its start.
+    """
+    if points > last:
+        return list(range(last + 1))
+    ranks = np.arange(max(2, points))
+    if power is None:
+        ideal = (last + 1.0) ** (ranks / ranks[-1]) - 1
+    else:
+        ideal = last * (ranks / ranks[-1]) ** power
+    return np.maximum(np.rint(ideal).astype(int), ranks).tolist()

@@ -72,6 +72,8 @@ class _Pending:
 
 class BatchGradients(Probe):
     name = "batch_gradients"
+    assumes_plain_steps = True
+    reads_weights = False
     version = 2
     needs_examples = per_example = True
 
@@ -237,6 +239,7 @@ def covariance_steps(setup: Setup) -> list[int]:
 
 class Covariance(ScheduledProbe):
     name = "covariance"
+    assumes_plain_steps = True
     version = 2
     per_example = True
 
@@ -402,6 +405,7 @@ class NoisedLosses(ScheduledProbe):
     """Its arrays are (seeds, points, variances), and NaN at the variances that a seed left out."""
 
     name = "noised_losses"
+    assumes_plain_steps = True
 
     def __init__(self, setup: Setup) -> None:
         self.sizes, fixed = setup.config.probes.of(NoisedLossSettings), setup.facts.noise_var_fixed
@@ -535,6 +539,8 @@ _MOST_PENDING = 100
 
 class LossRange(Probe):
     name = "loss_range"
+    assumes_plain_steps = True
+    reads_weights = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

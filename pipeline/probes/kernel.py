@@ -21,6 +21,7 @@ from .base import ArraySpec, Probe, spaced_steps
 
 class SeedDistances(Probe):
     name = "seed_distances"
+    needs_all_seeds = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -11,6 +11,7 @@ from .base import ArraySpec, FinalProbe
 
 class PairPredictions(FinalProbe):
     name = "pair_predictions"
+    needs_supersample = True
 
     def array_specs(self) -> dict[str, ArraySpec]:
         pairs = self.setup.facts.n_train

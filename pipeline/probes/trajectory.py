@@ -50,6 +50,7 @@ _FREEDOM = 8
 
 class GradientSeries(SeriesProbe):
     name = "gradient_series"
+    assumes_plain_steps = True
     draw_type = torch.int32
 
     def phase(self) -> Phase:
@@ -172,6 +173,7 @@ class NoiseSeries(GradientSeries):
 
 class FrozenSeries(GradientSeries):
     name = "frozen_series"
+    assumes_plain_steps = False
     # Version 1 drew independent batches, and so has no `epoch_steps`.
     version = 2
 
