@@ -9,40 +9,47 @@
 `int` takes whole numbers only, and None passes where the type allows it.
 """
 
-import math
+import sys
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
+
+_LARGEST = sys.float_info.max
 
 
 @dataclass(frozen=True)
 class Range:
-    """Finite numbers. The limits `least` and `most` are included, `above` and `below` are not."""
+    """The limits `least` and `most` are included, and `above` and `below` are not.
 
-    least: float = -math.inf
-    most: float = math.inf
+    NaN is in no range, and infinity only in one with `most=math.inf`.
+    """
+
+    least: float = -_LARGEST
+    most: float = _LARGEST
     _: KW_ONLY
-    above: float = -math.inf
-    below: float = math.inf
+    above: float | None = None
+    below: float | None = None
 
     def __contains__(self, value: float) -> bool:
-        return self.least <= value <= self.most and self.above < value < self.below
+        return (
+            self.least <= value <= self.most
+            and (self.above is None or value > self.above)
+            and (self.below is None or value < self.below)
+        )
 
     def __str__(self) -> str:
         """As in "of at least 0 and below 1", to follow "a number"."""
-        limits = {
-            "of at least": self.least,
-            "above": self.above,
-            "at most": self.most,
-            "below": self.below,
-        }
-        return " and ".join(f"{word} {x:,}" for word, x in limits.items() if math.isfinite(x))
+        words = "of at least", "above", "at most", "below"
+        limits = zip(words, (self.least, self.above, self.most, self.below), strict=True)
+        return " and ".join(f"{w} {x:,}" for w, x in limits if x is not None and abs(x) < _LARGEST)
 
 
 class OneOf:
-    """One of a few names."""
+    """One of a few `names`. The `synonyms` are accepted too, but an error does not offer them."""
 
-    def __init__(self, *names: str) -> None:
+    def __init__(self, *names: str, synonyms: Iterable[str] = ()) -> None:
         self.names = names
+        self.accepted = {*names, *synonyms}
 
 
 MAX_COUNT = 10_000_000

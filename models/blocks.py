@@ -1,8 +1,6 @@
-"""MERGED: write this module's docstring."""
+"""The layers, the input check and the initialization that several architectures share."""
 
 from torch import Tensor, nn
-
-# MERGED: What the convolutional models share: the check of their input shape, and pooling.
 
 
 def image_shape(input_shape: tuple[int, ...], model: str) -> tuple[int, int, int]:
@@ -24,9 +22,6 @@ def halve(rows: int, columns: int) -> tuple[list[nn.Module], int, int]:
     return [nn.MaxPool2d(kernel)], rows // kernel[0], columns // kernel[1]
 
 
-# MERGED: The pooling that ends the convolutional models.
-
-
 class GlobalAverage(nn.Module):
     """(batch, channels, rows, columns) to (batch, channels).
 
@@ -35,9 +30,6 @@ class GlobalAverage(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return images.mean((2, 3))
-
-
-# MERGED: A convolution followed by batch norm.
 
 
 def normed_conv(channels: int, out: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -50,11 +42,11 @@ def normed_conv(channels: int, out: int, kernel: int, stride: int = 1) -> list[n
     return [convolution, nn.BatchNorm2d(out)]
 
 
-# MERGED: The initialization of Dong et al. 2023.
-
-
 def initialize_xavier(model: nn.Module) -> None:
-    """Give each linear and convolutional layer Xavier-uniform weights and zero biases."""
+    """Give each linear and convolutional layer Xavier-uniform weights and zero biases.
+
+    This is the initialization of Dong et al. 2023.
+    """
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             nn.init.xavier_uniform_(layer.weight)

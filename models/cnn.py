@@ -3,7 +3,6 @@
 from torch import nn
 
 from .blocks import halve, image_shape, initialize_xavier
-from .sizes import require_at_least
 
 
 class CNN(nn.Sequential):
@@ -15,7 +14,6 @@ class CNN(nn.Sequential):
     """
 
     def __init__(self, input_shape: tuple[int, ...], num_outputs: int, width: int = 32) -> None:
-        require_at_least("width", width, 1)
         channels, rows, columns = image_shape(input_shape, "cnn")
         wide = 3 * width // 2
         layers: list[nn.Module] = []

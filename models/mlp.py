@@ -5,7 +5,6 @@ import math
 from torch import nn
 
 from .blocks import initialize_xavier
-from .sizes import require_at_least
 
 
 class MLP(nn.Sequential):
@@ -17,8 +16,6 @@ class MLP(nn.Sequential):
     def __init__(
         self, input_shape: tuple[int, ...], num_outputs: int, width: int = 128, depth: int = 1
     ) -> None:
-        require_at_least("width", width, 1)
-        require_at_least("depth", depth, 0)
         layers: list[nn.Module] = [nn.Flatten()]
         features = math.prod(input_shape)
         for _ in range(depth):

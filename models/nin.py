@@ -3,7 +3,6 @@
 from torch import nn
 
 from .blocks import GlobalAverage, image_shape, normed_conv
-from .sizes import require_at_least
 
 
 class NiN(nn.Sequential):
@@ -16,8 +15,6 @@ class NiN(nn.Sequential):
     def __init__(
         self, input_shape: tuple[int, ...], num_outputs: int, width: int = 150, depth: int = 2
     ) -> None:
-        require_at_least("width", width, 1)
-        require_at_least("depth", depth, 1)
         channels, _, _ = image_shape(input_shape, "nin")
         layers: list[nn.Module] = []
         for kernel, stride in [(3, 2), (1, 1), (1, 1)] * depth:

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from .blocks import GlobalAverage, image_shape, normed_conv
-from .sizes import require_at_least
 
 
 class BasicBlock(nn.Module):
@@ -34,7 +33,6 @@ class ResNet18(nn.Module):
 
     def __init__(self, input_shape: tuple[int, ...], num_outputs: int, width: int = 64) -> None:
         super().__init__()
-        require_at_least("width", width, 1)
         channels, _, _ = image_shape(input_shape, "resnet18")
         self.stem = nn.Sequential(*normed_conv(channels, width, 3), nn.ReLU())
         self.blocks = nn.Sequential()

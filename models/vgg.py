@@ -3,7 +3,6 @@
 from torch import nn
 
 from .blocks import GlobalAverage, halve, image_shape, normed_conv
-from .sizes import require_at_least
 
 # Each stage's channels, in units of the width, and its number of convolutions.
 STAGES = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
@@ -18,7 +17,6 @@ class VGG16(nn.Sequential):
     """
 
     def __init__(self, input_shape: tuple[int, ...], num_outputs: int, width: int = 64) -> None:
-        require_at_least("width", width, 1)
         channels, rows, columns = image_shape(input_shape, "vgg16")
         layers: list[nn.Module] = []
         for factor, convolutions in STAGES:

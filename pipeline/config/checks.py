@@ -1,75 +1,92 @@
-"""MERGED: write this module's docstring."""
+"""Checks of a config that need neither the data nor the model.
 
-import math
+`check_fields` enforces the range or the choices that each field declares in its annotation (see
+`analysis/ranges.py`). The functions after it add the rules that involve several keys.
+"""
+
 import re
 import shutil
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import is_dataclass
+from functools import cache
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from ...analysis import families
-from ...analysis.families import AnalysisSettings
+from ...analysis.ranges import OneOf, Range
 from ..support.errors import UserError, nearest
-from .schema import BUILT_IN, OWN, Config, DataConfig, LauncherConfig, flatten
+from .schema import (
+    BUILT_IN,
+    TABLE_KEYS,
+    USER_DATA,
+    Config,
+    DataConfig,
+    LauncherConfig,
+    model_ranges,
+)
 
-# MERGED: Checks of a config's values that need neither the data nor the model.
-
-MAX_SEEDS = 10_000
-
-Rule = tuple[Callable[[Any], bool], str]
-
-
-def _whole(least: int, most: float = math.inf) -> Rule:
-    text = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
-    return lambda value: type(value) is int and least <= value <= most, f"a whole number {text}"
-
-
-_POSITIVE: Rule = (lambda value: 0 < value < math.inf), "a number above 0"
-_NOT_NEGATIVE: Rule = (lambda value: 0 <= value < math.inf), "a number of at least 0"
-_FRACTION: Rule = (lambda value: 0 < value < 1), "a number between 0 and 1"
-
-_RULES: dict[str, Rule] = {
-    "seeds": _whole(1, MAX_SEEDS),
-    "first_seed": _whole(0, 2**31),
-    "optimizer.lr": _POSITIVE,
-    "optimizer.noise_var": _POSITIVE,
-    "optimizer.warmup": _NOT_NEGATIVE,
-    "optimizer.weight_decay": _NOT_NEGATIVE,
-    "optimizer.momentum": ((lambda value: 0 <= value < 1), "at least 0 and below 1"),
-    "train.batch_size": _whole(1),
-    "train.epochs": _whole(1, 10_000_000),
-    "train.stop_loss": _POSITIVE,
-    "train.supersample_seeds": _whole(2),
-    "analysis.kernel_percentile": ((lambda value: 0 < value <= 100), "above 0 and at most 100"),
-    "analysis.renyi_order": _POSITIVE,
-    "analysis.shuffles": _whole(100, 100_000),
-    "analysis.zeta": _POSITIVE,
-    "analysis.beta": _NOT_NEGATIVE,
-    "analysis.tau": _FRACTION,
-    "analysis.delta": _FRACTION,
-    "analysis.margin_level": _FRACTION,
-    "analysis.lifetime_power": _POSITIVE,
-    "analysis.bootstrap": _whole(0, 100_000),
-    "probes.covariance.exact_up_to": _whole(0, 20_000),
-}
-_BUILT_IN_MODEL_RULES = {"model.width": _whole(1, 100_000), "model.depth": _whole(0, 1_000)}
-_CHOICES = {
-    "device": ("auto", "cpu", "cuda"),
-    "optimizer.name": ("sgd", "sgld", "adam", "adamw"),
-    "optimizer.schedule": ("constant", "cosine", "step"),
-    "train.sampling": ("shuffle", "iid"),
-    "analysis.published_widths": ("synthetic", "mnist", "cifar10"),
-    "analysis.gap": ("auto", "error_gap", "loss_gap"),
-    "analysis.hurst_method": ("whittle", "rescaled_range"),
-    "analysis.conv_spectral_norm": ("fft", "reshaped"),
-}
+# For each `data` key that only some data takes, the names of that data.
+_DATA_THAT_TAKES = {
+    "path": USER_DATA,
+    "test_fraction": USER_DATA,
+    "resize": tuple(name for name in BUILT_IN + USER_DATA if name not in ("synthetic", "table")),
+} | dict.fromkeys(TABLE_KEYS, ("table",))
+_LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "workers", "wait")
+# The sbatch options that resuming, `status` and `cancel` depend on.
+_RESERVED_OPTIONS = ("array", "job-name", "output", "error", "signal", "wrap", "wait", "clusters")
 
 
-def check_values(config: Config) -> None:
-    """Raise an error for the first value that is out of range."""
-    rules = _RULES | (_BUILT_IN_MODEL_RULES if config.model["name"] != "custom" else {})
-    _check(flatten(asdict(config)), rules)
+def check_fields(settings: Any, prefix: str = "") -> None:
+    """Check each field of a dataclass, and of those inside it. `prefix` goes before their keys."""
+    for name, annotation in _annotations(type(settings)).items():
+        value = getattr(settings, name)
+        if is_dataclass(value):
+            check_fields(value, f"{prefix}{name}.")
+        else:
+            check_value(f"{prefix}{name}", value, annotation)
+
+
+def check_value(key: str, value: Any, annotation: Any) -> None:
+    """Raise an error unless `value` is in the `Range` or `OneOf` of `annotation`, if it has one."""
+    kind, allowed, optional = declaration(annotation)
+    if value is None and optional:
+        return
+    if isinstance(allowed, OneOf) and value not in allowed.accepted:
+        raise UserError(f"{key} cannot be '{value}'. {nearest(str(value), allowed.names)}")
+    if isinstance(allowed, Range):
+        number: Any = Integral if kind is int else Real
+        if isinstance(value, bool) or not isinstance(value, number) or value not in allowed:
+            shown = repr(value) if isinstance(value, str) else value
+            noun = "whole number" if kind is int else "number"
+            raise UserError(f"{key}={shown} is out of range. Set {key} to a {noun} {allowed}.")
+
+
+@cache
+def declaration(annotation: Any) -> tuple[Any, Range | OneOf | None, bool]:
+    """An annotation's plain type, the values that it allows, and whether it allows None too."""
+    optional = type(None) in get_args(annotation)
+    if optional:
+        annotation = get_args(annotation)[0]
+    if get_origin(annotation) is not Annotated:
+        return annotation, None, optional
+    kind, allowed = get_args(annotation)
+    return kind, allowed, optional
+
+
+@cache
+def _annotations(schema: type) -> dict[str, Any]:
+    return get_type_hints(schema, include_extras=True)
+
+
+def check_config(config: Config) -> None:
+    """Raise an error for the first value that is out of range, or that does not fit another."""
+    check_fields(config)
+    target = str(config.model.get("_target_"))
+    if config.model["name"] != "custom" or target.startswith("gapscope.models."):
+        for key, annotation in model_ranges(target).items():
+            if key in config.model:
+                check_value(f"model.{key}", config.model[key], annotation)
     for name in config.measures:
         if name not in families.NAMES:
             raise UserError(
@@ -83,8 +100,18 @@ def check_values(config: Config) -> None:
         )
 
 
-def check_analysis(settings: AnalysisSettings) -> None:
-    _check(flatten({"analysis": asdict(settings)}), _RULES)
+def check_data(config: DataConfig) -> None:
+    check_fields(config, "data.")
+    defaults = DataConfig()
+    for key, names in _DATA_THAT_TAKES.items():
+        if config.name not in names and getattr(config, key) != getattr(defaults, key):
+            raise UserError(
+                f"data.{key} does not apply to data={config.name}. Remove it, or choose data that "
+                f"takes it: {', '.join(f'data={name}' for name in names)}."
+            )
+    if config.name in USER_DATA and not config.path:
+        what = "FOLDER" if config.name == "folder" else "FILE"
+        raise UserError(f"data={config.name} reads your own data. Add data.path={what}.")
 
 
 def check_sizes(config: Config, pool: int) -> None:
@@ -92,9 +119,10 @@ def check_sizes(config: Config, pool: int) -> None:
     size, batch = config.data.n_train, config.train.batch_size
     assert size is not None
     if batch > size:
+        other = ", or raise data.n_train" if size < pool else ""
         raise UserError(
             f"train.batch_size={batch} is larger than the training set of {size:,} examples. Set "
-            f"train.batch_size to at most {size}{', or raise data.n_train' * (size < pool)}."
+            f"train.batch_size to at most {size}{other}."
         )
     if config.train.supersample and 2 * size > pool:
         raise UserError(
@@ -103,120 +131,16 @@ def check_sizes(config: Config, pool: int) -> None:
         )
 
 
-def _check(values: dict[str, Any], rules: dict[str, Rule]) -> None:
-    for key, value in values.items():
-        if value is None and not key.startswith("model."):
-            continue
-        if key in _CHOICES and value not in _CHOICES[key]:
-            raise UserError(f"{key} cannot be '{value}'. {nearest(value, _CHOICES[key])}")
-        rule = rules.get(key) or _probe_rule(key)
-        if rule is not None and not rule[0](value):
-            raise UserError(f"{key}={value} is out of range. Set {key} to {rule[1]}.")
-
-
-def _probe_rule(key: str) -> Rule | None:
-    if not key.startswith("probes."):
-        return None
-    return _FRACTION if key.endswith(".tolerance") else _whole(2, 10_000_000)
-
-
-# MERGED: Checks of the `data.*` keys that need no data.
-
-MAX_RESIZE = 4096
-TABLE_KEYS = (
-    *("header", "separator", "decimal", "sheet", "missing"),
-    *("target", "drop", "keep", "categorical"),
-)
-SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
-DECIMALS = {"point": ".", "comma": ","}
-
-_DEFAULTS = DataConfig()
-_APPLIES_TO = {
-    "path": OWN,
-    "test_fraction": OWN,
-    "resize": tuple(name for name in BUILT_IN + OWN if name not in ("synthetic", "table")),
-} | dict.fromkeys(TABLE_KEYS, ("table",))
-_DATA_CHOICES = {
-    "name": BUILT_IN + OWN,
-    "task": ("auto", "classification", "regression"),
-    "missing": ("fill", "drop", "error"),
-    "separator": tuple(SEPARATORS),
-    "decimal": tuple(DECIMALS),
-}
-_SYMBOLS = {"separator": SEPARATORS.values(), "decimal": DECIMALS.values()}
-
-
-def check_keys(config: DataConfig) -> None:
-    for key, choices in _DATA_CHOICES.items():
-        value = getattr(config, key)
-        if value is not None and value not in choices and value not in _SYMBOLS.get(key, ()):
-            raise UserError(f"data.{key}={value} is not known. {nearest(value, choices)}")
-    for key, names in _APPLIES_TO.items():
-        if config.name not in names and getattr(config, key) != getattr(_DEFAULTS, key):
-            raise UserError(
-                f"data.{key} does not apply to data={config.name}. Remove it, or choose data that "
-                f"takes it: {', '.join(f'data={name}' for name in names)}."
-            )
-    if config.name in OWN and not config.path:
-        what = "FOLDER" if config.name == "folder" else "FILE"
-        raise UserError(f"data={config.name} reads your own data. Add data.path={what}.")
-    for key in ("n_train", "n_test"):
-        value = getattr(config, key)
-        if value is not None and value < 1:
-            raise UserError(f"data.{key}={value} is a number of examples. Set it to 1 or more.")
-    if not 0 <= config.label_noise <= 1:
-        raise UserError(
-            f"data.label_noise={config.label_noise} is a probability. Set it between 0 and 1."
-        )
-    if not 0 < config.test_fraction < 1:
-        raise UserError(
-            f"data.test_fraction={config.test_fraction} is a share of the examples. "
-            "Set it above 0 and below 1."
-        )
-    if config.resize is not None and not 1 <= config.resize <= MAX_RESIZE:
-        raise UserError(
-            f"data.resize={config.resize} is the side of an image in pixels. "
-            f"Set it between 1 and {MAX_RESIZE:,}."
-        )
-
-
-# MERGED: Checks of the `launcher.` keys, made before anything is written.
-
-_NAMES = ("local", "slurm")
-_LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "workers", "wait")
-_RANGES = {
-    "checkpoint_seconds": (0.1, math.inf),
-    "workers": (1, 512),
-    "gpus": (0, 64),
-    "cpus": (1, 4096),
-    "mem_gb": (0.1, 100_000),
-    "timeout_min": (1, 1_000_000),
-    "parallelism": (1, 1_000_000),
-    "warning_seconds": (1, 65_535),
-    "max_requeues": (0, 1_000_000),
-}
-# Resuming, `status` and `cancel` rest on these.
-_RESERVED = ("array", "job-name", "output", "error", "signal", "wrap", "wait", "clusters")
-
-
 def check_launcher(launcher: LauncherConfig, typed: Iterable[str]) -> None:
-    """`typed` are the command's own keys, as opposed to a site file's."""
-    if launcher.name not in _NAMES:
-        raise UserError(f"There is no launcher '{launcher.name}'. {nearest(launcher.name, _NAMES)}")
-    for key, (least, most) in _RANGES.items():
-        value = getattr(launcher, key)
-        if value is not None and not least <= value <= most:
-            limit = f" and at most {most:,}" if most < math.inf else ""
-            raise UserError(
-                f"launcher.{key}={value} is out of range. Set it to at least {least}{limit}."
-            )
-    own = [key.split(".")[1] for key in typed if key.startswith("launcher.")]
+    """`typed` are the keys on the command line. Only they are refused for the wrong launcher."""
+    check_fields(launcher, "launcher.")
+    keys = [key.split(".")[1] for key in typed if key.startswith("launcher.")]
     if launcher.name == "slurm":
-        _check_slurm(launcher, own)
-    elif foreign := [key for key in own if key not in _LOCAL_KEYS]:
+        _check_slurm(launcher, keys)
+    elif for_slurm := [key for key in keys if key not in _LOCAL_KEYS]:
         raise UserError(
-            f"launcher.{foreign[0]} is for SLURM, but this command would run on this machine. Add "
-            "launcher=slurm, or remove the key."
+            f"launcher.{for_slurm[0]} is for SLURM, but this command would run on this machine. "
+            "Add launcher=slurm, or remove the key."
         )
 
 
@@ -228,8 +152,8 @@ def check_cluster_path(out: Path) -> None:
         )
 
 
-def _check_slurm(launcher: LauncherConfig, own: list[str]) -> None:
-    if "workers" in own:
+def _check_slurm(launcher: LauncherConfig, typed: list[str]) -> None:
+    if "workers" in typed:
         raise UserError(
             "launcher.workers is for the local pool. To limit how many SLURM jobs run at once, "
             "use launcher.parallelism."
@@ -243,7 +167,7 @@ def _check_slurm(launcher: LauncherConfig, own: list[str]) -> None:
                     f"launcher.{group} has the key '{key}'. Use the long name of an sbatch option "
                     f"without its leading dashes, as in launcher.{group}.mail-type=END."
                 )
-            if key.replace("_", "-") in _RESERVED:
+            if key.replace("_", "-") in _RESERVED_OPTIONS:
                 raise UserError(
                     f"launcher.{group}.{key} cannot be set: gapscope needs that option to keep "
                     "track of its jobs. Remove it."

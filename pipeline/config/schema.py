@@ -1,45 +1,193 @@
-"""MERGED: write this module's docstring."""
+"""The typed config of one run: each key with its default, and the values that it may take.
 
+docs/configuration.md describes the keys, docs/data.md those of `data`, and docs/clusters.md those
+of `launcher`. `checks.py` enforces the ranges. The names of the fields are stored in every study.
+This module imports no torch, so that a mistyped key is reported at once.
+"""
+
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from ...analysis.families import AnalysisSettings, ProbeSettings
+from ...analysis.ranges import Count, Fraction, NotNegative, OneOf, Positive, Range
 from ...analysis.record import Facts
 
-# MERGED: The `data.*` keys. Imports neither torch nor numpy, so that composing a config is quick.
+T = TypeVar("T")
 
+# The top-level keys that decide how a run trains. The others say what is measured, and where.
+TRAINING_GROUPS = ("data", "model", "optimizer", "train")
+TRAINING_KEYS = (*TRAINING_GROUPS, "seeds", "first_seed")
+
+# The values of `data.name`: built-in data sets, the readers of a user's files, and the name that
+# the Recorder gives to the data of a user's own loop.
 BUILT_IN = ("digits", "synthetic", "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn")
-OWN = ("folder", "npz", "table")
+USER_DATA = ("folder", "npz", "table")
+RECORDED = "recorded"
+
+# The `data` keys that only `data=table` takes.
+TABLE_KEYS = (
+    *("header", "separator", "decimal", "sheet", "missing"),
+    *("target", "drop", "keep", "categorical"),
+)
+SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
+DECIMALS = {"point": ".", "comma": ","}
 
 
 @dataclass
 class DataConfig:
     """None stands for a default that depends on the data."""
 
-    name: str = "digits"
+    name: Annotated[str, OneOf(*BUILT_IN, *USER_DATA)] = "digits"
     root: str | None = None
     path: str | None = None
     target: str | None = None
-    n_train: int | None = None
-    n_test: int | None = None
-    label_noise: float = 0.0
-    resize: int | None = None
-    task: str = "auto"
+    n_train: Annotated[int, Range(1)] | None = None
+    n_test: Annotated[int, Range(1)] | None = None
+    label_noise: Annotated[float, Range(0, 1)] = 0.0
+    resize: Annotated[int, Range(1, 4096)] | None = None
+    task: Annotated[str, OneOf("auto", "classification", "regression")] = "auto"
     standardize: bool | None = None
-    # Own data that comes without a test set.
-    test_fraction: float = 0.2
-    # Tables.
+    # For a user's data that comes without a test set.
+    test_fraction: Fraction = 0.2
+    # For tables.
     header: bool | None = None
-    separator: str | None = None
-    decimal: str | None = None
+    separator: Annotated[str, OneOf(*SEPARATORS, synonyms=SEPARATORS.values())] | None = None
+    decimal: Annotated[str, OneOf(*DECIMALS, synonyms=DECIMALS.values())] | None = None
     sheet: str | None = None
-    missing: str = "fill"
+    missing: Annotated[str, OneOf("fill", "drop", "error")] = "fill"
     drop: list[str] = field(default_factory=list)
     keep: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
+
+
+def model_ranges(target: str) -> dict[str, Any]:
+    """The annotations of the sizes of a built-in model, which `target` names."""
+    # An MLP of depth 0 is a linear model, but a NiN needs a block.
+    least_depth = 1 if target == "gapscope.models.nin.NiN" else 0
+    return {
+        "width": Annotated[int, Range(1, 100_000)],
+        "depth": Annotated[int, Range(least_depth, 1_000)],
+    }
+
+
+@dataclass(unsafe_hash=True)
+class OptimizerConfig:
+    name: Annotated[str, OneOf("sgd", "sgld", "adam", "adamw")] = "sgd"
+    lr: Positive = 0.01
+    schedule: Annotated[str, OneOf("constant", "cosine", "step")] = "constant"
+    warmup: NotNegative = 0.0
+    momentum: Annotated[float, Range(0, below=1)] = 0.0
+    weight_decay: NotNegative = 0.0
+    noise_var: Positive = 1e-5
+
+
+@dataclass
+class TrainConfig:
+    batch_size: Annotated[int, Range(1)] = 50
+    epochs: Count = 20
+    stop_loss: Positive | None = None
+    shared_init: bool = False
+    sampling: Annotated[str, OneOf("shuffle", "iid")] = "shuffle"
+    supersample: bool = False
+    supersample_seeds: Annotated[int, Range(2)] | None = None
+    loss: str = "auto"
+
+
+@dataclass
+class LauncherConfig:
+    """One schema for both launchers, so that a site file's cluster keys leave local runs alone."""
+
+    name: Annotated[str, OneOf("local", "slurm")] = "local"
+    dry_run: bool = False
+    checkpoint_seconds: Annotated[float, Range(0.1, math.inf)] = 300.0
+    # For the local pool.
+    workers: Annotated[int, Range(1, 512)] | None = None
+    # For SLURM.
+    wait: bool = False
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gpus: Annotated[int, Range(0, 64)] | None = None
+    gpu_type: str | None = None
+    cpus: Annotated[int, Range(1, 4096)] = 4
+    mem_gb: Annotated[float, Range(0.1, 100_000)] | None = 16.0
+    timeout_min: Annotated[int, Range(1, 1_000_000)] = 240
+    parallelism: Annotated[int, Range(1, 1_000_000)] | None = None
+    warning_seconds: Annotated[int, Range(1, 65_535)] = 120
+    max_requeues: Annotated[int, Range(0, 1_000_000)] = 50
+    setup: list[str] = field(default_factory=list)
+    sbatch: dict[str, Any] = field(default_factory=dict)
+    analysis_sbatch: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Config:
+    data: DataConfig = field(default_factory=DataConfig)
+    # `name`, `_target_` and the constructor's arguments, which differ from model to model.
+    model: dict[str, Any] = field(default_factory=dict)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    seeds: Annotated[int, Range(1, 10_000)] = 10
+    first_seed: Annotated[int, Range(0, 2**31)] = 0
+    measures: list[str] = field(default_factory=lambda: ["information", "kernel", "trajectory"])
+    plugins: list[str] = field(default_factory=list)
+    probes: ProbeSettings = field(default_factory=ProbeSettings)
+    analysis: AnalysisSettings = field(default_factory=AnalysisSettings)
+    launcher: LauncherConfig = field(default_factory=LauncherConfig)
+    # For a built-in data set's name, the data that takes its place.
+    stand_in: dict[str, str] = field(default_factory=dict)
+    # Set by gapscope: the experiments that asked for the run, as `NAME:SCALE`.
+    origins: list[str] = field(default_factory=list, compare=False)
+    # Set by gapscope: whether a command or a config file gave `optimizer.noise_var`.
+    noise_var_fixed: bool = False
+    device: Annotated[str, OneOf("auto", "cpu", "cuda")] = "auto"
+    out: str | None = None
+    store: str = "outputs/runs"
+
+    @property
+    def seed_numbers(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)
+
+
+@dataclass(frozen=True)
+class RecordedFacts(Facts):
+    """The facts of a run from a user's own loop, whose epoch has `batches` steps.
+
+    That number is stored, since the loop may keep a partial last batch.
+    """
+
+    batches: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.batches
+
+
+@dataclass
+class RecordedConfig(Config):
+    """The config of a run whose seeds were trained in a user's own loop, under the Recorder.
+
+    `setting` is a hash of how the loop trains: its code, sizes and optimizer.
+    `numbers` are the run's seeds, which need not be consecutive.
+    `loops` names the record of each of these seeds, in the same order.
+    `seeds_of` maps such a hash to the seeds that it is known to train just as they were recorded.
+    `obstacles` maps each family that cannot be measured in this loop to the reason.
+    """
+
+    setting: str = ""
+    numbers: list[int] = field(default_factory=list)
+    loops: list[str] = field(default_factory=list)
+    seeds_of: dict[str, list[int]] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def seed_numbers(self) -> list[int]:  # type: ignore[override]
+        return self.numbers
 
 
 def absolute(path: str | Path) -> Path:
@@ -53,94 +201,6 @@ def data_root(config: DataConfig) -> Path:
     return absolute(config.root or os.environ.get("GAPSCOPE_DATA") or cache)
 
 
-# MERGED: The `launcher.` keys. docs/clusters.md describes each.
-
-
-@dataclass
-class LauncherConfig:
-    """One schema for both launchers, so that a site file's cluster keys leave local runs alone."""
-
-    name: str = "local"
-    dry_run: bool = False
-    checkpoint_seconds: float = 300.0
-    # The local pool.
-    workers: int | None = None
-    # SLURM.
-    wait: bool = False
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    gpus: int | None = None
-    gpu_type: str | None = None
-    cpus: int = 4
-    mem_gb: float | None = 16.0
-    timeout_min: int = 240
-    parallelism: int | None = None
-    warning_seconds: int = 120
-    max_requeues: int = 50
-    setup: list[str] = field(default_factory=list)
-    sbatch: dict[str, Any] = field(default_factory=dict)
-    analysis_sbatch: dict[str, Any] = field(default_factory=dict)
-
-
-# MERGED: The typed config of one run. docs/configuration.md describes each key.
-
-T = TypeVar("T")
-
-
-@dataclass(unsafe_hash=True)
-class OptimizerConfig:
-    name: str = "sgd"
-    lr: float = 0.01
-    schedule: str = "constant"
-    warmup: float = 0.0
-    momentum: float = 0.0
-    weight_decay: float = 0.0
-    noise_var: float = 1e-5
-
-
-@dataclass
-class TrainConfig:
-    batch_size: int = 50
-    epochs: int = 20
-    stop_loss: float | None = None
-    shared_init: bool = False
-    sampling: str = "shuffle"
-    supersample: bool = False
-    supersample_seeds: int | None = None
-    loss: str = "auto"
-
-
-@dataclass
-class Config:
-    data: DataConfig = field(default_factory=DataConfig)
-    # `name`, `_target_` and the constructor's arguments, which differ from model to model.
-    model: dict[str, Any] = field(default_factory=dict)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    seeds: int = 10
-    first_seed: int = 0
-    measures: list[str] = field(default_factory=lambda: ["information", "kernel", "trajectory"])
-    plugins: list[str] = field(default_factory=list)
-    probes: ProbeSettings = field(default_factory=ProbeSettings)
-    analysis: AnalysisSettings = field(default_factory=AnalysisSettings)
-    launcher: LauncherConfig = field(default_factory=LauncherConfig)
-    # For a built-in data set's name, the data that takes its place.
-    stand_in: dict[str, str] = field(default_factory=dict)
-    # Set by gapscope: the experiments that asked for the run, as `NAME:SCALE`.
-    origins: list[str] = field(default_factory=list, compare=False)
-    # Set by gapscope: whether a command or a config file gave `optimizer.noise_var`.
-    noise_var_fixed: bool = False
-    device: str = "auto"
-    out: str | None = None
-    store: str = "outputs/runs"
-
-    @property
-    def seed_numbers(self) -> range:
-        return range(self.first_seed, self.first_seed + self.seeds)
-
-
 def scales_of(configs: Iterable[Config]) -> dict[str, str]:
     """The experiments that asked for these runs, each with the last scale that it asked at."""
     origins = dict.fromkeys(origin for config in configs for origin in config.origins)
@@ -148,7 +208,10 @@ def scales_of(configs: Iterable[Config]) -> dict[str, str]:
 
 
 def from_dict(schema: type[T], values: Mapping[str, Any]) -> T:
-    """Rebuild nested dataclasses from plain values. Keys that are absent take their defaults."""
+    """Rebuild nested dataclasses from plain values. Keys that are absent take their defaults.
+
+    OmegaConf's `merge` and `to_object` would take 35 ms a config, where this takes 0.1 ms.
+    """
     arguments = {}
     for item in fields(schema):  # type: ignore[arg-type]
         if item.name in values:
@@ -174,39 +237,3 @@ def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys whose values differ among the runs that have them, in order of appearance."""
     keys = dict.fromkeys(key for run in runs for key in run)
     return [key for key in keys if len({repr(run[key]) for run in runs if key in run}) > 1]
-
-
-# MERGED: What a study knows about a run that was trained in a user's own loop.
-
-RECORDED = "recorded"
-
-
-@dataclass(frozen=True)
-class RecordedFacts(Facts):
-    """A user's epoch may end with a partial batch, so its length is given."""
-
-    batches: int = 1
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self.batches
-
-
-@dataclass
-class RecordedConfig(Config):
-    """`setting` is a hash of how a loop trains: its code, sizes and optimizer.
-
-    `loops` names each seed's own record, in the order of `numbers`, which may be any seeds.
-    `seeds_of` has, for each setting, the seeds that it is known to train as they were recorded.
-    `obstacles` gives the reason for each family that such a loop cannot have.
-    """
-
-    setting: str = ""
-    numbers: list[int] = field(default_factory=list)
-    loops: list[str] = field(default_factory=list)
-    seeds_of: dict[str, list[int]] = field(default_factory=dict)
-    obstacles: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def seed_numbers(self) -> list[int]:  # type: ignore[override]
-        return self.numbers

@@ -7,8 +7,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config.checks import TABLE_KEYS, check_keys
-from ..config.schema import OWN, DataConfig, absolute, data_root
+from ..config.checks import check_data
+from ..config.schema import TABLE_KEYS, USER_DATA, DataConfig, absolute, data_root
 from ..support.errors import UserError, nearest
 from .builtin import SOURCES, fetch, read_builtin, stored_files
 from .dataset import input_scaling
@@ -32,7 +32,7 @@ def load_dataset(config: DataConfig) -> "Dataset":
 
 def resolve(config: DataConfig) -> DataConfig:
     """A checked copy of `config` with every default that depends on the data filled in."""
-    check_keys(config)
+    check_data(config)
     examples = _examples(config)
     pool, test = len(examples.x), len(examples.x_test)
     if config.task not in ("auto", examples.task):
@@ -52,9 +52,9 @@ def resolve(config: DataConfig) -> DataConfig:
             raise UserError(
                 f"data.{key}={asked} is more than the {size:,} examples in the {part} of "
                 f"{config.path or config.name}. Set data.{key} to at most {size}"
-                f"{other if config.name in OWN else ''}."
+                f"{other if config.name in USER_DATA else ''}."
             )
-    n_train = pool if config.name in OWN else min(max(1, pool // 2), MAX_DEFAULT_N_TRAIN)
+    n_train = pool if config.name in USER_DATA else min(max(1, pool // 2), MAX_DEFAULT_N_TRAIN)
     standardize = config.name != "synthetic" and not examples.tokens
     return replace(
         config,
@@ -78,7 +78,7 @@ def identity(config: DataConfig) -> dict[str, Any]:
     examples = _examples(config)
     if examples.classes:
         found["label_noise"] = float(config.label_noise) + 0.0
-    if config.name in OWN:
+    if config.name in USER_DATA:
         found["contents"] = examples.digest
         # Named only where limits act, so that other data keeps the ids of its runs.
         if (
@@ -145,7 +145,7 @@ def _stamp(name: str, place: Path) -> int:
         if name in SOURCES:
             fetch(DataConfig(name, root=str(place)))
             files = stored_files(SOURCES[name], place)
-        elif name in OWN:
+        elif name in USER_DATA:
             _check_path(name, place)
             files = [place]
             if name == "folder":

@@ -16,6 +16,7 @@ import yaml
 from ...analysis.record import Outcome
 from ..builders.fingerprints import STRUCTURE
 from ..builders.setup import Setup, Surveys, choose_device
+from ..config.schema import TRAINING_KEYS
 from ..engine.hardware import keep_freed_memory, numerics
 from ..engine.loop import Control, Loop, PassFailed, Phase
 from ..engine.network import Tensors
@@ -55,8 +56,7 @@ def write_probe(
 
 def write_config(job: Job) -> None:
     """The keys that made the run, for a reader. The analysis takes its config from the study."""
-    kept = ("data", "model", "optimizer", "train", "seeds", "first_seed")
-    values = {key: value for key, value in asdict(job.config).items() if key in kept}
+    values = {key: value for key, value in asdict(job.config).items() if key in TRAINING_KEYS}
     with replacing(job.folder.config, durable=False) as temporary:
         temporary.write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
 

@@ -7,10 +7,10 @@ import torch
 
 from ..builders.model import describe, is_custom, model_name
 from ..builders.setup import Setup, Surveys, choose_device
-from ..config.checks import check_sizes, check_values
+from ..config.checks import check_config, check_sizes
 from ..config.compose import Sweep
 from ..config.measures import families_of, resolve_plugins
-from ..config.schema import Config, absolute, differing, flatten, scales_of
+from ..config.schema import TRAINING_KEYS, Config, absolute, differing, flatten, scales_of
 from ..data import loading
 from ..probes import probe_class
 from ..probes.base import Probe
@@ -91,7 +91,7 @@ def _check_sweep(sweep: Sweep) -> None:
                 "one value. `gapscope report OUT analysis.KEY=VALUE` tries another analysis."
             )
     for config in sweep.configs:
-        check_values(config)
+        check_config(config)
     if sweep.configs[0].launcher.name == "local":
         choose_device(sweep.configs[0].device)
 
@@ -149,6 +149,6 @@ def _study_folder(sweep: Sweep) -> Path:
     if not scales:
         return OUTPUTS / f"{first.data.name}-{first.model['name']}-{settings}"
     name = "+".join(scales) + "".join(f"-{s}" for s in set(scales.values()) - {"quick"})
-    training = ("data", "model", "optimizer", "train", "seeds", "first_seed", "task", "stand_in")
+    training = (*TRAINING_KEYS, "task", "stand_in")
     changed = any(key.partition(".")[0] in training and key != "data.root" for key in sweep.typed)
     return OUTPUTS / (f"{name}-{settings}" if changed else name)

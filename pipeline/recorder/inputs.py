@@ -1,25 +1,25 @@
 """A user's model, loss, data and optimizer, checked, as the `Setup` of a run with one seed."""
 
 import copy
-import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...analysis.ranges import Range
 from ...analysis.wording import counted
 from ..builders.fidelity import checked_network
 from ..builders.loss import ExampleLoss
 from ..builders.model import as_built, trial_examples, trial_outputs
 from ..builders.setup import Setup
-from ..config.checks import check_values
+from ..config.checks import check_config, check_value
 from ..config.compose import compose_sweep
 from ..config.measures import resolve_plugins
 from ..config.schema import RECORDED, Config, DataConfig, RecordedConfig, RecordedFacts, TrainConfig
@@ -91,11 +91,9 @@ def check_arguments(
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise UserError(f"The Recorder's out is {out!r}. Give it the folder of a study.")
     counts = {"epochs": epochs, "batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
-    for name, value in {k: v for k, v in counts.items() if v is not None}.items():
-        if not isinstance(value, numbers.Integral) or int(value) < 1:
-            raise UserError(f"The Recorder's {name} is {value!r}. Give a whole number above 0.")
-    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**63:
-        raise UserError(f"The Recorder's seed is {seed!r}. Give a whole number of at least 0.")
+    for name, value in counts.items():
+        check_value(name, value, Annotated[int, Range(1)] | None)
+    check_value("seed", seed, Annotated[int, Range(0, below=2**63)])
     if (epochs or optimizer is not None) and not isinstance(optimizer, Optimizer):
         raise UserError("The Recorder needs the loop's torch optimizer, as its sixth argument.")
     if epochs and initial is not None:
@@ -145,7 +143,7 @@ def base_config(overrides: Sequence[str], measures: Sequence[str]) -> Config:
             )
     names = [measures] if isinstance(measures, str) else list(measures)
     config = replace(copy.deepcopy(_composed(tuple(overrides))), measures=names)
-    check_values(config)
+    check_config(config)
     return config
 
 

@@ -15,7 +15,7 @@ from ...analysis.figures.study import StudyView
 from ...analysis.figures.sweep import ranking_charts
 from ...analysis.report.exports import write_csv
 from ...analysis.tables import Tables
-from ..config.schema import Config, scales_of
+from ..config.schema import TRAINING_KEYS, Config, scales_of
 from ..store.arrays import read_arrays
 from ..store.job import Job
 from ..store.record import diverged_seeds
@@ -24,9 +24,7 @@ from ..support.files import DamagedFile, read_json, reading, replacing, write_js
 
 # MERGED: The charts that a study gets, and what they need to know about its runs.
 
-_CHANGES_RUNS = re.compile(
-    r"\+*(data\.(?!root|path)|data=|(model|optimizer|train|task|seeds|first_seed|probes)\b)"
-)
+_CHANGES_RUNS = re.compile(rf"\+*(?!data\.(root|path))({'|'.join(TRAINING_KEYS)}|task|probes)\b")
 
 
 def charts_of(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:

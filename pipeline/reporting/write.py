@@ -23,7 +23,7 @@ from ...analysis.results import Measure
 from ...analysis.status import Status
 from ...analysis.tables import Tables
 from ...analysis.wording import listed, seeds_named
-from ..config.checks import check_analysis
+from ..config.checks import check_fields
 from ..config.measures import families_of
 from ..store.guards import RecordsLost, check_folder, check_records
 from ..store.layout import StudyFolder
@@ -329,5 +329,5 @@ def _analysis_overrides(overrides: Sequence[str]) -> dict[str, object]:
                 f"'{axis.text}'. Other keys need the model: give them to `gapscope run`."
             )
         set_value(config, key, axis.values[0])
-    check_analysis(AnalysisSettings(**config.analysis))
+    check_fields(AnalysisSettings(**config.analysis), "analysis.")
     return {name: config.analysis[name] for name in (key.partition(".")[2] for key in axes)}

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..config.schema import Config, RecordedConfig, differing, flatten
+from ..config.schema import TRAINING_GROUPS, Config, RecordedConfig, differing, flatten
 from .job import Job
 
-_TRAINING_GROUPS = ("data", "model", "optimizer", "train")
 # Keys that the columns `data`, `model` and `optimizer` stand for, or that change no number.
 _UNSHOWN = {"data.name", "model.name", "optimizer.name", "data.root"}
 # Keys that act on the examples after they are read, and so leave the data's version alone.
@@ -42,7 +41,7 @@ def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
 
 
 def training_settings(config: Config) -> dict[str, Any]:
-    groups = {group: getattr(config, group) for group in _TRAINING_GROUPS}
+    groups = {group: getattr(config, group) for group in TRAINING_GROUPS}
     return flatten({name: g if isinstance(g, dict) else vars(g) for name, g in groups.items()})
 
 

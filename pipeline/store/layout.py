@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from ..support.files import STUDY_INDEX
+
 OUTPUTS = Path("outputs")
 # Names the study that a command without OUT takes.
 LATEST = OUTPUTS / "latest.json"
@@ -74,7 +76,7 @@ class StudyFolder:
 
     @property
     def index(self) -> Path:
-        return self.path / "study.json"
+        return self.path / STUDY_INDEX
 
     @property
     def lock(self) -> Path:

@@ -18,6 +18,9 @@ _RECOMPUTE = "Restore it from a copy, or repeat the command that made it, which 
 # What reading JSON of an unexpected shape raises.
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError)
 
+# The file that makes a folder a study.
+STUDY_INDEX = "study.json"
+
 
 class DamagedFile(UserError):
     """A file of the store or of a study cannot be read, or does not hold what its name says."""

@@ -13,8 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 
-from ..store.layout import StudyFolder
-from .files import digest
+from .files import STUDY_INDEX, digest
 
 # MERGED: The environment variables and files that a user's source names and reads.
 # MERGED: Their values may matter only late in training, where no trial reaches, so they are compared too.
@@ -38,7 +37,7 @@ def outside_inputs(text: bytes, path: str) -> tuple[tuple[str, str], ...]:
         for file in (Path(folder, name) for folder in (Path(path).parent, Path.cwd())):
             exists = os.path.isfile(file)  # noqa: PTH113 (Path's method raises for a long text)
             # A study's own tables change with every command.
-            if exists and not any(StudyFolder(each).index.exists() for each in file.parents):
+            if exists and not any((each / STUDY_INDEX).exists() for each in file.parents):
                 state = file.stat()
                 found[name] = _contents(file, state.st_size, state.st_ctime_ns)
     return tuple(sorted(found.items()))

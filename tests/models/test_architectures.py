@@ -94,12 +94,3 @@ def test_mlp_depth_counts_hidden_layers(depth):
 def test_convolutional_models_refuse_flat_inputs(model):
     with pytest.raises(ValueError, match=r"needs images.*\(10,\).*model=mlp"):
         model(input_shape=(10,), num_outputs=2)
-
-
-@pytest.mark.parametrize(
-    ("model", "key", "value"),
-    [*[(model, "width", 0) for model in MODELS], (MLP, "depth", -1), (NiN, "depth", 0)],
-)
-def test_impossible_sizes_are_refused(model, key, value):
-    with pytest.raises(ValueError, match=f"model.{key} must be"):
-        model(input_shape=(1, 8, 8), num_outputs=2, **{key: value})

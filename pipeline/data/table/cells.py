@@ -16,8 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ....analysis.wording import counted
-from ...config.checks import DECIMALS, SEPARATORS
-from ...config.schema import DataConfig
+from ...config.schema import DECIMALS, SEPARATORS, DataConfig
 from ...support.errors import UserError, nearest
 from .numbers import EMPTY_WORDS, is_identifier_name
 

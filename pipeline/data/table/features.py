@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ....analysis.wording import counted, listed
-from ...config.checks import DECIMALS
-from ...config.schema import DataConfig
+from ...config.schema import DECIMALS, DataConfig
 from ...support.errors import UserError
 from ..dependence import follows, leak_notes
 from ..examples import Examples, check_size

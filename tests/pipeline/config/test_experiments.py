@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 from gapscope.analysis.figures.papers import FIGURES
-from gapscope.pipeline.config.checks import check_values
+from gapscope.pipeline.config.checks import check_config
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.schema import scales_of
 from gapscope.pipeline.support.errors import UserError
@@ -23,7 +23,7 @@ def configs(experiment, scale="quick", *overrides):
 def test_every_experiment_is_valid_at_both_scales_and_uses_its_papers_data(name):
     for scale in ("quick", "paper"):
         for config in configs(name, scale):
-            check_values(config)
+            check_config(config)
             assert config.train.batch_size <= config.data.n_train
         used = {config.data.name for config in configs(name, scale)}
         assert used == set(FIGURES[name].data or ["synthetic"])

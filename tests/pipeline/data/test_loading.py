@@ -8,13 +8,13 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import torch
-from gapscope.pipeline.config.schema import BUILT_IN, OWN, DataConfig
+from gapscope.pipeline.config.schema import BUILT_IN, USER_DATA, DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset, refresh, resolve
 from gapscope.pipeline.support.errors import UserError
 from omegaconf import OmegaConf
 
 
-@pytest.mark.parametrize("name", BUILT_IN + OWN)
+@pytest.mark.parametrize("name", BUILT_IN + USER_DATA)
 def test_each_yaml_file_merges_onto_the_dataclass(name):
     text = (files("gapscope.conf") / "data" / f"{name}.yaml").read_text()
     config = OmegaConf.to_object(OmegaConf.merge(DataConfig, OmegaConf.create(text)))
@@ -97,8 +97,8 @@ def test_smaller_test_sets_are_nested_and_leave_the_pool_alone():
         ({"n_train": 1298}, "data.n_train to at most 1297"),
         ({"n_test": 501}, "data.n_test to at most 500"),
         ({"n_train": 0}, "data.n_train=0"),
-        ({"label_noise": 1.5}, "between 0 and 1"),
-        ({"label_noise": float("nan")}, "between 0 and 1"),
+        ({"label_noise": 1.5}, "at least 0 and at most 1"),
+        ({"label_noise": float("nan")}, "at least 0 and at most 1"),
         ({"name": "synthetic", "label_noise": 0.1}, "regression"),
         ({"name": "synthetic", "resize": 4}, "data.resize does not apply"),
         ({"resize": 10**9}, "data.resize="),
