@@ -9,19 +9,7 @@ import threadpoolctl
 import torch
 from gapscope.pipeline.builders.setup import choose_device
 
-from . import (
-    calibration,
-    estimators,
-    families,
-    growth,
-    launching,
-    machine,
-    ranking,
-    recording,
-    training,
-    validity,
-    wide,
-)
+from . import calibration, commands, library, ranking, recording, timing, training, validity, wide
 
 _DONG = [
     *("data.n_train=5000", "optimizer=sgld", "optimizer.lr=0.01", "optimizer.noise_var=1e-5"),
@@ -52,8 +40,8 @@ def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
 
 def _describe_limits(device: torch.device) -> None:
     kernels = {each.get("architecture") for each in threadpoolctl.threadpool_info()} - {None}
-    print(f"Matrix products run at {machine.product_rate(device) / 1e9:,.0f} GFLOP/s", end=", ")
-    print(f"and memory is read at {machine.bandwidth(device) / 1e9:,.0f} GB/s.")
+    print(f"Matrix products run at {timing.product_rate(device) / 1e9:,.0f} GFLOP/s", end=", ")
+    print(f"and memory is read at {timing.bandwidth(device) / 1e9:,.0f} GB/s.")
     print(f"OpenBLAS's kernels: {', '.join(kernels) or 'none'}.")
 
 
@@ -84,13 +72,13 @@ def main() -> None:
         for name, overrides in _training_workloads(cifar, gpu).items()
     }
     workloads |= {
-        "D": lambda: estimators.compare(repeats),
-        "E": lambda: launching.local_pool(repeats),
-        "slurm": launching.submission,
-        "families": families.costs,
+        "D": lambda: library.hurst_exponents(repeats),
+        "E": lambda: commands.local_pool(repeats),
+        "slurm": commands.submission,
+        "families": training.family_costs,
         "wide": lambda: wide.compare(arguments.only),
         "recorder": recording.compare,
-        "growth": growth.compare,
+        "growth": commands.growth,
         "calibration": lambda: calibration.compare(arguments.only),
         "validity": lambda: validity.compare(arguments.only),
         "ranking-verdicts": ranking.calibration,

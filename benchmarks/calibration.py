@@ -8,13 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.jobs.plan import plan_sweep
-from gapscope.pipeline.reporting.read import analyse
-from gapscope.pipeline.store.layout import StudyFolder
-from gapscope.pipeline.store.study import StudyIndex
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+
+from .training import tables_of
 
 # From a draw's number to its x, x_test, y and y_test.
 Draw = Callable[[int], Sequence[np.ndarray]]
@@ -78,10 +76,7 @@ def summaries(draw: Draw, overrides: Sequence[str], draws: int) -> pd.DataFrame:
         sweep = compose_sweep([*words, *overrides])
         for number, config in enumerate(sweep.configs):
             config.first_seed = number * config.seeds
-        jobs = plan_sweep(sweep).jobs
-        for job in jobs:
-            complete(job, Unattended())
-        return analyse(StudyIndex(StudyFolder(Path(folder)), jobs))[0].summary
+        return tables_of(plan_sweep(sweep).jobs, folder).summary
 
 
 def calibration(summary: pd.DataFrame) -> pd.DataFrame:

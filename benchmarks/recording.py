@@ -1,7 +1,6 @@
 """A user's own loop with a `Recorder`, against the plain way of getting the same numbers."""
 
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +9,13 @@ from pathlib import Path
 import torch
 from gapscope.pipeline import Recorder
 from gapscope.pipeline.probes.flatness import part_size
-from gapscope.pipeline.reference.gradients import backpack_gradients, extended, half_logdet
+from gapscope.pipeline.reference.gradients import backpack_gradients, extended
 from gapscope.pipeline.store.arrays import read_arrays
 from gapscope.pipeline.store.study import open_study
 from torch import Tensor, nn
+
+from .plain.networks import block_half_logdets, hutchinson_draw, smaller_half_logdet
+from .timing import seconds
 
 _LOSS = nn.CrossEntropyLoss()
 _RATE = 0.01
@@ -88,12 +90,6 @@ _CASES = (
 )
 
 
-def _seconds(work: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - started
-
-
 def _loop(
     case: _Case, train: Pair, optimizer: torch.optim.Optimizer, backward: Callable[..., object]
 ) -> None:
@@ -116,7 +112,7 @@ def _ordinary(case: _Case, train: Pair, test: Pair, out: Path | None = None) -> 
             epochs=-(-case.steps * case.batch // case.examples),
             batch_size=case.batch,
             seed=seed,
-            measures=["information"] * case.information,
+            measures=["information"] if case.information else [],
         )
 
         def backward(x: Tensor, y: Tensor) -> None:
@@ -135,27 +131,13 @@ def _ordinary(case: _Case, train: Pair, test: Pair, out: Path | None = None) -> 
 
 def _logdet(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     """By BackPACK. It fills `.grad` too."""
-    return _logdet_of(torch.cat(backpack_gradients(model, _LOSS, x, y), 1))
+    return smaller_half_logdet(torch.cat(backpack_gradients(model, _LOSS, x, y), 1), 1.0)
 
 
-def _logdet_of(gradients: Tensor) -> Tensor:
-    """From the smaller of the Gram matrix and the covariance, which gapscope forms in float64."""
-    if len(gradients) <= gradients.shape[1]:
-        return half_logdet(gradients, 1.0)
-    return (torch.cov(gradients.double().T) + torch.eye(gradients.shape[1])).slogdet()[1] / 2
-
-
-def _finer_seconds(model: nn.Module, x: Tensor, y: Tensor) -> float:
+def _block_seconds(model: nn.Module, x: Tensor, y: Tensor) -> float:
     """What the log-dets by tensor and of the diagonal add."""
     parts = backpack_gradients(model, _LOSS, x, y)
-
-    def finer() -> list[Tensor]:
-        return [
-            _logdet_of(each) + (each - each.mean(0)).square_().mean(0).log1p().sum()
-            for each in parts
-        ]
-
-    return min(_seconds(finer) for _ in range(2))
+    return min(seconds(block_half_logdets, parts, smaller_half_logdet, 1.0) for _ in range(2))
 
 
 def _backpack_seconds(case: _Case, train: Pair, points: int, bins: int) -> float:
@@ -164,26 +146,17 @@ def _backpack_seconds(case: _Case, train: Pair, points: int, bins: int) -> float
         optimizer, logdet = torch.optim.SGD(model.parameters(), _RATE), partial(_logdet, model)
 
         def each_step(steps: int) -> float:
-            return _seconds(_loop, replace(case, steps=steps), train, optimizer, logdet) / steps
+            return seconds(_loop, replace(case, steps=steps), train, optimizer, logdet) / steps
 
         step = each_step(1)
         while (steps := min(case.steps, int(_SAMPLE_SECONDS / step))) > 1:
             step, earlier = each_step(steps), step
             if step > earlier / 2:  # or else the earlier ones were warming up
                 break
-        whole = step if case.batch == case.examples else _seconds(logdet, *train)
-        whole += _finer_seconds(model, *train)
-        finer = _finer_seconds(model, *(each[: case.batch] for each in train))
-    return case.steps * step + points * whole + bins * finer
-
-
-def _hessian_draw(model: nn.Module, x: Tensor, y: Tensor) -> float:
-    """One of Hutchinson's draws."""
-    weights = list(model.parameters())
-    signs = [torch.randint_like(weight, 2) * 2 - 1 for weight in weights]
-    gradients = torch.autograd.grad(_LOSS(model(x), y), weights, create_graph=True)
-    images = torch.autograd.grad(gradients, weights, signs)
-    return sum(float((image * sign).sum()) for image, sign in zip(images, signs, strict=True))
+        whole = step if case.batch == case.examples else seconds(logdet, *train)
+        whole += _block_seconds(model, *train)
+        blocks = _block_seconds(model, *(each[: case.batch] for each in train))
+    return case.steps * step + points * whole + bins * blocks
 
 
 @torch.no_grad()
@@ -200,8 +173,8 @@ def _times(case: _Case) -> tuple[float, float, float]:
     """The seconds with a Recorder, of the plain way, and of the bare loop."""
     data = case.data()
     with tempfile.TemporaryDirectory() as folder:
-        bare = _seconds(_ordinary, case, *data)
-        ours = _seconds(_ordinary, case, *data, Path(folder))
+        bare = seconds(_ordinary, case, *data)
+        ours = seconds(_ordinary, case, *data, Path(folder))
         job = open_study(Path(folder)).jobs[0]
         points = {
             name: len(read_arrays(job.folder.probe(key)).get("shared.steps", ()))
@@ -213,8 +186,8 @@ def _times(case: _Case) -> tuple[float, float, float]:
         part = [each[: part_size(_TEST_EXAMPLES, vectors)] for each in data[1]]
         bins = min(case.steps, job.config.probes.batch_gradients.bins)
         plain = _backpack_seconds(case, data[0], points["covariance"], bins)
-        plain += vectors * min(_seconds(_hessian_draw, model, *part) for _ in range(2))
-    plain += points["gap"] * min(_seconds(_evaluate, model, *data) for _ in range(2))
+        plain += vectors * min(seconds(hutchinson_draw, model, *part) for _ in range(2))
+    plain += points["gap"] * min(seconds(_evaluate, model, *data) for _ in range(2))
     return ours, case.seeds * plain, bare
 
 

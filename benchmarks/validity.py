@@ -3,18 +3,15 @@
 import json
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import pandas as pd
 from gapscope.analysis import families
 from gapscope.analysis.bound_kinds import BOUND_KINDS
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.jobs.plan import plan_sweep
-from gapscope.pipeline.reporting.read import analyse
-from gapscope.pipeline.store.layout import StudyFolder
-from gapscope.pipeline.store.study import StudyIndex
 from torch import Tensor
+
+from .training import tables_of
 
 _BOUNDS = {
     measure.name: (name, measure.bounds)
@@ -61,8 +58,7 @@ def bounds_beside_gaps(overrides: Sequence[str]) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as store:
         words = {word.partition("=")[0]: word for word in overrides}
         jobs = plan_sweep(compose_sweep([*words.values(), f"store={json.dumps(store)}"])).jobs
-        complete(jobs[0], Unattended())
-        tables = analyse(StudyIndex(StudyFolder(Path(store)), jobs))[0]
+        tables = tables_of(jobs, store)
     summary = tables.summary.query("variant == 'standard'").set_index("measure")
     seeds = tables.seeds.query("variant == 'standard'")
 
@@ -76,7 +72,7 @@ def bounds_beside_gaps(overrides: Sequence[str]) -> pd.DataFrame:
 
 
 def faults(bounds: pd.DataFrame) -> pd.DataFrame:
-    """The rows that break the promise, or that could not be held to it."""
+    """The bounds that are below their gap, or whose status is `violated` or `failed`."""
     below = (bounds.status == "ok") & ~(bounds["mean"] >= bounds.gap)
     return bounds[below | bounds.status.isin(["violated", "failed"])]
 

@@ -12,13 +12,13 @@ from pytest import approx
 class Untimed:
     seconds = 0
 
-    def times(self, count, work, *arguments):
+    def add(self, count, work, *arguments):
         return work(*arguments)
 
 
 @pytest.mark.parametrize("model", ["model.width=64", "model=cnn model.width=2"])
 def test_the_plain_ways_find_the_measures_of_a_run(benchmarks, model, tmp_path):
-    plain = benchmarks("wide.plain")
+    plain = benchmarks("plain.families")
     series = ("gradient_series", "frozen_series", "projections", "iterates")
     overrides = [
         *f"{model} seeds=4 data.n_train=60 data.n_test=60 train.epochs=2 optimizer=sgld".split(),
@@ -37,7 +37,7 @@ def test_the_plain_ways_find_the_measures_of_a_run(benchmarks, model, tmp_path):
 
 
 def test_the_plain_estimators_agree_with_the_library(benchmarks):
-    plain = benchmarks("wide.plain.estimators")
+    plain = benchmarks("plain.estimators")
     x, noise = np.random.default_rng(0).standard_normal((2, 20, 201))
     found = kernel_mi(x, x + noise, shuffles=10)
     assert plain.mutual_information(x, x + noise, 10) == approx((found.value, found.null))
@@ -47,12 +47,12 @@ def test_the_plain_estimators_agree_with_the_library(benchmarks):
 
 
 def test_both_plain_quadratures_estimate_the_exact_log_det(benchmarks):
-    lanczos = benchmarks("wide.plain.lanczos")
+    networks = benchmarks("plain.networks")
     torch.manual_seed(0)
     module = benchmarks("custom_model").Net((100,), 10, 16)
     x, y = torch.randn(300, 100), torch.randint(10, (300,))
-    tensors = looped_gradients(module, lanczos.losses, x, y)
+    tensors = looped_gradients(module, networks.losses, x, y)
     parts = [torch.cat(tensors, 1), *tensors]
-    stored = [lanczos.stored_half_logdet(part, 2.0) for part in parts]
-    assert lanczos.half_logdets_by_passes(module, x, y, 2.0) == approx(stored, rel=1e-3)
+    stored = [networks.stored_half_logdet(part, 2.0) for part in parts]
+    assert networks.half_logdets_by_passes(module, x, y, 2.0) == approx(stored, rel=1e-3)
     assert stored[0] == approx(float(half_logdet(parts[0], 2.0)), rel=0.1)

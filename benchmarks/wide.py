@@ -1,4 +1,7 @@
-"""Runs of other sizes, of every model, and with every family of measures."""
+"""Inputs that nothing was tuned to, each against the plain way of getting the same numbers.
+
+The cases are runs of other sizes, models and families, the library functions, and two commands.
+"""
 
 import tempfile
 import time
@@ -10,12 +13,13 @@ from gapscope.pipeline.config.schema import Config
 from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.reporting.read import analyse
 
-from ..training import work_seconds
-from .case import Case, Stopwatch, Times
-from .plain import AFTER_TRAINING, WAYS
-from .plain.run import Run
+from . import commands, library
+from .plain.families import AFTER_TRAINING, WAYS, Run
+from .timing import Case, Stopwatch, Times
+from .training import work_seconds
 
-BASE = (
+_WORST = 5
+_BASE = (
     "data=mnist data.resize=14 data.n_train=5000 optimizer=sgld seeds=3 train.epochs=10 "
     "measures=[information]"
 )
@@ -52,8 +56,38 @@ _INPUTS = {
 _NEEDS = {"kernel": "seeds=10", "supersample": "seeds=10 train.supersample=true"}
 
 
-def config_of(changes: str) -> Config:
-    return compose_sweep([*BASE.split(), *changes.split()]).configs[0]
+def compare(only: str | None = None) -> None:
+    """Time the cases whose name contains `only`, or else all."""
+    cases = _RUN_CASES | library.CASES | commands.CASES
+    names = [name for name in cases if (only or "") in name]
+    if not names:
+        raise SystemExit(f"No case's name contains '{only}'. They are:\n" + "\n".join(cases))
+    print(f"  Runs change: gapscope run {_BASE}")
+    print("  Plain ways are timed on one seed, one point or a few steps, and scaled up.")
+    print("  The bare loop only trains, with BackPACK's batch log-dets under `information`.")
+    print("  Start-up is left out, except for the commands.")
+    print(f"  Training and the gaps are left out for {', '.join(AFTER_TRAINING)}.")
+    width = max(map(len, names))
+    print(f"  {'':{width}} {'gapscope':>11} {'plain':>11} {'speed-up':>9} {'over bare':>9}")
+    found = {}
+    for name in names:
+        found[name] = cases[name]()
+        print(f"  {name:{width}} {_columns(found[name])}", flush=True)
+    ratios = {name: times.plain / times.ours for name, times in found.items() if times.plain}
+    if ratios:
+        print("  The worst cases:")
+    for name in sorted(ratios, key=ratios.__getitem__)[:_WORST]:
+        print(f"  {name:{width}} {_columns(found[name])}")
+
+
+def _columns(times: Times) -> str:
+    seconds = [f"{each:9.4g} s" for each in (times.ours, times.plain) if each]
+    ratios = [f"{each / times.ours:8.2f}x" for each in (times.plain, times.bare) if each]
+    return " ".join(seconds + ratios)
+
+
+def _config(changes: str) -> Config:
+    return compose_sweep([*_BASE.split(), *changes.split()]).configs[0]
 
 
 @cache
@@ -62,28 +96,28 @@ def _warm_up() -> None:
     tiny = "data.n_train=100 data.n_test=100 model.width=2 train.epochs=1"
     steps = [f"probes.{name}.steps=8" for name in ("gradient_series", "frozen_series", "iterates")]
     families = ",".join(name for name in WAYS if name != "gap")
-    work_seconds(config_of(f"{tiny} {' '.join(steps)} measures=[{families}]"))
+    work_seconds(_config(f"{tiny} {' '.join(steps)} measures=[{families}]"))
 
 
 def _whole_run(changes: str) -> Times:
     """Training, the gaps and the families."""
     _warm_up()
-    config = config_of(changes)
+    config = _config(changes)
     with tempfile.TemporaryDirectory() as store:
-        own, run = work_seconds(config, store), Run.stored(config, store)
+        ours, run = work_seconds(config, store), Run.stored(config, store)
         plain = Stopwatch(bare := run.training_seconds())
         for name in ("gap", *config.measures):
             WAYS[name](run, plain)
-    return Times(own, plain.seconds, bare)
+    return Times(ours, plain.seconds, bare)
 
 
 def _family(name: str, changes: str) -> Times:
-    """One that starts from the final weights is timed as what it adds to a run, tables included."""
+    """A family that starts from the final weights is timed as what it adds to a finished run."""
     changes = f"{changes} {_NEEDS.get(name, '')} measures=[{name}]"
     if name not in AFTER_TRAINING:
         return replace(_whole_run(changes), bare=None)
     _warm_up()
-    config, plain = config_of(changes), Stopwatch()
+    config, plain = _config(changes), Stopwatch()
     with tempfile.TemporaryDirectory() as store:
         work_seconds(replace(config, measures=[]), store)
         without = work_seconds(replace(config, measures=[]), store)  # now only its tables
@@ -91,12 +125,12 @@ def _family(name: str, changes: str) -> Times:
         started = time.perf_counter()
         complete(run.study.index.jobs[0], Unattended(), run.surveys)
         analyse(run.study.index)
-        own = time.perf_counter() - started - without
+        ours = time.perf_counter() - started - without
         WAYS[name](run, plain)
-    return Times(own, plain.seconds)
+    return Times(ours, plain.seconds)
 
 
-CASES: dict[str, Case] = {
+_RUN_CASES: dict[str, Case] = {
     **{f"size: {name}": partial(_whole_run, changes) for name, changes in _SIZES.items()},
     **{f"model: {name}": partial(_whole_run, changes) for name, changes in _MODELS.items()},
     **{

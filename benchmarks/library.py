@@ -1,23 +1,48 @@
-"""The library functions, on small and large inputs."""
+"""The library functions against the plain ways: workload D, and the cases of `wide`."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import torch
 from gapscope import analysis
 from gapscope.analysis.arrays import Array
 from gapscope.pipeline.reference.trajectory import ball_radius, rescaled_range
 
-from .case import Case, Stopwatch, Times
 from .plain import estimators
+from .timing import Case, Stopwatch, Times, bandwidth, seconds, spread
 
+# Workload D
+_POINTS, _SERIES, _SAMPLED = 1000, 50_000, 300
+# The cases of `wide`
 _SAMPLED_SERIES, _SHUFFLES, _RESAMPLES = 20, 200, 200
 
 
-def _seconds(work: Callable[..., object], *arguments: object, count: float = 1) -> float:
+def hurst_exponents(repeats: int) -> None:
+    """Workload D: the Hurst estimators against the hurst package."""
+    series = np.random.default_rng(0).standard_normal((_POINTS, _SERIES), np.float32)
+    rescaled_range(series[:, :2], "path")
+    for kind, method in (
+        ("path", "rescaled_range"),
+        ("increments", "rescaled_range"),
+        ("increments", "whittle"),
+    ):
+        ours, ratios = [], []
+        for _ in range(repeats):
+            package = seconds(rescaled_range, series[:, :_SAMPLED], kind)
+            ours.append(seconds(analysis.hurst, series, kind, method))
+            ratios.append(package * _SERIES / _SAMPLED / ours[-1])
+        share = series.nbytes / statistics.median(ours) / bandwidth(torch.device("cpu"))
+        print(f"  {method} of {kind}: {spread(ours, ' s')}; {spread(ratios, 'x')} the package")
+        print(f"    Reading the series once would take {share:.1%} of that.")
+    print(f"  The package is timed on {_SAMPLED} series and scaled up.")
+
+
+def _best_seconds(work: Callable[..., object], *arguments: object, count: float = 1) -> float:
     watch = Stopwatch()
-    watch.times(count, work, *arguments)
+    watch.add(count, work, *arguments)
     return watch.seconds
 
 
@@ -27,36 +52,36 @@ def _normal(*shape: int) -> Array:
 
 def _kernel_entropy(samples: int, features: int) -> Times:
     x = _normal(samples, features)
-    plain = _seconds(lambda: estimators.entropy(estimators.kernel(x)))
-    return Times(_seconds(analysis.kernel_entropy, x), plain)
+    plain = _best_seconds(lambda: estimators.entropy(estimators.kernel(x)))
+    return Times(_best_seconds(analysis.kernel_entropy, x), plain)
 
 
 def _kernel_mi(samples: int, features: int) -> Times:
     x, noise = _normal(2, samples, features)
     y = x + noise / 2  # dependent, so that gapscope too takes every shuffle
-    plain = _seconds(estimators.mutual_information, x, y, _SHUFFLES)
-    return Times(_seconds(partial(analysis.kernel_mi, shuffles=_SHUFFLES), x, y), plain)
+    plain = _best_seconds(estimators.mutual_information, x, y, _SHUFFLES)
+    return Times(_best_seconds(partial(analysis.kernel_mi, shuffles=_SHUFFLES), x, y), plain)
 
 
 def _hurst(method: str, length: int, count: int) -> Times:
     series = _normal(length, count)
     sample = series[:, :_SAMPLED_SERIES]
     way = estimators.whittle if method == "whittle" else partial(rescaled_range, kind="increments")
-    plain = _seconds(way, sample, count=count / sample.shape[1])
-    return Times(_seconds(analysis.hurst, series, "increments", method), plain)
+    plain = _best_seconds(way, sample, count=count / sample.shape[1])
+    return Times(_best_seconds(analysis.hurst, series, "increments", method), plain)
 
 
 def _diameter(count: int, dimensions: int) -> Times:
     points = _normal(count, dimensions)
-    plain = min(_seconds(way, points) for way in estimators.DIAMETERS)
-    return Times(_seconds(analysis.diameter, points), plain)
+    plain = min(_best_seconds(way, points) for way in estimators.DIAMETERS)
+    return Times(_best_seconds(analysis.diameter, points), plain)
 
 
 def _enclosing_ball(count: int, dimensions: int) -> Times:
     points = _normal(count, dimensions)
     way = estimators.ball_radius if count < dimensions else ball_radius
-    plain = _seconds(way, points) if way(points[:2]) else None  # cyminiball is optional
-    return Times(_seconds(analysis.enclosing_ball, points), plain)
+    plain = _best_seconds(way, points) if way(points[:2]) else None  # cyminiball is optional
+    return Times(_best_seconds(analysis.enclosing_ball, points), plain)
 
 
 def _rank_measures(runs: int, measures: int, seeds: int = 8) -> Times:
@@ -67,8 +92,8 @@ def _rank_measures(runs: int, measures: int, seeds: int = 8) -> Times:
     columns = {"run": run, "seed": seed, "measure": names[measure], "value": values.ravel()}
     table = pd.DataFrame(columns | {"optimizer.lr": run // 4, "model.width": run % 4})
     gap, first = values[:2].mean(2).reshape(2, -1, 4)
-    plain = _seconds(estimators.correlations, first, gap, count=measures * (1 + _RESAMPLES))
-    return Times(_seconds(partial(analysis.rank_measures, bootstrap=_RESAMPLES), table), plain)
+    plain = _best_seconds(estimators.correlations, first, gap, count=measures * (1 + _RESAMPLES))
+    return Times(_best_seconds(partial(analysis.rank_measures, bootstrap=_RESAMPLES), table), plain)
 
 
 _SHAPES = {

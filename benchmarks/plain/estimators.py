@@ -4,6 +4,7 @@ import numpy as np
 from gapscope.analysis.arrays import Array
 from gapscope.analysis.estimators.fbm import noise_autocovariance
 from scipy import stats
+from scipy.cluster.hierarchy import linkage
 from scipy.optimize import minimize, minimize_scalar
 from scipy.spatial.distance import pdist, squareform
 from scipy.special import entr
@@ -33,6 +34,7 @@ def ball_radius(points: Array) -> float:
 
 
 def kernel(x: Array) -> Array:
+    """The Gaussian kernel of the rows, whose width is the 15th percentile of their distances."""
     distances = pdist(x)
     return np.exp(squareform(-((distances / np.percentile(distances, 15)) ** 2) / 2))
 
@@ -46,8 +48,18 @@ def mutual_information(x: Array, y: Array, shuffles: int) -> tuple[float, float]
     of_x, of_y, generator = kernel(x), kernel(y), np.random.default_rng(0)
     orders = [generator.permutation(len(y)) for _ in range(shuffles)]
     null = np.mean([entropy(of_x * of_y[order][:, order]) for order in orders])
-    apart = entropy(of_x) + entropy(of_y)
-    return apart - entropy(of_x * of_y), apart - null
+    marginals = entropy(of_x) + entropy(of_y)
+    return marginals - entropy(of_x * of_y), marginals - null
+
+
+def pair_information(values: Array, membership: Array) -> Array:
+    """(pairs,) mutual information of two (seeds, pairs) arrays, from tables of counts."""
+    (seeds, pairs), span = values.shape, values.max() + 1
+    cells = (2 * values + membership) * pairs + np.arange(pairs)
+    counts = np.bincount(cells.ravel(), minlength=2 * span * pairs).reshape(span, 2, pairs)
+    terms = entr(np.arange(seeds + 1) / seeds)
+    marginals = terms[counts.sum(0)].sum(0) + terms[counts.sum(1)].sum(0)
+    return np.maximum(marginals - terms[counts].sum((0, 1)), 0)
 
 
 def whittle(series: Array) -> Array:
@@ -72,6 +84,16 @@ def power_law_alpha(eigenvalues: Array) -> float:
         alpha = 1 + 1 / np.log(tail).mean()
         fits.append((abs(1 - tail ** (1 - alpha) - np.arange(len(tail)) / len(tail)).max(), alpha))
     return min(fits)[1]
+
+
+def lifetime_sums(distances: Array, sizes: Array) -> list[float]:
+    """The length of the minimum spanning tree of a random subset of each size."""
+    square, sums = squareform(distances), []
+    for size in sizes:
+        chosen = np.sort(np.random.default_rng(size).choice(len(square), size, replace=False))
+        subset = squareform(square[chosen][:, chosen], checks=False)
+        sums.append(linkage(subset, "single")[:, 2].sum())
+    return sums
 
 
 def correlations(measure: Array, gap: Array) -> dict[str, float]:
