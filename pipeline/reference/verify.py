@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""`gapscope verify`: the record of a short run beside the reference's numbers.
+
+Two seeds of the user's config train for two short epochs through the real pipeline. The second is
+checked, so that a mix-up between the seeds of a stack shows too.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -27,77 +31,16 @@ from ..probes.trajectory import SECOND
 from ..store.arrays import read_arrays
 from ..store.job import Job
 from . import curvature, gradients, trajectory
-from . import gradients as noised
 
-# MERGED: Two seeds of a config, trained for two short epochs through the real pipeline.
-
-SERIES = 32
-VECTORS = 64
-DRAWS = 2
+# The short run's sizes.
 _STEPS_PER_EPOCH = 8
 _EXAMPLES = 500
+_HURST_SERIES = 32
+_HESSIAN_VECTORS = 64
+_NOISE_DRAWS = 2
+# No check reads these probes of the families that the short run measures.
 _SKIPPED_PROBES = ("perturbation", "frozen_series")
-
-
-def short_jobs(config: Config, store: Path) -> list[Job]:
-    """One finished run, once with the exact whole-set log-det and once with Lanczos's."""
-
-    def planned(config: Config) -> Job:
-        job = plan_sweep(Sweep([config], {})).jobs[0]
-        return replace(
-            job, probes={n: k for n, k in job.probes.items() if n not in _SKIPPED_PROBES}
-        )
-
-    config = replace(config, store=str(store), seeds=2, plugins=[], launcher=Config().launcher)
-    data, batch = planned(replace(config, measures=[])).config.data, config.train.batch_size
-    assert data.n_train and data.n_test
-    n_train = min(data.n_train, _STEPS_PER_EPOCH * batch, max(_EXAMPLES, batch))
-    config = replace(
-        config,
-        data=replace(data, n_train=n_train, n_test=min(data.n_test, _EXAMPLES)),
-        train=replace(config.train, epochs=2, stop_loss=None),
-        measures=["information", "trajectory", "flatness"],
-    )
-    probes = {
-        "snapshots": {"points": 2 * _STEPS_PER_EPOCH + 1},
-        "gradient_series": {"steps": 128, "series": SERIES},
-        "hessian": {"vectors": VECTORS},
-        "noised_losses": {"points": 2, "draws": DRAWS, "examples": max(n_train, _EXAMPLES)},
-    }
-    sides = [probes | {"covariance": {"exact_up_to": side}} for side in (20_000, 0)]
-    jobs = [planned(replace(config, probes=from_dict(ProbeSettings, each))) for each in sides]
-    for job in jobs:
-        complete(job, Unattended())
-    return jobs
-
-
-class ShortRun:
-    """The second seed of a finished job, on the CPU."""
-
-    def __init__(self, job: Job) -> None:
-        self.job, self.setup = job, Setup.of(job.config, torch.device("cpu"))
-        samples = self.setup.samples.of_seeds(slice(1, 2))
-        self.train, self.test = (
-            (s.inputs()[0], s.labels[0]) for s in (samples.train, samples.test)
-        )
-
-    def probe(self, name: str, job: Job | None = None) -> dict[str, Array]:
-        job = job or self.job
-        arrays = read_arrays(job.folder.probe(job.probes[name]))
-        return {name: v if name.startswith(SHARED) else v[1] for name, v in arrays.items()}
-
-    def module(self, step: int | None = None) -> nn.Module:
-        """At a step, or with the final weights and buffers."""
-        final = read_arrays(self.job.folder.final)
-        tensors = {n: v[1] for n, v in final.items() if n.startswith(("weights.", "buffers."))}
-        if step is not None:
-            tensors |= {n: v[step] for n, v in self.probe("snapshots").items() if n in tensors}
-        named = {name.partition(".")[2]: torch.tensor(value) for name, value in tensors.items()}
-        return self.setup.network.module_with(named)
-
-
-# MERGED: A short run's numbers beside the reference libraries'.
-
+# The most per-example gradient entries that the reference holds at once.
 _MOST_DENSE_VALUES = 3e8
 _RANDOM_MASKS = "The model draws random masks, which a reference cannot repeat."
 
@@ -119,15 +62,76 @@ class Check:
 
 
 def verify(config: Config) -> list[Check]:
-    """Train two seeds for two short epochs through the real pipeline, and check the second."""
+    """Every check of a short run of `config`, with those that do not apply marked as skipped."""
     with tempfile.TemporaryDirectory() as store:
-        exact, lanczos = short_jobs(config, Path(store))
-        seed = ShortRun(exact)
+        exact, lanczos = _short_jobs(config, Path(store))
+        seed = _CheckedSeed(exact)
         with numerics(torch.device("cpu"), seed.setup.network.module, exact=True):
-            return [*_gradient_checks(seed, lanczos), *_curvature_checks(seed), *_path_checks(seed)]
+            return [
+                *_gradient_checks(seed, lanczos),
+                *_curvature_checks(seed),
+                *_trajectory_checks(seed),
+            ]
 
 
-def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
+def _short_jobs(config: Config, store: Path) -> list[Job]:
+    """Two finished jobs of one run: with the training set's exact log-dets, and with Lanczos's."""
+
+    def planned(config: Config) -> Job:
+        job = plan_sweep(Sweep([config], {})).jobs[0]
+        kept = {name: key for name, key in job.probes.items() if name not in _SKIPPED_PROBES}
+        return replace(job, probes=kept)
+
+    config = replace(config, store=str(store), seeds=2, plugins=[], launcher=Config().launcher)
+    data, batch = planned(replace(config, measures=[])).config.data, config.train.batch_size
+    assert data.n_train and data.n_test
+    n_train = min(data.n_train, _STEPS_PER_EPOCH * batch, max(_EXAMPLES, batch))
+    config = replace(
+        config,
+        data=replace(data, n_train=n_train, n_test=min(data.n_test, _EXAMPLES)),
+        train=replace(config.train, epochs=2, stop_loss=None),
+        measures=["information", "trajectory", "flatness"],
+    )
+    probes = {
+        "snapshots": {"points": 2 * _STEPS_PER_EPOCH + 1},
+        "gradient_series": {"steps": 128, "series": _HURST_SERIES},
+        "hessian": {"vectors": _HESSIAN_VECTORS},
+        "noised_losses": {"points": 2, "draws": _NOISE_DRAWS, "examples": max(n_train, _EXAMPLES)},
+    }
+    sides = [probes | {"covariance": {"exact_up_to": side}} for side in (20_000, 0)]
+    jobs = [planned(replace(config, probes=from_dict(ProbeSettings, each))) for each in sides]
+    for job in jobs:
+        complete(job, Unattended())
+    return jobs
+
+
+class _CheckedSeed:
+    """The second seed of a finished job, on the CPU."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.setup = job, Setup.of(job.config, torch.device("cpu"))
+        samples = self.setup.samples.of_seeds(slice(1, 2))
+        self.train = samples.train.inputs()[0], samples.train.labels[0]
+        self.test = samples.test.inputs()[0], samples.test.labels[0]
+        self.number = job.config.first_seed + 1
+
+    def probe(self, name: str, job: Job | None = None) -> dict[str, Array]:
+        job = job or self.job
+        arrays = read_arrays(job.folder.probe(job.probes[name]))
+        return {name: v if name.startswith(SHARED) else v[1] for name, v in arrays.items()}
+
+    def module(self, step: int | None = None) -> nn.Module:
+        """The seed's network as it was before `step`, or at the end of training."""
+        final = read_arrays(self.job.folder.final)
+        tensors = {n: v[1] for n, v in final.items() if n.startswith(("weights.", "buffers."))}
+        if step is not None:
+            tensors |= {n: v[step] for n, v in self.probe("snapshots").items() if n in tensors}
+        named = {name.partition(".")[2]: torch.tensor(value) for name, value in tensors.items()}
+        return self.setup.network.module_with(named)
+
+
+def _gradient_checks(seed: _CheckedSeed, lanczos: Job) -> Iterator[Check]:
+    """The gradient covariance's statistics, of each step's batch and of the training set."""
     setup, facts = seed.setup, seed.setup.facts
     reason = family("information").obstacle(facts)
     if setup.traits.stochastic:
@@ -138,12 +142,12 @@ def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
         yield Check("gradient statistics", "BackPACK", skipped=reason)
         return
     (x, y), loss, phase = seed.train, setup.network.loss, setup.training
-    known = _backpack_knows(seed)
-    library = "BackPACK" if known else "autograd loop"
+    by_backpack = _backpack_handles(seed)
+    library = "BackPACK" if by_backpack else "autograd loop"
 
     def per_example(step: int, positions: Tensor | slice) -> list[Tensor]:
         module, batch = seed.module(step).double(), (_double(x[positions]), _double(y[positions]))
-        if not known:
+        if not by_backpack:
             return gradients.looped_gradients(module, loss, *batch)
         with gradients.extended(module) as module:
             return gradients.backpack_gradients(module, loss, *batch)
@@ -157,9 +161,7 @@ def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
     each_step = []
     for step in range(facts.steps):
         epoch, place = divmod(step, facts.steps_per_epoch)
-        order = epoch_order(
-            phase.name, phase.sampling, [setup.config.first_seed + 1], epoch, len(x)
-        )
+        order = epoch_order(phase.name, phase.sampling, [seed.number], epoch, len(x))
         each_step.append(statistics(step, order[0].split(facts.batch_size)[place], 1))
     steps = [0, facts.steps // 2, facts.steps]
     whole = [statistics(step, slice(None), facts.batch_size) for step in steps]
@@ -187,39 +189,45 @@ def _gradient_checks(seed: ShortRun, lanczos: Job) -> Iterator[Check]:
 
 
 def _scale_checks(probe: dict[str, Array], last: list[Tensor], library: str) -> Iterator[Check]:
-    """The last point's log-dets where c·tr V is about 1/16 and 1, as other σ² would make it."""
+    """The final log-dets at two other noise variances σ².
+
+    The probe stores ½ log det(I + cV) on a grid of c = η²/σ² whose points double. These two points
+    make c·tr V about 1/16 and 1.
+    """
     octaves = [6, 10]
     scales = [float(probe["first_scale"][-1]) * 2**octave for octave in octaves]
     expected = [gradients.covariance_statistics(last, scale) for scale in scales]
     for name in ("logdet", "layers", "diagonal"):
         ours, exact = probe[f"{name}_by_scale"][-1, octaves], [each[name] for each in expected]
-        # One random vector may have carried the exact value over to these scales.
+        # The probe may have scaled one exact value along the grid by a rough Lanczos estimate.
         estimated = f"{name}_width" in probe and probe[f"{name}_width_by_scale"][-1].any()
         allowed = 0.15 if estimated else 1e-3
         yield _compare(f"training set: {name}, other σ²", library, ours, exact, allowed)
 
 
-def _rise_check(seed: ShortRun) -> Check:
-    """At the final weights, with the probe's own draws of SGD's virtual noise."""
+def _rise_check(seed: _CheckedSeed) -> Check:
+    """The rise in training loss when SGD's virtual noise is added to the final weights.
+
+    The reference takes the same draws of the noise as the probe.
+    """
     setup, probe, name = seed.setup, seed.probe("noised_losses"), "rise in loss under noise"
     measured = np.flatnonzero(np.isfinite(probe["train_rise"][-1]))
     if not len(measured):
         return Check(name, "plain loop", skipped="The noised losses are not finite.")
     module, loss, (x, y) = seed.module().double(), setup.network.loss, map(_double, seed.train)
-    numbers, cpu = [setup.config.first_seed + 1], torch.device("cpu")
-    source = GaussianNoise("virtual", numbers, setup.traits.size, cpu)
-    draws = torch.stack([source.at(number)[0].double() for number in range(DRAWS)])
+    source = GaussianNoise("virtual", [seed.number], setup.traits.size, torch.device("cpu"))
+    draws = torch.stack([source.at(number)[0].double() for number in range(_NOISE_DRAWS)])
     with torch.no_grad():
         plain = float(loss(module(x), y).mean())
     expected = [
-        float(noised.noised_losses(module, loss, x, y, deviation * draws).mean()) - plain
+        float(gradients.noised_losses(module, loss, x, y, deviation * draws).mean()) - plain
         for deviation in np.sqrt(setup.facts.steps * probe["shared.noise_vars"][measured]).tolist()
     ]
     ours = probe["train_rise"][-1, measured]
     return _compare(name, "plain loop", ours, expected, 1e-3, 1e-5 * abs(plain) + 1e-9)
 
 
-def _backpack_knows(seed: ShortRun) -> bool:
+def _backpack_handles(seed: _CheckedSeed) -> bool:
     """Whether BackPACK handles the model. It fails on some layers, and is wrong on shared ones."""
     module, loss, (x, y) = seed.module(), seed.setup.network.loss, seed.train
     try:
@@ -231,24 +239,24 @@ def _backpack_knows(seed: ShortRun) -> bool:
     return all(torch.allclose(a, b, 1e-3, 1e-5) for a, b in zip(found, looped, strict=True))
 
 
-def _curvature_checks(seed: ShortRun) -> Iterator[Check]:
+def _curvature_checks(seed: _CheckedSeed) -> Iterator[Check]:
     module, loss = seed.module(), seed.setup.network.loss
     draws = seed.probe("hessian")["test"]
-    mean, stderr = curvature.hessian_trace(module, loss, *seed.test, VECTORS)
+    mean, stderr = curvature.hessian_trace(module, loss, *seed.test, _HESSIAN_VECTORS)
     allowed = 4 * np.hypot(stderr, draws.std(ddof=1) / np.sqrt(len(draws)))
     yield Check("Hessian trace", "PyHessian", draws.mean(), mean, allowed)
     top = curvature.top_eigenvalue(module, loss, *seed.train)
     yield _compare("top eigenvalue", "PyHessian", seed.probe("top_eigenvalue")["value"], top, 0.01)
 
 
-def _noise_check(seed: ShortRun) -> Check:
-    """At the first of the further steps, whose weights are the final ones."""
+def _noise_check(seed: _CheckedSeed) -> Check:
+    """The gradient noise of the first step after training, which starts at the final weights."""
     setup, probe, name = seed.setup, seed.probe("noise_series"), "gradient noise"
     if setup.traits.stochastic or not probe["measured"]:
         reason = _RANDOM_MASKS if setup.traits.stochastic else "The seed diverged."
         return Check(name, "autograd", skipped=reason)
-    (x, y), phase, number = seed.train, setup.further_steps(1), setup.config.first_seed + 1
-    orders = [epoch_order(each, "iid", [number], 0, len(x)) for each in (phase.name, SECOND)]
+    (x, y), phase = seed.train, setup.further_steps(1)
+    orders = [epoch_order(each, "iid", [seed.number], 0, len(x)) for each in (phase.name, SECOND)]
     batches = torch.cat(orders)[:, : phase.batch_size]
     module, loss = seed.module().double(), setup.network.loss
     noise = trajectory.gradient_noise(module, loss, _double(x), _double(y), batches).numpy()
@@ -257,9 +265,9 @@ def _noise_check(seed: ShortRun) -> Check:
     return _compare(name, "autograd", probe["series"][0], noise[probe["coordinates"]], 0, allowed)
 
 
-def _path_checks(seed: ShortRun) -> Iterator[Check]:
+def _trajectory_checks(seed: _CheckedSeed) -> Iterator[Check]:
     yield _noise_check(seed)
-    series = seed.probe("noise_series")["series"][:, :SERIES]
+    series = seed.probe("noise_series")["series"][:, :_HURST_SERIES]
     for kind in ("increments", "path"):
         name, ours = f"rescaled range of {kind}", hurst(series, kind, "rescaled_range")
         if ours.ok.any():
@@ -285,6 +293,7 @@ def _compare(
     relative: float,
     absolute: float = 1e-9,
 ) -> Check:
+    """The pair of values that uses up most of its tolerance."""
     found, expected = np.ravel(np.asarray(ours)), np.ravel(np.asarray(reference))
     allowed = absolute + relative * np.abs(expected)
     worst = np.argmax(np.abs(found - expected) / allowed)

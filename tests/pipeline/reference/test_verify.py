@@ -1,7 +1,7 @@
 import pytest
 from gapscope.pipeline import cli
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.engine import per_example as blocks
+from gapscope.pipeline.engine import per_example
 from gapscope.pipeline.reference import trajectory
 from gapscope.pipeline.reference.verify import verify
 
@@ -26,8 +26,8 @@ def test_every_number_agrees_with_its_reference_library(overrides):
 
 
 def test_verify_fails_on_a_wrong_gram_matrix_and_says_what_it_skipped(monkeypatch, capsys):
-    product = blocks.product
-    monkeypatch.setattr(blocks, "product", lambda a, b: 1.001 * product(a, b))
+    product = per_example.product
+    monkeypatch.setattr(per_example, "product", lambda a, b: 1.001 * product(a, b))
     monkeypatch.setattr(trajectory, "ball_radius", lambda points: None)
     assert cli.main(["verify", *SMALL]) == 1
     printed = capsys.readouterr().out
