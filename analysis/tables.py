@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""A study's three tables: the summary, each seed's value, and the curves along training.
+
+`rows_of` computes one run's families and gives each number its standard error, status and note.
+`join_rows` stacks the rows of all runs. docs/reports.md defines the columns.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +30,52 @@ from .status import Status
 from .verdicts import judged
 from .wording import seeds_named
 
-# MERGED: The results of one run: each family's own, or the reason that it has none.
+# The leading columns after `run`, which every study has. Dotted keys follow them.
+GROUPS = ("data", "model", "optimizer")
+_STATISTICS = ("mean", "stderr", "stderr_seeds")
+_SUMMARY = ["measure", "variant", *_STATISTICS, "seeds", "null", "p_value"]
+_SUMMARY += ["status", "vacuous", "note"]
+_SEEDS = ["seed", "measure", "variant", "value", "status", "note", "n_test", "held_out"]
+_SEEDS += ["reached_stop", "bounds", "train_set", "test_set", "at_null"]
+_CURVES = ["measure", "variant", "step", "epoch", *_STATISTICS, "status"]
+_MAIN_BOUNDS = {"loss": ("bound_logdet", "bound_variance", "bound_fbm"), "error": ("bound_error",)}
+
+_IN_TRAINING = "The seed's loss or weights blew up in training."
+_NOT_FINITE = "The value is not finite."
+_ONE_SEED = "One seed gives no standard error."
+_DATA_ONLY = "With one seed, the standard error lacks the randomness of training."
+
+# Some rows of a table, by column name. A column is an array, or one value for all the rows.
+Columns = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tables:
+    summary: pd.DataFrame
+    seeds: pd.DataFrame
+    curves: pd.DataFrame
+
+    def networks(self) -> pd.DataFrame:
+        """One row for each seed of each trained run: `run`, `diverged` and `missed_stop`."""
+        rows = self.seeds[(self.seeds.measure == "loss_gap") & (self.seeds.variant == STANDARD)]
+        diverged = rows.status == Status.DIVERGED
+        missed = ~diverged & ~rows.reached_stop.astype(bool)
+        return rows[["run"]].assign(diverged=diverged, missed_stop=missed)
+
+    def main_bounds(self, kind: str, variants: Sequence[str] = (STANDARD,)) -> list[str]:
+        """The bounds on the `loss` or the `error` gap that a first look at `variants` shows.
+
+        They are the usual ones that apply to some run, and the standard one that is tightest in
+        most runs.
+        """
+        rows = self.summary[self.summary.variant.isin(variants)]
+        applying = set(rows.measure[rows.status != Status.NOT_APPLICABLE].unique())
+        usual = [name for name in _MAIN_BOUNDS[kind] if name in applying]
+        names = self.seeds.measure[self.seeds.bounds == kind].unique()
+        rows = rows[rows.measure.isin(names) & (rows.variant == STANDARD) & rows["mean"].notna()]
+        rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(usual))
+        best = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
+        return list(dict.fromkeys([*usual, *best.mode()[:1]]))
 
 
 @dataclass(frozen=True)
@@ -47,8 +96,49 @@ class RunInput:
     on_error: Callable[[str, Exception], str] | None = None
 
 
+@dataclass(frozen=True)
+class Rows:
+    """What one measure and variant of one run adds to each table."""
+
+    summary: Columns
+    seeds: Columns | None = None
+    curves: Columns | None = None
+
+
+def rows_of(run: RunInput) -> list[Rows]:
+    """The rows of every measure and variant that the run's families offer."""
+    results, sets = results_of(run), _sets(run.record)
+    pairs = zip(results, judged(results, run.record), strict=True)
+    return [
+        _rows(run, measure, result, sets, unjudged.status == Status.AT_NULL)
+        for (measure, unjudged), result in pairs
+    ]
+
+
+def failure_rows(reason: str) -> list[Rows]:
+    """A run with no record, as one row, so that it is not silently absent."""
+    known = {"measure": "loss_gap", "variant": STANDARD, "seeds": 0, "vacuous": False}
+    known |= {"status": str(Status.FAILED), "note": reason}
+    return [Rows(dict.fromkeys(_SUMMARY, np.nan) | known)]
+
+
+def join_rows(labels: Sequence[Mapping[str, Any]], runs: Sequence[Sequence[Rows]]) -> Tables:
+    """`labels` has each run's leading columns, and `runs` each run's rows, which may be none."""
+    present = [(label, rows) for label, rows in zip(labels, runs, strict=True) if rows]
+    leading = pd.DataFrame([label for label, _ in present], columns=list(labels[0]))
+    for column in leading:  # a key that is a number for one model and text for another
+        if leading[column].dropna().map(type).nunique() > 1 and leading[column].dtype == object:
+            leading[column] = leading[column].map(str, na_action="ignore")
+    found = [(place, each) for place, (_, rows) in enumerate(present) for each in rows]
+    return Tables(
+        _frame(leading, _SUMMARY, [(place, each.summary) for place, each in found]),
+        _frame(leading, _SEEDS, [(place, each.seeds) for place, each in found if each.seeds]),
+        _frame(leading, _CURVES, [(place, each.curves) for place, each in found if each.curves]),
+    )
+
+
 def results_of(run: RunInput) -> list[tuple[Measure, Result]]:
-    """Each measure and variant once. Where two families offer one, a number beats none."""
+    """Each measure and variant once. Of two families that offer it, the one with a number wins."""
     found: dict[tuple[str, str], tuple[Measure, Result]] = {}
     for family in run.families:
         measures = {measure.name: measure for measure in family.measures}
@@ -97,84 +187,52 @@ def _family_results(family: Family, run: RunInput) -> list[Result]:
     return [replace(result, note=join_notes(result.note, note)) for result in results]
 
 
-# MERGED: A run's results as rows of the tables, each number with its status and note.
-
-_NAME = ["measure", "variant"]
-_MEAN = ["mean", "stderr", "stderr_seeds"]
-SUMMARY = [*_NAME, *_MEAN, "seeds", "null", "p_value", "status", "vacuous", "note"]
-SEEDS = ["seed", *_NAME, "value", "status", "note", "n_test", "held_out", "reached_stop", "bounds"]
-SEEDS += ["train_set", "test_set", "at_null"]
-CURVES = [*_NAME, "step", "epoch", *_MEAN, "status"]
-
-_IN_TRAINING = "The seed's loss or weights blew up in training."
-_NOT_FINITE = "The value is not finite."
-_ONE_SEED = "One seed gives no standard error."
-_DATA_ONLY = "With one seed, the standard error lacks the randomness of training."
-
-# Some rows of a table, column by column. A column is an array, or one value for all the rows.
-Block = list[Any]
-
-
-@dataclass(frozen=True)
-class Rows:
-    """One measure and variant of one run, in the columns `SUMMARY`, `SEEDS` and `CURVES`."""
-
-    summary: Block
-    seeds: Block | None = None
-    curves: Block | None = None
-
-
-def rows_of(run: RunInput) -> list[Rows]:
-    results, sets = results_of(run), _sets(run.record)
-    pairs = zip(results, judged(results, run.record), strict=True)
-    return [
-        _rows(run, measure, result, sets, unjudged.status == Status.AT_NULL)
-        for (measure, unjudged), result in pairs
-    ]
-
-
-def failure_rows(reason: str) -> list[Rows]:
-    """A run with no record, as one row, so that it is not silently absent."""
-    known = {"measure": "loss_gap", "variant": STANDARD, "seeds": 0, "vacuous": False}
-    known |= {"status": str(Status.FAILED), "note": reason}
-    return [Rows([known.get(column, np.nan) for column in SUMMARY])]
-
-
 def _rows(run: RunInput, measure: Measure, result: Result, sets: Array, at_null: bool) -> Rows:
-    """`at_null` can hold for a bound whose status is `violated`."""
+    """`at_null` is given separately, since the status `violated` replaces `at_null`."""
     facts, kept = run.record.facts, run.record.kept
-    name = [result.measure, result.variant]
+    name: Columns = {"measure": result.measure, "variant": result.variant}
     values, statuses, notes = _by_seed(result, kept)
     count = int(np.isfinite(values).sum())
-    status, note, final, curve = str(result.status), result.note, [np.nan] * len(_MEAN), None
+    status, note, curves = str(result.status), result.note, None
+    final = dict.fromkeys(_STATISTICS, np.nan)
     if result.values is not None:
         note = join_notes(note, _left_out(run, np.isnan(values), notes))
-        if count == 0:
-            status = statuses[kept][0]
-        else:
-            means, over_seeds = result.statistics()
-            columns = np.broadcast_arrays(means, result.total_error(), over_seeds)
-            final = [float(column.flat[-1]) for column in columns]
-            note = join_notes(note, _missed_stop(run))
-            if count == 1 and np.isnan(final[2]):
-                note = join_notes(note, _ONE_SEED if np.isnan(final[1]) else _DATA_ONLY)
-            if result.steps is not None:
-                steps, shown = _steps_taken(result.steps, int(run.record.steps.max()))
-                epochs = steps / facts.steps_per_epoch
-                curve = [*name, steps, epochs, *(column[shown] for column in columns), status]
-    null, p_value = (np.nan if each is None else each for each in (result.null, result.p_value))
-    vacuous = bool(count and result.vacuous)
-    about = [
-        facts.n_test,
-        measure.held_out or result.held_out,
-        run.reached_stop,
-        measure.bounds or "",
-    ]
-    return Rows(
-        summary=[*name, *final, count, null, p_value, status, vacuous, note],
-        seeds=[run.seeds, *name, values, statuses, notes, *about, *sets, at_null],
-        curves=curve,
-    )
+    if result.values is not None and count == 0:
+        status = statuses[kept][0]
+    elif count:
+        means, over_seeds = result.statistics()
+        columns = np.broadcast_arrays(means, result.total_error(), over_seeds)
+        statistics = dict(zip(_STATISTICS, columns, strict=True))
+        final = {key: float(column.flat[-1]) for key, column in statistics.items()}
+        note = join_notes(note, _missed_stop(run))
+        if count == 1 and np.isnan(final["stderr_seeds"]):
+            note = join_notes(note, _ONE_SEED if np.isnan(final["stderr"]) else _DATA_ONLY)
+        if result.steps is not None:
+            steps, shown = _steps_taken(result.steps, int(run.record.steps.max()))
+            curves = dict(name, step=steps, epoch=steps / facts.steps_per_epoch, status=status)
+            curves |= {key: column[shown] for key, column in statistics.items()}
+    summary = {
+        "seeds": count,
+        "null": np.nan if result.null is None else result.null,
+        "p_value": np.nan if result.p_value is None else result.p_value,
+        "status": status,
+        "vacuous": bool(count and result.vacuous),
+        "note": note,
+    }
+    seeds = {
+        "seed": run.seeds,
+        "value": values,
+        "status": statuses,
+        "note": notes,
+        "n_test": facts.n_test,
+        "held_out": measure.held_out or result.held_out,
+        "reached_stop": run.reached_stop,
+        "bounds": measure.bounds or "",
+        "train_set": sets[0],
+        "test_set": sets[1],
+        "at_null": at_null,
+    }
+    return Rows(name | final | summary, name | seeds, curves)
 
 
 def _sets(record: Record) -> Array:
@@ -186,7 +244,7 @@ def _sets(record: Record) -> Array:
 
 
 def _by_seed(result: Result, kept: Array) -> tuple[Array, Array, Array]:
-    """The final value, status and note of each of the run's seeds."""
+    """Each seed's final value, status and note. `kept` is False where training diverged."""
     values = np.full(len(kept), np.nan)
     statuses = np.full(len(kept), str(result.status), dtype=object)
     notes = np.full(len(kept), "" if result.status == Status.OK else result.note, dtype=object)
@@ -235,69 +293,16 @@ def _steps_taken(steps: Array, last: int) -> tuple[Array, Array]:
     return np.minimum(steps[shown], last), shown
 
 
-# MERGED: A study's three tables, joined from its runs' rows.
-
-# The leading columns after `run`, which every study has. Dotted keys follow them.
-GROUPS = ("data", "model", "optimizer")
-# The bounds on each gap that a first look shows, wherever they apply.
-_MAIN_BOUNDS = {"loss": ("bound_logdet", "bound_variance", "bound_fbm"), "error": ("bound_error",)}
-
-
-@dataclass(frozen=True)
-class Tables:
-    summary: pd.DataFrame
-    seeds: pd.DataFrame
-    curves: pd.DataFrame
-
-    def networks(self) -> pd.DataFrame:
-        """One row for each seed of each trained run: `run`, `diverged` and `missed_stop`."""
-        rows = self.seeds[(self.seeds.measure == "loss_gap") & (self.seeds.variant == STANDARD)]
-        diverged = rows.status == Status.DIVERGED
-        missed = ~diverged & ~rows.reached_stop.astype(bool)
-        return rows[["run"]].assign(diverged=diverged, missed_stop=missed)
-
-    def main_bounds(self, kind: str, variants: Sequence[str] = (STANDARD,)) -> list[str]:
-        """The bounds on the `loss` or the `error` gap that a first look at `variants` shows.
-
-        They are the usual ones that apply to some run, and the standard one that is tightest in
-        most runs.
-        """
-        rows = self.summary[self.summary.variant.isin(variants)]
-        applying = set(rows.measure[rows.status != Status.NOT_APPLICABLE].unique())
-        usual = [name for name in _MAIN_BOUNDS[kind] if name in applying]
-        names = self.seeds.measure[self.seeds.bounds == kind].unique()
-        rows = rows[rows.measure.isin(names) & (rows.variant == STANDARD) & rows["mean"].notna()]
-        rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(usual))
-        best = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
-        return list(dict.fromkeys([*usual, *best.mode()[:1]]))
-
-
-def join_rows(labels: Sequence[Mapping[str, Any]], runs: Sequence[Sequence[Rows]]) -> Tables:
-    """`labels` are each run's leading columns, and `runs` its rows, of which it may have none."""
-    present = [(label, rows) for label, rows in zip(labels, runs, strict=True) if rows]
-    leading = pd.DataFrame([label for label, _ in present], columns=list(labels[0]))
-    for column in leading:  # a key that is a number for one model and text for another
-        if leading[column].dropna().map(type).nunique() > 1 and leading[column].dtype == object:
-            leading[column] = leading[column].map(str, na_action="ignore")
-    found = [(place, each) for place, (_, rows) in enumerate(present) for each in rows]
-    return Tables(
-        _frame(leading, SUMMARY, [(place, each.summary) for place, each in found]),
-        _frame(leading, SEEDS, [(place, each.seeds) for place, each in found if each.seeds]),
-        _frame(leading, CURVES, [(place, each.curves) for place, each in found if each.curves]),
-    )
-
-
 def _frame(
-    leading: pd.DataFrame, names: Sequence[str], blocks: list[tuple[int, Block]]
+    leading: pd.DataFrame, names: Sequence[str], parts: list[tuple[int, Columns]]
 ) -> pd.DataFrame:
-    """The blocks one below the other, each after the row of `leading` that it names."""
-    if not blocks:
+    """Stack `parts`. Each comes with the number of its run's row in `leading`."""
+    if not parts:
         return pd.DataFrame(columns=[*leading, *names])
-    places, cells = zip(*blocks, strict=True)
-    columns = dict(zip(names, zip(*cells, strict=True), strict=True))
+    columns = {name: [part[name] for _, part in parts] for name in names}
     arrays = [name for name in names if isinstance(columns[name][0], np.ndarray)]
     sizes = list(map(len, columns[arrays[0]])) if arrays else 1
-    frame = leading.iloc[np.repeat(places, sizes)].reset_index(drop=True)
+    frame = leading.iloc[np.repeat([place for place, _ in parts], sizes)].reset_index(drop=True)
     for name, column in columns.items():
         if name in arrays:
             frame[name] = np.concatenate(column)

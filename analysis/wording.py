@@ -32,7 +32,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def share(count: int, total: int) -> str:
-    """`count` of `total` runs."""
+    """Such as '3 of 8 runs', 'both runs' or 'all 8 runs'."""
     if count == total:
         return {1: "the one run", 2: "both runs"}.get(total, f"all {counted(total, 'run')}")
     return f"{count:,} of {counted(total, 'run')}"
@@ -50,4 +50,4 @@ def seeds_named(numbers: Iterable[int]) -> str:
     seeds = sorted(map(int, numbers))
     if len(seeds) > 2 and seeds[-1] - seeds[0] == len(seeds) - 1:
         return f"seeds {seeds[0]} to {seeds[-1]}"
-    return f"seed{'s' * (len(seeds) != 1)} {listed(list(map(str, seeds)))}"
+    return f"{'seed' if len(seeds) == 1 else 'seeds'} {listed(list(map(str, seeds)))}"

@@ -1,4 +1,9 @@
-"""MERGED: write this module's docstring."""
+"""Fractional Brownian motion: exact samples, and the trajectory bounds of Tan et al.
+
+The bounds model SGD's noise as fractional Brownian motion. Their arguments are numbers or arrays
+that broadcast, and NaN stands for a missing estimate and gives NaN. The theorems' diameter spans
+the loss vectors of all training sets, so that of one trajectory gives a lower estimate of a bound.
+"""
 
 import math
 from typing import Any
@@ -6,8 +11,6 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, as_float64
-
-# MERGED: Exact samples of fractional Gaussian noise and fractional Brownian motion.
 
 
 def noise_autocovariance(length: int, hurst: float) -> Array:
@@ -47,12 +50,6 @@ def fractional_brownian_motion(length: int, series: int, hurst: float, seed: int
     Cov(B(s), B(t)) = ½(s^2H + t^2H − |t − s|^2H). The starting point B(0) = 0 is left out.
     """
     return np.cumsum(fractional_noise(length, series, hurst, seed), axis=0)
-
-
-# MERGED: The trajectory bounds of Tan et al., which model SGD's noise as fractional Brownian motion.
-# MERGED: Arguments are numbers or arrays that broadcast. NaN stands for a missing estimate and gives NaN.
-# MERGED: The theorems' diameter spans the loss vectors of all training sets, so the diameter of one
-# MERGED: trajectory gives a lower estimate of each bound.
 
 
 def rademacher_fbm(diameter: Any, n: Any, hurst: Any) -> Array:

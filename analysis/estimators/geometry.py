@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""The geometry of a set of points: its diameter, its enclosing ball and its persistent homology.
+
+The homology is that of degree 0, whose finite lifetimes are the edges of the minimum spanning tree.
+Its functions take condensed distances, as `scipy.spatial.distance.pdist` gives them.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,8 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Array, as_float64
-
-# MERGED: Points as offsets from the first, so that their inner products give accurate distances.
 
 
 class Offsets(NamedTuple):
@@ -23,7 +25,11 @@ class Offsets(NamedTuple):
 
 @np.errstate(all="ignore")
 def offsets_of(points: Any) -> Offsets:
-    """Of (points, dimensions). The first k offsets keep their digits, however close they lie."""
+    """(points, dimensions) as offsets from the first point.
+
+    Distances computed from the offsets' inner products stay accurate for points that lie close
+    together and far from the origin, as the first steps of a trajectory do.
+    """
     points = as_float64(points)
     if points.ndim != 2 or points.size == 0:
         raise ValueError(
@@ -43,9 +49,6 @@ def offsets_of(points: Any) -> Offsets:
     return Offsets(points[0], values, np.einsum("ij,ij->i", values, values), scale)
 
 
-# MERGED: The diameter of a set of points, and of a trajectory as it grows.
-
-
 def diameter(points: Any) -> float:
     """The largest distance between two rows of `points` (points, dimensions).
 
@@ -62,7 +65,7 @@ def running_diameter(points: Any) -> Array:
     block, farthest = max(64, 2**18 // count, min(dimensions, 1024)), np.empty(count)
     for start in range(0, count, block):
         new, places = slice(start, start + block), np.arange(min(block, count - start))
-        # Half of each squared distance, less the new point's own share of it.
+        # Half of each squared distance, less half the new point's squared norm.
         among = norms[new] / 2 - values[new] @ values[new].T
         farthest[new] = among.max(1, where=places <= places[:, None], initial=-np.inf)
         if start:
@@ -70,9 +73,6 @@ def running_diameter(points: Any) -> Array:
             np.subtract(norms[:start] / 2, before, out=before)
             np.maximum(farthest[new], before.max(1), out=farthest[new])
     return scale * np.sqrt(np.maximum.accumulate(2 * farthest + norms))
-
-
-# MERGED: The smallest ball that encloses a set of points, from their inner products.
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def solve_dual(norms: Array, gram_row: Callable[[int], Array]) -> tuple[Array, f
     It maximizes Σ w_i·G_ii − wᵀGw over the simplex, by an active-set method. The support is a set
     of affinely independent points at one distance from the centre, and each round brings in the
     farthest point outside that sphere. The objective bounds the squared radius from below and the
-    farthest point from above, so the loop ends when they meet.
+    farthest point from above, so the loop ends when the two agree.
     """
     tolerance = 1e-13 * norms.max()
     support = np.array([norms.argmax()])
@@ -143,18 +143,14 @@ def _admit_last(gram: Array, weights: Array, excess: float) -> tuple[Array, Arra
         squared_height = anchored[-1, -1] - along @ anchored[1:-1, -1]
         direction = np.concatenate([[along.sum() - 1], -along, [1]])
         falling = np.flatnonzero(direction < 0)
-        room = weights[falling] / -direction[falling]
-        step = room.min()
+        max_steps = weights[falling] / -direction[falling]
+        step = max_steps.min()
         if 2 * squared_height * step > excess:
             return kept, np.maximum(weights + excess / (2 * squared_height) * direction, 0)
         excess -= 2 * squared_height * step
-        stay = np.arange(len(kept)) != falling[room.argmin()]
+        stay = np.arange(len(kept)) != falling[max_steps.argmin()]
         weights = np.maximum(weights + step * direction, 0)[stay]
         kept, gram = kept[stay], gram[stay][:, stay]
-
-
-# MERGED: Degree-0 persistent homology. Its finite lifetimes are the minimum spanning tree's edges.
-# MERGED: Distances are condensed, as `scipy.spatial.distance.pdist` gives them.
 
 
 def tree_edges(distances: Array) -> Array:

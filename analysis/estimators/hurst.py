@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""Hurst exponents of many series at once, each with a status, and a test of their median.
+
+The test compares the median with that of surrogates: copies of the series without their memory.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,65 +16,27 @@ from ..status import Status
 from . import rescaled_range
 from .fbm import noise_autocovariance
 
-# MERGED: Whittle's estimate of the Hurst exponent of fractional Gaussian noise.
+KINDS = ("increments", "path")
+MIN_LENGTH = {"whittle": 64, "rescaled_range": rescaled_range.MIN_LENGTH}
 
-WHITTLE_MIN_LENGTH = 64
-LOWEST, HIGHEST = 0.01, 0.99
+
+# The range in which Whittle's estimate is sought.
+_LOWEST, _HIGHEST = 0.01, 0.99
 
 # The candidates are H = ½ + ½·sin(angle) at even angles. They crowd towards 0 and 1, where the
 # likelihood changes fastest.
-_ANGLES = np.linspace(np.arcsin(2 * LOWEST - 1), np.arcsin(2 * HIGHEST - 1), 64)
-
-
-def whittle(steps: Array) -> Array:
-    """H for each column of `steps` (time, series), or NaN if it is at the search range's edge.
-
-    H minimizes Σ I(λ)/f_H(λ) over the Fourier frequencies in (0, π], where I is the periodogram
-    and f_H is scaled to a geometric mean of 1, which profiles out the variance. f_H is the noise's
-    exact expected periodogram at this length (the debiased Whittle likelihood of Sykulski et al.
-    2019). One matrix product tries every candidate, and a parabola refines the best to about 1e-4.
-
-    The arithmetic is float32, so each column must be scaled to magnitudes of about 1.
-    """
-    # Without its offset the series keeps its digits in float32. Frequency 0 is not used.
-    shifted = (steps - steps[0]).astype(np.float32, copy=False)
-    # With the default norm, NumPy transforms float32 several times more slowly.
-    transform = np.fft.rfft(shifted, axis=0, norm="ortho")[1:]
-    periodogram = np.square(transform.real)
-    periodogram += np.square(transform.imag)
-    misfit = periodogram.T @ _inverse_spectra(len(steps)).T
-    best = misfit.argmin(axis=1).clip(1, len(_ANGLES) - 2)
-    around = np.take_along_axis(misfit, best[:, None] + np.arange(-1, 2), axis=1)
-    left, middle, right = np.log(around.T, dtype=np.float64)
-    bend = left - 2 * middle + right
-    offset = (left - right) / (2 * bend)
-    angle = _ANGLES[best] + offset * (_ANGLES[1] - _ANGLES[0])
-    return np.where((bend > 0) & (np.abs(offset) < 1), (1 + np.sin(angle)) / 2, np.nan)
-
-
-@lru_cache(maxsize=8)
-def _inverse_spectra(length: int) -> Array:
-    """1/f_H, shaped (candidates, frequencies), for series of this length."""
-    # Every frequency stands for its negative too, but for π, which so counts half.
-    share = np.where(2 * np.arange(1, length // 2 + 1) == length, 0.5, 1)
-    taper = 1 - np.arange(length) / length
-    table = np.empty((len(_ANGLES), len(share)), dtype=np.float32)
-    for row, hurst in zip(table, (1 + np.sin(_ANGLES)) / 2, strict=True):
-        transform = np.fft.rfft(taper * noise_autocovariance(length, hurst))
-        spectrum = 2 * transform.real[1:] - 1
-        row[:] = share * np.exp(np.average(np.log(spectrum), weights=share)) / spectrum
-    return table
-
-
-# MERGED: Hurst exponents of many series at once, each with a status.
-
-KINDS = ("increments", "path")
-MIN_LENGTH = {"whittle": WHITTLE_MIN_LENGTH, "rescaled_range": rescaled_range.MIN_LENGTH}
+_ANGLES = np.linspace(np.arcsin(2 * _LOWEST - 1), np.arcsin(2 * _HIGHEST - 1), 64)
 
 # Series go through in chunks of this many values, so that the work stays in the cache.
 _CHUNK_VALUES = 2**18
 # How many standard errors from 0 a mean of increments must lie to count as a drift.
 _DRIFT = 3
+
+# The significance level of the test against surrogates.
+LEVEL = 0.01
+
+# From series (time, series) and one random draw (time,), to series with no memory.
+Surrogate = Callable[[Array, Array], Array]
 
 
 class _Outcome(IntEnum):
@@ -149,109 +114,12 @@ def hurst(series: Any, kind: str = "increments", method: str = "whittle") -> Hur
     return HurstEstimate(*(field.reshape(values.shape[1:]) for field in fields))
 
 
-def _as_array(series: Any) -> Array:
-    """`series` as a NumPy array, without a float64 copy of a large float32 one."""
-    if hasattr(series, "detach"):
-        is_float32 = series.is_floating_point() and series.element_size() == 4
-        return series.detach().cpu().numpy() if is_float32 else as_float64(series)
-    return np.asarray(series)
-
-
-def _estimate(chunk: Array, kind: str, method: str) -> tuple[Array, Array]:
-    """The value and the outcome for each column of `chunk` (time, series)."""
-    chunk = np.array(chunk, np.float32 if chunk.dtype == np.float32 else np.float64, order="C")
-    precision = np.finfo(chunk.dtype)
-    low, high = chunk.min(axis=0), chunk.max(axis=0)
-    size = np.maximum(-low, high)
-    # Scaling keeps squares from overflow and underflow, and a power of two changes no digit.
-    exponent = np.frexp(size)[1].clip(min=precision.minexp)
-    chunk *= np.ldexp(np.ones_like(size), -exponent)
-    if kind == "path":
-        path, steps = chunk, np.diff(chunk, axis=0)
-        # The steps of a straight line differ by rounding alone.
-        constant = np.ptp(steps, axis=0) <= 2 * precision.eps
-    else:
-        path, steps = None, chunk
-        constant = low == high
-    if method == "whittle":
-        value, drifts = whittle(steps), np.zeros_like(constant)
-    else:
-        value, drifts = rescaled_range.rescaled_range(steps, path), _drifts(steps)
-    non_finite = ~np.isfinite(size)
-    value[non_finite | constant] = np.nan
-    faults = {
-        _Outcome.NON_FINITE: non_finite,
-        _Outcome.CONSTANT: constant,
-        _Outcome.NO_ESTIMATE: ~np.isfinite(value),
-        _Outcome.OUT_OF_RANGE: (value <= 0) | (value >= 1),
-        _Outcome.DRIFT: drifts,
-    }
-    return value, np.select(list(faults.values()), list(faults), _Outcome.OK)
-
-
-def _drifts(steps: Array, blocks: int = 16) -> Array:
-    """Whether the mean of each column of `steps` (time, series) is too large for noise about 0.
-
-    The mean of n values of fractional noise has the deviation σ·n^(H−1), so long memory alone
-    gives a large one. H is Whittle's, which ignores the mean. It is fitted only where the sums of
-    a few blocks of time lean to one side.
-    """
-    length = len(steps)
-    sums = steps[: length - length % blocks].reshape(blocks, length // blocks, -1).sum(1)
-    drifts = np.abs(sums.mean(0)) > 2 * sums.std(0, ddof=1) / np.sqrt(blocks)
-    if drifts.any():
-        suspects = steps[:, drifts]
-        share = length ** (2 * np.nan_to_num(whittle(suspects), nan=0.5) - 2)
-        # The variance about the sample's own mean lacks that mean's share of σ².
-        variance = suspects.var(0, dtype=np.float64) * share / (1 - share)
-        drifts[drifts] = np.abs(suspects.mean(0, dtype=np.float64)) > _DRIFT * np.sqrt(variance)
-    return drifts
-
-
-def _explain(outcome: Array, length: int, method: str) -> tuple[Array, Array]:
-    """The status and the reason for each outcome."""
-    no_estimate = {
-        "whittle": (
-            f"the best fit is at the edge of the search range [{LOWEST}, {HIGHEST}]"
-            ": the series has a trend, or is not of the given kind"
-        ),
-        "rescaled_range": "at some window size, the series is constant in every window",
-    }
-    meaning = {
-        _Outcome.OK: (Status.OK, ""),
-        _Outcome.SHORT: (
-            Status.NOT_APPLICABLE,
-            f"the series has {length} values, and {method} needs {MIN_LENGTH[method]}",
-        ),
-        _Outcome.CONSTANT: (Status.NOT_APPLICABLE, "the series has constant increments"),
-        _Outcome.NON_FINITE: (Status.DIVERGED, "the series has non-finite values"),
-        _Outcome.NO_ESTIMATE: (Status.FAILED, no_estimate[method]),
-        _Outcome.OUT_OF_RANGE: (Status.FAILED, "the estimate lies outside (0, 1)"),
-        _Outcome.DRIFT: (
-            Status.NOT_APPLICABLE,
-            "the increments have a mean other than 0, which the rescaled range takes for memory: "
-            "subtract it, or use whittle",
-        ),
-    }
-    statuses, reasons = zip(*(meaning[each] for each in _Outcome), strict=True)
-    return np.array(statuses, dtype=str)[outcome], np.array(reasons, dtype=object)[outcome]
-
-
-# MERGED: The median Hurst exponent of many series, and whether it differs from that of no memory.
-# MERGED: The null comes from surrogates: copies of the series from which the memory has been removed.
-
-LEVEL = 0.01
-
-# From series (time, series) and one random draw (time,), to series with no memory.
-Surrogate = Callable[[Array, Array], Array]
-
-
 def shuffle_time(series: Array, order: Array) -> Array:
     return series[order]
 
 
 def flip_signs(series: Array, signs: Array) -> Array:
-    """For noise that is symmetric about 0. It keeps the bursts and decay of the noise's size.
+    """A surrogate for noise that is symmetric about 0. It keeps bursts and decay in its size.
 
     Those widen the scatter of an estimate, so shuffled time would give a null that is too narrow.
     """
@@ -270,16 +138,17 @@ class MedianHurst(NamedTuple):
 def median_hurst(
     series: Array, draws: Array, kind: str, method: str, surrogate: Surrogate = shuffle_time
 ) -> MedianHurst:
-    """For `series` (seeds, time, series), and for each of `draws` (seeds, surrogates, time).
+    """Each seed's median H over `series` (seeds, time, series), and over each surrogate of them.
 
+    `draws` (seeds, surrogates, time) holds the random order or signs that make each surrogate.
     All series of a seed take the same draw. They come from the same batches, so they are far from
     independent, and only a joint surrogate scatters as the median itself does.
     """
     medians = np.full((len(series), 1 + draws.shape[1]), np.nan)
     constant, estimated = np.zeros((2, len(series)), np.int64)
-    for seed, own in enumerate(series):
+    for seed, original in enumerate(series):
         for place, draw in enumerate([None, *draws[seed]]):
-            estimate = hurst(own if draw is None else surrogate(own, draw), kind, method)
+            estimate = hurst(original if draw is None else surrogate(original, draw), kind, method)
             values = estimate.value[estimate.ok]
             if len(values):
                 medians[seed, place] = np.median(values)
@@ -305,3 +174,131 @@ def null_p_value(values: Array, shuffled: Array) -> float:
         return 1.0
     error = np.sqrt(shuffled.var(1, ddof=1).mean() * (1 + 1 / shuffles) / seeds)
     return float(2 * stdtr(seeds * (shuffles - 1), -difference / error)) if error else 0.0
+
+
+def _as_array(series: Any) -> Array:
+    """`series` as a NumPy array, without a float64 copy of a large float32 one."""
+    if hasattr(series, "detach"):
+        is_float32 = series.is_floating_point() and series.element_size() == 4
+        return series.detach().cpu().numpy() if is_float32 else as_float64(series)
+    return np.asarray(series)
+
+
+def _estimate(chunk: Array, kind: str, method: str) -> tuple[Array, Array]:
+    """The value and the outcome for each column of `chunk` (time, series)."""
+    chunk = np.array(chunk, np.float32 if chunk.dtype == np.float32 else np.float64, order="C")
+    precision = np.finfo(chunk.dtype)
+    low, high = chunk.min(axis=0), chunk.max(axis=0)
+    size = np.maximum(-low, high)
+    # Scaling keeps squares from overflow and underflow, and a power of two changes no digit.
+    exponent = np.frexp(size)[1].clip(min=precision.minexp)
+    chunk *= np.ldexp(np.ones_like(size), -exponent)
+    if kind == "path":
+        path, steps = chunk, np.diff(chunk, axis=0)
+        # The steps of a straight line differ by rounding alone.
+        constant = np.ptp(steps, axis=0) <= 2 * precision.eps
+    else:
+        path, steps = None, chunk
+        constant = low == high
+    if method == "whittle":
+        value, drifts = _whittle(steps), np.zeros_like(constant)
+    else:
+        value, drifts = rescaled_range.rescaled_range(steps, path), _drifts(steps)
+    non_finite = ~np.isfinite(size)
+    value[non_finite | constant] = np.nan
+    faults = {
+        _Outcome.NON_FINITE: non_finite,
+        _Outcome.CONSTANT: constant,
+        _Outcome.NO_ESTIMATE: ~np.isfinite(value),
+        _Outcome.OUT_OF_RANGE: (value <= 0) | (value >= 1),
+        _Outcome.DRIFT: drifts,
+    }
+    return value, np.select(list(faults.values()), list(faults), _Outcome.OK)
+
+
+def _whittle(steps: Array) -> Array:
+    """Whittle's H for each column of `steps` (time, series), or NaN at the search range's edge.
+
+    H minimizes Σ I(λ)/f_H(λ) over the Fourier frequencies in (0, π], where I is the periodogram
+    and f_H is scaled to a geometric mean of 1, which profiles out the variance. f_H is the noise's
+    exact expected periodogram at this length (the debiased Whittle likelihood of Sykulski et al.
+    2019). One matrix product tries every candidate, and a parabola refines the best to about 1e-4.
+
+    The arithmetic is float32, so each column must be scaled to magnitudes of about 1.
+    """
+    # Without its offset the series keeps its digits in float32. Frequency 0 is not used.
+    shifted = (steps - steps[0]).astype(np.float32, copy=False)
+    # With the default norm, NumPy transforms float32 several times more slowly.
+    transform = np.fft.rfft(shifted, axis=0, norm="ortho")[1:]
+    periodogram = np.square(transform.real)
+    periodogram += np.square(transform.imag)
+    misfit = periodogram.T @ _inverse_spectra(len(steps)).T
+    best = misfit.argmin(axis=1).clip(1, len(_ANGLES) - 2)
+    around = np.take_along_axis(misfit, best[:, None] + np.arange(-1, 2), axis=1)
+    left, middle, right = np.log(around.T, dtype=np.float64)
+    bend = left - 2 * middle + right
+    offset = (left - right) / (2 * bend)
+    angle = _ANGLES[best] + offset * (_ANGLES[1] - _ANGLES[0])
+    return np.where((bend > 0) & (np.abs(offset) < 1), (1 + np.sin(angle)) / 2, np.nan)
+
+
+@lru_cache(maxsize=8)
+def _inverse_spectra(length: int) -> Array:
+    """1/f_H, shaped (candidates, frequencies), for series of this length."""
+    # Every frequency but π also stands for its negative, so π has half the weight.
+    share = np.where(2 * np.arange(1, length // 2 + 1) == length, 0.5, 1)
+    taper = 1 - np.arange(length) / length
+    table = np.empty((len(_ANGLES), len(share)), dtype=np.float32)
+    for row, hurst in zip(table, (1 + np.sin(_ANGLES)) / 2, strict=True):
+        transform = np.fft.rfft(taper * noise_autocovariance(length, hurst))
+        spectrum = 2 * transform.real[1:] - 1
+        row[:] = share * np.exp(np.average(np.log(spectrum), weights=share)) / spectrum
+    return table
+
+
+def _drifts(steps: Array, blocks: int = 16) -> Array:
+    """Whether the mean of each column of `steps` (time, series) is too large for noise about 0.
+
+    The mean of n values of fractional noise has the deviation σ·n^(H−1), so long memory alone
+    gives a large one. H is Whittle's, which ignores the mean. It is fitted only where the sums of
+    a few blocks of time lean to one side.
+    """
+    length = len(steps)
+    sums = steps[: length - length % blocks].reshape(blocks, length // blocks, -1).sum(1)
+    drifts = np.abs(sums.mean(0)) > 2 * sums.std(0, ddof=1) / np.sqrt(blocks)
+    if drifts.any():
+        suspects = steps[:, drifts]
+        share = length ** (2 * np.nan_to_num(_whittle(suspects), nan=0.5) - 2)
+        # The variance about the sample's own mean lacks that mean's share of σ².
+        variance = suspects.var(0, dtype=np.float64) * share / (1 - share)
+        drifts[drifts] = np.abs(suspects.mean(0, dtype=np.float64)) > _DRIFT * np.sqrt(variance)
+    return drifts
+
+
+def _explain(outcome: Array, length: int, method: str) -> tuple[Array, Array]:
+    """The status and the reason for each outcome."""
+    no_estimate = {
+        "whittle": (
+            f"the best fit is at the edge of the search range [{_LOWEST}, {_HIGHEST}]"
+            ": the series has a trend, or is not of the given kind"
+        ),
+        "rescaled_range": "at some window size, the series is constant in every window",
+    }
+    meaning = {
+        _Outcome.OK: (Status.OK, ""),
+        _Outcome.SHORT: (
+            Status.NOT_APPLICABLE,
+            f"the series has {length} values, and {method} needs {MIN_LENGTH[method]}",
+        ),
+        _Outcome.CONSTANT: (Status.NOT_APPLICABLE, "the series has constant increments"),
+        _Outcome.NON_FINITE: (Status.DIVERGED, "the series has non-finite values"),
+        _Outcome.NO_ESTIMATE: (Status.FAILED, no_estimate[method]),
+        _Outcome.OUT_OF_RANGE: (Status.FAILED, "the estimate lies outside (0, 1)"),
+        _Outcome.DRIFT: (
+            Status.NOT_APPLICABLE,
+            "the increments have a mean other than 0, which the rescaled range takes for memory: "
+            "subtract it, or use whittle",
+        ),
+    }
+    statuses, reasons = zip(*(meaning[each] for each in _Outcome), strict=True)
+    return np.array(statuses, dtype=str)[outcome], np.array(reasons, dtype=object)[outcome]

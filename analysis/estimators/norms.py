@@ -1,13 +1,15 @@
-"""MERGED: write this module's docstring."""
+"""Norm-based bounds and measures of a trained network.
+
+Each of four bounds comes as its leading term, named after its paper, and as `bound_NAME` with the
+constants for two layers. The latter bounds the test error minus the margin loss, for a net without
+biases. `raw_measures` has the 18 measures of Dziugaite et al. 2020, after Jiang et al. 2019.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array
-
-# MERGED: Four norm-based bounds: their leading terms, and their forms with constants for two layers.
-# MERGED: Each form with constants bounds the test error minus the margin loss, for a net without biases.
 
 _DELTA = 0.01
 
@@ -56,22 +58,22 @@ def margin_excess(margins: Array, margin: Array) -> Array:
 
 def bartlett_2002(net: NetNorms) -> Array:
     """B_∞ Π a_i / (γ√m)"""
-    return _ranked(net, net.input_max_entry, *net.largest_row_l1)
+    return _over_margin_sqrt_n(net, net.input_max_entry, *net.largest_row_l1)
 
 
 def bartlett_2017(net: NetNorms) -> Array:
     """B₂ Π s_i (Σ (r_i/s_i)^(2/3))^(3/2) / (γ√m)"""
-    return _ranked(net, net.input_rms, *net.spectral, _covering_term(net))
+    return _over_margin_sqrt_n(net, net.input_rms, *net.spectral, _covering_term(net))
 
 
 def neyshabur_2018(net: NetNorms) -> Array:
     """B_max d Π s_i √(Σ h_i D_i²/s_i²) / (γ√m)"""
-    return _ranked(net, net.input_max * net.depth, *net.spectral, _distance_term(net))
+    return _over_margin_sqrt_n(net, net.input_max * net.depth, *net.spectral, _distance_term(net))
 
 
 def neyshabur_2019(net: NetNorms) -> Array:
     """√K F₂ (D₁B₂ + A) / (γ√m)"""
-    return _ranked(net, np.sqrt(net.classes) * net.frobenius[1], _hidden_term(net))
+    return _over_margin_sqrt_n(net, np.sqrt(net.classes) * net.frobenius[1], _hidden_term(net))
 
 
 def bound_bartlett_2002(net: NetNorms) -> Array:
@@ -87,7 +89,7 @@ def bound_bartlett_2017(net: NetNorms) -> Array:
     norms = np.concatenate([net.change_frobenius, net.spectral])
     union = 4.5 * np.log(1 / _DELTA) + np.log(2 * m / net.margin)
     union += 2 * np.log(2 + net.input_rms * root) + 2 * np.log(2 + 2 * norms).sum(0)
-    return _ranked(net, factor, *net.spectral, _covering_term(net)) + np.sqrt(union / m)
+    return _over_margin_sqrt_n(net, factor, *net.spectral, _covering_term(net)) + np.sqrt(union / m)
 
 
 def bound_neyshabur_2018(net: NetNorms) -> Array:
@@ -100,10 +102,12 @@ def bound_neyshabur_2019(net: NetNorms) -> Array:
     """3√2 (√(2K) + 1)(F₂ + 1)(A + D₁B₂ + 1)/(γ√m) + 3 √((5H + ln(max(1, γ√m)/δ))/m)"""
     factor = 3 * np.sqrt(2) * (np.sqrt(2 * net.classes) + 1) * (net.frobenius[1] + 1)
     union = 5 * net.rows[0] + np.log(np.maximum(1, net.margin * np.sqrt(net.examples)) / _DELTA)
-    return _ranked(net, factor, _hidden_term(net) + 1) + 3 * np.sqrt(union / net.examples)
+    return _over_margin_sqrt_n(net, factor, _hidden_term(net) + 1) + 3 * np.sqrt(
+        union / net.examples
+    )
 
 
-def _ranked(net: NetNorms, *factors: Array) -> Array:
+def _over_margin_sqrt_n(net: NetNorms, *factors: Array) -> Array:
     """Π factors / (γ√m), summed in log space."""
     return np.exp(np.log(factors).sum(0) - np.log(net.margin) - np.log(net.examples) / 2)
 
@@ -118,9 +122,6 @@ def _distance_term(net: NetNorms) -> Array:
 
 def _hidden_term(net: NetNorms) -> Array:
     return net.change_frobenius[0] * net.input_rms + net.initial_hidden_rms
-
-
-# MERGED: The 18 norm, margin and path measures of Dziugaite et al. 2020, after Jiang et al. 2019.
 
 
 def reported(name: str, raw: Array, examples: int) -> Array:

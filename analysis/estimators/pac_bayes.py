@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""The PAC-Bayes measures of Dziugaite et al. 2020, and the search for their noise scale σ.
+
+σ is the scale of weight noise at which the training accuracy moves by 0.1. The formulas take
+(seeds,) arrays and give a measure's raw value x, of which the tables hold √(x/m) for m examples.
+"""
 
 from collections.abc import Generator
 from enum import IntEnum
@@ -7,12 +11,13 @@ import numpy as np
 
 from ..arrays import Array
 
-# MERGED: The noise scale at which a net's training accuracy moves by 0.1 (Dziugaite et al. 2020).
-
 LARGEST_SIGMA = 2.0
 _BISECTIONS = 15
 _TARGET = 0.1
 _TOLERANCE = 0.01
+
+# The standard deviation of the magnitude-aware noise at a weight of zero.
+EPSILON = 1e-3
 
 
 class Ending(IntEnum):
@@ -48,12 +53,6 @@ def search_sigma(accuracy: float, draws: int) -> Search:
     if upper == LARGEST_SIGMA:
         return sigma, Ending.TOO_ROBUST
     return sigma, Ending.TOO_FRAGILE if lower == 0 else Ending.JUMPED
-
-
-# MERGED: The raw values x of the PAC-Bayes measures of Dziugaite et al. 2020. Arrays are (seeds,).
-
-# The standard deviation of the magnitude-aware noise at a weight of zero.
-EPSILON = 1e-3
 
 
 def isotropic(squared_norm: Array, sigma: Array, examples: int) -> Array:

@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""Conditional mutual information on a supersample, and the bounds on the error gap that it gives.
+
+A supersample is a set of pairs of examples. Each run trains on one example of each pair, chosen by
+a bit U. The bounds take the training error L_n and the mean information I over the pairs, in nats.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,8 +10,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arrays import Array
-
-# MERGED: Plug-in information between what runs show on a pair of examples and which of the two trained.
 
 _CHUNK_VALUES = 2**22
 
@@ -43,9 +45,6 @@ def plug_in_information(values: Array, membership: Array, orders: Array) -> Arra
     return np.maximum(unconditional - np.concatenate(parts), 0) / runs
 
 
-# MERGED: Bounds on the expected error gap from the training error L_n and a mean information in nats.
-
-
 def binary_kl(p: float, q: float) -> float:
     from scipy.special import rel_entr
 
@@ -58,12 +57,12 @@ def binary_js(p: float, q: float) -> float:
 
 def binary_kl_bound(error: float, information: float) -> float:
     """max{R ≤ 1: kl(L_n ‖ (L_n + R)/2) ≤ I} − L_n (Hellström and Durisi 2022)."""
-    return _room(lambda risk: binary_kl(error, (error + risk) / 2), error, information)
+    return _invert_divergence(lambda risk: binary_kl(error, (error + risk) / 2), error, information)
 
 
 def binary_js_bound(error: float, information: float) -> float:
     """max{R ≤ 1: js(L_n, R) ≤ I} − L_n (Dong et al. 2025, Theorem 3.6)."""
-    return _room(lambda risk: binary_js(error, risk), error, information)
+    return _invert_divergence(lambda risk: binary_js(error, risk), error, information)
 
 
 def fast_rate_bound(error: float, information: float) -> float:
@@ -83,7 +82,9 @@ def fast_rate_bound(error: float, information: float) -> float:
     return float(minimize_scalar(bound, bounds=(0, limit), options={"xatol": 1e-10}).fun)
 
 
-def _room(divergence: Callable[[float], float], error: float, information: float) -> float:
+def _invert_divergence(
+    divergence: Callable[[float], float], error: float, information: float
+) -> float:
     """How far the risk may rise above `error` before `divergence` exceeds `information`."""
     from scipy.optimize import brentq
 

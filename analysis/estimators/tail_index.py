@@ -27,7 +27,7 @@ def tail_index(series: Array) -> Array:
 
 
 def increment_index(increments: Array) -> Array:
-    """`tail_index` of `increments` (..., time) less their median, which heavy tails leave sound."""
+    """`tail_index` of `increments` (..., time) less their median, which is robust to outliers."""
     increments = np.asarray(increments, np.float64)
     return tail_index(increments - np.median(increments, axis=-1, keepdims=True))
 
