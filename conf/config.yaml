@@ -10,5 +10,3 @@ defaults:
   - task: null
   - experiment: null
   - scale: quick
-  - optional scaled@_global_: ${task}_${scale}
-  - optional scaled: ${experiment}_${scale}

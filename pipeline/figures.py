@@ -28,11 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     failed = []
     for name in arguments.only or FIGURES:
         print(f"== {name}", flush=True)
-        own = [f"experiment={name}", f"scale={arguments.scale}"]
+        chosen = [f"experiment={name}", f"scale={arguments.scale}"]
         if arguments.out is not None:
             out = QuotedString(str(arguments.out / f"{name}{suffix}"), Quote.double)
-            own.append(f"out={out.with_quotes()}")
-        status = cli.main(["run", "-m", *own, *arguments.overrides])
+            chosen.append(f"out={out.with_quotes()}")
+        status = cli.main(["run", "-m", *chosen, *arguments.overrides])
         if status == _INTERRUPTED:
             return status
         if status:

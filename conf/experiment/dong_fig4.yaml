@@ -14,3 +14,9 @@ hydra:
   sweeper:
     params:
       data.label_noise: 0,0.2,0.4,0.6
+
+# Long enough to start fitting the wrong labels.
+quick:
+  train:
+    epochs: 200
+  seeds: 3

@@ -13,3 +13,13 @@ hydra:
   sweeper:
     params:
       data.label_noise: 0,0.2,0.4,0.6
+
+# Long enough to start fitting the wrong labels.
+quick:
+  train:
+    epochs: 250
+  seeds: 3
+  hydra:
+    sweeper:
+      params:
+        data.label_noise: 0,0.2,0.6

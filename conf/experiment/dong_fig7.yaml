@@ -14,3 +14,9 @@ hydra:
   sweeper:
     params:
       model.width: 16,32,64,128
+
+# The run of width 32 is the first of Figure 4.
+quick:
+  train:
+    epochs: 200
+  seeds: 3

@@ -17,3 +17,11 @@ hydra:
     params:
       task: tan_cifar10,tan_cifar100
       train.batch_size: 64,512
+
+quick:
+  model:
+    width: 4
+  hydra:
+    sweeper:
+      params:
+        train.batch_size: 16,64

@@ -11,3 +11,13 @@ hydra:
     params:
       model.depth: 2,3,4,5,6,7
       model.width: 150,200,250,300,350,400
+
+quick:
+  probes:
+    perturbation:
+      draws: 3
+  hydra:
+    sweeper:
+      params:
+        model.depth: 2,3,4
+        model.width: 16,24,32

@@ -9,3 +9,11 @@ hydra:
       task: tan_cifar10,tan_cifar100,tan_svhn
       model: resnet18,vgg16
       data.n_train: ${tenths:${data.n_train}}
+
+quick:
+  model:
+    width: 4
+  hydra:
+    sweeper:
+      params:
+        data.n_train: 64,128,256

@@ -10,3 +10,11 @@ hydra:
     params:
       task: tan_cifar10,tan_cifar100,tan_svhn
       optimizer.lr: 1e-4,5e-4,1e-3,5e-3,1e-2
+
+quick:
+  model:
+    width: 4
+  hydra:
+    sweeper:
+      params:
+        optimizer.lr: 0.01,0.03,0.1

@@ -10,3 +10,11 @@ hydra:
     params:
       task: tan_cifar10,tan_cifar100,tan_svhn
       train.batch_size: 32,64,128,256,512,1024,2048
+
+quick:
+  model:
+    width: 4
+  hydra:
+    sweeper:
+      params:
+        train.batch_size: 16,32,64

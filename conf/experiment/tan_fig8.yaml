@@ -13,3 +13,12 @@ hydra:
       optimizer.weight_decay: 0,1e-4
       optimizer.lr: 1e-3,1e-2
       train.batch_size: 32,64,128,256
+
+quick:
+  model:
+    width: 4
+  hydra:
+    sweeper:
+      params:
+        optimizer.lr: 0.01,0.03
+        train.batch_size: 16,32,64

@@ -13,3 +13,11 @@ hydra:
     params:
       task: tan_cifar10,tan_cifar100,tan_svhn
       data.n_train: ${tenths:${data.n_train}}
+
+quick:
+  model:
+    width: 64
+  hydra:
+    sweeper:
+      params:
+        data.n_train: 64,128,256

@@ -1,2 +1,2 @@
 # @package _global_
-# Selects scaled/EXPERIMENT_paper.yaml, where the experiment has one.
+# The task and the experiment as they are written, without their `quick:` blocks.

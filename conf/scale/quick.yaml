@@ -1,2 +1,2 @@
 # @package _global_
-# Selects scaled/EXPERIMENT_quick.yaml, where the experiment has one.
+# The `quick:` blocks of the task and the experiment replace their other settings.

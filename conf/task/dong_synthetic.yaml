@@ -18,3 +18,7 @@ seeds: 100
 measures: [information, kernel]
 analysis:
   published_widths: synthetic
+
+# Fewer seeds. The task itself is small.
+quick:
+  seeds: 20

@@ -1,17 +1,27 @@
-"""MERGED: write this module's docstring."""
+"""From a command's overrides to the configs of its sweep.
+
+Hydra takes about 70 ms to compose a config, which is too slow for thousands of runs. So there is no
+`@hydra.main`: Hydra's loader composes once for each choice of config groups, and the swept values
+are then set on that result.
+
+From weakest to strongest, a value comes from the schema, a group's file, the site file, the task,
+the experiment, the `quick:` blocks of those two (under `scale=quick`), and the command line.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -24,20 +34,69 @@ from yaml import YAMLError
 from ..support.errors import UserError, nearest
 from .schema import BUILT_IN, Config, OptimizerConfig, flatten, from_dict
 
-# MERGED: Parsing overrides with Hydra's grammar, and setting their values on a typed config.
-
 MAX_RUNS = 20_000
+SITE_FOLDER = Path("~/.config/gapscope")
+# The groups in config.yaml's defaults list that are not keys of `Config`.
+_OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
+# `${gapscope.default:X}` resolves to X. It marks X as a default, where a plain X would count as
+# chosen by the user: see `Config.noise_var_fixed`.
+_DEFAULT = "${gapscope.default:"
+_DEFAULT_NOISE_VAR: Any = f"{_DEFAULT}{OptimizerConfig.noise_var}}}"
+# The keys whose value is a list of names.
+_LISTS = ("measures", "plugins")
 
 
 @dataclass(frozen=True)
 class SweptKey:
-    """One override: a key and the values that it takes."""
+    """One override: a key and the values that it takes.
+
+    `text` is the override as it was written. `prefix` is "+" for `+KEY=VALUE`, and `deletes` is
+    true for `~KEY`.
+    """
 
     key: str
     values: list[Any]
     text: str
     prefix: str
     deletes: bool
+
+
+# One value for each of several keys.
+_Choice = list[tuple[SweptKey, Any]]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The configs that a command asks for, before any check against the data."""
+
+    configs: list[Config]
+    # Each key on the command line, with its number of values.
+    typed: dict[str, int]
+
+
+def compose_sweep(
+    overrides: Sequence[str], multirun: bool = True, config_dir: str | None = None
+) -> Sweep:
+    """Expand `overrides`, and the grids of the experiments that they name."""
+    composer = _Composer(config_dir)
+    typed = parse_axes(overrides, composer.loader)
+    for axis in typed.values():
+        if len(axis.values) > 1 and not multirun:
+            other = f"If the commas are part of one value, quote it twice: \"{axis.key}='a,b'\"."
+            if axis.key in _LISTS:
+                other = f"For one list, write '{axis.key}=[{','.join(map(str, axis.values))}]'."
+            raise UserError(
+                f"'{axis.text}' gives {axis.key} several values. Add -m to run each of them. "
+                + other
+            )
+    configs = _with_stand_ins([composer.config(choice) for choice in composer.expand(typed)])
+    return Sweep(configs, {key: len(axis.values) for key, axis in typed.items()})
+
+
+def config_groups(config_dir: str | None = None) -> dict[str, list[str]]:
+    """The groups that a user chooses from, with their options."""
+    composer = _Composer(config_dir)
+    return {group: composer.options(group) for group in sorted(composer.groups)}
 
 
 def parse_axes(overrides: Sequence[str], loader: ConfigLoader | None = None) -> dict[str, SweptKey]:
@@ -81,7 +140,7 @@ def set_value(config: DictConfig, key: str, value: Any) -> None:
     known = _keys(config)
     if not free and key not in known and not _below_mapping(config, key):
         raise UserError(f"There is no config key '{key}'. {_hint(key, known)}")
-    if key in ("measures", "plugins") and isinstance(value, str):
+    if key in _LISTS and isinstance(value, str):
         value = [value]
     try:
         OmegaConf.update(config, key, value, force_add=free or key not in known)
@@ -117,94 +176,39 @@ def _hint(key: str, known: set[str]) -> str:
     return nearest(key, siblings or [*known, "experiment", "scale"])
 
 
-# MERGED: `stand_in.NAME=OTHER`: other data in the place of a built-in data set that cannot be had.
+@dataclass
+class _ConfigFile(Config):
+    """What a config file may hold. `quick` is gone by the time that a `Config` is made."""
+
+    quick: dict[str, Any] = field(default_factory=dict)
 
 
-def with_stand_ins(configs: list[Config]) -> list[Config]:
-    """The configs on their stand-ins, each with the one entry of `stand_in` that it uses.
+class _Loader(ConfigLoaderImpl):
+    """Hydra's loader, which also applies the `quick:` blocks."""
 
-    Where several data sets would train one model on the same stand-in, only the first does. The
-    others would repeat its runs, or ask for sizes that the stand-in may not have.
-    """
-    first: dict[tuple[str, ...], str] = {}
-    kept = []
-    for config in configs:
-        _check(config.stand_in)
-        name = config.data.name
-        other = config.stand_in.get(name)
-        if other is None:
-            kept.append(replace(config, stand_in={}))
-        elif first.setdefault((other, config.model["name"], *config.origins), name) == name:
-            reader = "npz" if other.endswith(".npz") else "folder"
-            keys = {"name": other} if other in BUILT_IN else {"name": reader, "path": other}
-            data = replace(config.data, **keys)  # type: ignore[arg-type]
-            kept.append(replace(config, data=data, stand_in={name: other}))
-    return kept
-
-
-def _check(stand_ins: dict[str, str]) -> None:
-    for name, other in stand_ins.items():
-        if name not in BUILT_IN:
-            raise UserError(f"stand_in.{name} names no built-in data. {nearest(name, BUILT_IN)}")
-        if not other:
-            raise UserError(
-                f"stand_in.{name} is empty. Set it to a folder of images, an .npz file or the "
-                "name of a built-in data set."
-            )
-
-
-# MERGED: Hydra overrides to the configs of a sweep.
-# MERGED: Hydra takes about 70 ms to compose a config. So it composes once for each choice of config groups,
-# MERGED: and the swept values are then set on that result.
-
-SITE_FOLDER = Path("~/.config/gapscope")
-# The groups in config.yaml's defaults that are no key of `Config`.
-_OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
-# `${gapscope.default:X}` is X, in a form that can be told from the same number typed.
-_DEFAULT = "${gapscope.default:"
-_DEFAULT_NOISE_VAR: Any = f"{_DEFAULT}{OptimizerConfig.noise_var}}}"
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """The configs that a command asks for, before any check against the data."""
-
-    configs: list[Config]
-    # Each override's key, with its number of values.
-    typed: dict[str, int]
-
-
-def compose_sweep(
-    overrides: Sequence[str], multirun: bool = True, config_dir: str | None = None
-) -> Sweep:
-    """Expand `overrides`, and the grids of the experiments that they name."""
-    composer = _Composer(config_dir)
-    typed = parse_axes(overrides, composer.loader)
-    for axis in typed.values():
-        if len(axis.values) > 1 and not multirun:
-            other = f"If the commas are part of one value, quote it twice: \"{axis.key}='a,b'\"."
-            if axis.key in ("measures", "plugins"):
-                other = f"For one list, write '{axis.key}=[{','.join(map(str, axis.values))}]'."
-            raise UserError(
-                f"'{axis.text}' gives {axis.key} several values. Add -m to run each of them. "
-                + other
-            )
-    configs = with_stand_ins([composer.config(choice) for choice in composer.expand(typed)])
-    return Sweep(configs, {key: len(axis.values) for key, axis in typed.items()})
-
-
-def config_groups(config_dir: str | None = None) -> dict[str, list[str]]:
-    """The groups that a user chooses from, with their options."""
-    composer = _Composer(config_dir)
-    groups = sorted(composer.groups - {"scaled"})
-    return {group: composer.loader.get_group_options(group) for group in groups}
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        """Hydra calls this to merge the files, before it applies the command line."""
+        config = super()._compose_config_from_defaults_list(defaults, repo)
+        quick = config.quick
+        with open_dict(config):
+            del config["quick"]
+        if any(default.config_path == "scale/quick" for default in defaults):
+            config.merge_with(quick)
+        return config
 
 
 class _Composer:
-    """Hydra's config loader, with no global state, so that a user's own Hydra app is untouched."""
+    """Composes the configs of one command, and keeps what Hydra composed for each choice of groups.
+
+    It leaves `GlobalHydra` alone, so it works inside a user's own Hydra app. It does add to two
+    global registries: `gapscope_schema` to Hydra's ConfigStore, and the resolvers `tenths` and
+    `gapscope.default` to OmegaConf.
+    """
 
     def __init__(self, config_dir: str | None) -> None:
-        schema = Config(optimizer=OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR))
+        schema = _ConfigFile(optimizer=OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR))
         ConfigStore.instance().store(name="gapscope_schema", node=schema)
         OmegaConf.register_new_resolver("tenths", _tenths, replace=True)
         OmegaConf.register_new_resolver("gapscope.default", lambda value: value, replace=True)
@@ -215,14 +219,14 @@ class _Composer:
             if not Path(config_dir).is_dir():
                 raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
             path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
-        self.loader = ConfigLoaderImpl(path)
+        self.loader = _Loader(path)
         self.groups = set(self.loader.list_groups("")) - {"hydra", "__pycache__"}
         self.options = cache(self.loader.get_group_options)
         self.composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, SweptKey]]] = {}
         self.applied: dict[int, dict[str, Any]] = {}
 
-    def expand(self, typed: dict[str, SweptKey]) -> Iterator[list[tuple[SweptKey, Any]]]:
-        """Each run's (axis, value) pairs. A typed key replaces an experiment's axis."""
+    def expand(self, typed: dict[str, SweptKey]) -> Iterator[_Choice]:
+        """Each run's choice. A key on the command line replaces that axis of an experiment."""
         _check_size(list(typed.values()), 0)
         groups = [axis for axis in typed.values() if self._for_hydra(axis)]
         count = 0
@@ -234,7 +238,7 @@ class _Composer:
             for choice in _product(rest):
                 yield group_choice + choice
 
-    def config(self, choice: list[tuple[SweptKey, Any]]) -> Config:
+    def config(self, choice: _Choice) -> Config:
         composed = self._compose([pair for pair in choice if self._for_hydra(pair[0])])[0]
         # Every run that shares `composed` sets the same keys, so it needs no copy between them.
         applied = self.applied.setdefault(id(composed), {})
@@ -254,8 +258,12 @@ class _Composer:
             values["noise_var_fixed"] = True
         return from_dict(Config, values)
 
-    def _group_choices(self, typed: list[SweptKey]) -> Iterator[list[tuple[SweptKey, Any]]]:
-        """The typed groups, then a grid's. Its other axes may depend on both."""
+    def _group_choices(self, typed: list[SweptKey]) -> Iterator[_Choice]:
+        """Each choice of the groups that the command line, and then the experiment, sweeps over.
+
+        Groups come first because the experiment's other axes may depend on them, as its sizes
+        depend on the task.
+        """
         keys = {axis.key for axis in typed}
         for choice in _product(typed):
             grid = self._compose(choice)[1].values()
@@ -263,11 +271,11 @@ class _Composer:
                 yield choice + more
 
     def _for_hydra(self, axis: SweptKey) -> bool:
+        """Whether the override chooses a group or deletes a key, so that Hydra must apply it."""
         return axis.key in self.groups or axis.deletes
 
-    def _compose(
-        self, choice: list[tuple[SweptKey, Any]]
-    ) -> tuple[DictConfig, dict[str, SweptKey]]:
+    def _compose(self, choice: _Choice) -> tuple[DictConfig, dict[str, SweptKey]]:
+        """The config for a choice of groups, and the axes of its `hydra.sweeper.params`."""
         texts = tuple(self._text(axis, value) for axis, value in choice)
         if texts not in self.composed:
             try:
@@ -282,6 +290,7 @@ class _Composer:
         return self.composed[texts]
 
     def _text(self, axis: SweptKey, value: Any) -> str:
+        """The override that makes this choice, for Hydra."""
         if axis.deletes:
             return axis.text
         options = self.options(axis.key, ObjectType.CONFIG)
@@ -299,12 +308,13 @@ def _tenths(size: int | None) -> str:
     return ",".join(str(size * step // 10) for step in range(1, 11)) if size else "null"
 
 
-def _product(axes: list[SweptKey]) -> Iterator[list[tuple[SweptKey, Any]]]:
+def _product(axes: list[SweptKey]) -> Iterator[_Choice]:
     for values in itertools.product(*(axis.values for axis in axes)):
         yield list(zip(axes, values, strict=True))
 
 
 def _check_size(axes: list[SweptKey], earlier: int) -> int:
+    """The sweep's number of runs, once the grid over `axes` is added to the `earlier` ones."""
     count = earlier + math.prod(len(axis.values) for axis in axes)
     if count > MAX_RUNS:
         keys = ", ".join(axis.key for axis in axes if len(axis.values) > 1)
@@ -318,3 +328,37 @@ def _check_size(axes: list[SweptKey], earlier: int) -> int:
 def _one_paragraph(error: Exception) -> str:
     cause = f" {error.__cause__}" if error.__cause__ else ""
     return " ".join(f"The config could not be composed: {error}{cause}".split())
+
+
+def _with_stand_ins(configs: list[Config]) -> list[Config]:
+    """Apply `stand_in.NAME=OTHER`, which puts other data in the place of a built-in data set.
+
+    Each config keeps only the entry of `stand_in` that it uses.
+    Where several data sets would train one model on the same stand-in, only the first does. The
+    others would repeat its runs, or ask for sizes that the stand-in may not have.
+    """
+    first: dict[tuple[str, ...], str] = {}
+    kept = []
+    for config in configs:
+        _check_stand_ins(config.stand_in)
+        name = config.data.name
+        other = config.stand_in.get(name)
+        if other is None:
+            kept.append(replace(config, stand_in={}))
+        elif first.setdefault((other, config.model["name"], *config.origins), name) == name:
+            reader = "npz" if other.endswith(".npz") else "folder"
+            keys = {"name": other} if other in BUILT_IN else {"name": reader, "path": other}
+            data = replace(config.data, **keys)  # type: ignore[arg-type]
+            kept.append(replace(config, data=data, stand_in={name: other}))
+    return kept
+
+
+def _check_stand_ins(stand_ins: dict[str, str]) -> None:
+    for name, other in stand_ins.items():
+        if name not in BUILT_IN:
+            raise UserError(f"stand_in.{name} names no built-in data. {nearest(name, BUILT_IN)}")
+        if not other:
+            raise UserError(
+                f"stand_in.{name} is empty. Set it to a folder of images, an .npz file or the "
+                "name of a built-in data set."
+            )

@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from gapscope.analysis.figures.papers import FIGURES
 from gapscope.pipeline.config.checks import check_config
-from gapscope.pipeline.config.compose import compose_sweep
+from gapscope.pipeline.config.compose import compose_sweep, config_groups
 from gapscope.pipeline.config.schema import scales_of
 from gapscope.pipeline.support.errors import UserError
 
@@ -12,6 +12,14 @@ RUNS_AT_PAPER_SCALE = {
     "dong": [2, 2, 4, 4, 2, 4, 4],
     "tan": [1, 30, 30, 60, 36, 15, 21, 32, 30, 4, 30, 15, 21, 36, 36],
 }
+MINE = """# @package _global_
+defaults: [override /task: dong_mnist]
+seeds: 50
+hydra: {sweeper: {params: {model.width: "64,128,256"}}}
+quick:
+  seeds: 2
+  hydra: {sweeper: {params: {model.width: "4,8"}}}
+"""
 
 
 @cache
@@ -119,3 +127,30 @@ def test_only_a_chosen_experiment_sets_a_runs_origins():
     assert compose_sweep(["origins=[mine]"]).configs[0].origins == []
     both = compose_sweep(["experiment=dong_fig2,demo", "scale=paper"]).configs
     assert list(scales_of(both).items()) == [("dong_fig2", "paper"), ("demo", "paper")]
+
+
+@pytest.mark.parametrize("task", config_groups()["task"])
+def test_every_task_shrinks_without_an_experiment(task):
+    quick, paper = (
+        compose_sweep([f"task={task}", f"scale={scale}"]).configs[0] for scale in ("quick", "paper")
+    )
+    assert quick.seeds * quick.train.epochs < paper.seeds * paper.train.epochs
+    if task.startswith("tan"):
+        assert (quick.data.n_train, quick.data.resize, paper.data.resize) == (256, 8, None)
+
+
+def test_a_quick_block_outranks_the_task_and_yields_to_the_command_line(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    file = tmp_path / "experiment/mine.yaml"
+    file.write_text(MINE)
+
+    def runs(*overrides):
+        found = compose_sweep(["experiment=mine", *overrides], config_dir=str(tmp_path)).configs
+        return [(c.seeds, c.data.n_train, c.model["width"]) for c in found]
+
+    assert runs("scale=paper") == [(50, 5000, 64), (50, 5000, 128), (50, 5000, 256)]
+    assert runs() == [(2, 500, 4), (2, 500, 8)]
+    assert runs("seeds=7", "model.width=5") == [(7, 500, 5)]
+    file.write_text(MINE.replace("seeds: 2", "sedes: 2"))
+    with pytest.raises(UserError, match="sedes"):
+        runs()

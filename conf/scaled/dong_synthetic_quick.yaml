@@ -1,3 +1,0 @@
-# @package _global_
-# Fewer seeds. The task itself is small.
-seeds: 20

@@ -1,3 +1,0 @@
-# @package _global_
-defaults:
-  - tan_fig3_quick
