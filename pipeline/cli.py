@@ -1,32 +1,17 @@
-"""MERGED: write this module's docstring."""
+"""The `gapscope` command: its subcommands, their arguments, and how errors end the process.
 
-import argparse
+Each subcommand imports what it needs when it runs. So `--help`, `status` and `cancel` load neither
+torch nor pandas, `report` loads no torch, and a mistyped key is refused at once.
+"""
+
 import sys
-import time
-import uuid
 from argparse import ArgumentParser, Namespace
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from importlib import import_module
-from itertools import compress
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from ..analysis.wording import listed, seeds_named
 from .support.errors import UserError, nearest
-
-# MERGED: The `gapscope` command.
-
-COMMANDS = {
-    "run": "train and measure a run or a sweep, then write its tables",
-    "status": "show each run's state, progress and failure",
-    "cancel": "stop a study's queued and running jobs",
-    "report": "turn a study's records into tables, figures and report.html",
-    "fetch": "download the data that a config needs",
-    "verify": "set a config's numbers beside the reference libraries'",
-    "measures": "list each measure with its formula, source and needs",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,45 +33,53 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
+    """Not argparse's subparsers, since they cannot mix options among the overrides."""
     if not words or words[0] in ("-h", "--help"):
-        listing = "\n".join(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items())
+        listing = "\n".join(f"  {name:10}{each.purpose}" for name, each in _COMMANDS.items())
         print(f"usage: gapscope COMMAND [--help] ...\n\n{listing}")
         return 0
     name = words[0]
     if name == "--version":
-        print(import_module("importlib.metadata").version("gapscope"))
+        from importlib.metadata import version
+
+        print(version("gapscope"))
         return 0
-    if name not in COMMANDS:
-        raise UserError(f"There is no command '{name}'. {nearest(name, COMMANDS)}")
-    parser = argparse.ArgumentParser(
-        f"gapscope {name}", description=COMMANDS[name], conflict_handler="resolve"
+    if name not in _COMMANDS:
+        raise UserError(f"There is no command '{name}'. {nearest(name, _COMMANDS)}")
+    command = _COMMANDS[name]
+    parser = ArgumentParser(
+        f"gapscope {name}", description=command.purpose, conflict_handler="resolve"
     )
-    globals()[f"_configure_{name}"](parser)
-    return globals()[f"_{name}"](parser.parse_intermixed_args(words[1:]))
+    command.add_arguments(parser)
+    return command.execute(parser.parse_intermixed_args(words[1:]))
 
 
-# MERGED: The arguments that several commands take.
-
-
-def add_overrides(parser: ArgumentParser) -> None:
+def _sweep_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over listed values")
     parser.add_argument("-cd", "--config-dir", help="a folder with config groups of your own")
 
 
-def add_study(parser: ArgumentParser) -> None:
+def _study_argument(parser: ArgumentParser) -> None:
     parser.add_argument("out", nargs="?", metavar="OUT", help="the study (default: the latest)")
 
 
-# MERGED: `gapscope run`
-
-
-def _configure_run(parser: ArgumentParser) -> None:
-    add_overrides(parser)
+def _run_arguments(parser: ArgumentParser) -> None:
+    _sweep_arguments(parser)
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
     parser.add_argument("--resolve", action="store_true", help="accepted: --cfg always resolves")
     parser.add_argument("-h", "--help", action="store_true", help="show the groups and the keys")
     parser.set_defaults(usage=parser.format_help)
+
+
+def _report_arguments(parser: ArgumentParser) -> None:
+    _study_argument(parser)
+    meaning = "an analysis. key, or store=PATH for the study's records; it holds from now on"
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
+
+
+def _measures_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help="only these families")
 
 
 def _run(arguments: Namespace) -> int:
@@ -118,17 +111,17 @@ def _show_config(arguments: Namespace) -> None:
     print(yaml.safe_dump_all(map(asdict, configs), sort_keys=False), end="")
 
 
-# MERGED: `gapscope report`
+def _status(arguments: Namespace) -> int:
+    from .reporting.status_display import show_status
+
+    return show_status(arguments.out)
 
 
-def _configure_report(parser: ArgumentParser) -> None:
-    add_study(parser)
-    parser.add_argument(
-        "overrides",
-        nargs="*",
-        metavar="KEY=VALUE",
-        help="an analysis. key, or store=PATH for the study's records; it holds from now on",
-    )
+def _cancel(arguments: Namespace) -> int:
+    from .launch.cancel import cancel
+
+    cancel(arguments.out)
+    return 0
 
 
 def _report(arguments: Namespace) -> int:
@@ -141,57 +134,6 @@ def _report(arguments: Namespace) -> int:
     return show_report(report(out, overrides))
 
 
-# MERGED: `gapscope cancel`
-
-_PATIENCE_SECONDS = 120
-_POLL_SECONDS = 1.0
-
-
-def _configure_cancel(parser: ArgumentParser) -> None:
-    add_study(parser)
-
-
-def _cancel(arguments: Namespace) -> int:
-    from .launch.slurm import queue as scheduler
-    from .launch.slurm.queue import Queue
-    from .store.study import open_study
-    from .support.errors import UserError
-    from .support.files import write_json
-    from .support.lock import holder_of
-
-    study = open_study(arguments.out)
-    queue = Queue(study.folder)
-    if queue.entries:
-        # The analysis goes first, or the end of the runs would start it.
-        scheduler.cancel(scheduler.whole([*queue.analyses, *queue.entries]))
-        print(f"Cancelled SLURM jobs: {len(queue.entries)}. Those that run write a checkpoint.")
-    write_json(study.folder.cancelled, uuid.uuid4().hex, durable=False)
-    holders = [holder_of(lock) for lock in {job.folder.lock for job in study.jobs}]
-    if local := sum(holder is not None and holder.job is None for holder in holders):
-        print(
-            f"Runs that are active outside SLURM: {local}. Those that this study started write a "
-            "checkpoint and stop at their next step."
-        )
-    if queue.trouble and not all(job.is_done() for job in study.jobs):
-        raise UserError(f"The study's SLURM jobs were not cancelled. {queue.trouble}")
-    if not queue.entries and not local:
-        print(f"{study.folder.path} has nothing queued or running.")
-        return 0
-    # A job that is still ending would look queued to a command repeated at once.
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while Queue(study.folder).entries and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    print("Repeat the command that launched them to go on.")
-    return 0
-
-
-# MERGED: `gapscope fetch`
-
-
-def _configure_fetch(parser: ArgumentParser) -> None:
-    add_overrides(parser)
-
-
 def _fetch(arguments: Namespace) -> int:
     from .config.compose import compose_sweep
     from .data.loading import fetch
@@ -201,43 +143,6 @@ def _fetch(arguments: Namespace) -> int:
         place = fetch(data)
         print(f"{data.name}: " + (f"in {place}" if place else "nothing to download"))
     return 0
-
-
-# MERGED: `gapscope measures`
-
-
-def _configure_measures(parser: ArgumentParser) -> None:
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help="only these families")
-
-
-def _measures(arguments: Namespace) -> int:
-    from ..analysis.families import ALWAYS, NAMES, family
-    from ..analysis.record import Facts
-    from .support.errors import UserError, nearest
-    from .support.terminal import say, show_table
-
-    known = (ALWAYS, *NAMES)
-    # A run to which everything applies, so that each family names all its probes.
-    facts = Facts(
-        100, 1000, 1000, "classification", 10, 1000, 50, 10, "sgd", 1e-5, supersample=True
-    )
-    for name in arguments.families or known:
-        if name not in known:
-            raise UserError(f"There is no family of measures '{name}'. {nearest(name, known)}")
-        found = family(name)
-        say(f"\nFamily {name}. Needs the probes: {', '.join(found.probes(facts))}")
-        show_table(
-            ("measure", "formula", "source"),
-            ((measure.name, measure.formula, measure.source) for measure in found.measures),
-        )
-    return 0
-
-
-# MERGED: `gapscope verify`
-
-
-def _configure_verify(parser: ArgumentParser) -> None:
-    add_overrides(parser)
 
 
 def _verify(arguments: Namespace) -> int:
@@ -269,104 +174,48 @@ def _verify(arguments: Namespace) -> int:
     return int(failed > 0)
 
 
-# MERGED: `gapscope status`. It imports neither torch nor pandas.
+def _measures(arguments: Namespace) -> int:
+    from ..analysis.families import ALWAYS, NAMES, family
+    from ..analysis.record import Facts
+    from .support.terminal import say, show_table
 
-if TYPE_CHECKING:
-    from .launch.status import JobStatus
-    from .store.job import Job
-    from .store.study import StudyIndex
-
-_TRACEBACK_LINES = 8
-_MOST_NAMES = 5
-
-
-def _configure_status(parser: ArgumentParser) -> None:
-    add_study(parser)
-
-
-def _status(arguments: Namespace) -> int:
-    from .config.schema import differing
-    from .launch.slurm.queue import Queue
-    from .launch.status import job_status
-    from .store.job import JobState
-    from .store.study import open_study
-
-    study = open_study(arguments.out)
-    queue = Queue(study.folder)
-    standings = [_checked(study, job, job_status(job, queue.task_of(job))) for job in study.jobs]
-    labels = study.labels
-    keys = [key for key in differing(labels) if key != "run"] or ["data", "model", "optimizer"]
-    rows = [["run", *keys, "state", "progress", "job", "note"]]
-    troubled: dict[tuple[str, str], list[tuple[str, JobStatus]]] = {}
-    for job, label, standing in zip(study.jobs, labels, standings, strict=True):
-        settings = ["" if label[key] is None else str(label[key]) for key in keys]
-        note = standing.reason
-        if standing.state in (JobState.FAILED, JobState.INTERRUPTED, JobState.MISSING):
-            name = f"{label['run']} ({seeds_named(job.config.seed_numbers)})"
-            troubled.setdefault((standing.state, note), []).append((name, standing))
-            note = ""
-        rows.append(
-            [label["run"], *settings, standing.state, standing.progress, standing.job or "", note]
+    known = (ALWAYS, *NAMES)
+    # A run to which everything applies, so that each family names all its probes.
+    facts = Facts(
+        100, 1000, 1000, "classification", 10, 1000, 50, 10, "sgd", 1e-5, supersample=True
+    )
+    for name in arguments.families or known:
+        if name not in known:
+            raise UserError(f"There is no family of measures '{name}'. {nearest(name, known)}")
+        found = family(name)
+        say(f"\nFamily {name}. Needs the probes: {', '.join(found.probes(facts))}")
+        show_table(
+            ("measure", "formula", "source"),
+            ((measure.name, measure.formula, measure.source) for measure in found.measures),
         )
-    _print_columns(rows)
-    for members in troubled.values():
-        _explain([name for name, _ in members], members[0][1])
-    counts = Counter(standing.state for standing in standings)
-    print(f"\n{study.folder.path}: " + ", ".join(f"{counts[s]} {s}" for s in JobState if counts[s]))
-    for analysis in queue.analyses:
-        print(f"The analysis is job {analysis}, which is {queue.entries[analysis].state.lower()}.")
-    if counts[JobState.MISSING]:
-        print("If the store is elsewhere, name it: `gapscope report OUT store=PATH`.")
-    if queue.trouble and counts[JobState.DONE] < len(standings):
-        print(f"The queue is unknown. {queue.trouble}")
-    if troubled or (
-        counts[JobState.PENDING] and not counts[JobState.RUNNING] and not queue.entries
-    ):
-        print("To go on, repeat:", *study.commands, sep="\n  ")
-    return int(counts[JobState.FAILED] + counts[JobState.MISSING] > 0)
+    return 0
 
 
-def _checked(study: "StudyIndex", job: "Job", standing: "JobStatus") -> "JobStatus":
-    """A run is done only if its files are whole, and its note names the seeds that diverged."""
-    from .store.arrays import check_header
-    from .store.job import JobState
-    from .store.record import damage_in, diverged_seeds
-    from .support.errors import UserError
-
-    try:
-        if standing.state == JobState.PENDING and not standing.reason:
-            lost = [str(loss) for loss in study.reported.losses(job)]
-            if not Path(job.config.store).is_dir():
-                lost = [f"Its store {job.config.store} is missing."]
-            return replace(standing, state=JobState.MISSING, reason=lost[0]) if lost else standing
-        if standing.state != JobState.DONE:
-            return standing
-        if damage := damage_in(job, study.reported.sound(job), check_header):
-            raise damage[0]
-        diverged = diverged_seeds(job)
-    except UserError as error:
-        return replace(standing, state=JobState.FAILED, reason=str(error))
-    if not diverged.any():
-        return standing
-    if diverged.all():
-        return replace(standing, reason="Every seed diverged.")
-    named = seeds_named(compress(job.config.seed_numbers, diverged))
-    return replace(standing, reason=f"{diverged.sum()} of {len(diverged)} seeds diverged: {named}.")
+class _Command(NamedTuple):
+    execute: Callable[[Namespace], int]  # returns the exit status
+    add_arguments: Callable[[ArgumentParser], None]
+    purpose: str
 
 
-def _print_columns(rows: list[list[str]]) -> None:
-    """One line a run, however wide, so that grep works. Rich would take a second for 1,000 rows."""
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    widths = [max(map(len, column)) for column in columns]
-    for row in zip(*columns, strict=True):
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _explain(names: list[str], standing: "JobStatus") -> None:
-    """Runs that ended the same way are explained once, by the first of them."""
-    print(f"\n{standing.state.capitalize()}: {listed(names, _MOST_NAMES)}")
-    print(f"  {standing.reason}")
-    if standing.detail:
-        print(f"  From {standing.log}:")
-        for line in standing.detail.splitlines()[-_TRACEBACK_LINES:]:
-            print(f"    {line}")
+_COMMANDS = {
+    "run": _Command(
+        _run, _run_arguments, "train and measure a run or a sweep, then write its tables"
+    ),
+    "status": _Command(_status, _study_argument, "show each run's state, progress and failure"),
+    "cancel": _Command(_cancel, _study_argument, "stop a study's queued and running jobs"),
+    "report": _Command(
+        _report, _report_arguments, "turn a study's records into tables, figures and report.html"
+    ),
+    "fetch": _Command(_fetch, _sweep_arguments, "download the data that a config needs"),
+    "verify": _Command(
+        _verify, _sweep_arguments, "set a config's numbers beside the reference libraries'"
+    ),
+    "measures": _Command(
+        _measures, _measures_arguments, "list each measure with its formula, source and needs"
+    ),
+}

@@ -84,7 +84,7 @@ def _mended(job: "Job", study: "StudyIndex") -> "Job":
     """The job, with its damaged files and failed plugins among the work that it has left."""
     from ..store.record import set_aside_damaged, with_retries
 
-    for error in set_aside_damaged(job, study.reported.sound(job)):
+    for error in set_aside_damaged(job, study.reported.verified(job)):
         aside = job.folder.damaged(error.path).name
         say(f"{error.path} is damaged ({error.cause}), so it is now {aside} and counts as missing.")
     return with_retries(job)

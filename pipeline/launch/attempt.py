@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""One attempt at one job, with its lock, log, status file and checkpoints.
+
+Both launchers run jobs this way. Signals become `Requests`, which a run answers at its next step.
+"""
 
 import logging
 import os
@@ -7,23 +10,30 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..store.job import FailedWork, Job, JobState, lacking, read_status, write_status
+from ..store.job import Job
+from ..store.status_file import FailedWork, JobState, lacking, read_status, write_status
 from ..support.errors import UserError
 from ..support.lock import Claim, try_claim
+from .status import JobStatus
 
-# MERGED: Turning signals into requests that a run answers at its next step.
+log = logging.getLogger("gapscope")
+
+_STATUS_SECONDS = 1.0
+# Torch's random state and thread count, and the logger, belong to the whole process.
+_one_at_a_time = threading.Lock()
 
 
 @dataclass
 class Requests:
-    """Plain fields, since a signal handler must not take a lock.
+    """What a running job has been asked to do.
 
-    `stop` says why the work should end, and `checkpoints` counts the checkpoints asked for.
+    `stop` says why the work should end, and `checkpoints` counts the checkpoints asked for. They
+    are plain fields, since a signal handler must not take a lock.
     """
 
     stop: str = ""
@@ -56,22 +66,37 @@ def listening(requests: Requests, stop_on_usr2: bool = False) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-# MERGED: One try at one job: its lock, log, status and checkpoints. Both launchers run jobs this way.
+def attempt(job: Job, requests: Requests, surveys: dict, slurm_job: str | None = None) -> JobStatus:
+    """Complete the job, unless it is stopped or fails.
 
-log = logging.getLogger("gapscope")
+    The state is `pending` if another process holds the run. `surveys` caches, from one job to the
+    next, what the engine has found out about a model.
+    """
+    try:
+        with _one_at_a_time:
+            claim = try_claim(job.folder.lock, slurm_job)
+            if claim is None:
+                return JobStatus(JobState.PENDING)
+            with claim, _logging_to(job.folder.log):
+                control = _Control(job, requests, claim, slurm_job)
+                control.write()
+                log.info("Process %d on %s took the run", os.getpid(), socket.gethostname())
+                result = _complete(job, control, requests, surveys)
+                return JobStatus(JobState.PENDING) if claim.lost else control.end(result)
+    except OSError as error:
+        return _failure(job, error)
 
-_STATUS_SECONDS = 1.0
-# Torch's random state and thread count, and the logger, belong to the whole process.
-_one_at_a_time = threading.Lock()
 
-
-@dataclass(frozen=True)
-class AttemptResult:
-    """The state is `pending` if another process holds the run, which was then left alone."""
-
-    state: JobState
-    reason: str = ""
-    traceback: str = ""
+def record_death(job: Job, reason: str) -> JobStatus:
+    """Fail a job whose process has died and so could not say it."""
+    result = JobStatus(JobState.FAILED, reason)
+    with suppress(OSError):
+        if claim := try_claim(job.folder.lock):
+            with claim:
+                _Control(job, Requests(), claim, None).end(result)
+                with job.folder.log.open("a", encoding="utf-8") as file:
+                    print(reason, file=file)
+    return result
 
 
 class _Stopped(Exception):
@@ -79,7 +104,7 @@ class _Stopped(Exception):
 
 
 class _Control:
-    """The engine's `Control`."""
+    """The engine's `Control`: it tells the loop when to checkpoint, and writes its progress."""
 
     def __init__(self, job: Job, requests: Requests, claim: Claim, slurm_job: str | None) -> None:
         self._job, self._requests, self._claim = job, requests, claim
@@ -109,12 +134,12 @@ class _Control:
 
     def write(self) -> None:
         self._written = time.monotonic()
-        # A run is worth more than its status, and its own writes will report a full disk.
+        # A full disk must not fail the run here: writing its record will report it.
         with suppress(OSError):
             if not self._claim.lost:
                 write_status(self._job.folder, self.status)
 
-    def end(self, result: AttemptResult) -> AttemptResult:
+    def end(self, result: JobStatus) -> JobStatus:
         self.status = replace(self.status, state=result.state, note=result.reason)
         if result.state == JobState.FAILED:
             failure = FailedWork(result.reason, result.traceback, lacking(self._job))
@@ -127,46 +152,7 @@ class _Control:
         self._due = time.monotonic() + self._job.config.launcher.checkpoint_seconds
 
 
-def attempt(
-    job: Job, requests: Requests, surveys: dict, slurm_job: str | None = None
-) -> AttemptResult:
-    """Complete the job, unless it is stopped, fails or is held by another process."""
-    try:
-        with _one_at_a_time:
-            claim = try_claim(job.folder.lock, slurm_job)
-            if claim is None:
-                return AttemptResult(JobState.PENDING)
-            with claim, _logging_to(job.folder.log):
-                control = _Control(job, requests, claim, slurm_job)
-                control.write()
-                log.info("Process %d on %s took the run", os.getpid(), socket.gethostname())
-                result = _complete(job, control, requests, surveys)
-                return AttemptResult(JobState.PENDING) if claim.lost else control.end(result)
-    except OSError as error:
-        return _failure(job, error)
-
-
-def record_death(job: Job, reason: str) -> AttemptResult:
-    """Fail a job whose process has died and so could not say it."""
-    result = AttemptResult(JobState.FAILED, reason)
-    with suppress(OSError):
-        if claim := try_claim(job.folder.lock):
-            with claim:
-                _Control(job, Requests(), claim, None).end(result)
-                with job.folder.log.open("a", encoding="utf-8") as file:
-                    print(reason, file=file)
-    return result
-
-
-def by_run(jobs: Sequence[Job]) -> list[list[Job]]:
-    """The jobs that share a folder, together: only one of them can work at a time."""
-    groups: dict[str, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.id, []).append(job)
-    return list(groups.values())
-
-
-def _complete(job: Job, control: _Control, requests: Requests, surveys: dict) -> AttemptResult:
+def _complete(job: Job, control: _Control, requests: Requests, surveys: dict) -> JobStatus:
     try:
         # Imported this late so that a SLURM job hears signals while torch loads.
         from ..data import loading
@@ -179,20 +165,20 @@ def _complete(job: Job, control: _Control, requests: Requests, surveys: dict) ->
     except _Stopped:
         reason = f"It was stopped by {requests.stop or 'another process'} and has a checkpoint."
         log.info(reason)
-        return AttemptResult(JobState.INTERRUPTED, reason)
+        return JobStatus(JobState.INTERRUPTED, reason)
     except (Exception, SystemExit) as error:
         log.exception("The run failed")
         return _failure(job, error)
     log.info("Done")
-    return AttemptResult(JobState.DONE)
+    return JobStatus(JobState.DONE)
 
 
-def _failure(job: Job, error: BaseException) -> AttemptResult:
+def _failure(job: Job, error: BaseException) -> JobStatus:
     reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     reason = " ".join(reason.split()).rstrip(".") + "."
     if isinstance(error, OSError):
         reason += f" Check the free space, quota and permissions at {job.folder.path}."
-    return AttemptResult(JobState.FAILED, reason, "".join(traceback.format_exception(error)))
+    return JobStatus(JobState.FAILED, reason, "".join(traceback.format_exception(error)))
 
 
 @contextmanager

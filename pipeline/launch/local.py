@@ -1,4 +1,9 @@
-"""MERGED: write this module's docstring."""
+"""`launcher=local`: the pool that runs a sweep on this machine.
+
+The machine is divided into slots, each with room for one run at a time. A slot has a thread, which
+hands jobs to a worker process. The first slot's thread is the caller's. It runs small jobs itself,
+so that a few tiny runs are over before a worker has loaded torch.
+"""
 
 import os
 import signal
@@ -17,33 +22,71 @@ from ...analysis.wording import seeds_named
 from ..builders.model import is_custom
 from ..builders.setup import choose_device
 from ..engine.hardware import total_memory
-from ..store.job import Job, JobState, read_status
+from ..store.job import Job
 from ..store.layout import StudyFolder
+from ..store.status_file import JobState, read_status
 from ..support.files import DamagedFile, digest, read_json, write_json
 from ..support.terminal import say
-from .attempt import AttemptResult, Requests, attempt, listening
+from .attempt import Requests, attempt, listening
 from .progress import Display
+from .status import JobStatus
 from .worker import Worker
 
-# MERGED: How the local pool divides this machine.
-
-# An interpreter with torch and a data set, and the working copies of a weight.
+# A worker needs an interpreter with torch and a data set, and several copies of each weight.
 _BYTES_PER_WORKER = 2 * 2**30
 _BYTES_PER_WEIGHT = 32
-# Parameters × seeds × examples seen: a few seconds of one core, and little memory.
+# A small job takes a few seconds of one core, and little memory. Its state is parameters × seeds,
+# and its work is that × the examples seen.
 _SMALL_WORK = 2e10
 _SMALL_STATE = 1e7
+_POLL_SECONDS = 0.02
+_WATCH_SECONDS = 0.25
+# How soon a run that another process holds is tried again.
+_RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class WorkerShare:
-    """Room for one run at a time."""
+class Slot:
+    """Room for one run at a time. `gpu` is an entry of CUDA_VISIBLE_DEVICES."""
 
     threads: int
     gpu: str | None
 
 
-def divide(jobs: Sequence[Job], runs: int) -> list[WorkerShare]:
+def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
+    """Run what is unfinished, and return the jobs that failed, with the reasons."""
+    left = _unfinished(jobs)
+    if not left:
+        return []
+    # Threads change rounding, so a resumed sweep divides the cores as it did at its start.
+    size_file = study.pool_size(digest([[job.id, job.probes] for job in jobs]))
+    runs = _count_runs(left)
+    try:
+        first_runs = read_json(size_file)
+    except DamagedFile:
+        first_runs = runs
+        write_json(size_file, runs, durable=False)
+    slots = divide(jobs, first_runs)[:runs]
+    say(_describe(jobs, left, len(slots)), stderr=True)
+    requests, mark = Requests(), _cancellation(study)
+    with listening(requests), Display(left) as display:
+        pool = _Pool(left, requests, display)
+        pool.run(slots, lambda: _cancellation(study) != mark)
+    if requests.stop == "SIGTERM":
+        say("Stopped by SIGTERM. Repeat the command to go on.", stderr=True)
+        signal.raise_signal(signal.SIGTERM)
+    if requests.stop:
+        raise KeyboardInterrupt
+    size_file.unlink(missing_ok=True)
+    return [(job, result.reason) for job, result in pool.ended if result.state == JobState.FAILED]
+
+
+def preview(jobs: list[Job]) -> None:
+    left = _unfinished(jobs)
+    say(_describe(jobs, left, len(divide(jobs, _count_runs(left)))))
+
+
+def divide(jobs: Sequence[Job], runs: int) -> list[Slot]:
     """The slots for `runs` runs out of `jobs`. They share the threads that torch would use."""
     cores, gpus = torch.get_num_threads(), _gpus(jobs)
     state = max(job.facts.parameters * job.facts.seeds for job in jobs)
@@ -51,13 +94,12 @@ def divide(jobs: Sequence[Job], runs: int) -> list[WorkerShare]:
     count = jobs[0].config.launcher.workers or len(gpus) or min(cores, fitting)
     count = max(1, min(count, runs))
     return [
-        WorkerShare(max(1, cores // count), gpus[i % len(gpus)] if gpus else None)
-        for i in range(count)
+        Slot(max(1, cores // count), gpus[i % len(gpus)] if gpus else None) for i in range(count)
     ]
 
 
 def can_run_in_process(job: Job) -> bool:
-    """Whether the job is too small and too well known to take down the process that runs it."""
+    """Whether the job is small and has none of the user's code, so that it will not crash."""
     facts, config = job.facts, job.config
     state = facts.parameters * facts.seeds
     small = state < _SMALL_STATE and state * facts.steps * facts.batch_size < _SMALL_WORK
@@ -71,17 +113,9 @@ def _gpus(jobs: Sequence[Job]) -> list[str]:
     return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
 
 
-# MERGED: The bounded pool that runs a sweep on this machine.
-# MERGED: Each slot has a thread, which hands jobs to a worker process. The first slot is the calling thread.
-# MERGED: It runs small jobs itself, so that a few tiny runs are over before a worker has loaded torch.
+class _Pool:
+    """Hands out the jobs. Those that share a run's folder go one after another."""
 
-_POLL_SECONDS = 0.02
-_WATCH_SECONDS = 0.25
-# How soon a run that another process holds is tried again.
-_RETRY_SECONDS = 0.5
-
-
-class Pool:
     def __init__(self, jobs: Sequence[Job], requests: Requests, display: Display) -> None:
         self._jobs, self._requests, self._display = jobs, requests, display
         self._waiting = list(jobs)
@@ -89,16 +123,16 @@ class Pool:
         self._retry_at: dict[str, float] = {}
         self._workers: list[Worker] = []
         self._lock, self._over = threading.Lock(), threading.Event()
-        self.ended: list[tuple[Job, AttemptResult]] = []
+        self.ended: list[tuple[Job, JobStatus]] = []
 
-    def run(self, slots: Sequence[WorkerShare], cancelled: Callable[[], bool]) -> None:
+    def run(self, slots: Sequence[Slot], cancelled: Callable[[], bool]) -> None:
         """Return once every job has ended, or a stop has been asked for and answered."""
         with ThreadPoolExecutor(len(slots)) as threads:
             try:
                 watching = threads.submit(self._watch, cancelled)
-                others = [threads.submit(self._drive, slot) for slot in slots[1:]]
-                self._work_here(slots[0])
-                self._drive(slots[0])
+                others = [threads.submit(self._work_in_worker, slot) for slot in slots[1:]]
+                self._work_in_process(slots[0])
+                self._work_in_worker(slots[0])
                 for other in others:
                     other.result()
             finally:
@@ -107,30 +141,32 @@ class Pool:
                     worker.kill()
         watching.result()
 
-    def _work_here(self, slot: WorkerShare) -> None:
-        alone = len({job.id for job in self._jobs}) == 1
+    def _work_in_process(self, slot: Slot) -> None:
+        """Run in this process a sweep's only run, or else its small ones."""
+        only_run = _count_runs(self._jobs) == 1
 
         def suits(job: Job) -> bool:
-            return alone or (slot.gpu is None and can_run_in_process(job))
+            return only_run or (slot.gpu is None and can_run_in_process(job))
 
         cores, work = torch.get_num_threads(), partial(attempt, surveys={})
         try:
             with threadpool_limits(slot.threads):
                 torch.set_num_threads(slot.threads)
-                while self._wanted(suits):
+                while self._has_work(suits):
                     self._run_next(work, suits)
         finally:
             torch.set_num_threads(cores)
 
-    def _drive(self, slot: WorkerShare) -> None:
-        while self._wanted():
+    def _work_in_worker(self, slot: Slot) -> None:
+        """Keep a worker process busy with the waiting jobs, and replace it if it dies."""
+        while self._has_work():
             worker = Worker(slot.threads, slot.gpu)
             self._workers.append(worker)
             try:
-                if not worker.start(self._wanted):
+                if not worker.start(self._has_work):
                     return
-                # One that died at its start still fails a job, or it would be replaced forever.
-                while self._wanted():
+                # A worker that died at its start fails a job, or it would be replaced forever.
+                while self._has_work():
                     result = self._run_next(worker.run)
                     # An error on a GPU can spoil all that the process does there afterwards.
                     spoiled = slot.gpu is not None and result == JobState.FAILED
@@ -139,13 +175,13 @@ class Pool:
             finally:
                 worker.close()
 
-    def _wanted(self, suits: Callable[[Job], bool] = bool) -> bool:
+    def _has_work(self, suits: Callable[[Job], bool] = bool) -> bool:
         with self._lock:
             going_on = not self._requests.stop and not self._over.is_set()
             return going_on and any(map(suits, self._waiting))
 
     def _run_next(
-        self, work: Callable[[Job, Requests], AttemptResult], suits: Callable[[Job], bool] = bool
+        self, work: Callable[[Job, Requests], JobStatus], suits: Callable[[Job], bool] = bool
     ) -> JobState | None:
         job = self._take(suits)
         if job is None:
@@ -180,7 +216,7 @@ class Pool:
                     return job
         return None
 
-    def _announce(self, job: Job, result: AttemptResult, seconds: float) -> None:
+    def _announce(self, job: Job, result: JobStatus, seconds: float) -> None:
         start = f"[{len(self.ended)}/{len(self._jobs)}] Run {job.id}"
         if result.state == JobState.DONE:
             self._display.say(f"{start} is done after {seconds:.1f} s.", routine=True)
@@ -189,6 +225,7 @@ class Pool:
             self._display.say(f"{start} failed, with {seeds}. {result.reason} Its log is {log}")
 
     def _watch(self, cancelled: Callable[[], bool]) -> None:
+        """Show the progress, and look out for `gapscope cancel`."""
         told = False
         while not self._over.wait(_WATCH_SECONDS):
             if not self._requests.stop and cancelled():
@@ -201,47 +238,12 @@ class Pool:
             self._display.update(ended, {run: read_status(j.folder) for run, j in active.items()})
 
 
-# MERGED: `launcher=local`
-
-
-def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
-    """Run what is unfinished, and return the jobs that failed, with the reasons."""
-    left = _unfinished(jobs)
-    if not left:
-        return []
-    # Threads change rounding, so a resumed sweep divides the cores as it did at its start.
-    size, runs = study.pool_size(digest([[job.id, job.probes] for job in jobs])), _runs(left)
-    try:
-        first_runs = read_json(size)
-    except DamagedFile:
-        first_runs = runs
-        write_json(size, runs, durable=False)
-    slots = divide(jobs, first_runs)[:runs]
-    say(_describe(jobs, left, len(slots)), stderr=True)
-    requests, mark = Requests(), _cancellation(study)
-    with listening(requests), Display(left) as display:
-        pool = Pool(left, requests, display)
-        pool.run(slots, lambda: _cancellation(study) != mark)
-    if requests.stop == "SIGTERM":
-        say("Stopped by SIGTERM. Repeat the command to go on.", stderr=True)
-        signal.raise_signal(signal.SIGTERM)
-    if requests.stop:
-        raise KeyboardInterrupt
-    size.unlink(missing_ok=True)
-    return [(job, result.reason) for job, result in pool.ended if result.state == JobState.FAILED]
-
-
-def preview(study: StudyFolder, jobs: list[Job]) -> None:
-    left = _unfinished(jobs)
-    say(_describe(jobs, left, len(divide(jobs, _runs(left)))))
-
-
 def _unfinished(jobs: list[Job]) -> list[Job]:
-    """A job whose process was killed after its last output has only to tidy up."""
+    """With those whose process was killed after its last output, which must still tidy up."""
     return [j for j in jobs if not j.is_done() or read_status(j.folder).state == JobState.RUNNING]
 
 
-def _runs(jobs: list[Job]) -> int:
+def _count_runs(jobs: Sequence[Job]) -> int:
     return len({job.id for job in jobs})
 
 
@@ -250,6 +252,7 @@ def _describe(jobs: list[Job], left: list[Job], slots: int) -> str:
 
 
 def _cancellation(study: StudyFolder) -> bytes:
+    """A value that each `gapscope cancel` changes."""
     with suppress(OSError):
         return study.cancelled.read_bytes()
     return b""

@@ -6,7 +6,8 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from ..store.job import Job, StatusFile
+from ..store.job import Job
+from ..store.status_file import StatusFile
 from ..support.terminal import console
 
 _LINE_SECONDS = 60.0
@@ -18,7 +19,7 @@ _TRAINING_SHARE = 0.8
 
 
 class Display:
-    """A context that shows how many of the jobs have ended, and where the active ones stand."""
+    """A context that shows how many of the jobs have ended, and how far the active ones are."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._console, self._total = console(stderr=True), len(jobs)

@@ -1,13 +1,13 @@
-"""Where a job stands, from its record, its status file, its lock and the cluster's queue."""
+"""A job's status, worked out from its record, its status file, its lock and SLURM's queue."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ..store.job import Job, JobState, StatusFile, read_status
+from ..store.job import Job
+from ..store.status_file import JobState, StatusFile, read_status
 from ..support.lock import holder_of
-from .slurm.queue import SlurmTask
 
 _TAIL_BYTES = 4000
 _DIED = "Its process ended without a word, as it does when killed, out of memory or on a lost node."
@@ -15,52 +15,80 @@ _DIED = "Its process ended without a word, as it does when killed, out of memory
 
 @dataclass(frozen=True)
 class JobStatus:
-    """`job` is a SLURM job's id. `detail` is a traceback, or the end of the file `log`."""
+    """A job's state and the reason for it, as an attempt returns it or `job_status` finds it.
 
-    status: StatusFile
-    job: str | None
+    `traceback` comes from the file `log`. For a SLURM job that died, it is that file's last lines.
+    `submitted` is whether the study has handed the job to SLURM.
+    """
+
     state: JobState
     reason: str = ""
+    traceback: str = ""
     log: Path | None = None
-    detail: str = ""
+    slurm_job: str | None = None
+    submitted: bool = False
+    file: StatusFile = field(default_factory=StatusFile)
 
     @property
     def progress(self) -> str:
-        if self.state == JobState.DONE or not self.status.stage:
+        if self.state == JobState.DONE or not self.file.stage:
             return ""
-        return f"{self.status.stage} {self.status.fraction:.0%}"
+        return f"{self.file.stage} {self.file.fraction:.0%}"
 
 
-def job_status(job: Job, ticket: SlurmTask | None = None) -> JobStatus:
-    """The queue must have been read first, so that a job which ends meanwhile is seen as done."""
-    # The lock comes before the files for the same reason.
-    holder, status = holder_of(job.folder.lock), read_status(job.folder)
-    stands = partial(JobStatus, status, ticket.job if ticket else status.job)
+@dataclass(frozen=True)
+class QueueEntry:
+    """A job in SLURM's queue, with SLURM's words for its state and for why it waits."""
+
+    state: str
+    reason: str
+
+    @property
+    def waiting(self) -> bool:
+        return self.state not in ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING")
+
+
+@dataclass(frozen=True)
+class SlurmTask:
+    """The SLURM job that was submitted for a run.
+
+    `known` is whether its cluster could be asked. If so, a job with no `entry` has ended.
+    """
+
+    id: str
+    log: Path
+    entry: QueueEntry | None
+    known: bool
+
+
+def job_status(job: Job, task: SlurmTask | None = None) -> JobStatus:
+    """Read the queue first, so that a job which ends in between is seen as done and not as lost."""
+    # The lock is read before the files for the same reason.
+    holder, file = holder_of(job.folder.lock), read_status(job.folder)
+    slurm_job, entry = (task.id, task.entry) if task else (file.job, None)
+    status = partial(JobStatus, slurm_job=slurm_job, submitted=task is not None, file=file)
     if job.is_done():
-        return stands(JobState.DONE)
-    entry, failure = ticket.entry if ticket else None, status.failure_of(job)
-    # SLURM knows of a death on another node before the heartbeat shows it.
-    gone = ticket and ticket.known and (entry is None or entry.waiting)
-    if holder is not None and not (ticket and gone and holder.job == ticket.job):
+        return status(JobState.DONE)
+    # SLURM knows of a death on another node before the lock's heartbeat shows it.
+    stopped = task is not None and task.known and (entry is None or entry.waiting)
+    if holder is not None and not (stopped and holder.job == slurm_job):
         where = f"On {holder.host}, process {holder.pid}." if holder.host else ""
-        return replace(stands(JobState.RUNNING, where), job=holder.job)
-    started = ticket is not None and status.job == ticket.job
+        return status(JobState.RUNNING, where, slurm_job=holder.job)
+    started, failure = task is not None and file.job == task.id, file.failure_of(job)
     if entry is not None and entry.waiting:
-        return stands(JobState.PENDING, f"{'Requeued' if started else 'Queued'} ({entry.reason}).")
+        return status(JobState.PENDING, f"{'Requeued' if started else 'Queued'} ({entry.reason}).")
     if entry is not None and not (started and failure):
-        return stands(JobState.RUNNING, f"Its job is {entry.state.lower()}.")
+        return status(JobState.RUNNING, f"Its job is {entry.state.lower()}.")
     if failure is not None:
-        return stands(JobState.FAILED, failure.reason, job.folder.log, failure.traceback)
-    if status.state == JobState.INTERRUPTED:
-        return stands(JobState.INTERRUPTED, status.note)
-    if ticket is not None and (ticket.known or started):
+        return status(JobState.FAILED, failure.reason, failure.traceback, job.folder.log)
+    if file.state == JobState.INTERRUPTED:
+        return status(JobState.INTERRUPTED, file.note)
+    if task is not None and (task.known or started):
         reason = _DIED if started else "Its job was cancelled, or ended before it reached the run."
-        return stands(JobState.INTERRUPTED, reason, ticket.log, _tail(ticket.log))
-    if status.state == JobState.RUNNING:
-        return stands(JobState.INTERRUPTED, _DIED)
-    return stands(
-        JobState.PENDING, "Submitted to a cluster that cannot be asked." if ticket else ""
-    )
+        return status(JobState.INTERRUPTED, reason, _tail(task.log), task.log)
+    if file.state == JobState.RUNNING:
+        return status(JobState.INTERRUPTED, _DIED)
+    return status(JobState.PENDING, "Submitted to a cluster that cannot be asked." if task else "")
 
 
 def _tail(path: Path) -> str:

@@ -1,7 +1,9 @@
 """A process of the local pool, and the pool's handle on it.
 
 It is a fresh interpreter that runs this module. Unlike `multiprocessing`, that does not import the
-caller's script again, and does not fork a process that has threads.
+caller's script again, and does not fork a process that has threads. Unlike a worker of loky or
+`concurrent.futures`, it can be asked for a checkpoint while it works, and it ends with the pool
+even if that is killed.
 """
 
 import os
@@ -16,15 +18,17 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from ..store.job import Job, JobState
-from .attempt import AttemptResult, Requests, attempt, listening, record_death
+from ..store.job import Job
+from ..store.status_file import JobState
+from .attempt import Requests, attempt, listening, record_death
+from .status import JobStatus
 
 _POLL_SECONDS = 0.05
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class Worker:
-    """`gpu` is the entry of CUDA_VISIBLE_DEVICES that it may use."""
+    """Starts the process. `gpu` is the entry of CUDA_VISIBLE_DEVICES that it may use."""
 
     def __init__(self, threads: int, gpu: str | None) -> None:
         self._connection, theirs = Pipe()
@@ -54,7 +58,8 @@ class Worker:
         self._receive()
         return True
 
-    def run(self, job: Job, requests: Requests) -> AttemptResult:
+    def run(self, job: Job, requests: Requests) -> JobStatus:
+        """Have it attempt the job, and pass on each new request until it answers or dies."""
         self._send(job)
         told = Requests(checkpoints=requests.checkpoints)
         # The pipe alone would not tell of its death, if the user's code has forked.
@@ -66,9 +71,9 @@ class Worker:
             return result
         code = self._process.wait()
         if job.is_done():
-            return AttemptResult(JobState.DONE)
+            return JobStatus(JobState.DONE)
         if requests.stop:
-            return AttemptResult(JobState.INTERRUPTED)
+            return JobStatus(JobState.INTERRUPTED)
         return record_death(job, _cause_of_death(code))
 
     def kill(self) -> None:
@@ -100,7 +105,9 @@ def _cause_of_death(code: int) -> str:
 
 
 def _serve(connection: Connection) -> None:
-    requests, surveys, path = Requests(), {}, connection.recv()  # type: ignore[var-annotated]
+    """The worker's side. It receives the pool's import path, and then jobs and requests."""
+    requests, path = Requests(), connection.recv()
+    surveys: dict = {}
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
 
     def listen() -> None:

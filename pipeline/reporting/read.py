@@ -18,10 +18,10 @@ from ...analysis.wording import seeds_named
 from ..config.measures import families_of
 from ..config.schema import RecordedConfig
 from ..launch.slurm.queue import Queue
-from ..launch.status import job_status
 from ..store.arrays import SeedArrays, read_about, read_arrays
-from ..store.job import Job, JobState
+from ..store.job import Job
 from ..store.record import check_probe, read_progress
+from ..store.status_file import JobState
 from ..store.study import StudyIndex
 from ..support.errors import UserError
 from ..support.files import DamagedFile
@@ -104,15 +104,15 @@ def analyse(study: StudyIndex) -> tuple[Tables, list[IncompleteRun]]:
 
 def _unfinished(job: Job, queue: Queue) -> tuple[bool, str]:
     """Whether the job has failed, and why it is not done."""
-    standing = job_status(job, queue.task_of(job))
-    if standing.state == JobState.FAILED:
-        return True, standing.reason
+    status = queue.status_of(job)
+    if status.state == JobState.FAILED:
+        return True, status.reason
     if isinstance(job.config, RecordedConfig):  # nothing but the user's loop can complete it
         return True, f"Its record in {job.folder.path} is not whole. Run its loops again."
-    where = f" at {standing.progress}" if standing.progress else ""
-    if standing.state == JobState.INTERRUPTED:
-        return False, f"It was interrupted{where}. {standing.reason} Repeat the command to go on."
-    if standing.state == JobState.RUNNING:
+    where = f" at {status.progress}" if status.progress else ""
+    if status.state == JobState.INTERRUPTED:
+        return False, f"It was interrupted{where}. {status.reason} Repeat the command to go on."
+    if status.state == JobState.RUNNING:
         return False, f"It has not finished: it was last seen running{where}."
     return False, "It has not finished: it is waiting to start."
 

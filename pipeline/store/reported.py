@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..support.files import DamagedFile, read_json, reading, state_of, write_json
-from .job import Job, JobState, read_status
+from .job import Job
 from .layout import StudyFolder
 from .record import damage_in
+from .status_file import JobState, read_status
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Reported:
     def write(self, study: StudyFolder) -> None:
         write_json(study.reported, self.runs, durable=False)
 
-    def sound(self, job: Job) -> set[Path]:
+    def verified(self, job: Job) -> set[Path]:
         """The job's files that have not changed since they were checked."""
         states = {job.folder.probe(key): state for key, state in self.runs.get(job.id, {}).items()}
         return {path for path, state in states.items() if state and state == state_of(path)}
@@ -86,7 +87,7 @@ class Reported:
         if not job.is_trained():
             absent = (path for path in (folder.path, folder.manifest) if not path.exists())
             return [Loss(job, next(absent, folder.final))]
-        damage = {error.path: error for error in (*known, *damage_in(job, self.sound(job)))}
+        damage = {error.path: error for error in (*known, *damage_in(job, self.verified(job)))}
         paths = [path for path in _foundations(job) if path in damage]
         for name, key in job.probes.items():
             if key in keys or job.superseded.get(name) in keys:

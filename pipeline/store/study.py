@@ -24,11 +24,12 @@ from ..support.files import (
     write_json,
 )
 from ..support.lock import wait_for
-from .job import Job, read_status
+from .job import Job
 from .labels import labels_of, training_settings
 from .layout import LATEST, RunFolder, StudyFolder
 from .record import differing_part
 from .reported import Reported
+from .status_file import read_status
 
 _NOT_A_STUDY = (
     "If this folder is a study, restore the file from a copy. Otherwise name another folder: the "

@@ -17,7 +17,7 @@ def queue(out="study"):
 
 
 def task_of(job, out="study"):
-    return queue(out).task_of(job).job
+    return queue(out).task_of(job).id
 
 
 def status(capsys, *words):

@@ -1,1 +1,1 @@
-"""`launcher=slurm`: job arrays through submitit, then a job for the analysis."""
+"""`launcher=slurm`: submitting job arrays, asking the queue, and what a job does on its node."""

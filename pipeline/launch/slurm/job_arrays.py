@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""`launcher=slurm`: a sweep as SLURM job arrays, through submitit, then a job for the analysis."""
 
 import math
 import shlex
@@ -11,75 +11,30 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from submitit import SlurmExecutor
-from submitit.core.utils import FailedJobError, FailedSubmissionError
-
 from ....analysis.wording import counted
 from ...config.sbatch import Options, analysis_options, run_options
 from ...config.schema import LauncherConfig
-from ...store.job import Job, JobState
+from ...store.job import Job
 from ...store.layout import StudyFolder, SubmissionFolder
+from ...store.status_file import JobState
 from ...support.errors import UserError
 from ...support.lock import wait_for
 from ...support.terminal import say
-from ..attempt import by_run
 from ..progress import Display
 from ..status import job_status
 from . import on_node
-from . import queue as scheduler
-from .queue import Queue, Submission
+from .queue import Cluster, Queue, SchedulerError, Submission, array_ids, this_cluster
 
-# MERGED: The `launcher.` keys as sbatch options, and a sweep as job arrays.
+_LONGEST_POLL_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Array:
-    """The runs that it holds, how many may run at once, and the earlier array that it follows."""
+class JobArray:
+    """The indices of its runs, how many may run at once, and the index of the array it follows."""
 
     runs: range
     at_once: int
     after: int | None
-
-
-def split(runs: int, most: int, parallelism: int | None) -> list[Array]:
-    """Arrays of at most `most` tasks, which together run at most `parallelism` at once.
-
-    SLURM limits each array by itself. So the limit is shared out among lanes, and the arrays of a
-    lane follow one another.
-    """
-    count, limit = math.ceil(runs / most), parallelism or math.inf
-    lanes, arrays = int(min(count, limit)), []
-    for index in range(count):
-        part = range(runs * index // count, runs * (index + 1) // count)
-        share = len(range(index % lanes, parallelism, lanes)) if parallelism else len(part)
-        arrays.append(Array(part, min(share, len(part)), index - lanes if index >= lanes else None))
-    return arrays
-
-
-def following(options: Options, jobs: list[str]) -> Options:
-    """The options of a job that starts once `jobs` have ended, however they end."""
-    if not jobs:
-        return options
-    own = [str(options["dependency"])] if "dependency" in options else []
-    return options | {"dependency": ",".join([*own, ":".join(["afterany", *jobs])])}
-
-
-def setup_lines(launcher: LauncherConfig) -> list[str]:
-    """A login node's thread limits would otherwise reach the job."""
-    cpus = '"${SLURM_CPUS_PER_TASK:-1}"'
-    return [f"export OMP_NUM_THREADS={cpus} MKL_NUM_THREADS={cpus}", *launcher.setup]
-
-
-def directives(options: Options) -> list[str]:
-    return [
-        f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}")
-        for key, value in options.items()
-    ]
-
-
-# MERGED: `launcher=slurm`: job arrays through submitit, then a job for the analysis.
-
-_LONGEST_POLL_SECONDS = 30.0
 
 
 def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
@@ -89,14 +44,14 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
     """
     with wait_for(study.submitting):
         queue = Queue(study)
-        if queue.trouble:
-            raise UserError(queue.trouble)
-        new, queued = _sort_out(jobs, queue)
+        if queue.error:
+            raise UserError(queue.error)
+        new, queued = _new_and_queued(jobs, queue)
         if not new and not queued:
             return []
         say(_describe(jobs, new, queued))
         if new or not queue.analyses:
-            _submit(study, by_run(new), jobs[0].config.launcher, list(queue.entries))
+            _submit(study, _by_run(new), jobs[0].config.launcher, list(queue.entries))
     if jobs[0].config.launcher.wait:
         return _wait(study, new + queued)
     out = shlex.quote(str(study.path))
@@ -106,16 +61,16 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
 
 def preview(study: StudyFolder, jobs: list[Job]) -> None:
     launcher = jobs[0].config.launcher
-    new, queued = _sort_out(jobs, Queue(study))
+    new, queued = _new_and_queued(jobs, Queue(study))
     say(_describe(jobs, new, queued))
     if not new:
         return
     try:
-        cluster = scheduler.this_cluster()
-    except scheduler.SchedulerError:
-        cluster = scheduler.Cluster()
+        cluster = this_cluster()
+    except SchedulerError:
+        cluster = Cluster()
         say(f"SLURM does not answer here, so arrays are taken to hold {cluster.array_size} jobs.")
-    arrays = split(len(by_run(new)), cluster.array_size, launcher.parallelism)
+    arrays = split(len(_by_run(new)), cluster.array_size, launcher.parallelism)
     for number, array in enumerate(arrays, 1):
         after = "" if array.after is None else f", after array {array.after + 1}"
         say(f"Array {number}: {len(array.runs)} jobs, up to {array.at_once} at once{after}.")
@@ -123,19 +78,65 @@ def preview(study: StudyFolder, jobs: list[Job]) -> None:
         ("Each run's job:", run_options(launcher, _on_cpu(new))),
         ("The analysis job, after them all:", analysis_options(launcher)),
     ):
-        say("\n  ".join([title, *directives(options), *setup_lines(launcher)]))
+        say("\n  ".join([title, *_directives(options), *_setup_lines(launcher)]))
 
 
-def _sort_out(jobs: list[Job], queue: Queue) -> tuple[list[Job], list[Job]]:
+def split(runs: int, max_size: int, parallelism: int | None) -> list[JobArray]:
+    """Arrays of at most `max_size` tasks, which together run at most `parallelism` at once.
+
+    SLURM limits each array by itself. So the limit is shared out among lanes, and the arrays of a
+    lane follow one another.
+    """
+    count, limit = math.ceil(runs / max_size), parallelism or math.inf
+    lanes, arrays = int(min(count, limit)), []
+    for index in range(count):
+        part = range(runs * index // count, runs * (index + 1) // count)
+        share = len(range(index % lanes, parallelism, lanes)) if parallelism else len(part)
+        arrays.append(
+            JobArray(part, min(share, len(part)), index - lanes if index >= lanes else None)
+        )
+    return arrays
+
+
+def with_dependency(options: Options, jobs: list[str]) -> Options:
+    """The options of a job that starts once `jobs` have ended, however they end."""
+    if not jobs:
+        return options
+    given = [str(options["dependency"])] if "dependency" in options else []
+    return options | {"dependency": ",".join([*given, ":".join(["afterany", *jobs])])}
+
+
+def _setup_lines(launcher: LauncherConfig) -> list[str]:
+    """A login node's thread limits would otherwise reach the job."""
+    cpus = '"${SLURM_CPUS_PER_TASK:-1}"'
+    return [f"export OMP_NUM_THREADS={cpus} MKL_NUM_THREADS={cpus}", *launcher.setup]
+
+
+def _directives(options: Options) -> list[str]:
+    return [
+        f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}")
+        for key, value in options.items()
+    ]
+
+
+def _new_and_queued(jobs: list[Job], queue: Queue) -> tuple[list[Job], list[Job]]:
     """The jobs to submit, and those that one of the study's SLURM jobs will still do."""
     new: list[Job] = []
     queued: list[Job] = []
     for job in jobs:
-        ticket = queue.task_of(job)
-        state = job_status(job, ticket).state
+        task = queue.task_of(job)
+        state = job_status(job, task).state
         if state != JobState.DONE:
-            (queued if ticket and ticket.entry and state != JobState.FAILED else new).append(job)
+            (queued if task and task.entry and state != JobState.FAILED else new).append(job)
     return new, queued
+
+
+def _by_run(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Jobs that share a run's folder cannot work at once, so they go into one SLURM job."""
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.id, []).append(job)
+    return list(groups.values())
 
 
 def _describe(jobs: list[Job], new: list[Job], queued: list[Job]) -> str:
@@ -150,11 +151,12 @@ def _on_cpu(jobs: Sequence[Job]) -> bool:
 def _submit(
     study: StudyFolder, runs: list[list[Job]], launcher: LauncherConfig, earlier: list[str]
 ) -> None:
-    cluster, token = scheduler.this_cluster(), uuid.uuid4().hex[:8]
+    """Submit the runs, then the analysis, which also waits for the `earlier` SLURM jobs."""
+    cluster, token = this_cluster(), uuid.uuid4().hex[:8]
     out = study.path.resolve()
     folder = StudyFolder(out).submission(f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
     submission = Submission(f"gapscope-{token}", cluster.name)
-    send = partial(_sbatch, folder, submission.name, setup_lines(launcher))
+    send = partial(_sbatch, folder, submission.name, _setup_lines(launcher))
     place = str(Path.cwd()), list(sys.path)
     ids: list[str] = []
     options = run_options(launcher, _on_cpu([job for run in runs for job in run]))
@@ -163,23 +165,23 @@ def _submit(
         calls = [partial(on_node.complete_run, [j.to_dict() for j in run], *place) for run in part]
         after = [] if array.after is None else [ids[array.after]]
         try:
-            sent = send(calls, following(options, after), array.at_once)
-        except scheduler.SchedulerError as error:
+            sent = send(calls, with_dependency(options, after), array.at_once)
+        except SchedulerError as error:
             raise UserError(
                 f"{error} {len(submission.tasks)} of {len(runs)} runs were submitted. Correct the "
                 "launcher keys, or wait if a limit on queued jobs was reached. Then repeat the "
                 "command, which submits only the rest."
             ) from error
-        for run, task in zip(part, sent, strict=True):
-            submission.tasks[run[0].id] = task
+        for run, task_id in zip(part, sent, strict=True):
+            submission.tasks[run[0].id] = task_id
             submission.probes[run[0].id] = sorted({k for job in run for k in job.probes.values()})
         submission.write(folder)
-        ids += scheduler.whole(sent)
+        ids += array_ids(sent)
         say(f"Submitted job {ids[-1]}: {counted(len(sent), 'run')}.")
-    options = following(analysis_options(launcher), scheduler.whole(earlier) + ids)
+    options = with_dependency(analysis_options(launcher), array_ids(earlier) + ids)
     try:
         (submission.analysis,) = send([partial(on_node.report, str(out), *place)], options, 1)
-    except scheduler.SchedulerError as error:
+    except SchedulerError as error:
         say(
             f"The runs are queued, but the analysis is not. {error} Run `gapscope report` once "
             "they have ended, or repeat the command with options under launcher.analysis_sbatch.",
@@ -199,49 +201,56 @@ def _sbatch(
     at_once: int,
 ) -> list[str]:
     """Submit the calls as one array, and return their job ids."""
-    alone = len(calls) == 1  # submitit then makes a plain job
+    # Imported here because local sweeps load this module too.
+    from submitit import SlurmExecutor
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    single = len(calls) == 1  # submitit then makes a plain job
+    if single:  # a command that itself runs in an array would pass on that array's ids
+        setup = ["unset SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID", *setup]
     logs = SubmissionFolder(Path(str(folder.path).replace("%", "%%")))
     # Without srun, a signal has no wrapper to end before the checkpoint is written.
     executor = SlurmExecutor(folder.path, python=f"exec {shlex.quote(sys.executable)} -P")
     executor.update_parameters(
         job_name=name,
         array_parallelism=at_once,
-        # A command that itself runs in an array would pass on that array's ids.
-        setup=["unset SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID"] * alone + setup,
+        setup=setup,
         use_srun=False,
         stderr_to_stdout=True,
         wckey=None,
-        additional_parameters=options | {"output": logs.log("%j" if alone else "%A_%a")},
+        additional_parameters=options | {"output": logs.log("%j" if single else "%A_%a")},
     )
     try:
         return [job.job_id for job in executor.submit_array(calls)]
     except (FailedJobError, FailedSubmissionError) as error:
         answer = " ".join(str(error).split())
-        raise scheduler.SchedulerError(f"SLURM refused a job ({answer}).") from error
+        raise SchedulerError(f"SLURM refused a job ({answer}).") from error
 
 
 def _wait(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
+    """Show progress until the queue has none of the jobs. Returns those that are not done."""
     say("Waiting. Ctrl-C ends the wait and leaves the jobs running; `gapscope cancel` stops them.")
     started, left, unfinished = time.monotonic(), jobs, []
     with Display(jobs) as display:
         while True:
             queue = Queue(study)
             # A scheduler that is silent for a while has not lost the jobs.
-            if queue.trouble:
-                display.say(queue.trouble)
+            if queue.error:
+                display.say(queue.error)
             else:
                 going, active = [], {}
                 for job in left:
-                    ticket = queue.task_of(job)
-                    standing = job_status(job, ticket)
-                    if ticket and ticket.entry:
+                    task = queue.task_of(job)
+                    status = job_status(job, task)
+                    if task and task.entry:
                         going.append(job)
-                        if standing.state == JobState.RUNNING:
-                            active[job.id] = standing.status
+                        if status.state == JobState.RUNNING:
+                            active[job.id] = status.file
                         continue
-                    sound = standing.state == JobState.DONE
-                    unfinished += [] if sound else [(job, standing.reason)]
-                    display.say(f"Run {job.id}: {standing.state}. {standing.reason}".strip(), sound)
+                    done = status.state == JobState.DONE
+                    if not done:
+                        unfinished.append((job, status.reason))
+                    display.say(f"Run {job.id}: {status.state}. {status.reason}".strip(), done)
                 left = going
                 display.update(len(jobs) - len(left), active)
                 if not left and not queue.analyses:

@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""Asking and commanding SLURM, and what has become of the jobs that a study gave it.
+
+Nothing here needs `sacct`, which clusters without accounting lack.
+"""
 
 import os
 import re
@@ -6,38 +9,24 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from ...store.job import Job
 from ...store.layout import StudyFolder, SubmissionFolder
 from ...support.errors import UserError
 from ...support.files import read_json, reading, write_json
-
-# MERGED: Questions and orders to SLURM. None needs `sacct`, which clusters without accounting lack.
+from ..status import JobStatus, QueueEntry, SlurmTask, job_status
 
 _ANSWER_SECONDS = 60
 
 
 class SchedulerError(UserError):
-    """SLURM is absent, silent or unwilling."""
+    """A command of SLURM is missing, did not answer, or refused."""
 
 
 @dataclass(frozen=True)
 class Cluster:
     name: str = ""
     array_size: int = 1001  # SLURM's default
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A job in the queue, with SLURM's words for its state and for why it waits."""
-
-    state: str
-    reason: str
-
-    @property
-    def waiting(self) -> bool:
-        return self.state not in ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING")
 
 
 def this_cluster() -> Cluster:
@@ -48,14 +37,14 @@ def this_cluster() -> Cluster:
     return Cluster("".join(names), max(1, min(map(int, limits), default=Cluster.array_size)))
 
 
-def queued(names: Iterable[str]) -> dict[str, Entry]:
+def squeue(names: Iterable[str]) -> dict[str, QueueEntry]:
     """The jobs with these names that have not ended, by id. An array's tasks are ID_INDEX."""
     text = _call("squeue", "-h", "--all", "--array", f"--name={','.join(names)}", "-o", "%i|%T|%r")
     rows = (line.split("|", 2) for line in text.splitlines())
-    return {job: Entry(state, reason) for job, state, reason in rows}
+    return {job: QueueEntry(state, reason) for job, state, reason in rows}
 
 
-def cancel(jobs: Iterable[str]) -> None:
+def scancel(jobs: Iterable[str]) -> None:
     _call("scancel", "--quiet", *jobs)
 
 
@@ -63,34 +52,14 @@ def requeue(job: str) -> None:
     _call("scontrol", "requeue", job)
 
 
-def whole(jobs: Iterable[str]) -> list[str]:
+def array_ids(jobs: Iterable[str]) -> list[str]:
     """The ids of the arrays that these tasks belong to."""
     return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
 
 
-def _call(*command: str) -> str:
-    # Such variables hold a user's own filters, which would hide jobs.
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=kept, timeout=_ANSWER_SECONDS
-        )
-        if done.returncode == 0:
-            return done.stdout
-        cause = " ".join((done.stderr or done.stdout).split())
-    except (OSError, subprocess.TimeoutExpired) as error:
-        cause = str(error)
-    raise SchedulerError(
-        f"SLURM's {command[0]} failed ({cause}). Try again on a login node, once `sinfo` answers."
-    )
-
-
-# MERGED: What a study has handed to SLURM, and what has become of it.
-
-
 @dataclass
 class Submission:
-    """One command's jobs. They share a unique `name`, since SLURM uses an id again in time.
+    """One command's jobs. They share a unique `name`, since SLURM reuses job ids.
 
     `tasks` gives each run's SLURM job id, and `probes` the keys of the probes that job will run.
     """
@@ -111,47 +80,40 @@ class Submission:
         write_json(folder.index, asdict(self))
 
 
-@dataclass(frozen=True)
-class SlurmTask:
-    """A job's place on the cluster. If `known`, an `entry` of None means that it has ended."""
-
-    job: str
-    log: Path
-    entry: Entry | None
-    known: bool
-
-
 class Queue:
     """A study's submissions at one moment. SLURM is asked once, and only if there are any.
 
-    `trouble` says why it could not be asked.
+    `error` says why it could not be asked.
     """
 
     def __init__(self, study: StudyFolder) -> None:
         self._folders = study.submissions()
         self.submissions = [Submission.read(folder) for folder in self._folders]
-        self.entries: dict[str, Entry] = {}
-        self.trouble, self._cluster = "", None
+        self.entries: dict[str, QueueEntry] = {}
+        self.error, self._cluster = "", None
         if self.submissions:
             try:
                 cluster = this_cluster().name
-                self.entries = queued(each.name for each in self.submissions)
+                self.entries = squeue(each.name for each in self.submissions)
                 self._cluster = cluster
             except SchedulerError as error:
-                self.trouble = str(error)
+                self.error = str(error)
 
     def task_of(self, job: Job) -> SlurmTask | None:
         """The SLURM job that is to do all that `job` lacks, or else the last one that was."""
         if job.id not in self._runs:
             return None
         needed = {job.probes[name] for name in job.missing_probes()}
-        tickets = []
+        tasks = []
         for folder, each in zip(self._folders, self.submissions, strict=True):
             if job.id in each.tasks and needed <= set(each.probes[job.id]):
-                task, known = each.tasks[job.id], each.cluster == self._cluster
-                entry = self.entries.get(task) if known else None
-                tickets.append(SlurmTask(task, folder.log(task), entry, known))
-        return max(reversed(tickets), key=lambda ticket: ticket.entry is not None, default=None)
+                task_id, known = each.tasks[job.id], each.cluster == self._cluster
+                entry = self.entries.get(task_id) if known else None
+                tasks.append(SlurmTask(task_id, folder.log(task_id), entry, known))
+        return max(reversed(tasks), key=lambda task: task.entry is not None, default=None)
+
+    def status_of(self, job: Job) -> JobStatus:
+        return job_status(job, self.task_of(job))
 
     @property
     def analyses(self) -> list[str]:
@@ -161,3 +123,20 @@ class Queue:
     @cached_property
     def _runs(self) -> set[str]:
         return {run for each in self.submissions for run in each.tasks}
+
+
+def _call(*command: str) -> str:
+    # Such variables hold a user's own filters, which would hide jobs.
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=kept, timeout=_ANSWER_SECONDS
+        )
+        if done.returncode == 0:
+            return done.stdout
+        cause = " ".join((done.stderr or done.stdout).split())
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = str(error)
+    raise SchedulerError(
+        f"SLURM's {command[0]} failed ({cause}). Try again on a login node, once `sinfo` answers."
+    )

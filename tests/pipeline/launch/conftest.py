@@ -9,7 +9,7 @@ import pytest
 from gapscope.pipeline import cli
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.jobs.plan import plan_sweep
-from gapscope.pipeline.store.job import read_status
+from gapscope.pipeline.store.status_file import read_status
 from gapscope.pipeline.store.study import add_to_study, open_study
 
 TINY = ["seeds=2", "data.n_train=100", "train.epochs=2", "measures=[]", "device=cpu"]

@@ -15,7 +15,7 @@ from gapscope.pipeline import cli
 from gapscope.pipeline.jobs import execute as runner
 from gapscope.pipeline.launch import attempt, dispatch, progress
 from gapscope.pipeline.launch.status import job_status
-from gapscope.pipeline.store.job import StatusFile
+from gapscope.pipeline.store.status_file import StatusFile
 from gapscope.pipeline.support.lock import holder_of, try_claim
 
 

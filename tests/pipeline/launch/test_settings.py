@@ -52,7 +52,7 @@ def test_the_analysis_asks_for_no_gpu_and_takes_its_own_options():
 
 
 def test_a_users_dependency_is_kept():
-    options = job_arrays.following({"dependency": "afterok:1"}, ["2", "3"])
+    options = job_arrays.with_dependency({"dependency": "afterok:1"}, ["2", "3"])
     assert options["dependency"] == "afterok:1,afterany:2:3"
 
 
@@ -118,4 +118,4 @@ def test_slots_share_out_the_cores_and_take_a_gpu_each(lab, monkeypatch):
     monkeypatch.setattr(local, "choose_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert local.divide(jobs, 99) == [local.WorkerShare(6, "3"), local.WorkerShare(6, "5")]
+    assert local.divide(jobs, 99) == [local.Slot(6, "3"), local.Slot(6, "5")]

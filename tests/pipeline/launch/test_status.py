@@ -8,10 +8,9 @@ import pytest
 from gapscope.analysis.record import Outcome
 from gapscope.pipeline import cli
 from gapscope.pipeline.launch import dispatch
-from gapscope.pipeline.launch.slurm.queue import Entry, SlurmTask
-from gapscope.pipeline.launch.status import job_status
+from gapscope.pipeline.launch.status import QueueEntry, SlurmTask, job_status
 from gapscope.pipeline.reporting.read import analyse
-from gapscope.pipeline.store.job import FailedWork, StatusFile, lacking, write_status
+from gapscope.pipeline.store.status_file import FailedWork, StatusFile, lacking, write_status
 from gapscope.pipeline.store.study import open_study
 from gapscope.pipeline.support.lock import Holder
 
@@ -19,8 +18,8 @@ from gapscope.pipeline.support.lock import Holder
 @pytest.mark.parametrize(
     ("entry", "known", "state"),
     [
-        (Entry("RUNNING", "None"), True, "running"),
-        (Entry("PENDING", "BeginTime"), True, "pending"),
+        (QueueEntry("RUNNING", "None"), True, "running"),
+        (QueueEntry("PENDING", "BeginTime"), True, "pending"),
         (None, True, "interrupted"),
         (None, False, "running"),
     ],

@@ -4,7 +4,7 @@ import pytest
 from gapscope.pipeline import load, run
 from gapscope.pipeline.reporting import write as reporting
 from gapscope.pipeline.store.arrays import read_about
-from gapscope.pipeline.store.job import FailedWork, StatusFile, lacking, write_status
+from gapscope.pipeline.store.status_file import FailedWork, StatusFile, lacking, write_status
 from gapscope.pipeline.store.study import add_to_study
 from gapscope.pipeline.store.tensors import read_tensors, write_tensors
 from gapscope.pipeline.support.errors import UserError

@@ -1,0 +1,100 @@
+"""What `gapscope status` prints. It imports neither torch nor pandas."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+
+from ...analysis.wording import listed, seeds_named
+from ..config.schema import differing
+from ..launch.slurm.queue import Queue
+from ..launch.status import JobStatus
+from ..store.arrays import check_header
+from ..store.job import Job
+from ..store.record import damage_in, diverged_seeds
+from ..store.status_file import JobState
+from ..store.study import StudyIndex, open_study
+from ..support.errors import UserError
+
+_TRACEBACK_LINES = 8
+_MOST_NAMES = 5
+
+
+def show_status(out: str | None) -> int:
+    """Print a line for each run, then the failures and how to go on. Returns the exit status."""
+    study = open_study(out)
+    queue = Queue(study.folder)
+    statuses = [_with_record_checked(study, job, queue.status_of(job)) for job in study.jobs]
+    keys = [key for key in differing(study.labels) if key != "run"] or [
+        "data",
+        "model",
+        "optimizer",
+    ]
+    rows = [["run", *keys, "state", "progress", "job", "note"]]
+    # The runs that ended badly, grouped by state and reason, so that each cause is told once.
+    stopped: dict[tuple[JobState, str], dict[str, JobStatus]] = {}
+    for job, label, status in zip(study.jobs, study.labels, statuses, strict=True):
+        settings = ["" if label[key] is None else str(label[key]) for key in keys]
+        note = status.reason
+        if status.state in (JobState.FAILED, JobState.INTERRUPTED, JobState.MISSING):
+            name = f"{label['run']} ({seeds_named(job.config.seed_numbers)})"
+            stopped.setdefault((status.state, note), {})[name] = status
+            note = ""
+        rows.append(
+            [label["run"], *settings, status.state, status.progress, status.slurm_job or "", note]
+        )
+    _print_columns(rows)
+    for group in stopped.values():
+        _explain(list(group), next(iter(group.values())))
+    counts = Counter(status.state for status in statuses)
+    print(f"\n{study.folder.path}: " + ", ".join(f"{counts[s]} {s}" for s in JobState if counts[s]))
+    for analysis in queue.analyses:
+        print(f"The analysis is job {analysis}, which is {queue.entries[analysis].state.lower()}.")
+    if counts[JobState.MISSING]:
+        print("If the store is elsewhere, name it: `gapscope report OUT store=PATH`.")
+    if queue.error and counts[JobState.DONE] < len(statuses):
+        print(f"The queue is unknown. {queue.error}")
+    idle = not counts[JobState.RUNNING] and not queue.entries
+    if stopped or (idle and counts[JobState.PENDING]):
+        print("To go on, repeat:", *study.commands, sep="\n  ")
+    return int(counts[JobState.FAILED] + counts[JobState.MISSING] > 0)
+
+
+def _with_record_checked(study: StudyIndex, job: Job, status: JobStatus) -> JobStatus:
+    """A run is done only if its files are whole, and its note names the seeds that diverged."""
+    try:
+        if status.state == JobState.PENDING and not status.submitted:
+            lost = [str(loss) for loss in study.reported.losses(job)]
+            if not Path(job.config.store).is_dir():
+                lost = [f"Its store {job.config.store} is missing."]
+            return replace(status, state=JobState.MISSING, reason=lost[0]) if lost else status
+        if status.state != JobState.DONE:
+            return status
+        if damage := damage_in(job, study.reported.verified(job), check_header):
+            raise damage[0]
+        diverged = diverged_seeds(job)
+    except UserError as error:
+        return replace(status, state=JobState.FAILED, reason=str(error))
+    if not diverged.any():
+        return status
+    if diverged.all():
+        return replace(status, reason="Every seed diverged.")
+    named = seeds_named(compress(job.config.seed_numbers, diverged))
+    return replace(status, reason=f"{diverged.sum()} of {len(diverged)} seeds diverged: {named}.")
+
+
+def _print_columns(rows: list[list[str]]) -> None:
+    """One line a run, however wide, so that grep works. Rich would take a second for 1,000 rows."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    for row in zip(*columns, strict=True):
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _explain(names: list[str], status: JobStatus) -> None:
+    print(f"\n{status.state.capitalize()}: {listed(names, _MOST_NAMES)}")
+    print(f"  {status.reason}")
+    if status.traceback:
+        print(f"  From {status.log}:")
+        for line in status.traceback.splitlines()[-_TRACEBACK_LINES:]:
+            print(f"    {line}")
