@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The built-in data sets: their files in torchvision's layout, their download and reading."""
 
 import gzip
 import importlib.util
@@ -21,10 +21,16 @@ from ..support.lock import wait_for
 from .examples import Examples
 from .preprocess import choose_test, resize
 
-# MERGED: Public data sets on disk, in torchvision's layout, and their download.
-
 # Seconds without an answer. A firewall that drops packets would otherwise hang the command.
 TIMEOUT = 10
+_DIGITS = tuple("0123456789")
+_GARMENTS = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+SYNTHETIC_WEIGHTS = (-3, -2, 2, 3, 1, 2, -1, -3, 0, 3)
+# Tan et al. pool SVHN's 73,257 training and 26,032 test images, and train on 70,000.
+SVHN_TEST_FRACTION = 1 - 70_000 / 99_289
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ def stored_files(source: Download, root: Path) -> list[Path]:
     return paths
 
 
-def open_torchvision(source: Download, root: Path, download: bool = False) -> list[Any]:
+def _open_torchvision(source: Download, root: Path, download: bool = False) -> list[Any]:
     """torchvision's training and test sets."""
     from torchvision import datasets
 
@@ -113,7 +119,7 @@ def _download(source: Download, root: Path) -> None:
         timeout = socket.getdefaulttimeout()
         socket.setdefaulttimeout(TIMEOUT)
         try:
-            open_torchvision(source, Path(scratch), download=True)
+            _open_torchvision(source, Path(scratch), download=True)
         finally:
             socket.setdefaulttimeout(timeout)
         (root / source.folder).mkdir(parents=True, exist_ok=True)
@@ -136,23 +142,11 @@ def _remedy(name: str, source: Download, root: Path, error: Exception) -> str:
     )
 
 
-# MERGED: Readers of the built-in data sets.
-
-DIGITS = tuple("0123456789")
-GARMENTS = (
-    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
-)
-SYNTHETIC_WEIGHTS = (-3, -2, 2, 3, 1, 2, -1, -3, 0, 3)
-# Tan et al. pool SVHN's 73,257 training and 26,032 test images, and train on 70,000.
-SVHN_TEST_FRACTION = 1 - 70_000 / 99_289
-
-
 def read_builtin(config: DataConfig) -> Examples:
     """A built-in data set whose files are on disk."""
     if config.name == "synthetic":
         return _synthetic()
-    classes: tuple[str, ...] = GARMENTS if config.name == "fashion_mnist" else DIGITS
+    classes: tuple[str, ...] = _GARMENTS if config.name == "fashion_mnist" else _DIGITS
     if config.name == "digits":
         x, y, x_test, y_test = _digits()
     elif SOURCES[config.name].gzipped:
@@ -182,7 +176,7 @@ def _synthetic(pool: int = 100_000, test: int = 10_000) -> Examples:
 
 
 def _digits() -> list[np.ndarray]:
-    # Importing scikit-learn takes a second, and finding its folder does not.
+    # `sklearn.datasets.load_digits` reads this file too, but importing it takes a second.
     spec = importlib.util.find_spec("sklearn")
     if spec is None or spec.origin is None:
         raise UserError("data=digits comes with scikit-learn. Run `pip install scikit-learn`.")
@@ -219,7 +213,7 @@ def _checked_by_torchvision(config: DataConfig) -> list:
     """CIFAR's files are pickles, which torchvision opens only if their checksums are right."""
     source, root = SOURCES[config.name], data_root(config)
     try:
-        return open_torchvision(source, root)
+        return _open_torchvision(source, root)
     except (RuntimeError, OSError) as error:
         files = f"{', '.join(source.files)} in {root / source.folder}"
         raise _damaged(files, "one differs from the published file") from error

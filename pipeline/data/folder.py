@@ -16,7 +16,7 @@ from ..config.schema import DataConfig, data_root
 from ..support.errors import UserError, nearest
 from ..support.files import replacing
 from .examples import Examples
-from .preprocess import check_image_size, keep_apart, split_off
+from .preprocess import check_image_size, split_at, split_off
 
 MIXED_SIZE = 32
 # HEIC and the like are listed so that they are named as unreadable, not passed over.
@@ -47,7 +47,7 @@ def read_folder(config: DataConfig, path: Path) -> Examples:
     x, mixed = _cached_images(files, config.resize, data_root(config) / "decoded")
     y = np.array(listing.labels, dtype=np.int64)
     if listing.pool < len(x):
-        examples = keep_apart(x, y, listing.classes, listing.pool)
+        examples = split_at(x, y, listing.classes, listing.pool)
     else:
         examples = split_off(x, y, listing.classes, config.test_fraction)
     sizes = ("mixed sizes brought to one (data.resize sets it)",) if mixed else ()

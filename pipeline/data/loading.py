@@ -1,7 +1,5 @@
 """The way to every data set: check the keys, fetch, read once, and hand out tensors."""
 
-from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -11,17 +9,15 @@ from ..config.checks import check_data
 from ..config.schema import TABLE_KEYS, USER_DATA, DataConfig, absolute, data_root
 from ..support.errors import UserError, nearest
 from .builtin import SOURCES, fetch, read_builtin, stored_files
-from .dataset import input_scaling
 from .examples import Examples
+from .scaling import input_scaling
 
 if TYPE_CHECKING:
     from .dataset import Dataset
 
 __all__ = ["fetch", "identity", "load_dataset", "refresh", "resolve"]
 
-MAX_DEFAULT_N_TRAIN = 5_000
-_KEPT_READS = 12
-_reads: OrderedDict[Hashable, Examples] = OrderedDict()
+_MAX_DEFAULT_N_TRAIN = 5_000
 
 
 def load_dataset(config: DataConfig) -> "Dataset":
@@ -54,7 +50,7 @@ def resolve(config: DataConfig) -> DataConfig:
                 f"{config.path or config.name}. Set data.{key} to at most {size}"
                 f"{other if config.name in USER_DATA else ''}."
             )
-    n_train = pool if config.name in USER_DATA else min(max(1, pool // 2), MAX_DEFAULT_N_TRAIN)
+    n_train = pool if config.name in USER_DATA else min(max(1, pool // 2), _MAX_DEFAULT_N_TRAIN)
     standardize = config.name != "synthetic" and not examples.tokens
     return replace(
         config,
@@ -107,17 +103,18 @@ def _dataset(name: str, examples: Examples, n_test: int, standardize: bool) -> "
 def _examples(config: DataConfig) -> Examples:
     place = absolute(config.path) if config.path else data_root(config)
     options = repr([getattr(config, key) for key in ("resize", "test_fraction", *TABLE_KEYS)])
-    key = (config.name, place, options, _stamp(config.name, place))
-    examples = _reads.get((key, config.task))
-    if examples is None:
+    by_task = _reads(config.name, place, options, _stamp(config.name, place))
+    if config.task not in by_task:
         examples = _read(config, place)
-    # Filed under the task that was found too, since the resolved config asks for that.
-    for task in (config.task, examples.task):
-        _reads[key, task] = examples
-        _reads.move_to_end((key, task))
-    while len(_reads) > _KEPT_READS:
-        _reads.popitem(last=False)
-    return examples
+        # Filed under the task that was found too, since the resolved config asks for that.
+        by_task[config.task] = by_task[examples.task] = examples
+    return by_task[config.task]
+
+
+@lru_cache(maxsize=6)
+def _reads(name: str, place: Path, options: str, stamp: int) -> dict[str, Examples]:
+    """What has been read from these files with these options, by task. The caller fills it."""
+    return {}
 
 
 def _read(config: DataConfig, path: Path) -> Examples:

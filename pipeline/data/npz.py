@@ -11,7 +11,7 @@ from ..config.schema import DataConfig
 from ..support.errors import UserError
 from .dependence import leak_notes
 from .examples import Examples
-from .preprocess import encode_targets, keep_apart, resize, split_off
+from .preprocess import encode_targets, resize, split_at, split_off
 
 _CHANNELS = (1, 3, 4)
 # For a copy of the target. Wider arrays are not put together from columns by hand.
@@ -28,7 +28,7 @@ def read_npz(config: DataConfig, path: Path) -> Examples:
         columns = {f"x[:, {index}]": column for index, column in enumerate(x.T)}
         notes += leak_notes(columns, y, "remove a copy from x")
     if "x_test" in arrays:
-        examples = keep_apart(x, y, classes, len(arrays["x"]))
+        examples = split_at(x, y, classes, len(arrays["x"]))
     else:
         examples = split_off(x, y, classes, config.test_fraction)
     return replace(examples, notes=(*notes, *examples.notes))

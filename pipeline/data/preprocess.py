@@ -1,6 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""Steps that the readers share: resizing images, splitting off a test set, encoding targets."""
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -8,7 +9,10 @@ from ...analysis.wording import counted
 from ..support.errors import UserError
 from .examples import Examples, check_size
 
-# MERGED: Nearest-pixel resizing of image arrays.
+# Up to this many different values can always be classes.
+_FEW_CLASSES = 20
+# Rows of more bytes are compared by their hashes, so that no second copy of the data is held.
+_LONGEST_KEY = 256
 
 
 def check_image_size(images: int, channels: int, height: int, width: int) -> None:
@@ -36,9 +40,6 @@ def _nearest_pixels(length: int, size: int) -> np.ndarray:
     return np.asarray(line.resize((size, 1), Image.Resampling.NEAREST))[0]
 
 
-# MERGED: Fixed splits into a pool and a test set that share no input.
-
-
 def fixed_order(size: int) -> np.ndarray:
     """A permutation that is the same everywhere: NumPy never changes RandomState's stream."""
     return np.random.RandomState(0).permutation(size)
@@ -49,16 +50,14 @@ def fixed_subset(size: int, count: int) -> np.ndarray | slice:
     return np.sort(fixed_order(size)[:count]) if count < size else slice(None)
 
 
-def input_groups(*arrays: np.ndarray) -> np.ndarray:
-    """For each row of the arrays in turn, a number that equal rows share: (rows,) int64."""
+def input_groups(x: np.ndarray) -> np.ndarray:
+    """(rows,) int64 numbers that equal rows of `x` share, counted up in order of appearance."""
     seen: dict[bytes, int] = {}
-    groups = []
-    for array in arrays:
-        # Adding zero gives -0.0 the bytes of 0.0.
-        for row in array + 0.0 if array.dtype.kind == "f" else array:
-            key = hashlib.blake2b(row.tobytes(), digest_size=16).digest()
-            groups.append(seen.setdefault(key, len(seen)))
-    return np.array(groups, dtype=np.int64)
+    # Adding zero gives -0.0 the bytes of 0.0.
+    rows: Iterable[bytes] = map(np.ndarray.tobytes, x + 0.0 if x.dtype.kind == "f" else x)
+    if x[0].nbytes > _LONGEST_KEY:
+        rows = (hashlib.blake2b(row, digest_size=16).digest() for row in rows)
+    return np.array([seen.setdefault(row, len(seen)) for row in rows], dtype=np.int64)
 
 
 def choose_test(x: np.ndarray, y: np.ndarray, fraction: float) -> tuple[np.ndarray, list[str]]:
@@ -107,8 +106,8 @@ def split_off(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], fraction: 
     return Examples(x[~test], y[~test], x[test], y[test], classes, notes=tuple(notes))
 
 
-def keep_apart(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], pool: int) -> Examples:
-    """Examples whose test set is the rows from `pool` on, less its copies among the others."""
+def split_at(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], pool: int) -> Examples:
+    """The rows from `pool` on are the test set. Earlier rows with a test input are left out."""
     groups = input_groups(x)
     leaked = np.isin(groups[:pool], groups[pool:])
     if leaked.all():
@@ -127,11 +126,6 @@ def keep_apart(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], pool: int
     return Examples(x[keep], y[keep], x[pool:].copy(), y[pool:], classes, notes=tuple(notes))
 
 
-# MERGED: Class labels or regression targets, from the values that a user's file holds.
-
-FEW_CLASSES = 20
-
-
 def encode_targets(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """(rows,) text or numbers -> (rows,) labels and their names, or (rows, 1) floats and none."""
     values, labels = np.unique(y, return_inverse=True)
@@ -148,7 +142,7 @@ def encode_targets(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tup
         )
     if not text and not are_classes(y, task):
         return y.astype(np.float64)[:, None], ()
-    if len(values) > max(FEW_CLASSES, len(y) / 2):
+    if len(values) > max(_FEW_CLASSES, len(y) / 2):
         raise UserError(
             f"There are {len(values):,} different values in the {len(y):,} rows of {what}, too "
             "many for classes. Choose another target, or data.task=regression for a quantity."
@@ -167,4 +161,4 @@ def are_classes(y: np.ndarray, task: str) -> bool:
     values = np.unique(y).astype(np.float64)
     if (values % 1).any() or len(values) > max(2, len(y) / 2):
         return False
-    return len(values) <= FEW_CLASSES or (values[0] in (0, 1) and (np.diff(values) == 1).all())
+    return len(values) <= _FEW_CLASSES or (values[0] in (0, 1) and (np.diff(values) == 1).all())
