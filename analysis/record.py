@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""A run's record as the analysis sees it: facts about the run, and its probes' arrays."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,8 +6,6 @@ from enum import IntEnum
 
 from .arrays import Array
 from .status import Status
-
-# MERGED: A run's record as the analysis sees it.
 
 # Arrays under this prefix, such as a schedule, have no axis of seeds.
 SHARED = "shared."
@@ -89,10 +87,9 @@ class Record:
     data: str = ""
 
 
-# MERGED: How a seed's training ended, as records store it.
-
-
 class Outcome(IntEnum):
+    """How a seed's training ended, as records store it."""
+
     RUNNING = 0
     COMPLETED = 1  # took every step
     REACHED_LOSS = 2

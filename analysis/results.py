@@ -130,6 +130,13 @@ def where_available(
         ]
 
 
+def result_or_reason(
+    compute: Callable[[], Result], measure: str, variant: str = STANDARD
+) -> Result:
+    """`where_available` for one row."""
+    return where_available(lambda: [compute()], [measure], variant)[0]
+
+
 @dataclass(frozen=True)
 class Family:
     """Measures that are asked for together, as in `measures=[NAME]`."""

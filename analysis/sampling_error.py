@@ -29,7 +29,7 @@ from .results import mean_and_stderr
 # The pools of the built-in data sets, for the records that hold no keys of their examples.
 _POOLS = {"digits": 1_297, "synthetic": 100_000, "svhn": 70_000}
 _POOLS |= {"mnist": 60_000, "fashion_mnist": 60_000, "cifar10": 50_000, "cifar100": 50_000}
-# How many seeds' scatter counts as much as the variance that the examples' losses imply.
+# The variance that the examples' losses imply is trusted as much as this many seeds' variance.
 _WORTH_IN_SEEDS = 3
 
 
@@ -65,26 +65,27 @@ def shared_errors(record: Record, kind: str, split: str = "test") -> SharedError
 def errors_beyond_seeds(record: Record, kind: str, split: str) -> SharedErrors:
     """The shared errors, and more where a few seeds agree by chance.
 
-    Their scatter is then below what each one's own examples must cause, and is drawn towards that.
+    Each seed's examples alone imply some variance between seeds. If the seeds' sample variance is
+    below that, a share of the difference is added, which shrinks as the seeds grow in number.
     """
     shared, seeds = shared_errors(record, kind, split), len(record.seeds)
     alone, probe = _data_errors(record, kind, split, None), record.probes["gap"]
     train, test = probe[f"train_{kind}"], probe[f"{split}_{kind}"]
     weight = _WORTH_IN_SEEDS / (_WORTH_IN_SEEDS + seeds - 1)
 
-    def drawn(common: Array, whole: Array, values: Array) -> Array:
+    def widened(common: Array, whole: Array, values: Array) -> Array:
         lacking = (whole**2 - common**2) / seeds - mean_and_stderr(values)[1] ** 2
         return np.sqrt(common**2 + weight * np.fmax(lacking, 0))
 
     return SharedErrors(
-        drawn(shared.train, alone.train, train),
-        drawn(shared.test, alone.test, test),
-        drawn(shared.gap, alone.gap, test - train),
+        widened(shared.train, alone.train, train),
+        widened(shared.test, alone.test, test),
+        widened(shared.gap, alone.gap, test - train),
     )
 
 
 def _data_errors(record: Record, kind: str, split: str, between: Overlaps | None) -> SharedErrors:
-    """What two seeds with these overlaps have in common, or else all of one seed's error."""
+    """The error that seeds with the overlaps `between` share, or with None all of one seed's."""
     m, n, overlaps = record.facts.n_test, record.facts.n_train, between or Overlaps()
 
     def common(of: str, like: str) -> Array:

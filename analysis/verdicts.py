@@ -59,8 +59,8 @@ def _shortfall(bound: Result, kind: BoundKind, gap: Result, record: Record) -> s
         # A measured gap's square is too large, on average, by the variance of its test loss.
         values = values**2 - deviations_of(record, "loss", "test")[:, -1] ** 2 / record.facts.n_test
     mean, error = _final(Result(gap.measure, values, shared_error=shared))
-    value, own_error = _final(bound)
-    if not value < mean - CLEAR * np.hypot(error, own_error):
+    value, bound_error = _final(bound)
+    if not value < mean - CLEAR * np.hypot(error, bound_error):
         return None
     measured = " ± ".join(filter(None, with_error(mean, error)))
     what = f"largest {kind.words}" if gap.measure == LARGEST_GAP else kind.words

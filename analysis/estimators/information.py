@@ -1,13 +1,42 @@
-"""MERGED: write this module's docstring."""
+"""The information bounds of Dong et al. 2023, Section 4.
+
+A net has d parameters and trains on n examples in batches of b. At step t, c = η²/σ² is the squared
+learning rate over the noise variance, and V is the covariance of the batch gradient. Information
+is in nats.
+
+    Theorem 1         gap ≤ √(2R²·I/n)                    expected_gap_bound
+    Theorems 2 and 3  I ≤ Σ_t ½ log det(I + cV)           GradientInformation.logdet_sum
+    Lemma 3           I ≤ Σ_t (d/2) log(1 + c·tr V/d)     variance_term
+    Lemma 1           the same with max ‖g_i‖² for tr V   GradientInformation.lipschitz_sum
+    Lemma 8           V's part from overfitting           GradientInformation.with_shift
+
+One step's ½ log det(I + cV) needs the model. It is `half_logdet` in
+`pipeline/probes/ops/logdet.py`, and `pipeline/probes/information.py` records it and names the
+arrays that are read here.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, ratio
+from .step_sums import (
+    WholeSetPoints,
+    interval_noise,
+    interval_sums,
+    relative_roughness,
+    roughness,
+    running_total,
+    smooth_interval_sums,
+)
 
-# MERGED: From information, in nats, to bounds on the gap (Dong et al. 2023, Section 4).
+# Each log-det's measure and its array in the probes, from the loosest to the tightest. Each is an
+# upper bound on the next (Proposition 5).
+LOGDETS = {"logdet_diagonal": "diagonal", "logdet_layers": "layers", "logdet": "logdet"}
 
 
 def variance_term(scaled_trace: Array, parameters: int) -> Array:
@@ -36,121 +65,206 @@ def loss_rise_term(train_rise: Array, test_rise: Array) -> Array:
 
 
 def flatness_term(steps: Array, noise_var: float, hessian_trace: Array) -> Array:
-    """½·T·σ²·tr H, the second-order estimate of that rise (Lemma 3), floored at 0."""
+    """½·T·σ²·tr H, the second-order estimate of `loss_rise_term` (Lemma 3), floored at 0."""
     return steps * noise_var * np.maximum(hessian_trace, 0) / 2
 
 
-# MERGED: Sums over all steps of training, from terms that were measured at a few of them.
-
-
-def interval_sums(steps: Array, terms: Array) -> Array:
-    """Σ over steps[k] ≤ t < steps[k + 1] of the linearly interpolated term, on the last axis.
-
-    >>> interval_sums(np.array([0, 1, 4]), np.array([0.0, 1.0, 4.0]))
-    array([0., 6.])
-    """
-    lengths = np.diff(steps)
-    return lengths * terms[..., :-1] + np.diff(terms) * np.maximum(lengths - 1, 0) / 2
-
-
-def smooth_interval_sums(steps: Array, terms: Array) -> Array:
-    """The same with a cubic through the points.
-
-    Straight lines overstate a term that decays between few points, by several percent. A sum stays
-    within what its two ends allow, so a jump does not spill into its neighbours.
-    """
-    lengths = np.diff(steps).astype(float)
-    # Slopes of the logarithm follow a decay better than those of the term itself.
-    chords = np.diff(_logs(terms)) / np.maximum(lengths, 1)
-    before, after = lengths[..., :-1], lengths[..., 1:]
-    inner = (chords[..., :-1] * after + chords[..., 1:] * before) / np.maximum(before + after, 1)
-    inner = np.where(after > 0, inner, chords[..., :-1])
-    slopes = terms * np.concatenate([chords[..., :1], inner, chords[..., -1:]], -1)
-    sums = interval_sums(steps, terms) - np.diff(slopes) * np.maximum(lengths**2 - 1, 0) / 12
-    ends = lengths * np.stack([terms[..., :-1], terms[..., 1:]])
-    return np.clip(sums, ends.min(0), ends.max(0))
-
-
-def running_total(sums: Array) -> Array:
-    """Cumulative sums on the last axis, from a leading 0."""
-    return np.concatenate([np.zeros_like(sums[..., :1]), sums.cumsum(-1)], -1)
-
-
 @dataclass(frozen=True)
-class Binned:
-    """Reads running totals off sums over bins, taking a bin's steps to be alike."""
+class Sum:
+    """(variances, seeds, points) running totals, and (variances, points) errors of their mean.
 
-    bins: Array
-    shares: Array
+    `error` comes from the sampling of steps and from Lanczos, and `shared_error` from the test set.
+    """
+
+    totals: Array
+    error: Array
+    shared_error: Array
+    # Whether some seeds' terms come from other seeds.
+    borrowed: bool = False
 
     @classmethod
-    def at(cls, steps: Array, counts: Array) -> "Binned":
-        """`steps` is (seeds, points), and `counts` the steps in each of a seed's bins."""
-        edges = running_total(counts)
-        bins = (edges[:, None, 1:-1] < steps[..., None]).sum(2)
-        inside = steps - np.take_along_axis(edges, bins, 1)
-        return cls(bins, inside / np.maximum(np.take_along_axis(counts, bins, 1), 1))
+    def exact(cls, totals: Array) -> "Sum":
+        zeros = np.zeros_like(totals[..., 0, :])
+        return cls(totals, zeros, zeros)
 
-    def total(self, sums: Array) -> Array:
-        """(..., seeds, bins) to (..., seeds, points)."""
-        place = ..., np.arange(len(self.bins))[:, None], self.bins
-        return running_total(sums)[place] + self.shares * sums[place]
+    def __add__(self, other: "Sum") -> "Sum":
+        return Sum(
+            self.totals + other.totals,
+            np.hypot(self.error, other.error),
+            self.shared_error + other.shared_error,
+            self.borrowed or other.borrowed,
+        )
 
-    def largest(self, maxima: Array) -> Array:
-        """The largest value up to the end of each point's bin."""
-        return np.take_along_axis(np.maximum.accumulate(maxima, 1), self.bins, 1)
+    def at_most(self, looser: "Sum") -> "Sum":
+        """Sampling may put an estimate above its own upper bound, which is then the better one."""
+        return replace(self, totals=np.minimum(self.totals, looser.totals))
+
+    def at(self, noises: Array | int = 0, points: Array | None = None) -> "Sum":
+        """Without the axis of variances: each of `points` at its index `noises` on that axis."""
+        points = np.arange(self.totals.shape[2]) if points is None else points
+        error, shared_error = self.error[noises, points], self.shared_error[noises, points]
+        return Sum(self.totals[noises, :, points].T, error, shared_error, self.borrowed)
 
 
-def mean_of_sampled(terms: Array) -> Array:
-    """Means of (..., seeds, points) terms over the seeds that have one, keeping that axis.
+class _Shifts(NamedTuple):
+    """(seeds, intervals) sums of c‖ḡ_train − ḡ_test‖², and two errors of those sums."""
 
-    A point with none is interpolated.
+    sums: Array
+    # From measuring it at a few steps only, and from the test set that all seeds share.
+    noise: Array
+    shared_error: Array
+
+
+class GradientInformation:
+    """The sums over steps that bound the information, each under the NAME of its `info_NAME`.
+
+    `batch` and `whole` are the arrays of the probes `batch_gradients` and `covariance`. The sums'
+    first axis is that of `factors`, each of which multiplies the recorded c: SGD's bounds try
+    several σ² at once. `stopping` is what the stopping time reveals, which every sum gains.
     """
-    sampled = np.isfinite(terms)
-    counts = sampled.sum(-2, keepdims=True)
-    means = np.where(sampled, terms, 0).sum(-2, keepdims=True) / np.maximum(counts, 1)
-    for row in map(tuple, np.argwhere(~counts.all(-1))):
-        known = np.flatnonzero(counts[row])
-        points = np.arange(terms.shape[-1])
-        means[row] = np.interp(points, known, means[row][known]) if len(known) else np.nan
-    return means
+
+    def __init__(
+        self,
+        batch: Mapping[str, Array],
+        whole: Mapping[str, Array],
+        parameters: int,
+        factors: Array,
+        stopping: float,
+    ) -> None:
+        self._batch, self._whole, self._parameters = batch, whole, parameters
+        self._factors, self._stopping = factors[:, None, None], stopping
+        self.steps, self.points = whole["shared.steps"], WholeSetPoints(batch, whole)
+
+    def logdet_sum(self, name: str) -> Sum:
+        """Theorem 2: Σ_t ½ log det(I + cV), with V = C/b over the whole training set.
+
+        The terms were measured at a few steps, and are interpolated between them. `name` is
+        `logdet`, or `layers` or `diagonal` to keep only those blocks of V.
+        """
+        points = self.points
+        terms, widths, weights = points.half_logdets(name, self._factors)
+        sums = smooth_interval_sums(points.steps, terms) * weights
+
+        noise = interval_noise(relative_roughness(terms.mean(1)))
+        if not points.borrowed and not widths.any():  # then an interval of one step is exact
+            noise = np.where(points.lengths.max(0) > 1, noise, 0)
+        random = np.sqrt(running_total(np.square(sums.mean(1) * noise)))
+        # The truth lies somewhere in Lanczos's bracket, below the estimate.
+        bias = running_total(interval_sums(points.steps, widths) * weights).mean(1)
+        error = np.hypot(random, bias)
+        return Sum(running_total(sums), error, np.zeros_like(error), points.borrowed)
+
+    def batch_logdet_sum(self, name: str) -> Sum:
+        """The sum as the paper's code takes it, with the covariance C of each step's batch for V.
+
+        `layers` and `diagonal` were measured at each bin's first step only. Through the bin they
+        keep that step's ratio to the whole log-det and to the variance term, respectively.
+        """
+        batch, base = self._batch, "variance" if name == "diagonal" else "logdet"
+        sums = batch[base]
+        if name != base:
+            sums = sums * ratio(batch[f"first_{name}"], batch[f"first_{base}"], 1)
+        return Sum.exact(self.points.binned.total(sums)[None])
+
+    def lipschitz_sum(self) -> Sum:
+        """Lemma 1: Σ_t (d/2) log(1 + cL/d), each point with the largest ‖g_i‖² until then as L."""
+        points = self.points
+        largest = points.binned.largest(self._batch["max_squared_norm"])
+        # (seeds, points, intervals). A point sums the intervals before it.
+        traces = largest[:, :, None] * points.interval_totals(self._batch["scale"])[:, None]
+        terms = (self._variance(each * traces, points.lengths[:, None]) for each in self._factors)
+        return Sum.exact(np.stack([np.tril(each, -1).sum(2) for each in terms]))
+
+    def standard(self) -> dict[str, Sum]:
+        """The sums with V = C/b, as the theorems state them."""
+        return self._with_stopping_time(self._standard) | {"shift": self._shift}
+
+    def published(self) -> dict[str, Sum]:
+        """The sums with V = C of each step's own batch, as in the paper's figures."""
+        total, batch = self.points.binned.total, self._batch
+        shifts = self._shifts_of("shift")
+        sums = self._trace_sums(total(batch["trace"]), total(batch["variance"]), shifts)
+        return self._with_stopping_time(_with_logdets(sums, self.batch_logdet_sum))
+
+    def with_shift(self) -> dict[str, Sum]:
+        """The information that enters each standard `bound_NAME`.
+
+        Once the weights depend on the training set, its mean gradient is no longer that of a fresh
+        sample, and V gains a matrix D whose trace is at most ‖ḡ_train − ḡ_test‖² on average. Its
+        directions are unknown, and log det(I + cV + cD) ≤ log det(I + cV) + d·log(1 + c·tr D/d).
+        """
+        plain = self._standard
+        linear = self._sampled(*(self._factors * each / 2 for each in self._shifts))
+        sums = {name: (plain[name] + self._shift).at_most(plain["dispersion"]) for name in LOGDETS}
+        sums |= {"variance": plain["dispersion"], "trace": plain["trace"] + linear}
+        return self._with_stopping_time(plain | sums)
+
+    @cached_property
+    def _standard(self) -> dict[str, Sum]:
+        total, batch = self.points.binned.total, self._batch
+        scaled = self._variance(self._factors * batch["batch_trace"], batch["steps"])
+        variance = np.where(self._factors == 1, batch["batch_variance"], scaled)
+        sums = self._trace_sums(total(batch["batch_trace"]), total(variance), self._shifts)
+        return _with_logdets(sums, self.logdet_sum)
+
+    def _trace_sums(self, trace: Array, variance: Array, shifts: _Shifts) -> dict[str, Sum]:
+        """The sums that need no log-det, from running totals of c·tr V and the variance term."""
+        trace = self._factors * trace
+        variances = Sum.exact(np.broadcast_to(variance, trace.shape))
+        return {
+            "variance": variances,
+            "trace": Sum.exact(trace / 2),
+            "lipschitz": self.lipschitz_sum(),
+            "dispersion": variances + self._shift_term(np.diff(trace), shifts),
+        }
+
+    def _with_stopping_time(self, sums: dict[str, Sum]) -> dict[str, Sum]:
+        return {name: replace(s, totals=s.totals + self._stopping) for name, s in sums.items()}
+
+    @cached_property
+    def _shift(self) -> Sum:
+        return self._shift_term(0.0, self._shifts)
+
+    @cached_property
+    def _shifts(self) -> _Shifts:
+        """The first version of the probe `covariance` has only the published `shift`."""
+        return self._shifts_of("squared_shift" if "squared_shift" in self._whole else "shift")
+
+    def _shifts_of(self, name: str) -> _Shifts:
+        """From the array `squared_shift`, or from `shift`, which is already multiplied by c."""
+        points = self.points
+        terms = points.filled(self._whole[name])
+        deviations, c = np.zeros_like(terms), np.ones(())
+        if name == "squared_shift":
+            deviations = points.filled(self._whole["squared_shift_deviation"])
+            c = ratio(points.interval_totals(self._batch["scale"]), points.lengths, 0)
+        noise = interval_noise(roughness(terms.mean(0))) * points.lengths
+        noise = np.where(points.borrowed | (points.lengths > 1), noise, 0)
+        sums = np.maximum(interval_sums(points.steps, terms), 0)
+        return _Shifts(c * sums, c * noise, c * interval_sums(points.steps, deviations))
+
+    def _shift_term(self, traces: Array | float, shifts: _Shifts) -> Sum:
+        """What the shift adds to the variance term of `traces`, the intervals' sums of c·tr V."""
+        shift, noise, shared = (self._factors * each for each in shifts)
+        base, total, noisy, moved = (
+            self._variance(traces + each, self.points.lengths)
+            for each in (0 * shift, shift, shift + noise, shift + shared)
+        )
+        return self._sampled(total - base, noisy - total, moved - total)
+
+    def _sampled(self, sums: Array, noise: Array, shared: Array) -> Sum:
+        """From intervals' sums. The test set's errors are taken to agree at all steps and seeds."""
+        error = np.sqrt(running_total(np.square(noise.mean(1))))
+        return Sum(running_total(sums), error, running_total(shared.mean(1)), self.points.borrowed)
+
+    def _variance(self, traces: Array, lengths: Array) -> Array:
+        """The variance term summed over stretches of `lengths` steps, from their sums of c·tr V."""
+        return lengths * variance_term(traces / np.maximum(lengths, 1), self._parameters)
 
 
-def roughness(curve: Array) -> Array:
-    """The noise at each point of a curve, from its fourth differences on the last axis.
-
-    They vanish on a smooth curve, which `smooth_interval_sums` follows.
-    """
-    order = min(4, curve.shape[-1] - 1)
-    noise = np.abs(np.diff(curve, order)) / math.sqrt(math.comb(2 * order, order))
-    return noise[..., np.clip(np.arange(curve.shape[-1]) - order // 2, 0, noise.shape[-1] - 1)]
-
-
-def relative_scatter(curve: Array) -> Array:
-    """The relative noise at each point of a positive curve."""
-    return roughness(_logs(curve))
-
-
-def between_octaves(curves: Array, octaves: Array) -> Array:
-    """Read (seeds, points, octaves) values at scales 1, 2, 4, ... at the scales 2^`octaves`.
-
-    `octaves` is (..., seeds, points). The logarithm follows a cubic between the given scales and a
-    line above them. Below them the value is in proportion to the scale.
-
-    >>> between_octaves(np.array([[[3.0, 6, 12, 24]]]), np.log2([[[0.25]], [[3]]])).ravel()
-    array([0.75, 9.  ])
-    """
-    logs = np.log(np.maximum(curves, 1e-300, dtype=np.float64))
-    inside = np.clip(np.nan_to_num(octaves), 0, curves.shape[2] - 1)
-    first = np.clip(inside.astype(int) - 1, 0, curves.shape[2] - 4)
-    seeds, points = np.ogrid[: curves.shape[0], : curves.shape[1]]
-    a, b, c, d = (logs[seeds, points, first + place] for place in range(4))
-    x, beyond = inside - first, octaves - inside
-    cubic = a + x * (b - a + (x - 1) / 2 * (c - 2 * b + a + (x - 2) / 3 * (d - a - 3 * (c - b))))
-    values = np.exp(cubic + beyond * np.where(beyond < 0, math.log(2), d - c))
-    return np.where(curves[..., -1] == 0, 0, values)
-
-
-def _logs(terms: Array) -> Array:
-    """Logarithms that stay finite where a term vanishes, as at the end of a cosine schedule."""
-    return np.log(np.maximum(terms, 1e-6 * terms.max(-1, keepdims=True) + 1e-300))
+def _with_logdets(sums: dict[str, Sum], logdet_sum: Callable[[str], Sum]) -> dict[str, Sum]:
+    """`sums` and the three log-det sums, each kept at or below the next looser one."""
+    looser = sums["variance"]
+    for name, array in LOGDETS.items():
+        looser = sums[name] = logdet_sum(array).at_most(looser)
+    return sums

@@ -10,7 +10,15 @@ from ..estimators.norms import reported
 from ..estimators.pac_bayes import LARGEST_SIGMA, Ending, isotropic, magnitude_aware
 from ..ranges import Count, Fraction, Several
 from ..record import Facts, Record
-from ..results import CommonSettings, Family, Measure, Result, not_applicable, where_available
+from ..results import (
+    CommonSettings,
+    Family,
+    Measure,
+    Result,
+    not_applicable,
+    result_or_reason,
+    where_available,
+)
 from .shared import DZIUGAITE, HESSIAN_TRACE, first_obstacle, hessian_trace_results, obstacles_of
 
 _NO_ACCURACY = "It needs a training accuracy, which only a classifier has."
@@ -25,7 +33,8 @@ _JUMPED = (
 _UNCONVERGED = "The Lanczos iteration did not converge. Raise probes.top_eigenvalue.tolerance."
 _MAGNITUDE = "¼ Σ_j ln[(ε² + (σ′² + 1)·{}/ω)/(ε² + σ′²(w_j − w⁰_j)²)] + ln(n/σ′) + 10"
 
-# Each measure's raw value x, its noise scale, and its needs.
+# Each measure's raw value x, the probe's array of its noise scale, and the properties that it
+# needs of the net.
 _PAC_BAYES = {
     "pacbayes_init": ("‖w − w⁰‖²/(4σ²) + ln(n/σ) + 10", "sigma", "layers initial"),
     "pacbayes_orig": ("‖w‖²/(4σ²) + ln(n/σ) + 10", "sigma", "layers"),
@@ -66,8 +75,8 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
         )
     else:
         results = [not_applicable(name, _NO_ACCURACY) for name in _PAC_BAYES]
-    top = where_available(lambda: [_top_eigenvalue(record)], [_TOP_EIGENVALUE.name])
-    return [*results, *hessian_trace_results(record), *top]
+    top = result_or_reason(lambda: _top_eigenvalue(record), _TOP_EIGENVALUE.name)
+    return [*results, *hessian_trace_results(record), top]
 
 
 def pac_bayes_results(probe: Mapping[str, Array], examples: int) -> list[Result]:

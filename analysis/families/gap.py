@@ -58,12 +58,12 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
 
 
 def splits_tested(facts: Facts) -> dict[str, str]:
-    """The probe's name for the test labels that each variant reads."""
+    """The split that each variant tests on. Only label noise makes `clean_test` differ."""
     return {STANDARD: "test"} | ({PUBLISHED: "clean_test"} if facts.label_noise else {})
 
 
 def _largest(gap: Result) -> Result:
-    """Each seed's largest gap so far, with the shared error of the points where seeds had it."""
+    """Each seed's largest gap so far. Its shared error is that of the points of those maxima."""
     assert gap.values is not None
     largest = np.maximum.accumulate(gap.values, 1)
     places = np.maximum.accumulate((gap.values == largest) * np.arange(largest.shape[1]), 1)

@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""The family `kernel`: mutual information across seeds (Dong et al. 2023, Section 3).
+
+Independent variables read nearly as high as dependent ones, so every estimate is tested against
+shuffles. Only the `published` recipe makes bounds of them.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -7,8 +11,8 @@ from typing import Annotated
 
 import numpy as np
 
-from ..arrays import Array
-from ..estimators.information import expected_gap_bound, interval_sums, running_total
+from ..arrays import Array, jackknife_error
+from ..estimators.information import expected_gap_bound
 from ..estimators.kernel import (
     LEVEL,
     Statistic,
@@ -19,6 +23,7 @@ from ..estimators.kernel import (
     shuffle_test,
     without_ties,
 )
+from ..estimators.step_sums import interval_sums, running_total
 from ..ranges import OneOf, Positive, Range, Several
 from ..record import Facts, Record
 from ..results import (
@@ -34,42 +39,68 @@ from ..results import (
     where_available,
 )
 from ..status import Status
-from .shared import NO_RANGE, subgaussian_r
+from .shared import NO_RANGE, stopping_information, subgaussian_r
 
-# MERGED: The recipe behind the kernel curves in the figures of Dong et al., from their code (KRE).
-# MERGED: A variable's kernel is a product of one kernel for each of its parts, with fixed widths, and its
-# MERGED: entropy is divided by the product of √(πs²) over those parts. The authors give widths for three
-# MERGED: tasks. On any other, a part's width is a percentile of its distances, as their Section 3 advises.
+_MIN_SEEDS = 10
+_TESTED_STEPS = 4
+_JACKKNIFE_GROUPS = 10
+_NAMES = ("kernel_weights", "kernel_steps")
+_PAPER = "Dong et al. 2023"
+_NO_BOUND = (
+    "The estimate is mostly its estimator's floor, so it bounds nothing. Read the information "
+    "against its null. The published variant has the paper's recipe."
+)
+_OUT_OF_RANGE = "The recipe divides by the product of all tensors' widths, which underflows."
 
-Parts = tuple[float, ...]
+# One squared kernel width for each part of a variable.
+_Parts = tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Widths:
+class _Widths:
     """s² for the inputs and the labels of a batch and of a training set, and for each tensor."""
 
-    batch: Parts
-    training_set: Parts
-    tensors: Parts
+    batch: _Parts
+    training_set: _Parts
+    tensors: _Parts
 
 
 _CIFAR10 = (10, 0.02, 30, 0.02, 30, 0.02, 30, 0.02, 30, 0.01, 20, 0.002)
-PUBLISHED_WIDTHS = {
-    "synthetic": Widths((3_000, 15_000), (30_000, 150_000), (28, 0.1, 16, 0.03)),
-    "mnist": Widths((13_000, 85), (1_300_000, 8_500), (200, 0.02, 40, 0.003)),
-    "cifar10": Widths((100_000, 75), (10**7, 7_500), tuple(0.65 * width for width in _CIFAR10)),
+_PUBLISHED_WIDTHS = {
+    "synthetic": _Widths((3_000, 15_000), (30_000, 150_000), (28, 0.1, 16, 0.03)),
+    "mnist": _Widths((13_000, 85), (1_300_000, 8_500), (200, 0.02, 40, 0.003)),
+    "cifar10": _Widths((100_000, 75), (10**7, 7_500), tuple(0.65 * width for width in _CIFAR10)),
 }
 
 # A kernel, and what its entropy is divided by.
-Variable = tuple[Array, float]
+_Variable = tuple[Array, float]
+
+
+@dataclass
+class SeedDistanceSettings:
+    points: Several = 100
+
+
+@dataclass
+class _Analysis(CommonSettings):
+    kernel_percentile: Annotated[float, Range(above=0, most=100)] = 15.0
+    renyi_order: Positive = 1.0
+    published_widths: Annotated[str, OneOf(*_PUBLISHED_WIDTHS)] | None = None
 
 
 @dataclass(frozen=True)
 class PublishedRecipe:
-    """`distances` gives the probe's arrays as (..., parts, seeds, seeds) squared distances."""
+    """The recipe behind the kernel curves in the figures of Dong et al., from their code (KRE).
+
+    A variable's kernel is a product of one kernel for each of its parts, with fixed widths s², and
+    its entropy is divided by the product of √(πs²) over those parts. The authors give widths for
+    three tasks. On any other, a width is a percentile of the distances, as their Section 3 advises.
+
+    `distances` gives the probe's arrays as (..., parts, seeds, seeds) squared distances.
+    """
 
     distances: Callable[..., Array]
-    widths: Widths
+    widths: _Widths
 
     def weights(self, name: str, *place: Array) -> Statistic:
         """I(W; S)"""
@@ -87,58 +118,30 @@ class PublishedRecipe:
         return _information((before * after, divisor * divisor), batch)
 
 
-def percentile_widths(distances: Callable[..., Array], percentile: float) -> Widths:
+def percentile_widths(distances: Callable[..., Array], percentile: float) -> _Widths:
     """From the first batches, the training sets and the final weights, for all of training."""
 
-    def of(squared: Array) -> Parts:
+    def of(squared: Array) -> _Parts:
         widths = np.square(percentile_width(without_ties(squared), percentile))
         # A part that is the same for all seeds has a kernel of ones, and must divide by 1.
         return tuple(np.where(widths > 0, widths, 1 / np.pi))
 
     parts = distances("batch", 0)[1:], distances("training_set")[1:], distances("final")
-    return Widths(*map(of, parts))
+    return _Widths(*map(of, parts))
 
 
-def _variable(squared: Array, widths: Parts) -> Variable:
+def _variable(squared: Array, widths: _Parts) -> _Variable:
     exponent = np.einsum("...pij,p->...ij", squared, -0.5 / np.asarray(widths))
     return np.exp(exponent), np.exp(np.log(np.pi * np.asarray(widths)).sum() / 2)
 
 
-def _information(x: Variable, y: Variable) -> Statistic:
-    """As a function of Y's shuffled kernel. No shuffle changes S(Y)."""
-    apart = entropy(x[0]) / x[1] + entropy(y[0]) / y[1]
-    return Statistic(lambda kernel: -entropy(x[0] * kernel), y[0], apart, 1 / x[1] / y[1])
+def _information(x: _Variable, y: _Variable) -> Statistic:
+    """S(X) + S(Y) − S(X, Y) as a function of Y's shuffled kernel. No shuffle changes S(Y)."""
+    marginals = entropy(x[0]) / x[1] + entropy(y[0]) / y[1]
+    return Statistic(lambda kernel: -entropy(x[0] * kernel), y[0], marginals, 1 / x[1] / y[1])
 
 
-# MERGED: The family `kernel`: mutual information across seeds (Dong et al. 2023, Section 3).
-# MERGED: Independent variables read nearly as high as dependent ones, so every estimate is tested against
-# MERGED: shuffles. Only the `published` recipe makes bounds of them.
-
-MIN_SEEDS = 10
-_TESTED_STEPS = 4
-_JACKKNIFE_GROUPS = 10
-_NAMES = ("kernel_weights", "kernel_steps")
-_PAPER = "Dong et al. 2023"
-_NO_BOUND = (
-    "The estimate is mostly its estimator's floor, so it bounds nothing. Read the information "
-    "against its null. The published variant has the paper's recipe."
-)
-_OUT_OF_RANGE = "The recipe divides by the product of all tensors' widths, which underflows."
-
-
-@dataclass
-class SeedDistanceSettings:
-    points: Several = 100
-
-
-@dataclass
-class _Analysis(CommonSettings):
-    kernel_percentile: Annotated[float, Range(above=0, most=100)] = 15.0
-    renyi_order: Positive = 1.0
-    published_widths: Annotated[str, OneOf(*PUBLISHED_WIDTHS)] | None = None
-
-
-class Distances:
+class _Distances:
     """The probe's squared distances as (..., seeds, seeds) matrices among some seeds."""
 
     def __init__(self, probe: Mapping[str, Array], seeds: int, chosen: Array) -> None:
@@ -156,7 +159,9 @@ class Distances:
 
 @dataclass(frozen=True)
 class _StandardRecipe:
-    distances: Distances
+    """Matrix-based Rényi information, with each width a percentile of that variable's distances."""
+
+    distances: _Distances
     settings: _Analysis
 
     def weights(self, name: str, *place: Array) -> Statistic:
@@ -180,21 +185,22 @@ class _StandardRecipe:
 
 
 # A variant's estimates from the distances among some seeds.
-_Recipe = Callable[[Distances], _StandardRecipe | PublishedRecipe]
+_Recipe = Callable[[_Distances], _StandardRecipe | PublishedRecipe]
 
 
 def obstacle(facts: Facts) -> str | None:
-    few = f"It needs at least {MIN_SEEDS} seeds, one sample each. Raise seeds."
+    few = f"It needs at least {_MIN_SEEDS} seeds, one sample each. Raise seeds."
     same = f"All seeds share one training set. Set data.n_train below {facts.n_train}."
-    return join_notes(few * (facts.seeds < MIN_SEEDS), same * facts.one_training_set) or None
+    reasons = few if facts.seeds < _MIN_SEEDS else None, same if facts.one_training_set else None
+    return join_notes(*reasons) or None
 
 
 def compute(record: Record, settings: _Analysis) -> list[Result]:
     probe, kept = record.probes["seed_distances"], np.flatnonzero(record.kept)
-    if len(kept) < MIN_SEEDS:
-        reason = f"Only {len(kept)} seeds did not diverge, and it needs {MIN_SEEDS}."
+    if len(kept) < _MIN_SEEDS:
+        reason = f"Only {len(kept)} seeds did not diverge, and it needs {_MIN_SEEDS}."
         return [not_applicable(measure.name, reason) for measure in FAMILY.measures]
-    if not np.isfinite(Distances(probe, record.facts.seeds, kept)("final")).all():
+    if not np.isfinite(_Distances(probe, record.facts.seeds, kept)("final")).all():
         reason = "The distances between the seeds' weights overflow. Lower optimizer.lr."
         return [Result(m.name, None, status=Status.DIVERGED, note=reason) for m in FAMILY.measures]
     standard = _informations(
@@ -208,7 +214,7 @@ def compute(record: Record, settings: _Analysis) -> list[Result]:
 
 def _published(record: Record, settings: _Analysis) -> list[Result]:
     task = settings.published_widths
-    given = None if task is None else PUBLISHED_WIDTHS[task]
+    given = None if task is None else _PUBLISHED_WIDTHS[task]
     if given and len(given.tensors) != len(record.probes["seed_distances"]["shared.final"]):
         reason = (
             f"The {task} widths are for a model with other layers. Set "
@@ -216,7 +222,7 @@ def _published(record: Record, settings: _Analysis) -> list[Result]:
         )
         return [not_applicable(f"info_{name}", reason, PUBLISHED) for name in _NAMES]
 
-    def recipe(some: Distances) -> PublishedRecipe:
+    def recipe(some: _Distances) -> PublishedRecipe:
         return PublishedRecipe(some, given or percentile_widths(some, settings.kernel_percentile))
 
     return _informations(record, settings, PUBLISHED, recipe)
@@ -231,24 +237,24 @@ def _informations(
     reached = np.isfinite(probe["shared.update"]).any(1)
     places = np.flatnonzero(reached & (probe["shared.steps"] < last))
     steps = np.append(probe["shared.steps"][places], last)
+    # The steps are taken in parts, to limit the memory of their (seeds, seeds) kernels.
     parts = np.array_split(places, min(len(places), 1 + len(places) * len(kept) ** 2 // 2**21))
     # Evenly spread over the steps, so that their mean stands for the sum's.
     middles = (np.arange(_TESTED_STEPS) + 0.5) / _TESTED_STEPS * last
     tested = np.unique(np.minimum(np.searchsorted(steps, middles), len(places) - 1))
 
-    everyone = recipe(Distances(probe, facts.seeds, kept))
+    everyone = recipe(_Distances(probe, facts.seeds, kept))
     finals = everyone.weights("final"), everyone.steps(tested)
     weights = [everyone.weights("before", part).value for part in parts]
     terms = np.concatenate([everyone.steps(part).value for part in parts])
     total = running_total(interval_sums(steps, np.append(terms, terms[-1])))
-    total += 0 if facts.stop_loss is None else np.log(facts.epochs)
+    total += stopping_information(facts)
     curves = np.hstack([*weights, finals[0].value]), total
 
     groups = np.arange(len(kept)) % _JACKKNIFE_GROUPS
-    subsets = [recipe(Distances(probe, facts.seeds, kept[groups != g])) for g in np.unique(groups)]
+    subsets = [recipe(_Distances(probe, facts.seeds, kept[groups != g])) for g in np.unique(groups)]
     again = np.array([(s.weights("final").value, s.steps(tested).value.mean()) for s in subsets])
-    # The published values can be too large to square.
-    errors = np.hypot.reduce(again - again.mean(0)) * np.sqrt(1 - 1 / _JACKKNIFE_GROUPS)
+    errors = jackknife_error(again)
 
     results = []
     for name, curve, final, error, times in zip(

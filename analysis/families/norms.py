@@ -24,7 +24,8 @@ _NO_BIAS_NORMS = (
     "to measure them."
 )
 
-# What a measure needs: see `Anatomy` for the properties of the net.
+# What a measure needs of the net, as space-separated names. `Anatomy`, in
+# `pipeline/probes/ops/layers.py`, defines them, but for "margin", "initial" and "biases".
 _CHAIN = "layers chain"
 _RELU_CHAIN = "margin layers chain relu"
 _TWO_LAYERS = f"{_RELU_CHAIN} two_layers"
@@ -83,15 +84,15 @@ class _Analysis(CommonSettings):
 
 def _measures() -> dict[Measure, str]:
     """Every measure, with its needs."""
-    ranked, full, others = {}, {}, {}
+    leading, full, others = {}, {}, {}
     for name, (term, source, needs, full_needs) in _BOUNDS.items():
-        ranked[Measure(name, f"{term}/(γ√n)", source, label=source)] = needs
+        leading[Measure(name, f"{term}/(γ√n)", source, label=source)] = needs
         formula = f"margin loss − training error + {name} with its constants, at δ = 0.01"
         full[Measure(f"bound_{name}", formula, source, bounds="error")] = f"{full_needs} biases"
     for name, (raw, needs) in _RAW.items():
         form = "ln √(x/n)" if name.startswith("log_") else "√(x/n)"
         others[Measure(name, f"{form}, x = {raw}", DZIUGAITE)] = needs
-    return ranked | full | others
+    return leading | full | others
 
 
 _NEEDS = _measures()

@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""What several families use: a measure, a term of their bounds, or a way to read a probe."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,25 +6,35 @@ from dataclasses import replace
 import numpy as np
 
 from ..arrays import Array
-from ..record import Record, Unavailable
+from ..record import Facts, Record, Unavailable
 from ..results import (
     DIVERGED,
     PUBLISHED,
-    STANDARD,
     Measure,
     Result,
     mean_and_stderr,
     where_available,
 )
 from ..status import Status
-
-# MERGED: Why a measure of the weights does not apply to a net, as its probe recorded it.
+from .gap import splits_tested
 
 DZIUGAITE = "Dziugaite et al. 2020"
+# `information` and `flatness` both report it.
+HESSIAN_TRACE = Measure(
+    "hessian_trace",
+    "tr ∇²(mean test loss) at the last weights, as the mean of vᵀHv over Rademacher vectors",
+    "Hutchinson 1990; Dong et al. 2023",
+    held_out=True,
+)
+NO_RANGE = "The losses seen in training have no range, so R is unknown. Train for more steps."
+_NO_TEST_LOSSES = (
+    "R needs the range of the test losses, and the run was recorded before that was kept. "
+    "Repeat its command to add it."
+)
 
 
 def obstacles_of(probe: Mapping[str, Array]) -> dict[str, str]:
-    """For each property that a measure may need, why the net lacks it, or ""."""
+    """For each property that a measure may need, why the net lacks it, or "" if it has it."""
     prefix = "shared.obstacle."
     names = [name for name in probe if name.startswith(prefix)]
     return {name.removeprefix(prefix): probe[name].tobytes().decode() for name in names}
@@ -35,11 +45,8 @@ def first_obstacle(needs: str, obstacles: Mapping[str, str]) -> str:
     return next(filter(None, (obstacles[need] for need in needs.split())), "")
 
 
-# MERGED: Results that rest on steps taken after training, in which a seed may still diverge.
-
-
 def where_measured(result: Result, measured: Array) -> Result:
-    """`result` without the seeds whose steps diverged. `measured` is (seeds,)."""
+    """`result` for the (seeds,) `measured`. The others blew up in steps taken after training."""
     if not measured.any():
         return Result(result.measure, None, result.variant, status=Status.DIVERGED, note=DIVERGED)
     if result.values is None:
@@ -47,28 +54,18 @@ def where_measured(result: Result, measured: Array) -> Result:
     return replace(result, values=np.where(measured, result.values, np.nan), diverged=~measured)
 
 
-# MERGED: The trace of the test loss's Hessian, which `information` and `flatness` both report.
-
-HESSIAN_TRACE = Measure(
-    "hessian_trace",
-    "tr ∇²(mean test loss) at the last weights, as the mean of vᵀHv over Rademacher vectors",
-    "Hutchinson 1990; Dong et al. 2023",
-    held_out=True,
-)
-
-
 def hessian_trace_results(record: Record) -> list[Result]:
     """`standard` reads the test labels noised as in training, and `published` the clean ones."""
-    splits = {STANDARD: "test"} | ({PUBLISHED: "clean_test"} if record.facts.label_noise else {})
+    splits = splits_tested(record.facts)
     return where_available(
-        lambda: [_result(record.probes["hessian"][split], v) for v, split in splits.items()],
+        lambda: [_hessian_trace(record.probes["hessian"][split], v) for v, split in splits.items()],
         [HESSIAN_TRACE.name],
         *splits,
     )
 
 
-def _result(draws: Array, variant: str) -> Result:
-    """From (seeds, vectors) draws."""
+def _hessian_trace(draws: Array, variant: str) -> Result:
+    """The mean of (seeds, vectors) draws of vᵀHv."""
     finite = np.isfinite(draws.sum(1))
     traces, errors = mean_and_stderr(np.where(finite[:, None], draws, np.nan).T)
     # The spread between seeds holds the Hutchinson error already, but few seeds can understate it.
@@ -81,21 +78,16 @@ def _result(draws: Array, variant: str) -> Result:
     )
 
 
-# MERGED: The subgaussian constant R, which the bounds of `information` and `kernel` share.
-# MERGED: A variable that lies in an interval is subgaussian with half its length (Hoeffding's lemma).
-
-NO_RANGE = "The losses seen in training have no range, so R is unknown. Train for more steps."
-_NO_TEST_LOSSES = (
-    "R needs the range of the test losses, and the run was recorded before that was kept. "
-    "Repeat its command to add it."
-)
-SUBGAUSSIAN_R = Measure(
-    "subgaussian_r", "R, half the range of the losses seen", "Dong et al. 2023, Theorem 1"
-)
+def stopping_information(facts: Facts) -> float:
+    """What the epoch at which `train.stop_loss` ends training can reveal of the data, in nats."""
+    return 0.0 if facts.stop_loss is None else np.log(facts.epochs)
 
 
 def subgaussian_r(record: Record, steps: Array, variant: str) -> Array:
-    """(seeds, points): each seed's own R, from the losses seen until each of `steps`."""
+    """(seeds, points): each seed's subgaussian constant R, from the losses seen until `steps`.
+
+    A variable that lies in an interval is subgaussian with half its length (Hoeffding's lemma).
+    """
     lowest, highest = loss_range(record, steps, variant)
     return (highest - lowest) / 2
 
@@ -103,8 +95,8 @@ def subgaussian_r(record: Record, steps: Array, variant: str) -> Array:
 def loss_range(record: Record, steps: Array, variant: str) -> tuple[Array, Array]:
     """The lowest and the highest losses until each of `steps`, (seeds, points).
 
-    Theorem 1 is about the loss of one fresh example, so `standard` takes single examples, held-out
-    ones among them. The paper takes the means of training batches.
+    Theorem 1 of Dong et al. is about the loss of one fresh example, so `standard` takes single
+    examples, held-out ones among them. The paper takes the means of training batches.
     """
     batches, kind = record.probes["loss_range"], int(variant == PUBLISHED)
     bins = np.searchsorted(batches["shared.edges"][1:-1], steps)

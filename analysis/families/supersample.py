@@ -1,4 +1,4 @@
-"""Conditional-mutual-information bounds on the error gap, from runs that share paired examples."""
+"""Conditional-mutual-information bounds on the error gap, from seeds that share paired examples."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -24,10 +24,10 @@ from ..results import (
 )
 from ..status import Status
 
-MIN_RUNS = 4
+_MIN_SEEDS = 4
 _LEVEL = 0.01
 _FEW = (
-    f"A supersample needs at least {MIN_RUNS} seeds that did not diverge, and about 30 for a "
+    f"A supersample needs at least {_MIN_SEEDS} seeds that did not diverge, and about 30 for a "
     "useful value. Raise seeds, and train.supersample_seeds if it is set."
 )
 _ONE = "One supersample gives no standard error: train.supersample_seeds draws several."
@@ -92,13 +92,13 @@ def obstacle(facts: Facts) -> str | None:
         return "These bounds are for the 0-1 loss, so they need a classification task."
     if not facts.supersample:
         return "These bounds need paired sampling. Set train.supersample=true."
-    return _FEW if facts.seeds < MIN_RUNS else None
+    return _FEW if facts.seeds < _MIN_SEEDS else None
 
 
 def compute(record: Record, settings: CommonSettings) -> list[Result]:
     probe = record.probes["pair_predictions"]
     numbers, sizes = np.unique(probe["supersample"], return_counts=True)
-    groups = [probe["supersample"] == number for number in numbers[sizes >= MIN_RUNS]]
+    groups = [probe["supersample"] == number for number in numbers[sizes >= _MIN_SEEDS]]
     if not groups:
         return [not_applicable(name, _FEW) for name in _BOUNDS]
     generator = np.random.default_rng(0)
@@ -106,11 +106,12 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
         *(_supersample(probe, group, settings.shuffles, generator) for group in groups), strict=True
     )
     error, results = float(np.mean(errors)), []
-    # Two of the bounds never let the test error pass 1, but a guess already errs less often.
+    # A bound is vacuous once it allows the test error of a random guess. The usual limit of 1
+    # would not do, since two of the bounds never pass it.
     chance = 1 - 1 / max(2, record.facts.num_outputs)
     for name, bound in _BOUNDS.items():
         information = np.array([each[bound.variable] for each in found])
-        own = [bound.value(e, *each[0]) for e, each in zip(errors, information, strict=True)]
+        by_group = [bound.value(e, *each[0]) for e, each in zip(errors, information, strict=True)]
         pooled = information.mean(0)
         p = float(np.mean(pooled[:, 0] >= pooled[0, 0] - 1e-12))
         mean = bound.value(error, *pooled[0])
@@ -118,15 +119,15 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
         results.append(
             Result(
                 name,
-                np.select(groups, own, np.nan),
+                np.select(groups, by_group, np.nan),
                 mean=mean,
-                stderr=mean_and_stderr(np.array(own))[1] if len(own) > 1 else np.nan,
+                stderr=mean_and_stderr(np.array(by_group))[1] if len(by_group) > 1 else np.nan,
                 null=bound.value(error, *pooled[1:].mean(0)),
                 status=Status.AT_NULL if p > _LEVEL else Status.OK,
                 note=join_notes(
                     verdict if p > _LEVEL else None,
                     "Uses held-out data.",
-                    _ONE if len(own) == 1 else None,
+                    _ONE if len(by_group) == 1 else None,
                 ),
                 undefined=_FEW,
                 p_value=p,
@@ -137,14 +138,17 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
 
 
 def _supersample(
-    probe: Mapping[str, Array], runs: Array, shuffles: int, generator: np.random.Generator
+    probe: Mapping[str, Array], seeds: Array, shuffles: int, generator: np.random.Generator
 ) -> tuple[float, dict[str, Array]]:
     """The training error, and ⟨I⟩ and ⟨√(2I)⟩ of each variable, as (1 + shuffles, 2).
 
-    The first row is for the runs' own masks.
+    The first row is for the true membership bits of `seeds`, and the others for shuffled ones.
     """
-    predictions, membership = probe["predictions"][runs].astype(np.int64), probe["membership"][runs]
-    first, second = np.moveaxis(predictions != probe["labels"][runs], 2, 0).astype(np.int64)
+    predictions, membership = (
+        probe["predictions"][seeds].astype(np.int64),
+        probe["membership"][seeds],
+    )
+    first, second = np.moveaxis(predictions != probe["labels"][seeds], 2, 0).astype(np.int64)
     orders = np.tile(np.arange(len(membership)), (1 + shuffles, 1))
     orders[1:] = generator.permuted(orders[1:], axis=1)
     variables = {

@@ -30,11 +30,15 @@ from ..results import (
     Result,
     join_notes,
     not_applicable,
-    where_available,
+    result_or_reason,
 )
 from ..status import Status
 from .shared import loss_range, where_measured
 
+# A function of the diameter, n and the Hurst exponent.
+_Formula = Callable[..., Array]
+
+_PAPER = "Tan et al."
 _NOT_FINITE = "A training example's loss is not finite."
 _NO_BETA = "Theorem 13 needs the stability β, which is usually its largest term. Set analysis.beta."
 _NOT_PLAIN = (
@@ -81,9 +85,10 @@ class _Analysis(CommonSettings):
 
 @dataclass(frozen=True)
 class Reading:
-    """How a probe's series give a row. The probe stores this reading beside them.
+    """How a probe's series give a Hurst exponent. The probe stores that estimate beside them.
 
-    `draws` names its array of the null's random numbers, and `steps_key` sets its length.
+    `kind` and `method` are the arguments of `hurst`. `draws` names the probe's array of random
+    numbers that make the null's surrogate series, and `steps_key` is the key that sets its length.
     """
 
     measure: str
@@ -94,7 +99,7 @@ class Reading:
     steps_key: str
 
     def with_method(self, method: str) -> "Reading":
-        """The published recipe has a method of its own."""
+        """With `analysis.hurst_method`, which does not apply to the published recipe."""
         return self if self.variant == PUBLISHED else replace(self, method=method)
 
     def estimate(self, probe: Mapping[str, Array]) -> MedianHurst:
@@ -118,9 +123,9 @@ def compute(record: Record, settings: _Analysis) -> list[Result]:
     diameter = cache(partial(_diameter, record))
     exponent = cache(partial(_hurst, record, settings))
 
-    def built(name: str, variant: str, formula: Callable[..., Array]) -> Result:
+    def of_both(name: str, variant: str, formula: _Formula) -> Result:
         parts = exponent(HURST_PROBES[variant]), diameter(variant)
-        return _built_on(*parts, record.facts.n_train, name, formula)
+        return _from_exponent_and_diameter(*parts, record.facts.n_train, name, formula)
 
     rows: dict[tuple[str, str], Callable[[], Result]] = {}
     for variant in (STANDARD, PUBLISHED):
@@ -128,15 +133,13 @@ def compute(record: Record, settings: _Analysis) -> list[Result]:
     for name, reading in READINGS.items():
         rows[reading.measure, reading.variant] = partial(exponent, name)
     for variant in (STANDARD, PUBLISHED):
-        rows["rademacher_fbm", variant] = partial(built, "rademacher_fbm", variant, rademacher_fbm)
-    whole = partial(built, "bound_fbm", STANDARD)
-    rows["bound_fbm", STANDARD] = partial(_theorem_13, record, settings, whole)
-    rows["bound_fbm", PUBLISHED] = partial(built, "bound_fbm", PUBLISHED, plotted_bound)
-
-    def available(measure: str, variant: str) -> Result:
-        return where_available(lambda: [rows[measure, variant]()], [measure], variant)[0]
-
-    return [available(*row) for row in rows]
+        rows["rademacher_fbm", variant] = partial(
+            of_both, "rademacher_fbm", variant, rademacher_fbm
+        )
+    bound_from = partial(of_both, "bound_fbm", STANDARD)
+    rows["bound_fbm", STANDARD] = partial(_theorem_13, record, settings, bound_from)
+    rows["bound_fbm", PUBLISHED] = partial(of_both, "bound_fbm", PUBLISHED, plotted_bound)
+    return [result_or_reason(row, *names) for names, row in rows.items()]
 
 
 def _diameter(record: Record, variant: str) -> Result:
@@ -144,8 +147,8 @@ def _diameter(record: Record, variant: str) -> Result:
     losses, curve = probe["losses"], variant == STANDARD
     values = np.full(losses.shape[: 2 if curve else 1], np.nan)
     for seed in np.flatnonzero(np.isfinite(losses).all((1, 2))):
-        own = losses[seed]
-        values[seed] = running_diameter(own) if curve else 2 * enclosing_ball(own).radius
+        vectors = losses[seed]
+        values[seed] = running_diameter(vectors) if curve else 2 * enclosing_ball(vectors).radius
     steps = probe["shared.steps"] if curve else None
     return Result("diameter", values, variant, steps, undefined=_NOT_FINITE)
 
@@ -203,10 +206,10 @@ def _left_out(found: MedianHurst, measured: Array, count: int) -> str:
     )
 
 
-def _built_on(
-    exponent: Result, diameter: Result, n: int, name: str, formula: Callable[..., Array]
+def _from_exponent_and_diameter(
+    exponent: Result, diameter: Result, n: int, name: str, formula: _Formula
 ) -> Result:
-    """A function of both. An exponent at its null is a value like any other."""
+    """`formula` for each seed. An exponent with the status `at_null` is used like any other."""
     if exponent.values is None:
         return replace(exponent, measure=name)
     assert diameter.values is not None
@@ -218,15 +221,15 @@ def _built_on(
 
 
 def _theorem_13(
-    record: Record, settings: _Analysis, built: Callable[[Callable[..., Array]], Result]
+    record: Record, settings: _Analysis, bound_from: Callable[[_Formula], Result]
 ) -> Result:
-    """`built` applies a formula to the standard diameter, n and exponent."""
+    """`bound_from` applies a formula to the standard diameter, n and exponent."""
     facts = record.facts
     if facts.optimizer != "sgd" or facts.momentum or facts.weight_decay or facts.departure:
         return not_applicable("bound_fbm", _NOT_PLAIN)
     if settings.beta is None:
         return not_applicable("bound_fbm", _NO_BETA)
-    if (parts := built(plotted_bound)).values is None:
+    if (parts := bound_from(plotted_bound)).values is None:
         return parts
     seen = _least_zeta(record, np.isfinite(parts.values))
     if not np.isfinite(seen):
@@ -238,7 +241,7 @@ def _theorem_13(
             f"Raise analysis.zeta={zeta:g}, or unset it."
         )
         return not_applicable("bound_fbm", reason)
-    bound = built(partial(trajectory_bound, zeta=zeta, beta=settings.beta, tau=settings.tau))
+    bound = bound_from(partial(trajectory_bound, zeta=zeta, beta=settings.beta, tau=settings.tau))
     note = f"With ζ = {zeta:.3g} and β = {settings.beta:g}."
     return replace(bound, note=note, held_out=settings.zeta is None)
 
@@ -254,7 +257,6 @@ def _least_zeta(record: Record, seeds: Array) -> float:
     return float(np.ptp(extremes))
 
 
-_PAPER = "Tan et al."
 FAMILY = Family(
     "trajectory",
     (

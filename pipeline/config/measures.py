@@ -1,19 +1,20 @@
-"""MERGED: write this module's docstring."""
+"""The families that a config asks for: built-in ones, and one for each of a user's `@measure`s.
+
+A plugin's family is made from its entry in the config, so that a report need not import the plugin.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ...analysis.families import ALWAYS, NAMES, AnalysisSettings, family
+from ...analysis.families import ALWAYS, MEASURES, AnalysisSettings, family
 from ...analysis.record import Record
 from ...analysis.results import Family, Measure, Result, join_notes
 from ...analysis.status import Status
 from ..support.errors import UserError
 from ..support.importing import own_module
 from .schema import Config, RecordedConfig
-
-# MERGED: A user's own measures: the decorator, and their families, which need no import of the plugin.
 
 PROBE_PREFIX = "plugin-"
 _MARK = "gapscope_held_out"
@@ -93,9 +94,8 @@ def resolve_plugins(modules: Iterable[str]) -> list[str]:
                 f"The plugin {name} has no measure. Put @measure, from gapscope.pipeline, above a "
                 "function of (model, data)."
             )
-        built_in = {each.name for group in (ALWAYS, *NAMES) for each in family(group).measures}
         for each in marked:
-            if each.name in built_in or found.setdefault(each.name, each) != each:
+            if each.name in MEASURES or found.setdefault(each.name, each) != each:
                 raise UserError(
                     f"The name of the measure {name}.{each.name} is already taken. Rename the "
                     "function."
@@ -104,14 +104,11 @@ def resolve_plugins(modules: Iterable[str]) -> list[str]:
 
 
 def merged_plugins(earlier: list[str], later: list[str]) -> list[str]:
-    """The later entries, and the earlier ones whose module and name they do not speak for."""
+    """The later entries, and the earlier ones that share neither a module nor a name with them."""
     new = [PluginMeasure.parse(entry) for entry in later]
     old = [PluginMeasure.parse(entry) for entry in earlier]
     kept = [a for a in old if not any(a.module == b.module or a.name == b.name for b in new)]
     return [each.entry for each in kept + new]
-
-
-# MERGED: The families of measures that a config asks for.
 
 
 def families_of(config: Config) -> list[Family]:

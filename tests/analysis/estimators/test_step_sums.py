@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from gapscope.analysis.estimators.information import (
+from gapscope.analysis.estimators.step_sums import (
     Binned,
     interval_sums,
-    relative_scatter,
+    relative_roughness,
     smooth_interval_sums,
 )
 from gapscope.pipeline.probes.base import spaced_steps
@@ -40,4 +40,4 @@ def test_totals_are_read_inside_bins_and_past_a_seeds_last_step():
 
 def test_scatter_recovers_the_noise_on_a_smooth_curve():
     curve = np.linspace(1, 2, 4000) * np.random.default_rng(0).normal(1, 0.05, 4000)
-    assert np.sqrt(np.mean(relative_scatter(curve) ** 2)) == pytest.approx(0.05, rel=0.06)
+    assert np.sqrt(np.mean(relative_roughness(curve) ** 2)) == pytest.approx(0.05, rel=0.06)
