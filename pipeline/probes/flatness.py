@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The probes of the family `flatness`: the Hessian, and noise that the accuracy tolerates."""
 
 import math
 import warnings
@@ -33,16 +33,24 @@ from .ops.hessian import (
 )
 from .ops.weights import Folded, fold
 
-# MERGED: Hutchinson's draws vᵀHv for the Hessian of the mean test loss, whose mean is its trace.
-
+# The fewest test examples on which a draw of the Hessian trace is taken.
 _LEAST_PART = 128
 
+# The noise's standard deviation, from σ (seeds, 1) and the parameters (seeds, parameters).
+_NoiseStd = Callable[[Tensor, Tensor], Tensor]
+# Standard normal values (parameters,) for a seed's number and a draw.
+_Noise = Callable[[int, int], Tensor]
 
-# The runs of a sweep share a few networks between them.
+_NOISE_STDS: dict[str, _NoiseStd] = {
+    "sigma": lambda sigma, values: sigma,
+    "magnitude_sigma": lambda sigma, values: (sigma * values).square_().add_(EPSILON**2).sqrt_(),
+}
+
+# Why a network has no second derivatives. It is kept, since a sweep's runs share a few networks.
 _FAULTS: WeakKeyDictionary[Network, str | None] = WeakKeyDictionary()
 
 
-class CurvatureProbe(FinalProbe):
+class _CurvatureProbe(FinalProbe):
     """A probe that needs second derivatives, which a user's model or loss may lack."""
 
     def obstacle(self) -> str | None:
@@ -56,11 +64,11 @@ class CurvatureProbe(FinalProbe):
         return _FAULTS[network]
 
 
-class Hessian(CurvatureProbe):
-    """Each Rademacher vector meets its own part of the test set.
+class Hessian(_CurvatureProbe):
+    """Hutchinson's draws vᵀHv for the mean test loss, (seeds, vectors). Their mean is tr H.
 
-    The parts cycle through a random order of the set, so every draw is unbiased, also for a set
-    that is sorted by class.
+    Each Rademacher vector v is evaluated on a different part of the test set. The parts cycle
+    through a random order of the set, so every draw is unbiased, even if it is sorted by class.
     """
 
     name = "hessian"
@@ -89,15 +97,14 @@ class Hessian(CurvatureProbe):
 
 
 def part_size(examples: int, vectors: int) -> int:
-    """The size at which the parts make the fewest whole passes, with 128 examples or more each."""
+    """Examples for each vector: 128 or more, so that the parts cover the set in whole passes."""
     passes = math.ceil(_LEAST_PART * vectors / examples)
     return min(examples, math.ceil(passes * examples / vectors))
 
 
-# MERGED: The largest eigenvalue of the Hessian of the mean training loss.
+class TopEigenvalue(_CurvatureProbe):
+    """The largest eigenvalue of the Hessian of the mean training loss, by Lanczos iteration."""
 
-
-class TopEigenvalue(CurvatureProbe):
     name = "top_eigenvalue"
 
     def array_specs(self) -> dict[str, ArraySpec]:
@@ -116,44 +123,36 @@ class TopEigenvalue(CurvatureProbe):
         return vars(top_eigenvalues(hessian_product(stack, split), start, settings.tolerance))
 
 
-# MERGED: The σ and σ′ of the PAC-Bayes measures, and the sums over weights that go with them.
-
-# The noise's standard deviation, from σ (seeds, 1) and the parameters (seeds, parameters).
-Spread = Callable[[Tensor, Tensor], Tensor]
-# Standard normal values (parameters,) for a seed's number and a draw.
-Noise = Callable[[int, int], Tensor]
-
-_SPREADS: dict[str, Spread] = {
-    "sigma": lambda sigma, values: sigma,
-    "magnitude_sigma": lambda sigma, values: (sigma * values).square_().add_(EPSILON**2).sqrt_(),
-}
-
-
 class Perturbation(LayeredProbe):
+    """The noise scales of the PAC-Bayes measures, and the sums over weights that go with them.
+
+    `sigma` and `magnitude_sigma` are σ and σ′, and `NAME_ending` is how each search ended.
+    """
+
     name = "perturbation"
 
     def array_specs(self) -> dict[str, ArraySpec]:
         sums = ("squared_norm", "squared_distance", "log_variances")
-        endings = {f"{name}_ending": ArraySpec((), torch.int8, -1) for name in _SPREADS}
-        return dict.fromkeys((*_SPREADS, *sums), ArraySpec()) | endings
+        endings = {f"{name}_ending": ArraySpec((), torch.int8, -1) for name in _NOISE_STDS}
+        return dict.fromkeys((*_NOISE_STDS, *sums), ArraySpec()) | endings
 
     def measure(self, stack: Stack) -> Tensors:
         settings = self.setup.config.probes.of(PerturbationSettings)
         split = random_part(stack.samples.train, settings.examples, self.name, stack.seeds)
-        trial = _Trial(stack, split, fold(self.anatomy.layers, stack.weights, stack.buffers))
-        size = trial.values.shape[1]
+        nets = _FoldedNets(stack, split, fold(self.anatomy.layers, stack.weights, stack.buffers))
+        size = nets.values.shape[1]
 
         def noise(seed: int, draw: int) -> Tensor:
             values = stream(self.name, seed, draw).standard_normal(size, np.float32)
-            return torch.from_numpy(values).to(trial.values)
+            return torch.from_numpy(values).to(nets.values)
 
-        draws: Noise = noise
-        if _fits(settings.draws * trial.values.numel(), stack):
+        draws: _Noise = noise
+        if _fits(settings.draws * nets.values.numel(), stack):
             draws = cache(noise)
-        accuracies, values = trial.accuracies(trial.values), {}
-        for name, spread in _SPREADS.items():
+        accuracies, values = nets.accuracies(nets.values), {}
+        for name, noise_std in _NOISE_STDS.items():
             sigmas, endings = zip(
-                *_search(trial, accuracies, spread, draws, settings.draws), strict=True
+                *_search(nets, accuracies, noise_std, draws, settings.draws), strict=True
             )
             values[name] = torch.tensor(sigmas, dtype=torch.float64)
             values[f"{name}_ending"] = torch.tensor(endings)
@@ -178,7 +177,7 @@ def weight_sums(last: Folded, first: Folded | None, sigma: Tensor) -> Tensors:
     return sums
 
 
-class _Trial:
+class _FoldedNets:
     """The folded nets of some seeds, with their examples gathered once if memory allows."""
 
     def __init__(self, stack: Stack, split: Split, net: Folded) -> None:
@@ -188,14 +187,14 @@ class _Trial:
         small = _fits(split.rows.numel() * split.pool[0].numel(), stack)
         self.inputs = [part.inputs() for part in self.parts] if small else None
 
-    def select(self, places: list[int]) -> "_Trial":
+    def select(self, places: list[int]) -> "_FoldedNets":
         index = torch.tensor(places)
         parameters, fixed = (
             {name: value[index] for name, value in tensors.items()}
             for tensors in (self.net.parameters, self.net.fixed)
         )
         net = replace(self.net, parameters=parameters, fixed=fixed)
-        return _Trial(self.stack.select(places), self.split.of_seeds(index), net)
+        return _FoldedNets(self.stack.select(places), self.split.of_seeds(index), net)
 
     def accuracies(self, values: Tensor) -> list[float]:
         """Each seed's accuracy at the parameters `values` (seeds, parameters)."""
@@ -213,20 +212,23 @@ class _Trial:
 
 
 def _search(
-    trial: _Trial, accuracies: list[float], spread: Spread, noise: Noise, draws: int
+    nets: _FoldedNets, accuracies: list[float], noise_std: _NoiseStd, noise: _Noise, draws: int
 ) -> list[tuple[float, Ending]]:
-    """Each pass answers every unfinished seed, at the midpoint and draw that it has reached."""
-    seeds = trial.stack.seeds
+    """Each seed's noise scale, and how its bisection ended.
+
+    The seeds search together: one forward pass evaluates the σ and draw that each asks for next.
+    """
+    seeds = nets.stack.seeds
     searches = {s: search_sigma(each, draws) for s, each in zip(seeds, accuracies, strict=True)}
     asked = {seed: next(search) for seed, search in searches.items()}
     found = {}
     while asked:
-        if len(asked) < len(trial.stack.seeds):
-            trial = trial.select([trial.stack.seeds.index(seed) for seed in asked])
-        sigmas = trial.values.new_tensor([[sigma] for sigma, _ in asked.values()])
+        if len(asked) < len(nets.stack.seeds):
+            nets = nets.select([nets.stack.seeds.index(seed) for seed in asked])
+        sigmas = nets.values.new_tensor([[sigma] for sigma, _ in asked.values()])
         normals = torch.stack([noise(seed, draw) for seed, (_, draw) in asked.items()])
-        perturbed = normals.mul_(spread(sigmas, trial.values)).add_(trial.values)
-        for seed, accuracy in zip(trial.stack.seeds, trial.accuracies(perturbed), strict=True):
+        perturbed = normals.mul_(noise_std(sigmas, nets.values)).add_(nets.values)
+        for seed, accuracy in zip(nets.stack.seeds, nets.accuracies(perturbed), strict=True):
             try:
                 asked[seed] = searches[seed].send(accuracy)
             except StopIteration as end:
@@ -236,4 +238,5 @@ def _search(
 
 
 def _fits(values: int, stack: Stack) -> bool:
+    """Whether so many values are few enough to keep between passes."""
     return values < total_memory(stack.device) // 256

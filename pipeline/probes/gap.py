@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The probes of the family `gap`: losses and errors along training, and weights on request."""
 
 import numpy as np
 import torch
@@ -11,11 +11,6 @@ from ..engine.network import Tensors
 from ..engine.stack import Stack
 from .base import ArraySpec, ScheduledProbe, spaced_steps
 
-# MERGED: Losses and errors on the training and test sets, along training.
-# MERGED: It also keeps what `analysis/sampling_error.py` needs to tell how much of the seeds' luck is shared.
-# MERGED: Examples are known by keys made from their inputs, so that seeds which were recorded one by one, on
-# MERGED: data of their own, can still be compared.
-
 _SETS = ("train", "test")
 # The buckets of a sketch, the keys kept of a set, and the input values that a key is made from.
 _BUCKETS = _KEYS = _FEATURES = 256
@@ -23,12 +18,20 @@ _KEYED_AT_ONCE = 4096
 
 
 class Gap(ScheduledProbe):
-    """For each seed and point: `SPLIT_KIND`, the mean, and more about single examples' values.
+    """Losses and errors on the training and test sets, at a few steps of training.
 
-    `SPLIT_loss_deviation` is their standard deviation, and `SET_loss_lowest` and `_highest` their
-    range. `SPLIT_KIND_sketch` is a count sketch of a test split's centred values, of length one.
-    `SET_examples` holds a set's smallest keys, which are a random sample of it, and `train_labels`
-    a hash of the training labels in their order.
+    SPLIT is `train`, `test` or `clean_test`, and KIND is `loss` or `error`. Each seed has:
+
+        SPLIT_KIND                    (points,) the mean over examples
+        SPLIT_loss_deviation          (points,) their standard deviation
+        SPLIT_loss_lowest, _highest   (points,) their range, for `train` and `test`
+        SPLIT_KIND_sketch             (points, buckets) a unit count sketch of centred test values
+        SPLIT_examples                (keys,) the set's smallest keys, a random sample of it
+        train_labels                  a hash of the training labels in their order
+
+    The last three tell `analysis/sampling_error.py` how much of their sampling error seeds share.
+    An example's key is made from its input, so that seeds which were recorded one by one, on data
+    of their own, can still be compared.
     """
 
     name = "gap"
@@ -45,12 +48,12 @@ class Gap(ScheduledProbe):
         means = [f"{split}_{kind}" for split in self.splits for kind in self.kinds]
         names = [*means, *(f"{split}_loss_deviation" for split in self.splits)]
         names += [f"{split}_loss_{end}" for split in _SETS for end in ("lowest", "highest")]
-        slots = dict.fromkeys(names, ArraySpec((points,)))
+        specs = dict.fromkeys(names, ArraySpec((points,)))
         for name in means[len(self.kinds) :]:
-            slots[f"{name}_sketch"] = ArraySpec((points, _BUCKETS), torch.float16)
+            specs[f"{name}_sketch"] = ArraySpec((points, _BUCKETS), torch.float16)
         for split, size in zip(_SETS, (facts.n_train, facts.n_test), strict=True):
-            slots[f"{split}_examples"] = ArraySpec((min(size, _KEYS),), torch.int64, 0)
-        return slots | {"train_labels": ArraySpec((), torch.int64, 0)}
+            specs[f"{split}_examples"] = ArraySpec((min(size, _KEYS),), torch.int64, 0)
+        return specs | {"train_labels": ArraySpec((), torch.int64, 0)}
 
     def start(self) -> None:
         super().start()
@@ -116,10 +119,9 @@ def _mixed(bits: Array) -> Array:
     return bits ^ (bits >> 31)
 
 
-# MERGED: The trainable weights along training, for users' own analyses.
-
-
 class Snapshots(ScheduledProbe):
+    """The trainable weights along training, for users' own analyses: (seeds, points, ...)."""
+
     name = "snapshots"
 
     def __init__(self, setup: Setup) -> None:

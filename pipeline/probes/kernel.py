@@ -1,8 +1,4 @@
-"""Squared distances between seeds, from which the analysis builds its kernels.
-
-Pairs are in the order of `numpy.triu_indices(seeds, 1)`. Data has three distances: between the
-means of x ⊗ y (y one-hot for classes), between the raw inputs in order, and between the labels.
-"""
+"""The probe of the family `kernel`."""
 
 from collections.abc import Iterable
 
@@ -20,6 +16,14 @@ from .base import ArraySpec, Probe, spaced_steps
 
 
 class SeedDistances(Probe):
+    """Squared distances between seeds, from which the analysis builds its kernels.
+
+    The last axis holds the pairs, in the order of `numpy.triu_indices(seeds, 1)`. `before`, `after`
+    and `final` are between weights, tensor by tensor, and `update` is between a step's changes.
+    `batch` and `training_set` have three distances: between the means of x ⊗ y (y one-hot for
+    classes), between the raw inputs in order, and between the labels.
+    """
+
     name = "seed_distances"
     needs_all_seeds = True
 
@@ -41,8 +45,8 @@ class SeedDistances(Probe):
             "final": (tensors, pairs),
             "training_set": (3, pairs),
         }
-        slots = {name: ArraySpec(shape, torch.float32) for name, shape in shapes.items()}
-        return {"steps": torch.tensor(self.steps), **slots}
+        specs = {name: ArraySpec(shape, torch.float32) for name, shape in shapes.items()}
+        return {"steps": torch.tensor(self.steps), **specs}
 
     def start(self) -> None:
         super().start()
@@ -112,6 +116,3 @@ class SeedDistances(Probe):
         rows, columns = torch.triu_indices(seeds, seeds, 1, device=device)
         norms = gram.diagonal()
         return (norms[rows] + norms[columns] - 2 * gram[rows, columns]).clamp_(min=0).cpu()
-
-
-PROBE = SeedDistances

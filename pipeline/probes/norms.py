@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The probe of the family `norms`, and a base for probes that read a net layer by layer."""
 
 import math
 from collections.abc import Callable
@@ -15,15 +15,17 @@ from .base import ArraySpec, FinalProbe
 from .ops.layers import Anatomy, Layer, anatomy_of
 from .ops.weights import Folded, circular_norm, fold, in_float64, spectral_norm
 
-# MERGED: What the probes of the folded net share: its layers, its initial weights and its obstacles.
-
+_NORMS = ("frobenius", "spectral_fft", "spectral_reshaped", "largest_row_l1", "row_l2_sum")
+_DATA = ("input_rms", "input_max", "input_max_entry")
 _NO_START = "It needs the initial weights, and the record has none."
 
-# The runs of a sweep share a few networks between them.
+# Kept, since a sweep's runs share a few networks.
 _ANATOMIES: WeakKeyDictionary[Network, Anatomy] = WeakKeyDictionary()
 
 
 class LayeredProbe(FinalProbe):
+    """A probe of the net's linear and convolutional layers, with batch norm folded into them."""
+
     @property
     def anatomy(self) -> Anatomy:
         setup = self.setup
@@ -57,14 +59,11 @@ class LayeredProbe(FinalProbe):
         return last, fold(layers, *map(in_float64, self.setup.initial_tensors(stack.rows)))
 
 
-# MERGED: The ingredients of the norm, margin and path measures, in float64.
-
-_NORMS = ("frobenius", "spectral_fft", "spectral_reshaped", "largest_row_l1", "row_l2_sum")
-_DATA = ("input_rms", "input_max", "input_max_entry")
-
-
 class Norms(LayeredProbe):
-    """An array that the net does not have stays NaN, and an obstacle says why."""
+    """The ingredients of the norm, margin and path measures, in float64.
+
+    An array that the net does not have stays NaN, and `shared.obstacle.NEED` says why.
+    """
 
     name = "norms"
     version = 2
@@ -72,13 +71,13 @@ class Norms(LayeredProbe):
     def array_specs(self) -> dict[str, ArraySpec]:
         facts, by_layer = self.setup.facts, ArraySpec((len(self.anatomy.layers),))
         kinds = ("weight", "change", "augmented.weight", "augmented.change")
-        slots = {f"{kind}.{norm}": by_layer for kind in kinds for norm in _NORMS}
-        slots |= dict.fromkeys(
+        specs = {f"{kind}.{norm}": by_layer for kind in kinds for norm in _NORMS}
+        specs |= dict.fromkeys(
             (*_DATA, "initial_hidden_rms", "path_norm", "parameters"), ArraySpec()
         )
         if facts.task == "classification":
-            slots["margins"] = ArraySpec((facts.n_train,), torch.float32)
-        return slots
+            specs["margins"] = ArraySpec((facts.n_train,), torch.float32)
+        return specs
 
     def measure(self, stack: Stack) -> Tensors:
         train, obstacles = stack.samples.train, self.anatomy.obstacles

@@ -1,4 +1,9 @@
-"""MERGED: write this module's docstring."""
+"""The probe behind a user's `@measure`, which also finds out whether it reads the test set.
+
+A plugin that reads the test set may leave what it computed in a variable or a cache. Another plugin
+that reaches that place depends on the test set too, although it never asks for it. So the places
+that a function can reach, its *memos*, are compared before and after each call.
+"""
 
 import inspect
 import logging
@@ -27,97 +32,22 @@ from ..support.importing import explain, own_digest, own_inputs, own_object
 from ..support.sources import is_installed
 from .base import ArraySpec, FinalProbe
 
-# MERGED: The places where a user's function can keep something for later calls.
-# MERGED: A plugin that reads the test set may leave what it computed in a cache. Another plugin that reaches
-# MERGED: this cache depends on the test set too, although it never asks for it.
-
-_DEPTH, _MOST_ITEMS = 8, 64
-# An object's id, with the name of one of its variables or else "".
-_Place = tuple[int, str]
-# By place, its object and a mark of what it holds.
-Memos = dict[_Place, tuple[Any, Any]]
-
-# What plugins changed while they read the test set. Keeping the objects keeps their ids apart.
-_filled: Memos = {}
-
-
-def memos_of(function: Callable[..., Any]) -> Memos:
-    """The variables, containers and caches that `function` reaches through the user's own code."""
-    found: Memos = {}
-    level: list[Any] = [function]
-    seen: dict[int, Any] = {}
-    for _ in range(_DEPTH):
-        level = [seen.setdefault(id(each), each) for each in level if id(each) not in seen]
-        level = [part for each in level for part in _visit(each, found)]
-    return found
-
-
-def note_test_set(before: Memos, after: Memos) -> None:
-    """A function has read the test set between these two states."""
-    for place, (holder, mark) in after.items():
-        if place not in before or before[place][1] != mark:
-            _filled[place] = holder, mark
-
-
-def hold_test_set(memos: Memos) -> bool:
-    return not _filled.keys().isdisjoint(memos)
-
-
-def _visit(value: Any, found: Memos) -> Iterator[Any]:
-    """Add the places of `value` to `found`, and give the objects that it leads to."""
-    if isinstance(value, dict | list | set | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        found[id(value), ""] = value, (len(value), [*map(id, islice(items, _MOST_ITEMS))])
-        yield from islice(items, _MOST_ITEMS)
-    elif inspect.isfunction(value):
-        if _is_own(value.__module__):
-            yield from _named(value.__globals__, _names(value.__code__), found)
-        for cell in value.__closure__ or ():
-            if "empty" not in repr(cell):
-                found[id(cell), ""] = cell, id(cell.cell_contents)
-                yield cell.cell_contents
-        yield from (*(value.__defaults__ or ()), vars(value))
-    elif hasattr(type(value), "cache_info"):
-        found[id(value), ""] = value, value.cache_info().misses
-        yield value.__wrapped__
-    elif inspect.isclass(value):
-        if _is_own(value.__module__):
-            found[id(value), ""] = value, [*map(id, vars(value).values())]
-            yield from (getattr(each, "__func__", each) for each in vars(value).values())
-    elif isinstance(value, SimpleNamespace) or _is_own(type(value).__module__):
-        yield from (getattr(value, "__dict__", ()), type(value))
-
-
-def _named(scope: dict[str, Any], names: Iterable[str], found: Memos) -> Iterator[Any]:
-    """A name may also be that of a variable in a module of `scope`."""
-    names = set(names)
-    modules = [each for name in names if inspect.ismodule(each := scope.get(name))]
-    for variables in (scope, *(vars(each) for each in modules if _is_own(each.__name__))):
-        for name in names & variables.keys():
-            found[id(variables), name] = variables, id(variables[name])
-            yield variables[name]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _names(each)
-
-
-def _is_own(module: str | None) -> bool:
-    library = str(module).partition(".")[0] in ("gapscope", *sys.stdlib_module_names)
-    return not library and not is_installed(getattr(sys.modules.get(str(module)), "__file__", None))
-
-
-# MERGED: The probe behind a user's own measure.
-
 log = logging.getLogger("gapscope")
 
 _REASON_BYTES = 600
 _WAYS_TO_THE_TEST_SET = {"x_test", "y_test", "__dict__", "__getstate__", "__reduce__"}
 # The user's function may draw from the global generators, which threads cannot share.
 _one_at_a_time = threading.Lock()
+
+# How far the search for memos goes: through this many references, and into this many items each.
+_DEPTH, _MOST_ITEMS = 8, 64
+# An object's id, with the name of one of its variables or else "".
+_Place = tuple[int, str]
+# By place, its object and a value that changes when its contents do.
+_Memos = dict[_Place, tuple[Any, Any]]
+
+# What plugins changed when they read the test set. Holding the objects keeps their ids unique.
+_test_set_memos: _Memos = {}
 
 
 class _Value(NamedTuple):
@@ -188,18 +118,20 @@ class PluginProbe(FinalProbe):
             train.inputs()[0], train.labels[0].clone(), test.inputs()[0], test.labels[0].clone()
         )
         function = own_object(self.target, "plugins")
-        memos = memos_of(function)
-        kept = hold_test_set(memos)
+        memos = _memos_of(function)
+        indirect = not _test_set_memos.keys().isdisjoint(memos)
         try:
             seed = torch_seed("plugin", stack.seeds[0])
             with own_randomness(seed, stack.device), torch.enable_grad():
                 value = function(model, data)
         except (Exception, SystemExit) as error:
             log.exception("The plugin %s failed for seed %d", self.target, stack.seeds[0])
-            return _Value(math.nan, f"{self.target} raised {explain(error)}", kept or bool(reads))
+            return _Value(
+                math.nan, f"{self.target} raised {explain(error)}", indirect or bool(reads)
+            )
         finally:
-            if reads or kept:
-                note_test_set(memos, memos_of(function))
+            if reads or indirect:
+                _mark_changed(memos, _memos_of(function))
         if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
             value = value.item()
         if not isinstance(value, numbers.Real):
@@ -207,9 +139,9 @@ class PluginProbe(FinalProbe):
         elif not math.isfinite(value):
             reason = f"{self.target} returned {value}."
         else:
-            return _Value(float(value), "", kept or bool(reads))
+            return _Value(float(value), "", indirect or bool(reads))
         log.info("Seed %d: %s", stack.seeds[0], reason)
-        return _Value(math.nan, reason, kept or bool(reads))
+        return _Value(math.nan, reason, indirect or bool(reads))
 
 
 def _watched(on_read: Callable[[str], None]) -> type[SeedData]:
@@ -229,3 +161,68 @@ def _watched(on_read: Callable[[str], None]) -> type[SeedData]:
 
 def plugin_probe(name: str) -> type[PluginProbe]:
     return type("PluginProbe", (PluginProbe,), {"name": name})
+
+
+def _memos_of(function: Callable[..., Any]) -> _Memos:
+    """The variables, containers and caches that `function` reaches through the user's own code."""
+    found: _Memos = {}
+    level: list[Any] = [function]
+    seen: dict[int, Any] = {}
+    for _ in range(_DEPTH):
+        level = [seen.setdefault(id(each), each) for each in level if id(each) not in seen]
+        level = [part for each in level for part in _visit(each, found)]
+    return found
+
+
+def _mark_changed(before: _Memos, after: _Memos) -> None:
+    """Remember the places that a function changed in a call which read the test set."""
+    for place, (holder, mark) in after.items():
+        if place not in before or before[place][1] != mark:
+            _test_set_memos[place] = holder, mark
+
+
+def _visit(value: Any, found: _Memos) -> Iterator[Any]:
+    """Add the places of `value` to `found`, and give the objects that it leads to."""
+    if isinstance(value, dict | list | set | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        found[id(value), ""] = value, (len(value), [*map(id, islice(items, _MOST_ITEMS))])
+        yield from islice(items, _MOST_ITEMS)
+    elif inspect.isfunction(value):
+        if _is_user_module(value.__module__):
+            yield from _named(value.__globals__, _names(value.__code__), found)
+        for cell in value.__closure__ or ():
+            if "empty" not in repr(cell):
+                found[id(cell), ""] = cell, id(cell.cell_contents)
+                yield cell.cell_contents
+        yield from (*(value.__defaults__ or ()), vars(value))
+    elif hasattr(type(value), "cache_info"):
+        found[id(value), ""] = value, value.cache_info().misses
+        yield value.__wrapped__
+    elif inspect.isclass(value):
+        if _is_user_module(value.__module__):
+            found[id(value), ""] = value, [*map(id, vars(value).values())]
+            yield from (getattr(each, "__func__", each) for each in vars(value).values())
+    elif isinstance(value, SimpleNamespace) or _is_user_module(type(value).__module__):
+        yield from (getattr(value, "__dict__", ()), type(value))
+
+
+def _named(scope: dict[str, Any], names: Iterable[str], found: _Memos) -> Iterator[Any]:
+    """`_visit` for the variables `names`, in `scope` and in the user's modules that it names."""
+    names = set(names)
+    modules = [each for name in names if inspect.ismodule(each := scope.get(name))]
+    for variables in (scope, *(vars(each) for each in modules if _is_user_module(each.__name__))):
+        for name in names & variables.keys():
+            found[id(variables), name] = variables, id(variables[name])
+            yield variables[name]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _names(each)
+
+
+def _is_user_module(module: str | None) -> bool:
+    library = str(module).partition(".")[0] in ("gapscope", *sys.stdlib_module_names)
+    return not library and not is_installed(getattr(sys.modules.get(str(module)), "__file__", None))

@@ -1,4 +1,4 @@
-"""The predicted labels on both members of each pair of a supersample."""
+"""The probe of the family `supersample`."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,11 @@ from .base import ArraySpec, FinalProbe
 
 
 class PairPredictions(FinalProbe):
+    """The predicted and true labels of both members of each pair, (seeds, pairs, 2).
+
+    `membership` is the member that a seed trained on, and `supersample` numbers its supersample.
+    """
+
     name = "pair_predictions"
     needs_supersample = True
 
@@ -23,11 +28,8 @@ class PairPredictions(FinalProbe):
         }
 
     def measure(self, stack: Stack) -> Tensors:
-        train, held_out, member = (
-            stack.samples.train,
-            stack.samples.held_out,
-            stack.samples.membership,
-        )
+        samples = stack.samples
+        train, held_out, member = samples.train, samples.held_out, samples.membership
         assert held_out is not None and member is not None
         swapped = member[..., None] == 1
 
@@ -44,6 +46,3 @@ class PairPredictions(FinalProbe):
             "membership": member,
             "supersample": torch.tensor([supersample_of(seed, each) for seed in stack.seeds]),
         }
-
-
-PROBE = PairPredictions

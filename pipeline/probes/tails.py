@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The probes of the family `tails`: SGD's steps after training, and the layers' spectra."""
 
 import math
 
@@ -12,10 +12,8 @@ from ..engine.stack import Stack
 from ..engine.state import as_stored, in_layout
 from .base import ArraySpec, FinalProbe, MoveProbe, Moves, Reader
 
-# MERGED: The steps of plain SGD after training, projected on fixed random directions of each tensor.
 
-
-def weight_names(traits: Traits) -> list[str]:
+def _weight_names(traits: Traits) -> list[str]:
     """The matrices and kernels, without biases and scales, or all tensors if there are none."""
     return [name for name, shape in traits.shapes.items() if len(shape) > 1] or list(traits.shapes)
 
@@ -28,17 +26,22 @@ def directions(place: int, shape: tuple[int, ...], count: int) -> Tensor:
 
 
 class Projections(MoveProbe):
+    """The steps of plain SGD after training, projected on fixed random directions of each tensor.
+
+    `increments` is (seeds, steps, tensors, directions).
+    """
+
     name = "projections"
 
     def array_specs(self) -> dict[str, ArraySpec]:
-        tensors, count = len(weight_names(self.setup.traits)), self.settings()["directions"]
+        tensors, count = len(_weight_names(self.setup.traits)), self.settings()["directions"]
         return {"increments": ArraySpec((self.steps, tensors, count), torch.float32)}
 
     def start(self) -> None:
         super().start()
         traits, count = self.setup.traits, self.settings()["directions"]
         self._directions: Tensors = {}
-        for place, name in enumerate(weight_names(traits)):
+        for place, name in enumerate(_weight_names(traits)):
             drawn = directions(place, traits.shapes[name], count).to(self.setup.device)
             self._directions[name] = as_stored(in_layout(name, drawn, traits))
 
@@ -53,10 +56,7 @@ class Projections(MoveProbe):
         return read
 
 
-# MERGED: The squared singular values of each layer's final weights.
-
-
-def eigenvalues(weight: Tensor) -> Tensor:
+def _eigenvalues(weight: Tensor) -> Tensor:
     """Of `weight` (seeds, out, in, ...), in ascending order, as (seeds, eigenvalues).
 
     A convolution pools the out × in slices of all its kernel positions and halves their values, as
@@ -69,6 +69,8 @@ def eigenvalues(weight: Tensor) -> Tensor:
 
 
 class Spectra(FinalProbe):
+    """The squared singular values of each layer's final weights."""
+
     name = "spectra"
 
     def array_specs(self) -> dict[str, ArraySpec]:
@@ -80,7 +82,7 @@ class Spectra(FinalProbe):
 
     def measure(self, stack: Stack) -> Tensors:
         return {
-            f"eigenvalues.{name}": eigenvalues(weight)
+            f"eigenvalues.{name}": _eigenvalues(weight)
             for name, weight in stack.weights.items()
             if weight.dim() > 2
         }

@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The probe of the family `topology`: distances between the iterates of SGD after training."""
 
 import math
 from pathlib import Path
@@ -19,10 +19,14 @@ from ..engine.stack import Stack
 from ..engine.state import StateAllocator
 from .base import ArraySpec, MoveProbe, Moves, Reader
 
-# MERGED: Long vectors in fewer dimensions, with their lengths nearly kept.
+# Every step evaluates the loss on some examples: by default a tenth, within these limits.
+_FEWEST_EXAMPLES, _MOST_EXAMPLES = 50, 200
+# Above this many dimensions the moves are kept in bfloat16. That halves the memory, and the
+# coordinates' rounding errors average out in a distance.
+_FULL_PRECISION_UP_TO = 4096
 
 
-class Sketch:
+class _Sketch:
     """A count sketch: coordinates get random signs, and are summed in `width` random groups.
 
     Squared lengths are unbiased, and a length has a relative deviation of at most 1/√(2·width).
@@ -40,20 +44,11 @@ class Sketch:
         return grouped.mul_(self._signs).sum(1)
 
 
-# MERGED: Distances between the iterates of plain SGD after training, and their spanning trees.
-
-# The limits on the default, a tenth of the training set. Every step evaluates that many.
-_FEWEST_EXAMPLES, _MOST_EXAMPLES = 50, 200
-# Above this many dimensions the moves are kept in bfloat16. That halves the memory, and the
-# coordinates' rounding errors average out in a distance.
-_FULL_PRECISION_UP_TO = 4096
-
-
 def path_distances(moves: Tensor) -> Tensor:
     """The condensed distances between the running sums of `moves` (steps, dimensions).
 
-    The large product is of the moves, and its sums are in float64. In float32, the iterates' own
-    inner products would lose the short distances, which are those that a spanning tree uses.
+    It takes the Gram matrix of the moves, and sums that in float64. A float32 Gram matrix of the
+    iterates themselves would lose the short distances, which are those that a spanning tree uses.
     """
     gram = product(moves, moves.T).cpu().double().cumsum_(0).cumsum_(1)
     norms = gram.diagonal().clone()
@@ -72,13 +67,21 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, spill: Path | None) -> Te
 
 
 class Iterates(MoveProbe):
+    """For each metric, the condensed `distances_METRIC` between plain SGD's iterates.
+
+    `edges_METRIC` joins the edge lengths of minimum spanning trees over random subsets of the
+    iterates, whose sizes are in `shared.sizes`.
+    """
+
     name = "iterates"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        own, n = setup.config.probes.of(IterateSettings), setup.facts.n_train
-        self.examples = min(n, own.examples or min(max(n // 10, _FEWEST_EXAMPLES), _MOST_EXAMPLES))
-        self.width = min(setup.traits.size, own.dimensions)
+        settings, n = setup.config.probes.of(IterateSettings), setup.facts.n_train
+        self.examples = min(
+            n, settings.examples or min(max(n // 10, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+        )
+        self.width = min(setup.traits.size, settings.dimensions)
         self.sizes = tree_sizes(self.steps)
 
     def array_specs(self) -> dict[str, ArraySpec]:
@@ -103,7 +106,7 @@ class Iterates(MoveProbe):
         self.scratch["moves"] = _zeros((*steps, self.width), dtype, setup.spill)
         self.scratch["losses"] = _zeros((*steps, self.examples), torch.float32, setup.spill)
         exact = self.width == setup.traits.size
-        self._sketch = None if exact else Sketch(setup.traits.size, self.width, setup.device)
+        self._sketch = None if exact else _Sketch(setup.traits.size, self.width, setup.device)
 
     def reader(self, stack: Stack) -> Reader:
         moves = Moves(list(stack.weights.values()))

@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The probes of the family `trajectory`: loss vectors, and series of gradient coordinates."""
 
 import math
 from typing import Any
@@ -23,10 +23,19 @@ from ..engine.stack import Stack
 from .base import ArraySpec, Reader, ScheduledProbe, SeriesProbe, spaced_steps
 from .ops.coordinates import CoordinateReader, nested_subset
 
-# MERGED: Every training example's loss, along training.
+# The fewest coordinates that a seed records.
+_LEAST_SERIES = 64
+# The test against the null gets at least this many degrees of freedom, however few the seeds.
+_FREEDOM = 8
+# The purpose in the random streams of `NoiseSeries`' second batches.
+SECOND = "second"
+# By default `NoiseSeries` records one coordinate for this many of `GradientSeries`.
+_SHARE = 4
 
 
 class LossVectors(ScheduledProbe):
+    """Every training example's loss along training: `losses` is (seeds, points, examples)."""
+
     name = "loss_vectors"
 
     def __init__(self, setup: Setup) -> None:
@@ -41,14 +50,12 @@ class LossVectors(ScheduledProbe):
         return {"losses": stack.losses(train) * train.loss_scale}
 
 
-# MERGED: Coordinates of the batch gradient during further training, and their Hurst exponent.
-
-_LEAST_SERIES = 64
-# The test against the null gets at least this many degrees of freedom, however few the seeds.
-_FREEDOM = 8
-
-
 class GradientSeries(SeriesProbe):
+    """Coordinates of the batch gradient during further training, and their Hurst exponent.
+
+    `series` is (seeds, steps, coordinates). The exponent's arrays are the fields of `MedianHurst`.
+    """
+
     name = "gradient_series"
     assumes_plain_steps = True
     draw_type = torch.int32
@@ -102,20 +109,9 @@ class GradientSeries(SeriesProbe):
     def on_seed_end(self, stack: Stack) -> None:
         # Estimated once here, since every report would otherwise spend most of its time on it.
         reading = READINGS[self.name]
-        own = {name: self.arrays[name][stack.rows].numpy() for name in ("series", reading.draws)}
-        for name, values in reading.estimate(own)._asdict().items():
+        arrays = {name: self.arrays[name][stack.rows].numpy() for name in ("series", reading.draws)}
+        for name, values in reading.estimate(arrays)._asdict().items():
             self.write(name, stack.rows, torch.from_numpy(values))
-
-
-# MERGED: Coordinates of the gradient noise during further training, and their Hurst exponent.
-# MERGED: The noise is a batch's gradient less the full one (Tan et al., Section 4.1). Take the gradients of
-# MERGED: the step's own batch and of a second, independent batch at the same weights. The full gradient
-# MERGED: cancels in their difference, which over √2 has the noise's variance and its correlations in time.
-
-# It keys the random streams of the second batches.
-SECOND = "second"
-# With no size of its own, it has one series for this many of `gradient_series`.
-_SHARE = 4
 
 
 class _Difference:
@@ -143,6 +139,14 @@ class _Difference:
 
 
 class NoiseSeries(GradientSeries):
+    """Coordinates of the gradient noise during further training, and their Hurst exponent.
+
+    The noise is a batch's gradient less the full one (Tan et al., Section 4.1). Take the gradients
+    of the step's own batch and of a second, independent batch at the same weights. The full
+    gradient cancels in their difference, which over √2 has the noise's variance and its
+    correlations in time.
+    """
+
     name = "noise_series"
     draw_type = torch.int8
 
@@ -167,11 +171,12 @@ class NoiseSeries(GradientSeries):
             reader.take_second_batch(stack)
 
 
-# MERGED: Coordinates of the batch gradient at the frozen final weights, as Tan et al. record them.
-# MERGED: Their code cycles through a loader that shuffles each epoch and drops a last partial batch.
-
-
 class FrozenSeries(GradientSeries):
+    """Coordinates of the batch gradient at the frozen final weights, as Tan et al. record them.
+
+    Their code cycles through a loader that shuffles each epoch and drops a last partial batch.
+    """
+
     name = "frozen_series"
     assumes_plain_steps = False
     # Version 1 drew independent batches, and so has no `epoch_steps`.
