@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ..support.files import digest
-from ..support.sources import Source, imports_of, is_installed, read_code
+from ..support.sources import Source, is_installed, read_code
 
 _OWN_ARGUMENTS = ("seed", "settings", "measures", "overrides")
 _SEEDS = re.compile(r"(--)?((n|num|first)[_-])?seeds?([_-]list)?", re.IGNORECASE)
@@ -58,7 +58,7 @@ def loop_code(recorder: type, model: nn.Module, loss: Any) -> str:
     scripts = dict(_callers())
     texts = tuple(path.read_bytes() for path in scripts)
     for (path, package), text in zip(scripts.items(), _essentials(texts, names), strict=True):
-        modules.update(imports_of(Source(str(path), text.encode()), package))
+        modules.update(Source(str(path), text.encode(), package).imports())
     texts += tuple(source.text for source in read_code(*modules).sources.values())
     return digest(sorted(set(_essentials(tuple(sorted(set(texts))), names)) - {""}))
 

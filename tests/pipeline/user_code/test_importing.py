@@ -98,8 +98,24 @@ def test_a_file_older_than_the_process_is_not_run_twice(write):
     write("noisy.py", "import random\nprint('imported')\nDRAW = random.random()")
     script = """if True:
         import time, psutil, noisy
-        from gapscope.pipeline.own.importing import own_module
+        from gapscope.pipeline.support.importing import own_module
         psutil.Process.create_time = lambda self: time.time()  # the clock's step is a second
         assert own_module("noisy", "key") is noisy
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "imported\n"
+
+
+def test_an_error_is_placed_at_the_last_line_of_the_users_that_ran(write):
+    write(
+        "their_faults.py",
+        """\
+        import json
+        from gapscope.analysis import hurst
+        from gapscope.models.cnn import CNN
+        FAULTS = [lambda: json.loads("{"), lambda: CNN((3,), 2), lambda: hurst(None, kind="?")]
+        """,
+    )
+    for fault in ours("their_faults").FAULTS:
+        with pytest.raises(Exception) as caught:
+            fault()
+        assert importing.explain(caught.value).endswith("(their_faults.py, line 4).")
