@@ -1,4 +1,4 @@
-"""The one conversion from users' arrays and tensors to what the estimators work on."""
+"""The array type of the analysis, the conversion to it, and arithmetic that all parts use."""
 
 from typing import Any
 

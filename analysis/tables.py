@@ -13,10 +13,12 @@ import numpy as np
 import pandas as pd
 
 from .arrays import Array
-from .families import AnalysisSettings
+from .bound_kinds import BOUND_KINDS, BoundKind
+from .families import MEASURES, AnalysisSettings
 from .record import Record, Unavailable
 from .results import (
     DIVERGED,
+    GAPS,
     STANDARD,
     Family,
     Measure,
@@ -38,7 +40,6 @@ _SUMMARY += ["status", "vacuous", "note"]
 _SEEDS = ["seed", "measure", "variant", "value", "status", "note", "n_test", "held_out"]
 _SEEDS += ["reached_stop", "bounds", "train_set", "test_set", "at_null"]
 _CURVES = ["measure", "variant", "step", "epoch", *_STATISTICS, "status"]
-_MAIN_BOUNDS = {"loss": ("bound_logdet", "bound_variance", "bound_fbm"), "error": ("bound_error",)}
 
 _IN_TRAINING = "The seed's loss or weights blew up in training."
 _NOT_FINITE = "The value is not finite."
@@ -62,20 +63,37 @@ class Tables:
         missed = ~diverged & ~rows.reached_stop.astype(bool)
         return rows[["run"]].assign(diverged=diverged, missed_stop=missed)
 
-    def main_bounds(self, kind: str, variants: Sequence[str] = (STANDARD,)) -> list[str]:
-        """The bounds on the `loss` or the `error` gap that a first look at `variants` shows.
+    def overview(self, variants: Sequence[str] = (STANDARD,)) -> list[tuple[BoundKind, list[str]]]:
+        """The kinds of bound that the terminal and the default figure show, with their main bounds.
 
-        They are the usual ones that apply to some run, and the standard one that is tightest in
-        most runs.
+        The loss gap is always shown, another gap if it was measured, and any other target if it
+        was measured and has a bound.
+        """
+        measured = set(self.summary.measure[self.summary["mean"].notna()].unique()) | {"loss_gap"}
+        found = [
+            (kind, self.main_bounds(name, variants))
+            for name, kind in BOUND_KINDS.items()
+            if kind.target in measured and not kind.squared
+        ]
+        return [(kind, bounds) for kind, bounds in found if bounds or kind.target in GAPS]
+
+    def main_bounds(self, kind: str, variants: Sequence[str]) -> list[str]:
+        """The headline bounds of a kind that apply to some run, and the tightest in most runs.
+
+        The tightest is sought in the standard variant, and a status of `ok` beats a lower value.
         """
         rows = self.summary[self.summary.variant.isin(variants)]
         applying = set(rows.measure[rows.status != Status.NOT_APPLICABLE].unique())
-        usual = [name for name in _MAIN_BOUNDS[kind] if name in applying]
+        headlines = [
+            name
+            for name, measure in MEASURES.items()
+            if measure.headline and measure.bounds == kind and name in applying
+        ]
         names = self.seeds.measure[self.seeds.bounds == kind].unique()
         rows = rows[rows.measure.isin(names) & (rows.variant == STANDARD) & rows["mean"].notna()]
-        rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(usual))
-        best = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
-        return list(dict.fromkeys([*usual, *best.mode()[:1]]))
+        rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(headlines))
+        tightest = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
+        return list(dict.fromkeys([*headlines, *tightest.mode()[:1]]))
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Figures. A `Chart` holds numbers and labels, and only `render` imports matplotlib."""
+"""Figures. A `Chart` holds numbers and labels, and `render` and `panels` draw it."""

@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""What a figure shows, as numbers and labels, and the words for keys and measures.
+
+Nothing here imports matplotlib, so finding that a figure is up to date does not load it.
+"""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -7,10 +10,9 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from ..families import MEASURES
 from ..status import NUMBERED
 from ..wording import listed
-
-# MERGED: The words on axes and in legends.
 
 DATA_SETS = {
     "mnist": "MNIST",
@@ -38,59 +40,6 @@ _KEYS = {
     "train.batch_size": ("batch size", "examples"),
     "train.epochs": ("epochs", ""),
 }
-_MEASURES = {
-    "loss_gap": "loss gap",
-    "error_gap": "error gap",
-    "bound_logdet": "log-det bound",
-    "bound_logdet_layers": "log-det bound, by layer",
-    "bound_logdet_diagonal": "log-det bound, diagonal",
-    "bound_variance": "variance bound",
-    "bound_trace": "trace bound",
-    "bound_lipschitz": "Lipschitz bound",
-    "bound_dispersion": "dispersion bound",
-    "bound_error": "log-det bound on the error",
-    "bound_kernel_weights": "kernel bound, weights",
-    "bound_kernel_steps": "kernel bound, steps",
-    "bound_fbm": "fBm bound",
-    "info_kernel_weights": "kernel information I(W; S)",
-    "hurst": "Hurst parameter H",
-    "bg_index": "Blumenthal-Getoor index",
-    "pl_alpha": "power-law index",
-    "bartlett_2002": "Bartlett and Mendelson 2002",
-    "bartlett_2017": "Bartlett et al. 2017",
-    "neyshabur_2018": "Neyshabur et al. 2018",
-    "neyshabur_2019": "Neyshabur et al. 2019",
-}
-ERROR_UNIT = "share of examples"
-
-
-def measure_name(measure: str) -> str:
-    return _MEASURES.get(measure, measure)
-
-
-def key_name(key: str) -> str:
-    return _KEYS.get(key, (key, ""))[0]
-
-
-def key_axis(key: str) -> str:
-    unit = _KEYS.get(key, (key, ""))[1]
-    return f"{key_name(key)} ({unit})" if unit else key_name(key)
-
-
-def value_name(key: str, value: Any) -> str:
-    if pd.isna(value):
-        return "none"
-    text = f"{value:.10g}" if isinstance(value, float) else str(value)
-    return _VALUES.get(key, {}).get(text, text)
-
-
-def setting(key: str, value: Any) -> str:
-    """Such as `SGLD` or `width 64`."""
-    name = value_name(key, value)
-    return name if key in _VALUES else f"{key_name(key)} {name}"
-
-
-# MERGED: What a figure shows, apart from how it is drawn.
 
 # The series of a panel's upper limit on useful bounds. It is drawn as a guide, not as data.
 VACUOUS = "vacuous above this line"
@@ -154,3 +103,29 @@ class Chart:
             cause = "undefined" if status in NUMBERED else status
             sentences.append(f"Points left out as {cause}: {names}.")
         return " ".join(sentences)
+
+
+def measure_name(measure: str) -> str:
+    return MEASURES[measure].label if measure in MEASURES else measure
+
+
+def key_name(key: str) -> str:
+    return _KEYS.get(key, (key, ""))[0]
+
+
+def key_axis(key: str) -> str:
+    unit = _KEYS.get(key, (key, ""))[1]
+    return f"{key_name(key)} ({unit})" if unit else key_name(key)
+
+
+def value_name(key: str, value: Any) -> str:
+    if pd.isna(value):
+        return "none"
+    text = f"{value:.10g}" if isinstance(value, float) else str(value)
+    return _VALUES.get(key, {}).get(text, text)
+
+
+def setting_name(key: str, value: Any) -> str:
+    """Such as `SGLD` or `width 64`."""
+    name = value_name(key, value)
+    return name if key in _VALUES else f"{key_name(key)} {name}"

@@ -8,10 +8,10 @@ import pandas as pd
 
 from ..results import PUBLISHED, STANDARD
 from .chart import Panel, measure_name
-from .study import StudyView, by_run, curve_rows, split, swept
+from .study import StudyView, by_run, curve_rows, run_groups, swept
 
-MAIN = ("loss_gap", "bound_kernel_steps", "bound_variance")
-ALL = (
+_MAIN = ("loss_gap", "bound_kernel_steps", "bound_variance")
+_ALL = (
     "loss_gap",
     "bound_logdet",
     "bound_variance",
@@ -27,15 +27,15 @@ _MOST_COLUMNS = 4
 
 
 def main_bounds(study: StudyView) -> tuple[list[Panel], int]:
-    panels = _bounds(study, MAIN)
+    panels = _bounds(study, _MAIN)
     return panels, min(len(panels), _MOST_COLUMNS)
 
 
 def all_bounds(study: StudyView) -> tuple[list[Panel], int]:
     """A row of bounds for each variant, then what a step adds to the information."""
-    bounds = _bounds(study, ALL)
+    bounds = _bounds(study, _ALL)
     panels = [_one_variant(panel, variant) for variant in (STANDARD, PUBLISHED) for panel in bounds]
-    for title, runs in split(study.runs, swept(study.runs)):
+    for title, runs in run_groups(study.runs, swept(study.runs)):
         rows = per_step(curve_rows(study, runs, list(_TERMS)))
         rows = rows.assign(series=rows.measure.map(_TERMS).map(measure_name))
         panels.append(Panel("curves", title, "epoch", "information per step (nats)", rows))
@@ -49,19 +49,13 @@ def tightness(study: StudyView) -> tuple[list[Panel], int]:
         measure: by_run(curve_rows(study, study.runs, [measure]), study.runs, keys)
         for measure in ("loss_gap", *_LOGDETS, "bound_variance")
     }
-    panels = [
-        Panel(
-            "curves",
-            measure_name(m),
-            "epoch",
-            f"{'gap' if m == 'loss_gap' else 'bound'} ({unit})",
-            part,
-        )
-        for m, part in rows.items()
-    ]
+    panels = []
+    for measure, part in rows.items():
+        ylabel = f"{'gap' if measure == 'loss_gap' else 'bound'} ({unit})"
+        panels.append(Panel("curves", measure_name(measure), "epoch", ylabel, part))
     for measure in _LOGDETS:
         title = f"variance bound ÷ {measure_name(measure)}"
-        ratios = ratio(rows["bound_variance"], rows[measure])
+        ratios = _ratio_rows(rows["bound_variance"], rows[measure])
         panels.append(Panel("curves", title, "epoch", "ratio of the means", ratios))
     return panels, 3
 
@@ -91,7 +85,7 @@ def per_step(rows: pd.DataFrame) -> pd.DataFrame:
     return found[rows.step != before.step]
 
 
-def ratio(above: pd.DataFrame, below: pd.DataFrame) -> pd.DataFrame:
+def _ratio_rows(above: pd.DataFrame, below: pd.DataFrame) -> pd.DataFrame:
     """`above` over `below`, at the steps after the start that both have."""
     both = above.merge(below, on=["run", "variant", "step"], suffixes=("", "_below"))
     both = both[both.step != 0]
@@ -110,5 +104,5 @@ def _bounds(study: StudyView, measures: Sequence[str]) -> list[Panel]:
     ylabel = f"loss gap ({study.loss_unit})"
     return [
         Panel("curves", title, "epoch", ylabel, curve_rows(study, runs, measures))
-        for title, runs in split(study.runs, swept(study.runs))
+        for title, runs in run_groups(study.runs, swept(study.runs))
     ]

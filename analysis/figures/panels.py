@@ -1,8 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""Drawing each kind of panel on its axes, and the colours, markers and legend that they share."""
 
 import textwrap
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,14 +14,13 @@ from ..status import VIOLATED_MARK, Status
 from .chart import VACUOUS, Chart, Panel, measure_name
 from .study import is_numeric
 
-# MERGED: Colours, markers and dashes, and the legend that explains them.
-
 # Okabe and Ito's colour-blind-safe palette, with Paul Tol's wine and indigo for its faint yellow.
-PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288")
+_PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288")
 GREY = "#666666"
-DASHES = {STANDARD: "-", PUBLISHED: (0, (3.5, 1.8))}
-BELOW_AXIS = {"marker": 7, "markersize": 5, "linestyle": "none"}
-VIOLATED: dict[str, Any] = {"color": "#C00000", "weight": "bold", "size": 11}
+_DASHES = {STANDARD: "-", PUBLISHED: (0, (3.5, 1.8))}
+_BELOW_AXIS = {"marker": 7, "markersize": 5, "linestyle": "none"}
+_VIOLATED: dict[str, Any] = {"color": "#C00000", "weight": "bold", "size": 11}
+_VIOLATED["annotation_clip"] = False
 RC: dict[Any, Any] = {
     "text.parse_math": False,  # labels hold users' text
     "font.size": 9,
@@ -42,9 +40,13 @@ RC: dict[Any, Any] = {
 _MARKERS = "os^DPX<>"
 _MOST_ENTRIES = 24
 
+# Values that span this factor get a logarithmic axis.
+_WIDE = 15
+_MOST_TICKS = 8
+_MOST_PRINTED_CELLS = 160
 
-@dataclass(frozen=True)
-class Look:
+
+class Look(NamedTuple):
     colour: Any
     marker: str
 
@@ -62,8 +64,8 @@ def looks(chart: Chart) -> dict[str, Look]:
     shown = [p.rows for p in chart.panels if p.kind in ("points", "curves", "correlations")]
     names = list(dict.fromkeys(name for rows in shown for name in rows.series[rows.y.notna()]))
     free = [name for name in names if name not in _FIXED]
-    many = len(free) > len(PALETTE)
-    colours = colormaps["viridis"](np.linspace(0, 0.9, len(free))) if many else PALETTE
+    many = len(free) > len(_PALETTE)
+    colours = colormaps["viridis"](np.linspace(0, 0.9, len(free))) if many else _PALETTE
     found = {name: Look(colours[i], _MARKERS[i % len(_MARKERS)]) for i, name in enumerate(free)}
     return {name: (found | _FIXED)[name] for name in sorted(names, key=VACUOUS.__eq__)}
 
@@ -82,7 +84,7 @@ def legend_entries(
     if len(series) > _MOST_ENTRIES:
         entries.append((f"and {len(series) - _MOST_ENTRIES} more", _line(linestyle="none")))
     drawn = chart.numbers[chart.numbers.y.notna()]
-    for variant, dashes in DASHES.items():
+    for variant, dashes in _DASHES.items():
         # A panel of correlations names the variant beside each measure.
         if (drawn.variant == variant).any() and kinds != {"correlations"}:
             entries.append((f"{variant} variant", _line(linestyle=dashes)))
@@ -92,21 +94,13 @@ def legend_entries(
     if (drawn.status == Status.VIOLATED).any():
         entries.append((f"{VIOLATED_MARK} violated: below its gap", _line(linestyle="none")))
     if clipped:
-        entries.append(("below the axis", _line(**BELOW_AXIS)))
+        entries.append(("below the axis", _line(**_BELOW_AXIS)))
     return entries
 
 
 def _line(**style: Any) -> Line2D:
     style.setdefault("color", GREY)
     return Line2D([], [], **style)
-
-
-# MERGED: Drawing each kind of panel on its axes.
-
-# Values that span this factor get a logarithmic axis.
-_WIDE = 15
-_MOST_TICKS = 8
-_MOST_PRINTED_CELLS = 160
 
 
 def log_range(rows: pd.DataFrame) -> tuple[float, float] | None:
@@ -133,6 +127,7 @@ def below(rows: pd.DataFrame, ends: tuple[float, float] | None) -> pd.Series:
 def draw_lines(
     axes: Axes, panel: Panel, looks: dict[str, Look], ends: tuple[float, float] | None
 ) -> None:
+    """A panel of points or curves. `ends` is the range of a logarithmic y axis, if it has one."""
     rows = panel.rows[panel.rows.x.notna()]
     axes.grid(axis="y")
     if ends is not None:
@@ -159,7 +154,7 @@ def draw_lines(
         axes.plot(
             *((stubs[0].ravel(), stubs[1]) if alone else (x, y)),
             color=look.colour,
-            linestyle=":" if name == VACUOUS else DASHES[str(variant)],
+            linestyle=":" if name == VACUOUS else _DASHES[str(variant)],
         )
         every = max(1, len(x) // (4 if panel.kind == "curves" else 24))
         marked = (np.arange(len(x))[::-1] % every) == 0
@@ -170,16 +165,16 @@ def draw_lines(
         _mark_violated(axes, x[broken], np.fmax(y, ends[0] if ends else -np.inf)[broken])
         if ends is not None and line.off.any():
             floor = np.full(line.off.sum(), ends[0])
-            axes.plot(x[line.off], floor, color=look.colour, clip_on=False, **BELOW_AXIS)  # type: ignore[arg-type]
+            axes.plot(x[line.off], floor, color=look.colour, clip_on=False, **_BELOW_AXIS)  # type: ignore[arg-type]
 
 
 def draw_correlations(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
     names = list(dict.fromkeys(panel.rows.x))
     rows = panel.rows.assign(place=panel.rows.x.map(names.index))
-    # Series that share a measure's row are moved apart within it.
+    # Series that share a measure's row get different heights within it.
     spread = 0.55 if rows.x.duplicated().any() else 0.0
-    own = [name for name in looks if name in set(rows.series)]
-    offsets = dict(zip(own, np.linspace(-spread / 2, spread / 2, len(own)), strict=True))
+    present = [name for name in looks if name in set(rows.series)]
+    offsets = dict(zip(present, np.linspace(-spread / 2, spread / 2, len(present)), strict=True))
     for name, part in rows[rows.series.isin(looks)].groupby("series", sort=False):
         look, place = looks[str(name)], part.place.to_numpy() + offsets[str(name)]
         axes.hlines(place, part.low, part.high, color=look.colour, linewidth=1, alpha=0.6)
@@ -236,14 +231,7 @@ def _markers(axes: Axes, x: Any, y: Any, status: pd.Series, look: Look, small: b
 
 def _mark_violated(axes: Axes, x: Any, y: Any) -> None:
     for point in zip(x, y, strict=True):
-        axes.annotate(
-            VIOLATED_MARK,
-            point,
-            (3, 1),
-            textcoords="offset points",
-            annotation_clip=False,
-            **VIOLATED,
-        )
+        axes.annotate(VIOLATED_MARK, point, (3, 1), textcoords="offset points", **_VIOLATED)
 
 
 def _place_x(axes: Axes, x: pd.Series, tick_each: bool) -> pd.Series:
@@ -268,7 +256,7 @@ def _place_x(axes: Axes, x: pd.Series, tick_each: bool) -> pd.Series:
 
 
 def _plain_log_ticks(axis: Any, span: float) -> None:
-    """Matplotlib's own labels are mathtext, and its minor ticks double the time to draw."""
+    """Matplotlib's present labels are mathtext, and its minor ticks double the time to draw."""
     axis.set_major_locator(ticker.LogLocator(subs=(1,) if span > 300 else (1, 3), numticks=8))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axis.set_minor_locator(ticker.NullLocator())

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 import pandas as pd
 
 from ..arrays import Array
+from ..bound_kinds import BoundKind
 from ..tables import Tables
-from .chart import COLUMNS, measure_name, setting, value_name
+from .chart import COLUMNS, measure_name, setting_name, value_name
 
 BANDS = "Bands are ± one standard error. A gap's includes that of the test set and the pool."
 
 
 @dataclass(frozen=True)
 class StudyView:
-    """`runs` is indexed by run. It has the columns `GROUPS` and dotted config keys.
+    """What the figures need to know of a study.
 
+    `runs` is indexed by run, and has the columns `GROUPS` and dotted config keys.
     `footer` states the data and the seeds, and `loss_unit` is such as `nats`.
     `gradient_series(run, probe)` reads that probe's (seeds, steps, coordinates) array.
     """
@@ -27,12 +29,16 @@ class StudyView:
     gradient_series: Callable[[str, str], Array]
     hurst_method: str = "whittle"
 
+    def axis_label(self, kind: BoundKind) -> str:
+        """The label of an axis that has bounds of this kind."""
+        return f"{kind.words} ({kind.unit or self.loss_unit})"
 
-def swept(runs: pd.DataFrame, apart_from: Sequence[str] = ()) -> list[str]:
-    """The keys that tell the runs apart, without those that follow from the keys before them."""
+
+def swept(runs: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
+    """The keys that tell the runs apart, leaving out any that earlier keys determine."""
     keys: list[str] = []
     distinct = 1
-    for key in runs.columns.drop(list(apart_from), errors="ignore"):
+    for key in runs.columns.drop(list(without), errors="ignore"):
         if runs[key].nunique(dropna=False) > 1:
             count = len(runs[[*keys, key]].drop_duplicates())
             if count > distinct:
@@ -45,10 +51,12 @@ def described(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     """Each run's values of `keys` in words, or its data's name if there are no keys."""
     shown = list(keys) or ["data"]
     rows = zip(*(runs[key] for key in shown), strict=True)
-    return pd.Series([", ".join(map(setting, shown, row)) for row in rows], runs.index, dtype=str)
+    return pd.Series(
+        [", ".join(map(setting_name, shown, row)) for row in rows], runs.index, dtype=str
+    )
 
 
-def split(runs: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
+def run_groups(runs: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
     """The groups of runs that agree on `keys`, each with its description."""
     for title, part in runs.groupby(described(runs, keys), sort=False):
         yield str(title), part

@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The figures that every study gets: the gaps beside their main bounds, and the ranking."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -6,14 +6,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from ..bound_kinds import BOUND_KINDS
-from ..results import BASELINE, GAPS, PUBLISHED, STANDARD
+from ..bound_kinds import BOUND_KINDS, BoundKind
+from ..results import BASELINE, PUBLISHED, STANDARD
 from ..status import NULL_MARK, NUMBERED, VIOLATED_MARK, Status
 from ..tables import GROUPS
-from .chart import COLUMNS, ERROR_UNIT, VACUOUS, Chart, Panel, key_axis, key_name, measure_name
-from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, split, swept
-
-# MERGED: The gap and the main bounds of any sweep: at the end of training, and along it.
+from .chart import COLUMNS, VACUOUS, Chart, Panel, key_axis, key_name, measure_name
+from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, run_groups, swept
 
 _VARIANTS = (STANDARD, PUBLISHED)
 _MOST_FACETS = 4
@@ -21,13 +19,22 @@ _MOST_KEYS = 6
 _MOST_LEVELS = 12
 _MOST_CURVES = 8
 
+# Any measure orders two runs perfectly or perfectly wrongly.
+_FEWEST_RUNS = 3
+_VERDICTS = {
+    "yes": "more than luck",
+    "against": "more than luck",
+    "unclear": "could be luck",
+    "": "no verdict",
+}
+
 
 def gap_and_bounds(study: StudyView) -> Chart:
     """A small sweep shows every run. A large one shows medians along each key."""
     runs, keys = study.runs, swept(study.runs)
     key = max(keys, key=lambda k: (is_numeric(runs[k]), runs[k].nunique()), default="data")
     others = swept(runs, [key])
-    facets = [(title, part, key) for title, part in split(runs, others)]
+    facets = [(title, part, key) for title, part in run_groups(runs, others)]
     caption = f"The final gap and the main bounds of each run. {BANDS}"
     pooled = len(facets) > _MOST_FACETS
     if pooled:
@@ -43,16 +50,17 @@ def gap_and_bounds(study: StudyView) -> Chart:
         if len(free) > _MOST_KEYS:
             caption += f" These are the first {_MOST_KEYS} of {len(free)} keys."
     panels = []
-    for measures, ylabel in _gaps(study):
+    for kind, bounds in study.tables.overview(_VARIANTS):
         for title, part, each in facets:
-            rows = _bounded(final_rows(study, part, measures, each))
-            rows = _with_limit(study, rows, measures)
+            rows = _standard_target(final_rows(study, part, [kind.target, *bounds], each), kind)
+            rows = _with_limit(study, rows, kind)
             rows = _medians(rows) if pooled else rows
-            panels.append(Panel("points", title, key_axis(each), ylabel, rows))
+            panels.append(Panel("points", title, key_axis(each), study.axis_label(kind), rows))
     return Chart("gap_and_bounds", "Gap and bounds", caption, panels, len(facets), study.footer)
 
 
 def curves(study: StudyView) -> Chart:
+    """The loss gap and its main bounds against the epoch, with a panel for each run."""
     runs = study.runs[study.runs.index.isin(study.tables.curves.run.unique())]
     caption = f"The loss gap and the main bounds along training. {BANDS}"
     keys = swept(runs)
@@ -62,47 +70,50 @@ def curves(study: StudyView) -> Chart:
             "curves.parquet has them all."
         )
         runs = runs.iloc[np.linspace(0, len(runs) - 1, _MOST_CURVES).round().astype(int)]
-    ylabel = f"loss gap ({study.loss_unit})"
-    measures = ["loss_gap", *study.tables.main_bounds("loss", _VARIANTS)]
-    panels = [
-        Panel("curves", title, "epoch", ylabel, _bounded(curve_rows(study, part, measures)))
-        for title, part in split(runs, keys)
-    ]
+    kind, panels = BOUND_KINDS["loss"], []
+    measures = [kind.target, *study.tables.main_bounds("loss", _VARIANTS)]
+    for title, part in run_groups(runs, keys):
+        rows = _standard_target(curve_rows(study, part, measures), kind)
+        panels.append(Panel("curves", title, "epoch", study.axis_label(kind), rows))
     columns = len(panels) if len(panels) <= 3 else (len(panels) + 1) // 2
     return Chart("curves", "Gap and bounds along training", caption, panels, columns, study.footer)
 
 
-def _gaps(study: StudyView) -> list[tuple[list[str], str]]:
-    """Each gap that was measured, followed by its main bounds, with the name of their axis."""
-    units, summary = {"loss": study.loss_unit}, study.tables.summary
-    if summary["mean"][summary.measure == "error_gap"].notna().any():
-        units["error"] = ERROR_UNIT
-    return [
-        (
-            [BOUND_KINDS[kind].target, *study.tables.main_bounds(kind, _VARIANTS)],
-            f"{kind} gap ({unit})",
-        )
-        for kind, unit in units.items()
-    ]
+def ranking_charts(table: pd.DataFrame, footer: str) -> list[Chart]:
+    """The figures of a `rank_measures` table, or none if it ranks nothing."""
+    if table.empty:
+        return []
+    ranked = table[table.kendall.notna() & (table.runs >= _FEWEST_RUNS)]
+    if ranked.empty:
+        return []
+    if unranked := len(table) - len(ranked):
+        footer += f" {unranked} of {len(table)} rows of ranking.csv cannot be ranked."
+    fewer = [f", {runs} runs" if runs < ranked.runs.max() else "" for runs in ranked.runs]
+    # A row's status gives it one mark, and a bound at its null may deserve both.
+    both = (ranked.status == Status.AT_NULL) & (ranked.runs_violated > 0)
+    ends = np.where(both, f") {VIOLATED_MARK}", ")")
+    ranked = ranked.assign(x=ranked.measure + " (" + ranked.variant + fewer + ends)
+    return [chart for chart in (_ranking(ranked, footer), _heatmap(ranked, footer)) if chart.panels]
 
 
-def _bounded(rows: pd.DataFrame) -> pd.DataFrame:
-    """Without the gaps on clean test labels: under label noise no theorem speaks of those."""
-    return rows[~rows.measure.isin(GAPS) | (rows.variant == STANDARD)]
+def _standard_target(rows: pd.DataFrame, kind: BoundKind) -> pd.DataFrame:
+    """Drop the target's published variant: it uses clean test labels, which no theorem covers."""
+    return rows[(rows.measure != kind.target) | (rows.variant == STANDARD)]
 
 
-def _with_limit(study: StudyView, rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
-    """Add the level above which a bound says nothing: 1, or the untrained test loss."""
-    is_gap = rows.measure == measures[0]
-    if rows.y[~is_gap].isna().all():
+def _with_limit(study: StudyView, rows: pd.DataFrame, kind: BoundKind) -> pd.DataFrame:
+    """Add the level above which a bound is vacuous, if `rows` have a bound with a value."""
+    is_target = rows.measure == kind.target
+    if rows.y[~is_target].isna().all():
         return rows
-    limit = rows[is_gap & rows.y.notna()]
-    limit = limit.assign(series=VACUOUS, measure="", y=1.0, low=np.nan, high=np.nan)
-    if measures[0] == "loss_gap":
+    limit = rows[is_target & rows.y.notna()].assign(series=VACUOUS, low=np.nan, high=np.nan)
+    if isinstance(kind.vacuous_above, str):
         table = study.tables.curves
-        start = table[(table.measure == "test_loss") & (table.variant == STANDARD)]
-        untrained = start.drop_duplicates("run").set_index("run")["mean"]
-        limit = limit.assign(measure="test_loss", y=limit.run.map(untrained))
+        curve = table[(table.measure == kind.vacuous_above) & (table.variant == STANDARD)]
+        untrained = curve.drop_duplicates("run").set_index("run")["mean"]
+        limit = limit.assign(measure=kind.vacuous_above, y=limit.run.map(untrained))
+    else:
+        limit = limit.assign(measure="", y=kind.vacuous_above)
     return pd.concat([rows, limit], ignore_index=True)
 
 
@@ -126,35 +137,6 @@ def _medians(rows: pd.DataFrame) -> pd.DataFrame:
         }
     ).reset_index()
     return pd.concat([pooled, rows[rows.y.isna()].drop_duplicates([*name, "status"])])[COLUMNS]
-
-
-# MERGED: How well each measure follows the gap: over the whole sweep, and along each key.
-
-# Any measure orders two runs perfectly or perfectly wrongly.
-_FEWEST_RUNS = 3
-_VERDICTS = {
-    "yes": "more than luck",
-    "against": "more than luck",
-    "unclear": "could be luck",
-    "": "no verdict",
-}
-
-
-def ranking_charts(table: pd.DataFrame, footer: str) -> list[Chart]:
-    """The figures of a `rank_measures` table, or none if it ranks nothing."""
-    if table.empty:
-        return []
-    ranked = table[table.kendall.notna() & (table.runs >= _FEWEST_RUNS)]
-    if ranked.empty:
-        return []
-    if unranked := len(table) - len(ranked):
-        footer += f" {unranked} of {len(table)} rows of ranking.csv cannot be ranked."
-    fewer = [f", {runs} runs" if runs < ranked.runs.max() else "" for runs in ranked.runs]
-    # A row's status gives it one mark, and a bound at its null may deserve both.
-    both = (ranked.status == Status.AT_NULL) & (ranked.runs_violated > 0)
-    ends = np.where(both, f") {VIOLATED_MARK}", ")")
-    ranked = ranked.assign(x=ranked.measure + " (" + ranked.variant + fewer + ends)
-    return [chart for chart in (_ranking(ranked, footer), _heatmap(ranked, footer)) if chart.panels]
 
 
 def _ranking(ranked: pd.DataFrame, footer: str) -> Chart:
@@ -202,7 +184,7 @@ def _heatmap(ranked: pd.DataFrame, footer: str) -> Chart:
 
 
 def _comparable(ranked: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
-    """The rows that read the same data and follow the same gap, after words for both."""
+    """Groups of rows that compare, as (the data they read, the gap they follow, the rows)."""
     for held_out, rows in ranked.groupby(ranked.held_out.astype(bool)):
         access = "reads held-out data" if held_out else "reads training data only"
         for gap, part in rows.groupby("gap", sort=False):

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ..arrays import Array
+from ..arrays import Array, jackknife_error
+from ..bound_kinds import BOUND_KINDS
 from ..estimators.fbm import fractional_brownian_motion
 from ..estimators.hurst import hurst
 from ..families.trajectory import HURST_PROBES, READINGS
 from ..results import STANDARD, mean_and_stderr
 from ..status import NUMBERED, Status
-from .chart import COLUMNS, ERROR_UNIT, Panel, key_axis, key_name, measure_name
-from .study import StudyView, by_run, described, final_rows, split, swept
+from .chart import COLUMNS, Panel, key_axis, key_name, measure_name
+from .study import StudyView, by_run, described, final_rows, run_groups, swept
 
 GAP_AND_BOUND = ("error_gap", "bound_fbm")
 NORM_BOUNDS = ("bartlett_2002", "bartlett_2017", "neyshabur_2018", "neyshabur_2019")
 # The measures of Dziugaite et al. 2020: spectral, Frobenius, flatness, and the rest.
-DZIUGAITE = (
+_DZIUGAITE = (
     *("log_spec_init_main", "log_spec_orig_main", "log_prod_of_spec_over_margin"),
     *("log_prod_of_spec", "fro_over_spec", "log_sum_of_spec_over_margin", "log_sum_of_spec"),
     *("dist_spec_init", "log_prod_of_fro_over_margin", "log_prod_of_fro"),
@@ -43,7 +44,7 @@ def against(
 ) -> tuple[list[Panel], int]:
     """A panel for each measure and choice of `facets`, with a line for each choice of the rest."""
     lines = swept(study.runs, [key, *facets])
-    parts = list(split(study.runs, facets)) if facets else [("", study.runs)]
+    parts = list(run_groups(study.runs, facets)) if facets else [("", study.runs)]
     panels = []
     for measure in measures:
         for title, runs in parts:
@@ -55,14 +56,16 @@ def against(
 
 def architecture_correlations(study: StudyView) -> tuple[list[Panel], int]:
     """Each measure's Pearson correlation with the width at each depth, and the other way round."""
-    measures = [*GAP_AND_BOUND, *DZIUGAITE]
+    measures = [*GAP_AND_BOUND, *_DZIUGAITE]
     seeds = study.tables.seeds
     seeds = seeds[seeds.measure.isin(measures)]
     panels = []
     for key in ("model.width", "model.depth"):
         rows = []
         # A key that is not swept has no column, and nothing to correlate with.
-        for line, runs in split(study.runs, swept(study.runs, [key])) if key in study.runs else []:
+        for line, runs in (
+            run_groups(study.runs, swept(study.runs, [key])) if key in study.runs else []
+        ):
             found = seeds[seeds.run.isin(runs.index)]
             for (measure, variant), part in found.groupby(["measure", "variant"], sort=False):
                 values = part.pivot(index="seed", columns="run", values="value")
@@ -95,7 +98,7 @@ def pearson(sizes: Array, values: Array) -> tuple[float, float]:
         return float(np.corrcoef(x, y)[0, 1])
 
     without = [correlation(np.delete(values, seed, 0)) for seed in range(len(values))]
-    return correlation(values), float(np.sqrt((len(values) - 1) * np.var(without)))
+    return correlation(values), float(jackknife_error(np.array(without)))
 
 
 def hurst_by_coordinates(study: StudyView) -> tuple[list[Panel], int]:
@@ -103,7 +106,7 @@ def hurst_by_coordinates(study: StudyView) -> tuple[list[Panel], int]:
     key = "train.batch_size"
     lines = described(study.runs, swept(study.runs, [key]))
     panels = []
-    for title, runs in split(study.runs, [key]):
+    for title, runs in run_groups(study.runs, [key]):
         final = final_rows(study, runs, ["hurst"], key)
         rows = []
         for run, variant, value, status in final[["run", "variant", "y", "status"]].to_numpy():
@@ -137,4 +140,5 @@ def _frame(rows: list[list]) -> pd.DataFrame:
 
 
 def _unit(study: StudyView, measure: str) -> str:
-    return {"error_gap": ERROR_UNIT, "bound_fbm": study.loss_unit}.get(measure, "no unit")
+    units = {"error_gap": BOUND_KINDS["error"].unit, "bound_fbm": study.loss_unit}
+    return units.get(measure) or "no unit"

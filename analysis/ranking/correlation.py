@@ -1,14 +1,85 @@
-"""MERGED: write this module's docstring."""
+"""Correlations between a measure and the gap over runs, and their bootstrap over seeds.
+
+A correlation runs down the first axis (runs), for every position on the other axes at once. NaN
+marks a run that is left out, and must be in the same places in both arguments. A gap may have
+length 1 on an axis, to stand for every position on it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, ratio
 from .inputs import TRAINING_SIZE, Axis, RankingData
 
-# MERGED: The bootstrap over seeds, as a multiplicity for each network.
+# Means that differ by less than this share are equal but for the order of their sums.
+_ROUNDING = 1e-13
+# Up to this many runs, comparing all pairs is faster than sorting.
+_FEW_RUNS = 160
+_BLOCK = 2**18  # means held at once: few enough to stay in the processor's cache
+_PAIR_BUDGET = 8_000_000  # runs² × resamples
+_FEWEST_RESAMPLES = 50
+
+
+def agreement(sweep: RankingData, weights: Array) -> dict[str, Array]:
+    """(resamples, measures) values of every statistic of the runs' means, by its column name.
+
+    The granulated Kendall coefficient Ψ (Jiang et al. 2019) is the mean of ψ over the axes. The
+    baseline margin is [(C − D) of the measure − (C − D) of 1/√n] / (pairs not tied in the gap).
+    A pair tied in the measure counts as a coin toss, so 1/√n neither gains nor loses by its ties.
+    """
+    runs, _, measures = sweep.values.shape
+    weights = weights[: 1 + max(_FEWEST_RESAMPLES, _PAIR_BUDGET // runs**2)]
+    found: dict[str, Array] = {}
+    for alike in sweep.alike():
+        for columns, block in _blocks(sweep, alike, weights):
+            for name, values in block.items():
+                found.setdefault(name, np.empty((len(weights), measures)))[:, columns] = values
+    return found
+
+
+def _blocks(
+    sweep: RankingData, alike: Array, weights: Array
+) -> Iterator[tuple[Array, dict[str, Array]]]:
+    """(columns, statistics) for the measures `alike`, a few at a time.
+
+    They have values for the same networks, so the gap and 1/√n are ranked once for all of them.
+    """
+    gap = gap_means(sweep, alike, weights)
+    g = midranks(gap)
+    size = midranks(sweep.baseline) if sweep.has_baseline else np.zeros(len(g), dtype=g.dtype)
+    base = np.where(np.isnan(g), np.nan, size[:, None, None])
+    rival = count_pairs(base, g)
+    pairs = rival.untied_gap * (rival.untied_measure > 0)
+    rivals_along = {
+        axis.name: _count_pairs_along(axis, base, g)
+        for axis in sweep.axes
+        if TRAINING_SIZE in axis.keys and sweep.has_baseline
+    }
+    step = max(1, _BLOCK // gap.size)
+    for columns in np.split(alike, range(step, len(alike), step)):
+        measure = run_means(sweep.values[..., columns], weights)
+        c = midranks(measure)
+        overall = count_pairs(c, g)
+        along = {axis.name: _count_pairs_along(axis, c, g) for axis in sweep.axes}
+        by_axis = {f"kendall[{name}]": _axis_kendall(groups) for name, groups in along.items()}
+        kendall = overall.tau_b
+        found = {
+            "pearson": np.where(np.isnan(kendall), np.nan, _pearson(measure, gap)),
+            "spearman": _pearson(c, g),
+            "kendall": kendall,
+            "granulated_kendall": finite_mean(
+                np.reshape([*by_axis.values()], (-1, *kendall.shape))
+            ),
+            "baseline_kendall": rival.tau_b,
+            "baseline_margin": ratio(overall.net - rival.net, pairs),
+            "baseline_margin_along_n": np.full(kendall.shape, np.nan),
+        }
+        for name, along_n in rivals_along.items():
+            lead = (along[name].net - along_n.net).sum(axis=0)
+            found["baseline_margin_along_n"] = ratio(lead, along_n.untied_gap.sum(axis=0))
+        yield columns, found | by_axis
 
 
 def seed_weights(seed_ids: Array, resamples: int, rng: np.random.Generator) -> Array:
@@ -20,11 +91,6 @@ def seed_weights(seed_ids: Array, resamples: int, rng: np.random.Generator) -> A
     count = seed_ids.max() + 1
     drawn = rng.multinomial(count, np.full(count, 1 / count), size=resamples)
     return np.vstack([np.ones(count), drawn])[:, seed_ids] * (seed_ids >= 0)
-
-
-def ratio(numerator: Array, denominator: Array) -> Array:
-    """The quotient, NaN where the denominator is not positive."""
-    return numerator / np.where(denominator > 0, denominator, np.nan)
 
 
 def run_means(values: Array, weights: Array) -> Array:
@@ -48,29 +114,22 @@ def quantiles(values: Array, levels: list[float]) -> Array:
 
 
 def interval(draws: Array, lowest: float, highest: float) -> Array:
-    """(2, measures) 95% limits from (1 + resamples, measures) `draws`, led by the estimate.
+    """(2, measures) 95% limits. `draws` is (1 + resamples, measures), with the estimate first.
 
-    They span the percentile interval and a copy moved so that its median lies on the estimate.
-    Resampled means carry the seeds' noise twice, which shrinks correlations and raises maxima. So
-    the first alone can miss the estimate itself, and the second is too narrow for a noisy measure.
+    The limits span the percentile interval and a copy moved so that its median lies on the
+    estimate. Resampled means carry the seeds' noise twice, which shrinks correlations and raises
+    maxima. So the former alone can miss the estimate, and the latter is too narrow for noisy data.
     """
     low, median, high = quantiles(draws[1:], [0.025, 0.5, 0.975])
     shift = draws[0] - median
     return np.clip([low + np.minimum(shift, 0), high + np.maximum(shift, 0)], lowest, highest)
 
 
-# MERGED: Correlations down the first axis (runs), for every position on the other axes at once.
-# MERGED: NaN marks a run that is left out, and must be in the same places in both arguments. A gap may
-# MERGED: have length 1 on an axis, to stand for every position on it.
-
-# Means that differ by less than this share are equal but for the order of their sums.
-_ROUNDING = 1e-13
-# Up to this many runs, comparing all pairs is faster than sorting.
-_FEW_RUNS = 160
-
-
 def midranks(values: Array, tolerance: float = _ROUNDING) -> Array:
-    """Ranks from 1 as float32, ties sharing their mean rank. NaN stays NaN."""
+    """Ranks from 1 as float32, ties sharing their mean rank. NaN stays NaN.
+
+    Unlike `scipy.stats.rankdata`, it ties neighbours that differ by at most the share `tolerance`.
+    """
     rows = np.ascontiguousarray(np.moveaxis(values, 0, -1))
     missing = np.isnan(rows)
     # NumPy's fast sort falls back to a slow one when it meets a NaN.
@@ -88,7 +147,7 @@ def midranks(values: Array, tolerance: float = _ROUNDING) -> Array:
     return np.ascontiguousarray(np.moveaxis(ranks, -1, 0))
 
 
-def pearson(measure: Array, gap: Array) -> Array:
+def _pearson(measure: Array, gap: Array) -> Array:
     """cov(c, g) / (sd c · sd g), NaN for a constant input. On midranks it is Spearman's ρ."""
     c, g = _centred(measure), _centred(gap)
     cc, gg, cg = (np.einsum("r...,r...->...", x, y) for x, y in ((c, c), (g, g), (c, g)))
@@ -179,7 +238,7 @@ def signs(first: Array, second: Array) -> Array:
     return (first > second).view(np.int8) - (first < second).view(np.int8)
 
 
-def count_pairs_along(axis: Axis, measure: Array, gap: Array) -> PairCounts:
+def _count_pairs_along(axis: Axis, measure: Array, gap: Array) -> PairCounts:
     """`count_pairs` within each group of `axis`. The groups make the first axis of the result."""
     parts = [count_pairs(measure[members], gap[members]) for members in axis.groups]
     none = np.empty((0, *measure.shape[1:]))
@@ -190,7 +249,7 @@ def count_pairs_along(axis: Axis, measure: Array, gap: Array) -> PairCounts:
     )
 
 
-def axis_kendall(groups: PairCounts) -> Array:
+def _axis_kendall(groups: PairCounts) -> Array:
     """ψ of one axis (Jiang et al. 2019): the mean τ-b over its groups.
 
     A group with a constant gap is skipped, and one with a constant measure scores 0.
@@ -204,81 +263,7 @@ def finite_mean(values: Array) -> Array:
     return ratio(np.nansum(values, axis=0), np.isfinite(values).sum(axis=0))
 
 
-# MERGED: Every statistic that reads the runs' means over seeds, for each resample.
-
-_BLOCK = 2**18  # means held at once: few enough to stay in the processor's cache
-_PAIR_BUDGET = 8_000_000  # runs² × resamples
-_FEWEST_RESAMPLES = 50
-
-
-def paired_means(sweep: RankingData, columns: Array, weights: Array) -> tuple[Array, Array]:
-    """(runs, resamples, columns) means of alike measures, and (runs, resamples, 1) gaps."""
-    return run_means(sweep.values[..., columns], weights), _gap_means(sweep, columns, weights)
-
-
-def _gap_means(sweep: RankingData, columns: Array, weights: Array) -> Array:
+def gap_means(sweep: RankingData, columns: Array, weights: Array) -> Array:
+    """(runs, resamples, 1) mean gaps over the networks that the measures `columns` all have."""
     gaps = np.where(np.isfinite(sweep.values[..., columns[0]]), sweep.gaps, np.nan)
     return run_means(gaps[..., None], weights)
-
-
-def has_baseline(sweep: RankingData) -> bool:
-    """Whether the training size is known for every run that has a gap, and varies."""
-    baseline = sweep.baseline[np.isfinite(sweep.gaps).any(axis=1)]
-    return bool(np.isfinite(baseline).all() and np.unique(baseline).size > 1)
-
-
-def agreement(sweep: RankingData, weights: Array) -> dict[str, Array]:
-    """(resamples, measures) values of each statistic, by its column name.
-
-    The granulated Kendall coefficient Ψ (Jiang et al. 2019) is the mean of ψ over the axes. The
-    baseline margin is [(C − D) of the measure − (C − D) of 1/√n] / (pairs not tied in the gap).
-    A pair tied in the measure counts as a coin toss, so 1/√n neither gains nor loses by its ties.
-    """
-    runs, _, measures = sweep.values.shape
-    weights = weights[: 1 + max(_FEWEST_RESAMPLES, _PAIR_BUDGET // runs**2)]
-    found: dict[str, Array] = {}
-    for alike in sweep.alike():
-        for columns, block in _blocks(sweep, alike, weights):
-            for name, values in block.items():
-                found.setdefault(name, np.empty((len(weights), measures)))[:, columns] = values
-    return found
-
-
-def _blocks(
-    sweep: RankingData, alike: Array, weights: Array
-) -> Iterator[tuple[Array, dict[str, Array]]]:
-    """The statistics of a few of the measures `alike` at a time. They share the gap's side."""
-    gap = _gap_means(sweep, alike, weights)
-    g = midranks(gap)
-    size = midranks(sweep.baseline) if has_baseline(sweep) else np.zeros(len(g), dtype=g.dtype)
-    base = np.where(np.isnan(g), np.nan, size[:, None, None])
-    rival = count_pairs(base, g)
-    pairs = rival.untied_gap * (rival.untied_measure > 0)
-    rivals_along = {
-        axis.name: count_pairs_along(axis, base, g)
-        for axis in sweep.axes
-        if TRAINING_SIZE in axis.keys and has_baseline(sweep)
-    }
-    step = max(1, _BLOCK // gap.size)
-    for columns in np.split(alike, range(step, len(alike), step)):
-        measure = run_means(sweep.values[..., columns], weights)
-        c = midranks(measure)
-        overall = count_pairs(c, g)
-        along = {axis.name: count_pairs_along(axis, c, g) for axis in sweep.axes}
-        by_axis = {f"kendall[{name}]": axis_kendall(groups) for name, groups in along.items()}
-        kendall = overall.tau_b
-        found = {
-            "pearson": np.where(np.isnan(kendall), np.nan, pearson(measure, gap)),
-            "spearman": pearson(c, g),
-            "kendall": kendall,
-            "granulated_kendall": finite_mean(
-                np.reshape([*by_axis.values()], (-1, *kendall.shape))
-            ),
-            "baseline_kendall": rival.tau_b,
-            "baseline_margin": ratio(overall.net - rival.net, pairs),
-            "baseline_margin_along_n": np.full(kendall.shape, np.nan),
-        }
-        for name, along_n in rivals_along.items():
-            lead = (along[name].net - along_n.net).sum(axis=0)
-            found["baseline_margin_along_n"] = ratio(lead, along_n.untied_gap.sum(axis=0))
-        yield columns, found | by_axis

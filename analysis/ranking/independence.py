@@ -10,8 +10,8 @@ import itertools
 
 import numpy as np
 
-from ..arrays import Array
-from .correlation import midranks, ratio, signs
+from ..arrays import Array, ratio
+from .correlation import midranks, signs
 from .inputs import RankingData, joint_levels
 
 _BLOCK = 2**17  # pairs of networks × measures compared at once
@@ -74,8 +74,8 @@ def resampled_scores(sweep: RankingData, weights: Array, rng: np.random.Generato
             one = pairs[0]
             target = table[cell[one], ::-1, ::-1] if flipped[one] else table[cell[one]]
             target[gap_signs[one] + 1] += pair_weights[pairs].T @ outcomes[:, pairs]
-        own = cell_ids // size == cell_ids % size
-        table[own] = (table[own] + table[own, ::-1, ::-1]) / 2
+        diagonal = cell_ids // size == cell_ids % size
+        table[diagonal] = (table[diagonal] + table[diagonal, ::-1, ::-1]) / 2
         scores.append(_score(table))
     return np.fmin.reduce(scores)
 

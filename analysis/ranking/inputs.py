@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""The per-seed table, checked and arranged as dense arrays, and the axes of its sweep.
+
+A network is one seed of one run. An axis is a swept key, or several that only change together.
+"""
 
 from dataclasses import dataclass
 from math import comb
@@ -9,15 +12,28 @@ import pandas as pd
 
 from ..arrays import Array
 from ..bound_kinds import BOUND_KINDS
-from ..families import NAMES, family
+from ..families import MEASURES
 from ..results import BASELINE, GAPS, LARGEST_GAP, STANDARD
 from ..status import NUMBERED, Status
 from ..tables import GROUPS
 from ..wording import listed
 
-# MERGED: The hyperparameter axes of a sweep, and the runs that differ along one of them.
-
 TRAINING_SIZE = "data.n_train"
+
+_NETWORK = ["run", "seed"]
+_LOSSES = ["train_loss", "test_loss"]
+_OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", LARGEST_GAP, *GAPS)
+_REQUIRED = ("run", "seed", "measure", "value")
+_DEFAULTS: dict[str, Any] = {
+    "variant": STANDARD,
+    "status": Status.OK.value,
+    "note": "",
+    "n_test": np.nan,
+    "held_out": False,
+    "reached_stop": True,
+    "bounds": "",
+    "at_null": False,
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +72,7 @@ class Axis:
 
 
 def joint_levels(levels: list[Array], runs: int) -> Array:
-    """(runs,) numbers from 0 that are equal where all of `levels` are."""
+    """(runs,) a number from 0 for each combination of the (runs,) `levels`."""
     joint = np.zeros(runs, dtype=np.intp)
     for level in levels:
         joint = pd.factorize(joint * runs + level)[0]
@@ -93,69 +109,9 @@ def _groups(level: Array, others: list[Array]) -> tuple[Array, ...]:
     return tuple(np.stack(groups, axis=1) for groups in by_size.values())
 
 
-# MERGED: Networks that a table holds more than once, which a ranking must count once.
-# MERGED: One network is in two runs if it was measured under two settings that do not change training, or
-# MERGED: was recorded again under other `settings`, and twice in one run if the seed changes nothing.
-# MERGED: Counted twice, it would pass for independent evidence.
-
-_NETWORK = ["run", "seed"]
-_HOME = [f"home_{key}" for key in _NETWORK]
-_LOSSES = ["train_loss", "test_loss"]
-
-
-def each_network_once(seeds: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-    """The table `seeds`, of which `rows` is the checked form, with each network once.
-
-    Networks are the same if both their losses are, to the last digit, whatever their seeds. One
-    stays in the largest of its runs, and brings along the measures that it lacks there.
-    """
-    found = rows[rows["measure"].isin(_LOSSES) & (rows["variant"] == STANDARD) & rows["usable"]]
-    losses = found.pivot(index=_NETWORK, columns="measure", values="value")
-    losses = losses.reindex(columns=_LOSSES).dropna()
-    # Rounded losses may agree by chance, and so do those of networks that only guess.
-    guessing = losses["train_loss"] == losses["test_loss"]
-    losses = losses[(losses != losses.round(6)).any(axis=1) & ~guessing].reset_index()
-    if not losses.duplicated(_LOSSES).any():
-        return seeds
-    losses["size"] = losses.drop_duplicates(["run", *_LOSSES]).groupby("run").transform("size")
-    losses = losses.sort_values("size", ascending=False, kind="stable")
-    losses[_HOME] = losses.groupby(_LOSSES)[_NETWORK].transform("first")
-    homes = rows[_NETWORK].merge(losses, "left", _NETWORK)
-    home, seed = (
-        homes[f"home_{key}"].fillna(rows[key]).astype(rows[key].dtype) for key in _NETWORK
-    )
-    moved = (home != rows["run"]) | (seed != rows["seed"])
-    placed = rows.assign(run=home, seed=seed, moved=moved, unusable=~rows["usable"])
-    best = placed.sort_values(["unusable", "moved"], kind="stable")
-    kept = np.sort(best.drop_duplicates([*_NETWORK, "measure", "variant"]).index)
-    table = seeds.iloc[kept].reset_index(drop=True)
-    # A moved row takes on its new seed, and its new run's name and swept keys.
-    table["seed"] = seed.to_numpy()[kept]
-    configs = seeds.drop_duplicates("run")
-    for column in ["run", *(name for name in seeds if "." in str(name))]:
-        table[column] = configs[column].iloc[home[kept]].reset_index(drop=True)
-    return table
-
-
-# MERGED: The per-seed table as dense arrays. A network is one seed of one run.
-
-OUTCOMES = ("train_loss", "test_loss", "train_error", "test_error", LARGEST_GAP, *GAPS)
-_REQUIRED = ("run", "seed", "measure", "value")
-_DEFAULTS: dict[str, Any] = {
-    "variant": STANDARD,
-    "status": Status.OK.value,
-    "note": "",
-    "n_test": np.nan,
-    "held_out": False,
-    "reached_stop": True,
-    "bounds": "",
-    "at_null": False,
-}
-
-
 @dataclass(frozen=True)
 class RankingData:
-    """One gap and the measures that follow it. A run's seeds fill its first slots on `seeds`."""
+    """One gap, and the measures ranked against it. Runs with fewer seeds are padded with NaN."""
 
     measures: pd.DataFrame
     """One row per measure and variant: measure, variant, held_out, runs, and what was dropped."""
@@ -172,6 +128,12 @@ class RankingData:
     """(runs,) 1/√n, NaN where unknown."""
     axes: tuple[Axis, ...]
 
+    @property
+    def has_baseline(self) -> bool:
+        """Whether the training size is known for every run that has a gap, and varies."""
+        baseline = self.baseline[np.isfinite(self.gaps).any(axis=1)]
+        return bool(np.isfinite(baseline).all() and np.unique(baseline).size > 1)
+
     def alike(self) -> list[Array]:
         """The measures' columns, in sets that have values for the same networks."""
         present = np.packbits(np.isfinite(self.values).reshape(self.gaps.size, -1), axis=0)
@@ -187,7 +149,7 @@ def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[RankingData]:
     `gap` is a measure's name, or "auto". The first sweep has the measures that are no bounds.
     """
     rows = _complete(seeds)
-    if (once := each_network_once(seeds, rows)) is not seeds:
+    if (once := _each_network_once(seeds, rows)) is not seeds:
         seeds, rows = once, _complete(once)
     usual = _choose_gap(rows, gap)
     configs = seeds.drop_duplicates("run").reset_index(drop=True)
@@ -196,13 +158,13 @@ def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[RankingData]:
         rows = _with_baseline(rows, baseline)
     follows = dict.fromkeys(rows["measure"].unique(), usual)
     if gap == "auto":
-        bounds = _bounds(rows) if "bounds" in seeds else _built_in_bounds()
-        for name, kind in bounds.items():
+        built_in = {name: each.bounds for name, each in MEASURES.items() if each.bounds}
+        for name, kind in (_bounds(rows) if "bounds" in seeds else built_in).items():
             if name in follows and BOUND_KINDS[kind].target in follows:
                 follows[name] = BOUND_KINDS[kind].target
     followers: dict[str, list[str]] = {usual: []}
     for name, followed in follows.items():
-        if name not in (*OUTCOMES, usual):
+        if name not in (*_OUTCOMES, usual):
             followers.setdefault(followed, []).append(name)
     axes = find_axes(configs)
     return [_arrange(rows, *each, baseline, axes) for each in followers.items()]
@@ -220,13 +182,10 @@ def _bounds(rows: pd.DataFrame) -> dict[str, str]:
     return dict(declared.to_numpy())
 
 
-def _built_in_bounds() -> dict[str, str]:
-    return {m.name: m.bounds for name in NAMES for m in family(name).measures if m.bounds}
-
-
 def _arrange(
     rows: pd.DataFrame, gap: str, names: list[str], baseline: Array, axes: tuple[Axis, ...]
 ) -> RankingData:
+    """The measure `gap` and the measures `names` as arrays, with counts of what was dropped."""
     networks = rows.groupby(["run", "seed"])
     layout = networks.size().index.to_frame(index=False)
     network = networks.ngroup().to_numpy()
@@ -268,7 +227,7 @@ def _arrange(
 
 
 def _complete(seeds: pd.DataFrame) -> pd.DataFrame:
-    """The columns we read, with defaults filled in and runs and seeds numbered from 0."""
+    """The columns that are read, checked, with defaults, and with runs and seeds from 0."""
     if missing := [name for name in _REQUIRED if name not in seeds]:
         raise ValueError(
             f"The table to rank has no column {', '.join(missing)}. Pass the per-seed table "
@@ -300,6 +259,41 @@ def _complete(seeds: pd.DataFrame) -> pd.DataFrame:
     rows["seed"] = pd.factorize(rows["seed"], sort=True)[0]
     rows["usable"] = np.isfinite(rows["value"]) & rows["status"].isin(NUMBERED)
     return rows
+
+
+def _each_network_once(seeds: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """`seeds` with each network once. `rows` is its checked form.
+
+    A network is in two runs if they differ in a setting that does not change training, and twice in
+    one run if the seed changes nothing. Counted twice, it would pass for independent evidence.
+
+    Networks are the same if both their losses are, to the last digit, whatever their seeds. The
+    copy in the largest run is kept, and takes over the measures that only other copies have.
+    """
+    found = rows[rows["measure"].isin(_LOSSES) & (rows["variant"] == STANDARD) & rows["usable"]]
+    losses = found.pivot(index=_NETWORK, columns="measure", values="value")
+    losses = losses.reindex(columns=_LOSSES).dropna()
+    # Rounded losses may agree by chance, and so do those of networks that only guess.
+    guessing = losses["train_loss"] == losses["test_loss"]
+    losses = losses[(losses != losses.round(6)).any(axis=1) & ~guessing].reset_index()
+    if not losses.duplicated(_LOSSES).any():
+        return seeds
+    losses["size"] = losses.drop_duplicates(["run", *_LOSSES]).groupby("run").transform("size")
+    losses = losses.sort_values("size", ascending=False, kind="stable")
+    losses[["kept_run", "kept_seed"]] = losses.groupby(_LOSSES)[_NETWORK].transform("first")
+    copies = rows[_NETWORK].merge(losses, "left", _NETWORK)
+    run, seed = (copies[f"kept_{k}"].fillna(rows[k]).astype(rows[k].dtype) for k in _NETWORK)
+    moved = (run != rows["run"]) | (seed != rows["seed"])
+    placed = rows.assign(run=run, seed=seed, moved=moved, unusable=~rows["usable"])
+    best = placed.sort_values(["unusable", "moved"], kind="stable")
+    kept = np.sort(best.drop_duplicates([*_NETWORK, "measure", "variant"]).index)
+    table = seeds.iloc[kept].reset_index(drop=True)
+    # A moved row takes on its new seed, and its new run's name and swept keys.
+    table["seed"] = seed.to_numpy()[kept]
+    configs = seeds.drop_duplicates("run")
+    for column in ["run", *(name for name in seeds if "." in str(name))]:
+        table[column] = configs[column].iloc[run[kept]].reset_index(drop=True)
+    return table
 
 
 def _choose_gap(rows: pd.DataFrame, gap: str) -> str:

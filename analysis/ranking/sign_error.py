@@ -6,8 +6,8 @@ its error is Σ κ·(1 − sign Δc · sign Δg)/2 / Σ κ. It is kept if (Σ κ
 
 import numpy as np
 
-from ..arrays import Array
-from .correlation import ratio, signs
+from ..arrays import Array, ratio
+from .correlation import signs
 from .inputs import RankingData
 
 MIN_EFFECTIVE_PAIRS = 12

@@ -1,4 +1,13 @@
-"""MERGED: write this module's docstring."""
+"""Whether a measure follows the gap by more than luck, and than the training size explains.
+
+A measure of pure noise may be drawn anew for each run, or once for each value of a key. In the
+second case the runs that share a value are one observation, not many. Each such null hypothesis
+gets a test, and a measure must pass all: its p-value is the largest (intersection-union test).
+
+The `concordance` tests are one-sided. They take (units, measures) measures, (units,) gaps and
+(units,) `blocks`, where a unit is a run or a value of a key. They compare only units of one block,
+under the null hypothesis that every order of a block's measures is equally likely.
+"""
 
 import math
 from collections import Counter
@@ -8,16 +17,17 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..arrays import Array
-from .correlation import PairCounts, count_pairs, has_baseline, midranks, paired_means, ratio
+from ..arrays import Array, ratio
+from .correlation import PairCounts, count_pairs, gap_means, midranks, run_means
 from .inputs import TRAINING_SIZE, RankingData, joint_levels
-
-# MERGED: One-sided tests of whether measures order some units (runs, or a key's values) as the gap does.
-# MERGED: Each test takes (units, measures) measures, (units,) gaps and (units,) `blocks`. It compares only
-# MERGED: units of the same block, and holds if luck could have dealt a block's measures in any order.
 
 _EXACT_PAIRS = 500
 _SMALLEST = 1e-150  # so that a product of two p-values is not rounded to 0
+
+LEVEL = 0.05
+BASELINE_TESTS = ("baseline_p", "baseline_p_resolved", "baseline_p_by_run", "baseline_p_along_n")
+_NUMBERS = ("kendall_p", "kendall_p_best", *BASELINE_TESTS)
+_KEYS = ("carried_by", "baseline_key")
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,58 @@ class Evidence:
 NO_EVIDENCE = Evidence(1.0, np.ones(1))
 
 
+@dataclass(frozen=True)
+class _Runs:
+    """Measures that rest on the same networks, and the runs that have them.
+
+    `measure` is (runs, measures + 1) midranks. The gap itself is last, to show the best p-value
+    that these runs allow. `keys` has the (runs,) levels of each key with a value that repeats.
+    """
+
+    measure: Array
+    keys: dict[str, Array]
+
+    @property
+    def gap(self) -> Array:
+        return self.measure[:, -1]
+
+
+def significance(sweep: RankingData) -> dict[str, Array]:
+    """(measures,) values by column name. Numbers are NaN and keys empty where τ is undefined."""
+    count = len(sweep.measures)
+    found: dict[str, Array] = {name: np.full(count, np.nan) for name in _NUMBERS}
+    found |= {name: np.full(count, "", dtype=object) for name in _KEYS}
+    found["gap_varies"] = np.zeros(count, dtype=bool)
+    weights = np.ones((1, *sweep.gaps.shape))
+    for columns in sweep.alike():
+        measure = midranks(run_means(sweep.values[..., columns], weights)[:, 0])
+        gap = midranks(gap_means(sweep, columns, weights)[:, 0])
+        kept = np.isfinite(gap[:, 0])
+        if not _varies(gap):
+            continue
+        found["gap_varies"][columns] = True
+        varies = _varies(measure)
+        runs = _Runs(np.hstack([measure[:, varies], gap])[kept], dict(_keys(sweep, kept)))
+        tests = _against_luck(runs)
+        if sweep.has_baseline and _varies(baseline := midranks(sweep.baseline[kept])):
+            tests |= _against_size(runs, baseline)
+            others = [axis.levels[kept] for axis in sweep.axes if TRAINING_SIZE not in axis.keys]
+            lines = joint_levels(others, len(baseline))
+            along_n = concordance_beyond(runs.measure, runs.gap, baseline, lines)
+            tests["baseline_p_along_n"] = _p(along_n)
+        for name, values in tests.items():
+            found[name][columns[varies]] = values[:-1]
+    return found
+
+
+def holm(p: Array) -> Array:
+    """Holm's step-down adjustment for testing all the finite `p` at once."""
+    order = np.argsort(p)[: np.isfinite(p).sum()]
+    adjusted = np.full(len(p), np.nan)
+    adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)), 1)
+    return adjusted
+
+
 def combined(first: Evidence, second: Evidence) -> float:
     """The chance that two independent tests give so small a product of p-values.
 
@@ -52,15 +114,10 @@ def combined(first: Evidence, second: Evidence) -> float:
     return product * (1 - math.log(product))
 
 
-def pairs_within(blocks: Array) -> int:
+def _pairs_within(blocks: Array) -> int:
     """The number of pairs of units that share a block."""
     sizes = np.bincount(blocks)
     return int(sizes @ (sizes - 1)) // 2
-
-
-def count_pairs_within(measure: Array, gap: Array, blocks: Array) -> PairCounts:
-    """`count_pairs` over the pairs of units that share a block."""
-    return _count(_by_block(measure, blocks), _by_block(gap[:, None], blocks), blocks)
 
 
 def concordance(measure: Array, gap: Array, blocks: Array) -> list[Evidence]:
@@ -98,13 +155,13 @@ def concordance_beyond(measure: Array, gap: Array, rival: Array, blocks: Array) 
 
 
 def _by_block(values: Array, blocks: Array) -> Array:
-    """Midranks of (units, columns) values, block after block."""
+    """Midranks of (units, columns) values, with each block ranked above the one before."""
     return midranks(midranks(values) + blocks[:, None] * float(len(values)))
 
 
 def _count(measure: Array, gap: Array, blocks: Array) -> PairCounts:
-    # Under `_by_block`, every pair from two blocks is concordant.
-    counts, across = count_pairs(measure, gap), math.comb(len(blocks), 2) - pairs_within(blocks)
+    """`count_pairs` within blocks, of `_by_block` ranks: pairs across blocks are concordant."""
+    counts, across = count_pairs(measure, gap), math.comb(len(blocks), 2) - _pairs_within(blocks)
     return PairCounts(
         counts.net - across, counts.untied_measure - across, counts.untied_gap - across
     )
@@ -150,68 +207,6 @@ def _discordant_at_most(pairs: int, blocks: tuple[int, ...], ties: tuple[int, ..
     return np.asarray(np.cumsum(counts) / counts.sum(), dtype=float)
 
 
-# MERGED: Whether a measure follows the gap by more than luck, and by more than the training size explains.
-# MERGED: Luck may draw a measure anew for each run, or once for each value of a key. In the second case the
-# MERGED: runs that share a value are one observation, not many. Each kind of luck gets a test, and a measure
-# MERGED: must pass them all, so its p-value is the largest (an intersection-union test).
-
-LEVEL = 0.05
-BASELINE_TESTS = ("baseline_p", "baseline_p_resolved", "baseline_p_by_run", "baseline_p_along_n")
-_NUMBERS = ("kendall_p", "kendall_p_best", *BASELINE_TESTS)
-_KEYS = ("carried_by", "baseline_key")
-
-
-@dataclass(frozen=True)
-class _Runs:
-    """Measures that rest on the same networks, and the runs that have them.
-
-    `measure` is (runs, measures + 1) midranks. The gap itself is last, to show the best p-value
-    that these runs allow. `keys` has the (runs,) levels of each key with a value that repeats.
-    """
-
-    measure: Array
-    keys: dict[str, Array]
-
-    @property
-    def gap(self) -> Array:
-        return self.measure[:, -1]
-
-
-def significance(sweep: RankingData) -> dict[str, Array]:
-    """(measures,) values by column name. Numbers are NaN and keys empty where τ is undefined."""
-    count = len(sweep.measures)
-    found: dict[str, Array] = {name: np.full(count, np.nan) for name in _NUMBERS}
-    found |= {name: np.full(count, "", dtype=object) for name in _KEYS}
-    found["gap_varies"] = np.zeros(count, dtype=bool)
-    for columns in sweep.alike():
-        means = paired_means(sweep, columns, np.ones((1, *sweep.gaps.shape)))
-        measure, gap = (midranks(each[:, 0]) for each in means)
-        kept = np.isfinite(gap[:, 0])
-        if not _varies(gap):
-            continue
-        found["gap_varies"][columns] = True
-        varies = _varies(measure)
-        runs = _Runs(np.hstack([measure[:, varies], gap])[kept], dict(_keys(sweep, kept)))
-        tests = _against_luck(runs)
-        if has_baseline(sweep) and _varies(baseline := midranks(sweep.baseline[kept])):
-            tests |= _against_size(runs, baseline)
-            others = [axis.levels[kept] for axis in sweep.axes if TRAINING_SIZE not in axis.keys]
-            lines = joint_levels(others, len(baseline))
-            along_n = concordance_beyond(runs.measure, runs.gap, baseline, lines)
-            tests["baseline_p_along_n"] = _p(along_n)
-        for name, values in tests.items():
-            found[name][columns[varies]] = values[:-1]
-    return found
-
-
-def holm(p: Array) -> Array:
-    """Holm's step-down adjustment for testing all the finite `p` at once."""
-    order = np.argsort(p)[: np.isfinite(p).sum()]
-    adjusted = np.full(len(p), np.nan)
-    adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)), 1)
-    return adjusted
-
-
 def _varies(ranks: Array) -> Array:
     return np.asarray(np.fmax.reduce(ranks) > np.fmin.reduce(ranks))
 
@@ -226,8 +221,8 @@ def _keys(sweep: RankingData, kept: Array) -> Iterator[tuple[str, Array]]:
 def _against_luck(runs: _Runs) -> dict[str, Array]:
     """Two-sided p-values: twice the one-sided one in the direction of τ.
 
-    Were a key to draw the measure, both the order of its values and the order of the runs at each
-    value would be random, and independent. The key's test joins the evidence of the two.
+    If a measure is noise drawn once for each value of a key, the order of those values and the
+    order of the runs at each value are random and independent. The key's test combines the two.
     """
     overall = count_pairs(runs.measure, runs.gap[:, None])
     c, g = runs.measure * np.where(overall.net < 0, -1, 1), runs.gap
@@ -237,7 +232,7 @@ def _against_luck(runs: _Runs) -> dict[str, Array]:
         within = concordance(c, g, levels)
         means = _means(c, levels)
         p = np.maximum(p, _joined(within, concordance(means, means[:, -1], _one_block(means))))
-        held = count_pairs_within(c, g, levels)
+        held = _count(_by_block(c, levels), _by_block(g[:, None], levels), levels)
         left = np.nan_to_num(ratio(held.net, held.untied_gap))
         # A key whose values seldom repeat leaves too few pairs to tell what remains without it.
         carries = (2 * by_run < LEVEL) & (2 * _p(within) >= LEVEL) & _mostly_shared(levels)
@@ -248,21 +243,23 @@ def _against_luck(runs: _Runs) -> dict[str, Array]:
 
 
 def _against_size(runs: _Runs, baseline: Array) -> dict[str, Array]:
-    """One-sided p-values against a measure that is 1/√n blended with luck.
+    """One-sided p-values under the null hypothesis that a measure is 1/√n times noise.
 
-    `baseline_p_by_run` leaves out the luck of every key but the size, and `baseline_p_resolved`
-    that of each key which a measure orders as well as the gap itself does. `baseline_key` is the
-    key that leaves the most room for luck.
+    `baseline_p` is the largest over the keys for whose values the noise may be drawn, and
+    `baseline_key` names that key. `baseline_p_by_run` tests no key but the size.
+    `baseline_p_resolved` skips each key that the measure orders as well as the gap itself does.
     """
     sizes = joint_levels([np.unique(baseline, return_inverse=True)[1]], len(baseline))
     p = resolved = by_run = _key_test(runs, baseline, sizes, sizes)
     weakest = np.full(len(p), "", dtype=object)
     for key, levels in runs.keys.items():
         if not np.array_equal(levels, sizes):
-            own = _key_test(runs, baseline, sizes, levels)
-            weakest[own > p] = key
-            p = np.maximum(p, own)
-            resolved = np.where(own > own[-1] * (1 + 1e-9), np.maximum(resolved, own), resolved)
+            of_key = _key_test(runs, baseline, sizes, levels)
+            weakest[of_key > p] = key
+            p = np.maximum(p, of_key)
+            resolved = np.where(
+                of_key > of_key[-1] * (1 + 1e-9), np.maximum(resolved, of_key), resolved
+            )
     return {
         "baseline_p": p,
         "baseline_p_resolved": resolved,
@@ -272,7 +269,7 @@ def _against_size(runs: _Runs, baseline: Array) -> dict[str, Array]:
 
 
 def _key_test(runs: _Runs, baseline: Array, sizes: Array, levels: Array) -> Array:
-    """The evidence within a key's values and between them, apart from the training size.
+    """The p-value from within a key's values and between them, controlling for the training size.
 
     Each part compares at equal size where the sweep allows it. Otherwise, as in a random search
     over the size, it reads the pairs that 1/√n does not get right.
@@ -299,7 +296,8 @@ def _key_test(runs: _Runs, baseline: Array, sizes: Array, levels: Array) -> Arra
 
 
 def _mostly_shared(levels: Array) -> bool:
-    return 2 * pairs_within(levels) >= len(levels)
+    """Whether a run shares its level with at least one other, on average."""
+    return 2 * _pairs_within(levels) >= len(levels)
 
 
 def _one_block(units: Array) -> Array:

@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""The ranking table: each measure's statistics, its verdicts, and a note on whatever is empty."""
 
 from collections.abc import Iterator
 from math import isnan
@@ -23,18 +23,127 @@ from .sign_error import (
 )
 from .significance import BASELINE_TESTS, LEVEL, holm, significance
 
-# MERGED: From p-values and margins to verdicts, and the order of the table's rows.
-
-VERDICT_SEEDS = 3
-MARGINS = {
+# The fewest seeds for a verdict against the baseline.
+_VERDICT_SEEDS = 3
+_MARGINS = {
     "beats_baseline": "baseline_margin",
     "beats_baseline_along_n": "baseline_margin_along_n",
 }
 _TESTS = ("kendall_p", *BASELINE_TESTS)
 _ROUNDING = 1e-12
 
+# With fewer seeds, bootstrap intervals are too narrow.
+_STEADY_SEEDS = 5
+_RANGES = {
+    "pearson": (-1, 1),
+    "spearman": (-1, 1),
+    "kendall": (-1, 1),
+    "granulated_kendall": (-1, 1),
+    "conditional_independence": (0, 1),
+    "sign_error": (0, 1),
+}
 
-def with_verdicts(table: pd.DataFrame) -> pd.DataFrame:
+
+def rank_measures(
+    seeds: pd.DataFrame, *, gap: str = "auto", bootstrap: int = 200, seed: int = 0
+) -> pd.DataFrame:
+    """Rank the measures of a sweep by how well they follow the generalization gap.
+
+    `seeds` is a study's per-seed table, or any long frame with the columns `run`, `seed`,
+    `measure` and `value` and a dotted column for each swept key. `gap` names the measure to rank
+    against. Under "auto" a bound follows the gap that it bounds, and any other measure follows
+    `error_gap` if every run has it, else `loss_gap`. `bootstrap` is the number of resamples of the
+    seeds (0 for no intervals), and `seed` fixes them.
+
+    Rows with a verdict come first, and among them those that read only training data. A statistic
+    that the sweep cannot support is NaN, and `note` says why. docs/ranking.md defines the columns.
+    """
+    if not isinstance(bootstrap, int | np.integer) or bootstrap < 0:
+        raise ValueError(f"bootstrap is {bootstrap!r}. Give a whole number of resamples, or 0.")
+    sweeps = read_sweeps(seeds, gap)
+    columns = _columns(sweeps[0])
+    by_gap = {sweep.gap: sweep for sweep in sweeps if len(sweep.measures)}
+    if not by_gap:
+        return pd.DataFrame(columns=columns)
+    parts = [_rows(sweep, bootstrap, seed) for sweep in by_gap.values()]
+    table = _with_verdicts(pd.concat(parts, ignore_index=True))
+    rows = table.to_dict("records")
+    table["note"] = [_note(row, by_gap[row["gap"]], bootstrap) for row in rows]
+    return _in_order(table)[columns]
+
+
+def _rows(sweep: RankingData, bootstrap: int, seed: int) -> pd.DataFrame:
+    found = {**sweep.measures.to_dict("series"), **_statistics(sweep, bootstrap, seed)}
+    sizes = np.unique(sweep.baseline[np.isfinite(sweep.baseline)])
+    table = pd.DataFrame(
+        {**found, "gap": sweep.gap, "weighted": is_weighted(sweep), "size_varies": len(sizes) > 1}
+    )
+    return table.assign(status=[_status(row) for row in table.to_dict("records")])
+
+
+def _columns(sweep: RankingData) -> list[str]:
+    per_axis = ("kendall", "sign_error", "environments_kept", "environments_dropped")
+    return [
+        *("measure", "variant", *_RANGES, "sign_error_mean", "sign_error_p90"),
+        *("environments_kept", "environments_dropped", "kendall_p", "kendall_p_holm"),
+        *("tracks_gap", "carried_by"),
+        *(f"{name}_{end}" for name in _RANGES for end in ("low", "high")),
+        *(
+            column
+            for verdict, margin in _MARGINS.items()
+            for column in (verdict, margin, f"{margin}_low", f"{margin}_high")
+        ),
+        *("baseline_kendall", "baseline_p", "baseline_p_holm", "lead_rests_on"),
+        *(f"{name}[{axis.name}]" for name in per_axis for axis in sweep.axes),
+        *("held_out", "gap", "runs", "runs_violated", "seeds_dropped", "status", "note"),
+    ]
+
+
+def _statistics(sweep: RankingData, bootstrap: int, seed: int) -> dict[str, Array]:
+    """(measures,) values by column name."""
+    rng = np.random.default_rng(seed)
+    runs, seeds = (sweep.measures[name].to_numpy() for name in ("runs", "seeds"))
+    weights = seed_weights(sweep.seed_ids, bootstrap if seeds.max() > 1 else 0, rng)
+
+    # Each entry of `draws` is (1 + resamples, measures), with the estimate first.
+    draws = agreement(sweep, weights)
+    scores = np.where(runs > 1, independence_score(sweep, np.random.default_rng(seed)), np.nan)
+    resampled = resampled_scores(sweep, weights[1:], rng)
+    draws["conditional_independence"] = np.vstack([scores, resampled])
+    found, draws["sign_error"] = _sign_errors(sweep, weights[1:], np.random.default_rng(seed))
+    found |= significance(sweep)
+    is_baseline = (sweep.measures["measure"] == BASELINE).to_numpy()
+    for margin in _MARGINS.values():
+        draws[margin][:, is_baseline] = np.nan
+    for test in BASELINE_TESTS:
+        found[test][is_baseline] = np.nan
+
+    found |= {name: values[0] for name, values in draws.items()}
+    for name, limits in (_RANGES | dict.fromkeys(_MARGINS.values(), (-2, 2))).items():
+        ends = np.where(seeds > 1, interval(draws[name], *limits), np.nan)
+        found[f"{name}_low"], found[f"{name}_high"] = ends
+    return found
+
+
+def _sign_errors(
+    sweep: RankingData, weights: Array, rng: np.random.Generator
+) -> tuple[dict[str, Array], Array]:
+    """The sign error's summaries by column name, and the maximum followed by its resamples."""
+    pairs = [axis.pairs(MOST_ENVIRONMENTS, rng) for axis in sweep.axes]
+    environments = np.concatenate([np.empty((0, 2), dtype=np.intp), *pairs])
+    errors = environment_errors(sweep, environments)
+    found = {"sign_error_mean": finite_mean(errors), "sign_error_p90": quantiles(errors, [0.9])[0]}
+    parts = np.split(errors, np.cumsum([len(along) for along in pairs], dtype=int))[:-1]
+    suffixes = [f"[{axis.name}]" for axis in sweep.axes]
+    for suffix, part in [("", errors), *zip(suffixes, parts, strict=True)]:
+        found[f"sign_error{suffix}"] = np.fmax.reduce(part, initial=np.nan)
+        found[f"environments_kept{suffix}"] = np.isfinite(part).sum(axis=0)
+        found[f"environments_dropped{suffix}"] = np.isnan(part).sum(axis=0)
+    resampled = resampled_maximum(sweep, environments, errors, weights)
+    return found, np.vstack([found["sign_error"], resampled])
+
+
+def _with_verdicts(table: pd.DataFrame) -> pd.DataFrame:
     """`table`, which has each row's statistics and status, with adjusted p-values and verdicts.
 
     A row at its null is not tested. One is on `too_few` runs if a measure equal to the gap would
@@ -56,10 +165,10 @@ def with_verdicts(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _against_baseline(table: pd.DataFrame) -> dict[str, Array]:
-    """A `yes` needs a lead that other seeds would keep, and that luck would seldom give.
+    """The verdicts against 1/√n. A `yes` needs a margin's interval above 0, and a small p-value.
 
-    A key that a measure orders as well as the gap itself does is not adjusted for the number of
-    measures. With few values no measure could pass that, so the key is named instead.
+    Where a measure orders a key's values as well as the gap itself does, that key's p-value gets no
+    Holm adjustment, which no measure could pass with few values. `lead_rests_on` names the key.
     """
     p, resolved, by_run, along_n = (table[name].to_numpy() for name in BASELINE_TESTS)
     adjusted = np.maximum(p, holm(resolved))
@@ -68,10 +177,10 @@ def _against_baseline(table: pd.DataFrame) -> dict[str, Array]:
         "beats_baseline_along_n": np.maximum(adjusted, holm(along_n)) < LEVEL,
     }
     found = {"baseline_p_holm": adjusted}
-    for verdict, margin in MARGINS.items():
+    for verdict, margin in _MARGINS.items():
         cases = [
             (table["tracks_gap"] == "") | table[margin].isna(),
-            table["seeds"] < VERDICT_SEEDS,
+            table["seeds"] < _VERDICT_SEEDS,
             passes[verdict] & (table[f"{margin}_low"] > _ROUNDING),
             table[f"{margin}_high"] < _ROUNDING,
         ]
@@ -81,7 +190,7 @@ def _against_baseline(table: pd.DataFrame) -> dict[str, Array]:
     return found | {"lead_rests_on": np.where(rests, table["baseline_key"], "")}
 
 
-def in_order(table: pd.DataFrame) -> pd.DataFrame:
+def _in_order(table: pd.DataFrame) -> pd.DataFrame:
     """Rows with a verdict first, then those on too few runs, those at their null and the rest.
 
     Rows that read the same data and follow the same gap stay together, since only they compare.
@@ -99,12 +208,7 @@ def in_order(table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[pd.DataFrame(keys).sort_values(list(keys)).index].reset_index(drop=True)
 
 
-# MERGED: Each row's status, and the reason for every statistic or verdict that is left empty.
-
-_STEADY_SEEDS = 5
-
-
-def status(row: dict[str, Any]) -> str:
+def _status(row: dict[str, Any]) -> str:
     """Not applicable without a Kendall correlation; at the null if half the values or more are."""
     if not row["runs"]:
         return str(row["worst_status"])
@@ -115,7 +219,7 @@ def status(row: dict[str, Any]) -> str:
     return (Status.VIOLATED if row["runs_violated"] else Status.OK).value
 
 
-def note(row: dict[str, Any], sweep: RankingData, bootstrap: int) -> str:
+def _note(row: dict[str, Any], sweep: RankingData, bootstrap: int) -> str:
     """All that a reader of `row` should know, as clauses joined by semicolons."""
     clauses = []
     if row["seeds_dropped"]:
@@ -205,121 +309,10 @@ def _baseline(row: dict[str, Any]) -> Iterator[str]:
         yield "no baseline comparison along n: no two gaps differ by data.n_train alone"
     if not row["beats_baseline"]:
         return
-    if row["seeds"] < VERDICT_SEEDS:
-        yield f"a verdict on the baseline needs at least {VERDICT_SEEDS} seeds"
+    if row["seeds"] < _VERDICT_SEEDS:
+        yield f"a verdict on the baseline needs at least {_VERDICT_SEEDS} seeds"
     elif row["lead_rests_on"]:
         yield (
             f"its lead over 1/√n rests on {row['lead_rests_on']}, where luck does as well with "
             f"p = {row['baseline_p']:.2g}"
         )
-
-
-# MERGED: The ranking table: one row per measure and variant.
-
-_RANGES = {
-    "pearson": (-1, 1),
-    "spearman": (-1, 1),
-    "kendall": (-1, 1),
-    "granulated_kendall": (-1, 1),
-    "conditional_independence": (0, 1),
-    "sign_error": (0, 1),
-}
-
-
-def rank_measures(
-    seeds: pd.DataFrame, *, gap: str = "auto", bootstrap: int = 200, seed: int = 0
-) -> pd.DataFrame:
-    """Rank the measures of a sweep by how well they follow the generalization gap.
-
-    `seeds` is a study's per-seed table, or any long frame with the columns `run`, `seed`,
-    `measure` and `value` and a dotted column for each swept key. `gap` names the measure to rank
-    against. Under "auto" a bound follows the gap that it bounds, and any other measure follows
-    `error_gap` if every run has it, else `loss_gap`. `bootstrap` is the number of resamples of the
-    seeds (0 for no intervals), and `seed` fixes them.
-
-    Rows with a verdict come first, and among them those that read only training data. A statistic
-    that the sweep cannot support is NaN, and `note` says why. docs/ranking.md defines the columns.
-    """
-    if not isinstance(bootstrap, int | np.integer) or bootstrap < 0:
-        raise ValueError(f"bootstrap is {bootstrap!r}. Give a whole number of resamples, or 0.")
-    sweeps = read_sweeps(seeds, gap)
-    columns = _columns(sweeps[0])
-    by_gap = {sweep.gap: sweep for sweep in sweeps if len(sweep.measures)}
-    if not by_gap:
-        return pd.DataFrame(columns=columns)
-    parts = [_rows(sweep, bootstrap, seed) for sweep in by_gap.values()]
-    table = with_verdicts(pd.concat(parts, ignore_index=True))
-    rows = table.to_dict("records")
-    table["note"] = [note(row, by_gap[row["gap"]], bootstrap) for row in rows]
-    return in_order(table)[columns]
-
-
-def _rows(sweep: RankingData, bootstrap: int, seed: int) -> pd.DataFrame:
-    found = {**sweep.measures.to_dict("series"), **_statistics(sweep, bootstrap, seed)}
-    sizes = np.unique(sweep.baseline[np.isfinite(sweep.baseline)])
-    table = pd.DataFrame(
-        {**found, "gap": sweep.gap, "weighted": is_weighted(sweep), "size_varies": len(sizes) > 1}
-    )
-    return table.assign(status=[status(row) for row in table.to_dict("records")])
-
-
-def _columns(sweep: RankingData) -> list[str]:
-    per_axis = ("kendall", "sign_error", "environments_kept", "environments_dropped")
-    return [
-        *("measure", "variant", *_RANGES, "sign_error_mean", "sign_error_p90"),
-        *("environments_kept", "environments_dropped", "kendall_p", "kendall_p_holm"),
-        *("tracks_gap", "carried_by"),
-        *(f"{name}_{end}" for name in _RANGES for end in ("low", "high")),
-        *(
-            column
-            for verdict, margin in MARGINS.items()
-            for column in (verdict, margin, f"{margin}_low", f"{margin}_high")
-        ),
-        *("baseline_kendall", "baseline_p", "baseline_p_holm", "lead_rests_on"),
-        *(f"{name}[{axis.name}]" for name in per_axis for axis in sweep.axes),
-        *("held_out", "gap", "runs", "runs_violated", "seeds_dropped", "status", "note"),
-    ]
-
-
-def _statistics(sweep: RankingData, bootstrap: int, seed: int) -> dict[str, Array]:
-    """(measures,) values by column name."""
-    rng = np.random.default_rng(seed)
-    runs, seeds = (sweep.measures[name].to_numpy() for name in ("runs", "seeds"))
-    weights = seed_weights(sweep.seed_ids, bootstrap if seeds.max() > 1 else 0, rng)
-
-    # Each entry of `draws` is (1 + resamples, measures), with the estimate first.
-    draws = agreement(sweep, weights)
-    scores = np.where(runs > 1, independence_score(sweep, np.random.default_rng(seed)), np.nan)
-    resampled = resampled_scores(sweep, weights[1:], rng)
-    draws["conditional_independence"] = np.vstack([scores, resampled])
-    found, draws["sign_error"] = _sign_errors(sweep, weights[1:], np.random.default_rng(seed))
-    found |= significance(sweep)
-    is_baseline = (sweep.measures["measure"] == BASELINE).to_numpy()
-    for margin in MARGINS.values():
-        draws[margin][:, is_baseline] = np.nan
-    for test in BASELINE_TESTS:
-        found[test][is_baseline] = np.nan
-
-    found |= {name: values[0] for name, values in draws.items()}
-    for name, limits in (_RANGES | dict.fromkeys(MARGINS.values(), (-2, 2))).items():
-        ends = np.where(seeds > 1, interval(draws[name], *limits), np.nan)
-        found[f"{name}_low"], found[f"{name}_high"] = ends
-    return found
-
-
-def _sign_errors(
-    sweep: RankingData, weights: Array, rng: np.random.Generator
-) -> tuple[dict[str, Array], Array]:
-    """The sign error's summaries by column name, and the maximum followed by its resamples."""
-    pairs = [axis.pairs(MOST_ENVIRONMENTS, rng) for axis in sweep.axes]
-    environments = np.concatenate([np.empty((0, 2), dtype=np.intp), *pairs])
-    errors = environment_errors(sweep, environments)
-    found = {"sign_error_mean": finite_mean(errors), "sign_error_p90": quantiles(errors, [0.9])[0]}
-    parts = np.split(errors, np.cumsum([len(along) for along in pairs], dtype=int))[:-1]
-    suffixes = [f"[{axis.name}]" for axis in sweep.axes]
-    for suffix, part in [("", errors), *zip(suffixes, parts, strict=True)]:
-        found[f"sign_error{suffix}"] = np.fmax.reduce(part, initial=np.nan)
-        found[f"environments_kept{suffix}"] = np.isfinite(part).sum(axis=0)
-        found[f"environments_dropped{suffix}"] = np.isnan(part).sum(axis=0)
-    resampled = resampled_maximum(sweep, environments, errors, weights)
-    return found, np.vstack([found["sign_error"], resampled])

@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""What a report is made from, and the summary as a grid with runs down and measures across.
+
+The page, the LaTeX and Markdown files and the terminal all show such grids.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +11,26 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..bound_kinds import BOUND_KINDS
 from ..ranking.inputs import Axis, find_axes
 from ..results import GAPS, STANDARD, Measure
 from ..status import NULL_MARK, VACUOUS_MARK, VIOLATED_MARK, Status
 from ..tables import Tables
 from ..wording import with_error
 
-# MERGED: Everything that a report is made from.
-
 MISSING_COLUMNS = ("run", "state", "reason")
+
+MARKS = {
+    VIOLATED_MARK: "violated (clearly below the gap that it should bound)",
+    VACUOUS_MARK: "vacuous (too large to say anything)",
+    NULL_MARK: "at its null (no more than chance)",
+}
+_STATUS_MARKS: dict[str, str] = {Status.AT_NULL: NULL_MARK, Status.VIOLATED: VIOLATED_MARK}
+_MARKED = ", ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items())
+LEGEND = (
+    "Means over seeds ± standard error. That of a gap, a loss or an error rate covers the seeds, "
+    f"the test set and the pool. Marks: {_MARKED}, n/a not applicable."
+)
 
 
 @dataclass(frozen=True)
@@ -61,26 +75,19 @@ class Content:
             at_null=rows["status"] == Status.AT_NULL, violated=rows["status"] == Status.VIOLATED
         )
 
-    def bounded_gap(self, measure: str) -> str | None:
-        return self.measures[measure].bounds if measure in self.measures else None
+    @cached_property
+    def bounds(self) -> dict[str, str]:
+        """Each bound's kind, by its name."""
+        return {name: each.bounds for name, each in self.measures.items() if each.bounds}
 
-
-# MERGED: The summary with runs down and measures across, for a page, a paper or a terminal.
-
-MARKS = {
-    VIOLATED_MARK: "violated (clearly below the gap that it should bound)",
-    VACUOUS_MARK: "vacuous (too large to say anything)",
-    NULL_MARK: "at its null (no more than chance)",
-}
-_MARKED = ", ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items())
-LEGEND = (
-    "Means over seeds ± standard error. That of a gap, a loss or an error rate covers the seeds, "
-    f"the test set and the pool. Marks: {_MARKED}, n/a not applicable."
-)
+    @cached_property
+    def targets(self) -> set[str]:
+        """The gaps, and any other measure that a bound is compared with."""
+        return {*GAPS, *(BOUND_KINDS[kind].target for kind in self.bounds.values())}
 
 
 class Cell(NamedTuple):
-    """`text` is a rounded mean, or else the status that says why there is none."""
+    """One value of a grid. `text` is a rounded mean, or the status that says why there is none."""
 
     text: str
     error: str = ""
@@ -107,13 +114,14 @@ class Grid:
 
 
 def variants(content: Content) -> list[str]:
+    """The standard variant, and any other that has a number."""
     return list(dict.fromkeys([STANDARD, *content.numbers["variant"].unique()]))
 
 
 def measured(content: Content, variant: str) -> list[str]:
     """The measures that have a number in some run: gaps, then bounds, then the rest."""
     names = content.numbers["measure"][content.numbers["variant"] == variant].unique()
-    return sorted(names, key=lambda name: (name not in GAPS, not content.bounded_gap(name)))
+    return sorted(names, key=lambda name: (name not in content.targets, name not in content.bounds))
 
 
 def grid(content: Content, variant: str, measures: Sequence[str], keys: Sequence[str]) -> Grid:
@@ -139,7 +147,7 @@ def setting(value: Any) -> str:
 
 
 def cells_of(rows: pd.DataFrame) -> list[Cell]:
-    """One for each of some rows of the summary."""
+    """A cell for each of `rows`, which are rows of the summary."""
     columns = (rows[name].tolist() for name in ("mean", "stderr", "status", "vacuous", "note"))
     return list(map(_cell, *columns))
 
@@ -147,13 +155,12 @@ def cells_of(rows: pd.DataFrame) -> list[Cell]:
 def _cell(mean: float, stderr: float, status: str, vacuous: bool, note: str) -> Cell:
     if not isfinite(mean):
         return Cell("n/a" if status == Status.NOT_APPLICABLE else status, note=note)
-    marks = VACUOUS_MARK * vacuous + NULL_MARK * (status == Status.AT_NULL)
-    marks += VIOLATED_MARK * (status == Status.VIOLATED)
+    marks = (VACUOUS_MARK if vacuous else "") + _STATUS_MARKS.get(status, "")
     return Cell(*with_error(mean, stderr), marks, mean, note, stderr)
 
 
-def split(whole: Grid, width: int) -> Iterator[Grid]:
-    """Grids of at most `width` characters, if one measure fits, that each repeat the keys."""
+def split_grid(whole: Grid, width: int) -> Iterator[Grid]:
+    """Cut a grid into parts of at most `width` characters. Each has the keys and a measure."""
 
     def size(heading: str, cells: Sequence[object]) -> int:
         return 2 + max(map(len, [*heading.split("\n"), *map(str, cells)]))

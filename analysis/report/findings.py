@@ -1,11 +1,11 @@
-"""MERGED: write this module's docstring."""
+"""What a study found, in sentences: the gap, the tightest bounds and the ranking's verdicts."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from ..bound_kinds import BOUND_KINDS
+from ..bound_kinds import BOUND_KINDS, BoundKind
 from ..ranking.significance import LEVEL
 from ..results import GAPS, STANDARD
 from ..status import Status
@@ -14,20 +14,63 @@ from ..wording import counted, listed, number, share
 from .content import Content
 from .trends import trends
 
-# MERGED: Which bounds come closest to the gap that they bound.
+
+@dataclass(frozen=True)
+class Finding:
+    """One section of the findings. `hint` says how to read its sentences."""
+
+    title: str
+    sentences: list[str]
+    hint: str = ""
+
+
+def findings(content: Content) -> list[Finding]:
+    """The page's findings. What is missing comes first, since it qualifies the rest."""
+    found = [Finding("What is missing", [*_missing(content), *seed_warnings(content)])]
+    if content.numbers.empty:
+        found.append(Finding("The gap", ["No run has a measured gap, so there are no findings."]))
+    else:
+        moves = trends(content)
+        paired = (
+            "Standard variant. Changes hold the other keys equal and compare the same seeds; "
+            "± gives a 95% interval over seeds, and over the data where runs do not share it."
+        )
+        found += [
+            Finding("The gap", _gaps(content) + moves, paired if moves else ""),
+            Finding("Tightest bounds", tightness(content) or ["No bound has a value."]),
+            _vacuous(content),
+            _at_null(content),
+            Finding("Measures that track the gap", tracking(content)),
+        ]
+    return [finding for finding in found if finding.sentences]
+
+
+def seed_warnings(content: Content) -> list[str]:
+    """A sentence on the seeds that diverged, and one on those that missed the stopping rule."""
+    networks = content.tables.networks()
+    diverged, missed = networks["diverged"], networks["missed_stop"]
+    return [
+        f"{marked.sum():,} of {counted(len(networks), 'seed')}, "
+        f"in {counted(networks['run'][marked].nunique(), 'run')}, {what}"
+        for marked, what in (
+            (diverged, "diverged. They are left out of every mean. Lower optimizer.lr."),
+            (missed, "never reached train.stop_loss. They count in means, but not in the ranking."),
+        )
+        if marked.any()
+    ]
 
 
 def tightness(content: Content) -> list[str]:
     """Sentences that compare the standard bounds on one gap within each run."""
     numbers, sentences = content.numbers, []
     standard = numbers[numbers["variant"] == STANDARD]
-    kinds = standard["measure"].map({name: each.bounds for name, each in content.measures.items()})
-    for kind, each in BOUND_KINDS.items():
-        if len(rows := standard[kinds == kind]):
-            rows = rows.join(_gap(content, kind), on="run")
+    kinds = standard["measure"].map(content.bounds)
+    for name, kind in BOUND_KINDS.items():
+        if len(rows := standard[kinds == name]):
+            rows = rows.join(_bounded(content, kind), on="run")
             runs, total = rows["run"].nunique(), numbers["run"].nunique()
-            scope = f" (bounded in {share(runs, total)})" * (runs < total)
-            sentences.append(f"On the {each.words}{scope}, standard variant: {_compare(rows)}")
+            scope = f" (bounded in {share(runs, total)})" if runs < total else ""
+            sentences.append(f"On the {kind.words}{scope}, standard variant: {_compare(rows)}")
     return sentences + violations(content)
 
 
@@ -41,17 +84,15 @@ def violations(content: Content) -> list[str]:
     return sentences
 
 
-def _gap(content: Content, kind: str) -> pd.DataFrame:
-    """Each run's standard `gap`, and whether that is `positive` beyond its sampling error."""
+def _bounded(content: Content, kind: BoundKind) -> pd.DataFrame:
+    """By run, the `gap` that `kind` bounds, and whether it is `positive` beyond its error."""
 
     def of(table: pd.DataFrame) -> pd.DataFrame:
-        return table[
-            (table["measure"] == BOUND_KINDS[kind].target) & (table["variant"] == STANDARD)
-        ]
+        return table[(table["measure"] == kind.target) & (table["variant"] == STANDARD)]
 
     gaps = of(content.numbers).set_index("run")
     found = {"gap": gaps["mean"], "positive": gaps["mean"] > CLEAR * gaps["stderr"].fillna(0)}
-    if kind == "squared_loss":
+    if kind.squared:
         seeds = of(content.tables.seeds)
         found["gap"] = (seeds["value"] ** 2).groupby(seeds["run"]).mean().reindex(gaps.index)
     return pd.DataFrame(found)
@@ -61,10 +102,9 @@ def _compare(rows: pd.DataFrame) -> str:
     usable = rows[~rows["violated"] & ~rows["at_null"]]
     if usable.empty:
         return "no bound is both above the gap and off its null."
-    nulls = int(rows["at_null"].sum())
-    return _winners(usable) + f" This leaves out {counted(nulls, 'value')} at the null." * (
-        nulls > 0
-    )
+    if nulls := int(rows["at_null"].sum()):
+        return f"{_winners(usable)} This leaves out {counted(nulls, 'value')} at the null."
+    return _winners(usable)
 
 
 def _winners(rows: pd.DataFrame) -> str:
@@ -81,19 +121,18 @@ def _winners(rows: pd.DataFrame) -> str:
 
 
 def _slack(rows: pd.DataFrame) -> str:
+    """A remark on how far one bound's `rows` lie above the gap."""
     # A ratio to a gap that may be zero says nothing.
     clear = rows[rows["positive"].eq(True)]
     remarks = []
     if len(clear):
         ratio = number((clear["mean"] / clear["gap"]).median(), 2)
-        where = " where that is clearly positive" * (len(clear) < len(rows))
-        remarks.append(f"{'a median of ' * (len(clear) > 1)}{ratio} times the gap{where}")
+        median = "a median of " if len(clear) > 1 else ""
+        where = " where that is clearly positive" if len(clear) < len(rows) else ""
+        remarks.append(f"{median}{ratio} times the gap{where}")
     if vacuous := int(rows["vacuous"].sum()):
         remarks.append("yet vacuous" + (f" in {vacuous}" if vacuous < len(rows) else ""))
     return f" ({', '.join(remarks)})" if remarks else ""
-
-
-# MERGED: The ranking's verdicts, in sentences.
 
 
 def tracking(content: Content) -> list[str]:
@@ -109,7 +148,7 @@ def tracking(content: Content) -> list[str]:
     sentences = []
     for gap in judged["gap"].unique():
         rows, words = judged[judged["gap"] == gap], gap.replace("_", " ")
-        kind = "bound" if all(map(content.bounded_gap, rows["measure"])) else "measure"
+        kind = "bound" if rows["measure"].isin(content.bounds).all() else "measure"
         sentences += _against_luck(rows, kind, words, allowing)
         sentences += _against_baseline(rows, kind, words)
     if too_few.any():
@@ -122,7 +161,7 @@ def tracking(content: Content) -> list[str]:
 def _against_luck(rows: pd.DataFrame, kind: str, gap: str, allowing: str) -> list[str]:
     held_out, verdict = rows["held_out"].astype(bool), rows["tracks_gap"]
     along, against = verdict == "yes", verdict == "against"
-    open_ended = rows[(verdict == "unclear") & (rows["kendall"] > 0)]
+    undecided = rows[(verdict == "unclear") & (rows["kendall"] > 0)]
     sentences = []
     if (along & ~held_out).any():
         sentences.append(
@@ -132,8 +171,8 @@ def _against_luck(rows: pd.DataFrame, kind: str, gap: str, allowing: str) -> lis
     elif not along.any() or not held_out.all():
         which = f"{kind} of the training data" if along.any() else kind
         sentences.append(f"No {which} is shown to follow the {gap}, {allowing}.")
-        sentences += _closest(open_ended[open_ended["carried_by"] == ""])
-    sentences += _carried(open_ended, f"the {gap}")
+        sentences += _closest(undecided[undecided["carried_by"] == ""])
+    sentences += _carried(undecided, f"the {gap}")
     if against.any():
         sentences.append(f"These move against the {gap}: {_scored(rows[against])}.")
     if (along & held_out).any():
@@ -154,10 +193,10 @@ def _against_baseline(rows: pd.DataFrame, kind: str, gap: str) -> list[str]:
         if len(better)
         else f"No {kind} of the training data clearly follows the {gap} better than 1/√n does."
     ]
-    for key, own in compared[compared["lead_rests_on"] != ""].groupby("lead_rests_on", sort=False):
+    for key, part in compared[compared["lead_rests_on"] != ""].groupby("lead_rests_on", sort=False):
         sentences.append(
             f"A lead over 1/√n rests on the order of {key}'s values, which one of many measures "
-            f"can guess: {_named(own)}. Sweep more values of it."
+            f"can guess: {_named(part)}. Sweep more values of it."
         )
     return sentences
 
@@ -183,8 +222,8 @@ def _closest(rows: pd.DataFrame) -> list[str]:
 def _carried(rows: pd.DataFrame, gap: str) -> list[str]:
     return [
         f"With {key} held fixed these no longer clearly follow {gap}, and luck can get one key "
-        f"right: {_named(own)}."
-        for key, own in rows[rows["carried_by"] != ""].groupby("carried_by", sort=False)
+        f"right: {_named(part)}."
+        for key, part in rows[rows["carried_by"] != ""].groupby("carried_by", sort=False)
     ]
 
 
@@ -202,53 +241,6 @@ def _scored(rows: pd.DataFrame) -> str:
         return f"{row['measure']} ({', '.join(facts)})"
 
     return listed([describe(row) for row in rows.to_dict("records")])
-
-
-# MERGED: What a study found, in sentences.
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`hint` says how to read the sentences."""
-
-    title: str
-    sentences: list[str]
-    hint: str = ""
-
-
-def findings(content: Content) -> list[Finding]:
-    """What the results lack comes first, since it qualifies the rest."""
-    found = [Finding("What is missing", [*_missing(content), *seed_warnings(content)])]
-    if content.numbers.empty:
-        found.append(Finding("The gap", ["No run has a measured gap, so there are no findings."]))
-    else:
-        moves = trends(content)
-        paired = (
-            "Standard variant. Changes hold the other keys equal and compare the same seeds; "
-            "± gives a 95% interval over seeds, and over the data where runs do not share it."
-        )
-        found += [
-            Finding("The gap", _gaps(content) + moves, paired if moves else ""),
-            Finding("Tightest bounds", tightness(content) or ["No bound has a value."]),
-            _vacuous(content),
-            _at_null(content),
-            Finding("Measures that track the gap", tracking(content)),
-        ]
-    return [finding for finding in found if finding.sentences]
-
-
-def seed_warnings(content: Content) -> list[str]:
-    networks = content.tables.networks()
-    diverged, missed = networks["diverged"], networks["missed_stop"]
-    return [
-        f"{marked.sum():,} of {counted(len(networks), 'seed')}, "
-        f"in {counted(networks['run'][marked].nunique(), 'run')}, {what}"
-        for marked, what in (
-            (diverged, "diverged. They are left out of every mean. Lower optimizer.lr."),
-            (missed, "never reached train.stop_loss. They count in means, but not in the ranking."),
-        )
-        if marked.any()
-    ]
 
 
 def _missing(content: Content) -> list[str]:
@@ -285,14 +277,14 @@ def _gaps(content: Content) -> list[str]:
 
 
 def _vacuous(content: Content) -> Finding:
-    numbers = content.numbers
-    bounds = numbers[numbers["measure"].isin([n for n, m in content.measures.items() if m.bounds])]
+    bounds = content.numbers[content.numbers["measure"].isin(content.bounds)]
+    kinds = [BOUND_KINDS[kind] for kind in dict.fromkeys(bounds["measure"].map(content.bounds))]
+    limits = [f"above {kind.vacuous_words} for the {kind.words}" for kind in kinds]
     none = ["No bound is vacuous."] if len(bounds) else []
     return Finding(
         "Vacuous bounds",
         _marked(bounds, "vacuous", "Vacuous") or none,
-        "A bound is vacuous above 1 for an error gap, or above the untrained test loss for a loss "
-        "gap.",
+        f"A bound is vacuous {listed(limits)}.",
     )
 
 
@@ -313,13 +305,13 @@ def _marked(rows: pd.DataFrame, mark: str, words: str) -> list[str]:
     """The measures that have `mark` in every run, then those that have it in some."""
     counts = rows.groupby(["variant", "measure"], sort=False)[mark].agg(["sum", "size"])
     sentences = []
-    for variant, own in counts[counts["sum"] > 0].reset_index().groupby("variant", sort=False):
-        always = own["sum"] == own["size"]
+    for variant, part in counts[counts["sum"] > 0].reset_index().groupby("variant", sort=False):
+        always = part["sum"] == part["size"]
         some = [
             f"{name} in {share(count, total)}"
-            for name, count, total in own.loc[~always, ["measure", "sum", "size"]].to_numpy()
+            for name, count, total in part.loc[~always, ["measure", "sum", "size"]].to_numpy()
         ]
-        for where, names in ((" wherever measured", list(own["measure"][always])), ("", some)):
+        for where, names in ((" wherever measured", list(part["measure"][always])), ("", some)):
             if names:
                 sentences.append(f"{words}{where}, {variant} variant: {listed(names)}.")
     return sentences

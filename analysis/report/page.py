@@ -10,15 +10,14 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
-from ..results import GAPS
 from ..tables import GROUPS
 from ..wording import counted, number
 from .content import LEGEND, Cell, Content, Picture, cells_of, grid, measured, setting, variants
 from .findings import findings
 
 # Beyond these a browser slows and the file no longer fits an email. The CSV files hold the rest.
-MOST_CELLS = 12_000
-MOST_ROWS = 2_500
+_MOST_CELLS = 12_000
+_MOST_ROWS = 2_500
 _RANKING = {
     "kendall": "Kendall τ",
     "kendall_low": "τ low",
@@ -31,7 +30,7 @@ _RANKING = {
 
 
 @dataclass(frozen=True)
-class Table:
+class _Table:
     """Columns by heading. Those of `numeric` align right."""
 
     columns: dict[str, list[Cell]]
@@ -44,6 +43,7 @@ class Table:
 
 
 def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
+    """The page's HTML, with its style, script and pictures inside it."""
     template, style, script = (
         files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("page.html.jinja", "page.css", "page.js")
@@ -61,9 +61,9 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
         findings=findings(content),
         pictures=[(picture, b64encode(picture.png).decode()) for picture in pictures],
         legend=LEGEND,
-        headlines=[table for v in variants(content) if (table := _headline(content, v))],
+        headlines=[table for v in variants(content) if (table := _gaps_and_bounds(content, v))],
         ranges=_ranges(content),
-        values=_values(content) if len(summary) <= MOST_ROWS else None,
+        values=_values(content) if len(summary) <= _MOST_ROWS else None,
         value_count=f"{len(summary):,}",
         ranking=_ranking(content.ranking),
         measures=[
@@ -95,28 +95,28 @@ def _columns(rows: pd.DataFrame, names: Iterable[str]) -> dict[str, list[Cell]]:
     return {name: _texts(rows[name]) for name in names}
 
 
-def _headline(content: Content, variant: str) -> Table | None:
+def _gaps_and_bounds(content: Content, variant: str) -> _Table | None:
     """The gaps and bounds of every run."""
-    names = [
-        name for name in measured(content, variant) if name in GAPS or content.bounded_gap(name)
-    ]
+    wanted = content.targets | content.bounds.keys()
+    names = [name for name in measured(content, variant) if name in wanted]
     if not names:
         return None
-    shown = names[: max(len(GAPS), MOST_CELLS // len(content.runs) // 2)]
+    shown = names[: max(len(content.targets), _MOST_CELLS // len(content.runs) // 2)]
     wide = grid(content, variant, shown, content.keys)
     caption = f"Gaps and bounds, {variant} variant"
     if len(shown) < len(names):
         caption += f" (tables/summary.csv has {counted(len(names) - len(shown), 'more bound')})"
     measures = wide.measures
-    if len(content.tables.summary) > MOST_ROWS:  # the notes would be most of the file
+    if len(content.tables.summary) > _MOST_ROWS:  # the notes would be most of the file
         measures = {name: [c._replace(note="") for c in cells] for name, cells in measures.items()}
     columns = {key: _texts(texts) for key, texts in wide.keys.items()} | measures
     if "run" not in columns:
         columns["run"] = _texts(grid(content, variant, shown, ["run"]).keys["run"])
-    return Table(columns, shown, caption)
+    return _Table(columns, shown, caption)
 
 
-def _ranges(content: Content) -> Table:
+def _ranges(content: Content) -> _Table:
+    """Each measure's range over the runs."""
     rows = content.numbers.groupby(["measure", "variant"], sort=False).agg(
         lowest=("mean", "min"),
         median=("mean", "median"),
@@ -129,21 +129,22 @@ def _ranges(content: Content) -> Table:
     numeric = list(rows)
     rows = rows.reset_index()
     columns = _columns(rows, ["measure", "variant"]) | {n: _numbers(rows[n]) for n in numeric[:3]}
-    return Table(columns | _columns(rows, numeric[3:]), numeric)
+    return _Table(columns | _columns(rows, numeric[3:]), numeric)
 
 
-def _values(content: Content) -> Table:
+def _values(content: Content) -> _Table:
+    """Every row of the summary."""
     rows = content.tables.summary
     columns = _columns(rows, ["measure", "variant", *content.keys])
     columns["mean"] = [mean._replace(note="") for mean in cells_of(rows)]
     columns |= {"null": _numbers(rows["null"]), "p_value": _numbers(rows["p_value"], 2)}
     columns |= _columns(rows, ["seeds", "status", "note"])
-    return Table(columns, ["mean", "null", "p_value", "seeds"])
+    return _Table(columns, ["mean", "null", "p_value", "seeds"])
 
 
-def _ranking(rows: pd.DataFrame) -> Table:
+def _ranking(rows: pd.DataFrame) -> _Table:
     if not (rows["runs"] > 1).any():
-        return Table({})
+        return _Table({})
     columns = _columns(rows, ["measure", "variant", "gap"])
     columns |= {title: _numbers(rows[name].round(12), 2) for name, title in _RANKING.items()}
     columns["runs"] = _texts(rows["runs"])
@@ -154,9 +155,9 @@ def _ranking(rows: pd.DataFrame) -> Table:
     if (rows["beats_baseline"] != "").any():
         columns["beats 1/√n"] = _texts(rows["beats_baseline"])
     columns |= _columns(rows, ["status", "note"])
-    return Table(columns, list(_RANKING.values()), "Each row against its gap, standard variant")
+    return _Table(columns, list(_RANKING.values()), "Each row against its gap, standard variant")
 
 
-def _missing(content: Content) -> Table:
+def _missing(content: Content) -> _Table:
     rows = content.missing.merge(content.runs, on="run")
-    return Table(_columns(rows, ["run", *content.keys, "state", "reason"]))
+    return _Table(_columns(rows, ["run", *content.keys, "state", "reason"]))

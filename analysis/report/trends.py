@@ -4,8 +4,8 @@ A seed number fixes the same draws in every run, so runs are compared seed by se
 differences are averaged over the settings of the other keys, and the 95% interval is Student's over
 seeds. Where a pair of values is picked from several, Bonferroni's correction widens it.
 
-Runs on the same data have the same luck with it, which cancels. Between runs on different data, the
-interval also holds the error of each one's test set and pool.
+Runs on the same data share the sampling error of its test set and pool, which cancels in their
+difference. Between runs on different data, the interval includes that error for both.
 """
 
 from collections.abc import Callable
@@ -66,10 +66,10 @@ def trends(content: Content) -> list[str]:
     """One sentence or two for each swept key and gap."""
     gaps = {name: _gaps(content, name) for name in GAPS}
     return [
-        _trend(content, axis, name.replace("_", " "), own)
+        _trend(content, axis, name.replace("_", " "), each)
         for axis in content.axes
-        for name, own in gaps.items()
-        if axis.name != "run" and np.isfinite(own.values).any()
+        for name, each in gaps.items()
+        if axis.name != "run" and np.isfinite(each.values).any()
     ]
 
 
@@ -85,8 +85,8 @@ def _gaps(content: Content, gap: str) -> _Gaps:
     places = runs.get_indexer(pd.Index(seeds["run"])), column
     values[places], sets[places] = seeds["value"], seeds[["train_set", "test_set"]]
     errors = summary.set_index("run")[["stderr", "stderr_seeds"]].reindex(runs)
-    whole, own = np.nan_to_num(errors.to_numpy(float)).T
-    return _Gaps(values, sets, np.sqrt(np.maximum(whole**2 - own**2, 0)))
+    total, of_seeds = np.nan_to_num(errors.to_numpy(float)).T
+    return _Gaps(values, sets, np.sqrt(np.maximum(total**2 - of_seeds**2, 0)))
 
 
 def _trend(content: Content, axis: Axis, gap: str, gaps: _Gaps) -> str:
@@ -114,7 +114,8 @@ def _trend(content: Content, axis: Axis, gap: str, gaps: _Gaps) -> str:
         )
     difference = with_error(abs(change.after - change.before), change.margin)
     size = "a difference of " + " ± ".join(filter(None, difference))
-    size += ", on different data" * change.unpaired
+    if change.unpaired:
+        size += ", on different data"
     turn = _turn(compare, grid, means, names) if ordered else ""
     mixed = _mixed(compare, grid)
     if change.direction and ordered:
@@ -131,7 +132,7 @@ def _trend(content: Content, axis: Axis, gap: str, gaps: _Gaps) -> str:
 
 
 def _grid(content: Content, axis: Axis, measured: Array) -> Array:
-    """(settings of the other keys, values of this key) runs that form a complete block."""
+    """Run numbers with no hole, shaped (settings of the other keys, values of this key)."""
     others = joint_levels([each.levels for each in content.axes if each is not axis], len(measured))
     cells = pd.DataFrame({"other": others, "level": axis.levels, "run": np.arange(len(measured))})
     cells = cells[measured].drop_duplicates(["other", "level"])
@@ -141,24 +142,29 @@ def _grid(content: Content, axis: Axis, measured: Array) -> Array:
 
 
 def _change(gaps: _Gaps, keys: set[str], before: Array, after: Array, comparisons: int) -> _Change:
-    """Between (settings,) runs that differ in `keys`, picked among `comparisons` pairs."""
+    """The change from the runs `before` to the runs `after`, which differ in `keys`.
+
+    Both are (settings,) run numbers. The pair of values was picked among `comparisons` pairs.
+    """
     paired = np.isfinite(gaps.values[before] + gaps.values[after])
     if not paired.any():
         return _Change(nan, nan, nan)
     first, second = (
         mean_and_stderr(np.where(paired, gaps.values[side], nan))[0] for side in (before, after)
     )
-    apart = ~_same_data(keys, gaps.sets[before], gaps.sets[after])
+    unpaired = ~_same_data(keys, gaps.sets[before], gaps.sets[after])
     seeds, margin = int(paired.any(axis=0).sum()), nan
     if seeds > 1:
-        from scipy.special import ndtri, stdtrit
+        from scipy.special import ndtri, stdtrit  # scipy.stats would take 0.6 s more to load
 
         level = 1 - _LEVEL / 2 / comparisons
         of_seeds = stdtrit(seeds - 1, level) * mean_and_stderr(second - first)[1]
         # One side's runs may all have the same data, so their errors are averaged, not shrunk.
-        of_data = np.hypot(*((gaps.shared[side] * apart).mean() for side in (before, after)))
+        of_data = np.hypot(*((gaps.shared[side] * unpaired).mean() for side in (before, after)))
         margin = float(np.hypot(of_seeds, ndtri(level) * of_data))
-    return _Change(float(np.nanmean(first)), float(np.nanmean(second)), margin, bool(apart.any()))
+    return _Change(
+        float(np.nanmean(first)), float(np.nanmean(second)), margin, bool(unpaired.any())
+    )
 
 
 def _same_data(keys: set[str], first: Array, second: Array) -> Array:
@@ -175,7 +181,7 @@ def _same_data(keys: set[str], first: Array, second: Array) -> Array:
 
 
 def _turn(compare: _Compare, grid: Array, means: Array, names: list[str]) -> str:
-    """A value between the ends at which the gap is clearly beyond both."""
+    """A sentence on any inner value at which the gap is clearly above or below both ends."""
     text, inner = "", len(names) - 2
     for place, direction, word in ((means.argmax(), 1, "highest"), (means.argmin(), -1, "lowest")):
         if 0 < place <= inner and all(

@@ -1,8 +1,8 @@
 """The short table and the notices that end `gapscope run` and `gapscope report`."""
 
-from ...analysis.report.content import MARKS, Cell, Content, Grid, grid, measured, split
+from ...analysis.report.content import MARKS, Cell, Content, Grid, grid, split_grid
 from ...analysis.report.findings import seed_warnings, violations
-from ...analysis.results import GAPS, STANDARD
+from ...analysis.results import STANDARD
 from ...analysis.wording import number
 from ..support.terminal import console, say, show_table
 from .write import Report
@@ -36,9 +36,9 @@ def show_report(report: Report) -> int:
 
 
 def _show_gaps_and_bounds(content: Content) -> None:
-    present = measured(content, STANDARD)
-    names = [name for name in GAPS if name in present] or ["loss_gap"]
-    names += [name for kind in ("loss", "error") for name in content.tables.main_bounds(kind)]
+    overview = content.tables.overview()
+    targets = [kind.target for kind, _ in overview]
+    names = targets + [name for _, bounds in overview for name in bounds]
     whole = grid(content, STANDARD, names, content.keys)
     short = [key.rpartition(".")[2] for key in whole.keys]
     keys = {
@@ -46,10 +46,10 @@ def _show_gaps_and_bounds(content: Content) -> None:
         for brief, (key, cells) in zip(short, whole.keys.items(), strict=True)
     }
     measures = {
-        _stacked(name): [_brief(cell, name in GAPS) for cell in cells[:_MOST_ROWS]]
+        _stacked(name): [_brief(cell, name in targets) for cell in cells[:_MOST_ROWS]]
         for name, cells in whole.measures.items()
     }
-    for part in split(Grid(STANDARD, keys, measures), console().width):
+    for part in split_grid(Grid(STANDARD, keys, measures), console().width):
         show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
     say("Standard variants, mean over seeds ± standard error.")
     say("A gap's standard error covers the seeds, the test set and the pool.")
@@ -68,10 +68,10 @@ def _stacked(name: str) -> str:
     return name.replace("_", "\n")
 
 
-def _brief(cell: Cell, is_gap: bool) -> Cell:
+def _brief(cell: Cell, is_target: bool) -> Cell:
     """A bound's small error is left out, so that gaps and bounds fit in 80 columns."""
     if not cell.error:
         return cell
-    matters = is_gap or cell.stderr >= _LARGE_ERROR * abs(cell.value)
+    matters = is_target or cell.stderr >= _LARGE_ERROR * abs(cell.value)
     text = f"{cell.text}±{cell.error}" if matters else number(cell.value)
     return cell._replace(text=text, error="")

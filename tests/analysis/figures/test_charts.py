@@ -5,15 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from gapscope.analysis.figures import dong, panels, papers, sweep, tan
-from gapscope.analysis.figures import panels as style
+from gapscope.analysis.figures import dong, panels, papers, sweep
 from gapscope.analysis.figures.render import save
 from gapscope.analysis.figures.study import StudyView, swept
 from gapscope.analysis.tables import Tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
-from scipy import stats
 
 ROWS = [("loss_gap", "standard"), ("bound_logdet", "standard"), ("bound_logdet", "published")]
 
@@ -73,7 +71,7 @@ def test_users_text_is_never_read_as_math():
 
 def test_the_legend_tells_the_variants_apart_and_explains_the_null():
     chart = sweep.gap_and_bounds(study_of({"model.width": [1, 2]}, status="at_null"))
-    entries = dict(style.legend_entries(chart, style.looks(chart), clipped=False))
+    entries = dict(panels.legend_entries(chart, panels.looks(chart), clipped=False))
     dashes = [entries[f"{variant} variant"].is_dashed() for variant in ("standard", "published")]
     assert dashes == [False, True]
     assert "hollow: at its null (chance)" in entries
@@ -85,10 +83,10 @@ def test_a_violated_bound_is_marked_and_the_legend_says_so(draw, marks):
     for table in (study.tables.summary, study.tables.curves):
         table["status"] = np.where(table.measure == "bound_logdet", "violated", "ok")
     chart, axes = draw(study), Figure().add_subplot()
-    panels.draw_lines(axes, chart.panels[0], style.looks(chart), None)
+    panels.draw_lines(axes, chart.panels[0], panels.looks(chart), None)
     assert [text.get_text() for text in axes.texts] == ["!"] * marks
     assert "! violated: below its gap" in dict(
-        style.legend_entries(chart, style.looks(chart), False)
+        panels.legend_entries(chart, panels.looks(chart), False)
     )
 
 
@@ -103,7 +101,7 @@ def test_the_two_gaps_differ_in_colour_and_marker_from_each_other_and_from_the_b
     summary = study.tables.summary
     errors = summary[summary.measure == "loss_gap"].assign(measure="error_gap")
     tables = replace(study.tables, summary=pd.concat([summary, errors], ignore_index=True))
-    looks = style.looks(sweep.gap_and_bounds(replace(study, tables=tables)))
+    looks = panels.looks(sweep.gap_and_bounds(replace(study, tables=tables)))
     loss, error, bound = looks["loss gap"], looks["error gap"], looks["log-det bound"]
     assert len({loss.colour, error.colour, bound.colour}) == 3
     assert error.marker not in (loss.marker, bound.marker)
@@ -135,20 +133,3 @@ def test_per_step_terms_are_the_slopes_of_the_running_sum():
     terms = dong.per_step(rows.assign(x=steps / 2, y=steps**2))
     assert list(terms.y) == [2, 8, 22]
     assert list(terms.x) == [0.5, 2, 5.5]
-
-
-def test_pearson_reads_the_means_over_seeds_and_jackknifes_them():
-    sizes, values = np.arange(5.0), np.random.default_rng(0).normal(size=(4, 5))
-    without = [stats.pearsonr(sizes, np.delete(values, i, 0).mean(0)).statistic for i in range(4)]
-    expected = stats.pearsonr(sizes, values.mean(0)).statistic, 3 * stats.sem(without)
-    assert tan.pearson(sizes, values) == pytest.approx(expected)
-    assert np.isnan(tan.pearson(sizes, np.ones((4, 5)))[0])
-    assert np.isnan(tan.pearson(sizes[:2], values[:, :2])[0])
-
-
-def test_white_noise_has_hurst_one_half_and_more_coordinates_narrow_the_band():
-    noise = np.random.default_rng(0).normal(size=(8, 256, 256))
-    counts, means, stderrs = zip(*tan.prefix_medians(noise, "increments", "whittle"), strict=True)
-    assert counts == (4, 16, 64, 256)
-    assert means[-1] == pytest.approx(0.5, abs=0.015)
-    assert stderrs[-1] < stderrs[0] / 2

@@ -1,104 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
-from gapscope.analysis.report.findings import findings, tightness
-from gapscope.analysis.report.trends import trends
-from gapscope.analysis.wording import with_error
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
-
-
-def noise(seed, count=8):
-    return np.random.default_rng(seed).normal(0, 0.01, count)
-
-
-def along(means, key="model.width", values=None):
-    values = values or [2**i for i in range(len(means))]
-    return [
-        ({key: value}, {"loss_gap": mean + noise(i)})
-        for i, (value, mean) in enumerate(zip(values, means, strict=True))
-    ]
+from gapscope.analysis.report.findings import findings, tightness, tracking
 
 
 def said(content, title):
     return " ".join(next(each.sentences for each in findings(content) if each.title == title))
-
-
-@pytest.mark.parametrize(
-    ("means", "words"),
-    [
-        ([1, 2, 3], "rose with model.width"),
-        ([3, 2, 1], "fell with model.width"),
-        ([1, 1, 1], "no clear change with model.width:"),
-        ([1, 3, 1], "highest in between, with 3 at 2"),
-        ([2, 1, 3], "lowest in between"),
-    ],
-)
-def test_a_trend_names_the_shape_of_the_gap(make_content, means, words):
-    assert words in trends(make_content(along(means)))[0]
-
-
-def test_numbers_are_ordered_by_value_and_names_have_no_direction(make_content):
-    assert "fell" in trends(make_content(along([1, 2], values=[128, 32])))[0]
-    assert "differs with optimizer" in trends(make_content(along([1, 2], "optimizer", "ab")))[0]
-
-
-def test_the_interval_is_that_of_a_paired_t_test(make_content):
-    shared = np.arange(8.0)  # far more than the change, but the same in both runs
-    low, high = shared + noise(0), shared + 0.1 + noise(1)
-    runs = [({"a.x": 1}, {"loss_gap": low}), ({"a.x": 2}, {"loss_gap": high})]
-    interval = stats.ttest_rel(high, low).confidence_interval()
-    (sentence,) = trends(make_content(runs))
-    assert "rose" in sentence
-    margin = float(sentence.split("± ")[1].rstrip(")."))
-    assert margin == pytest.approx((interval.high - interval.low) / 2, abs=5e-4)
-
-
-@pytest.mark.parametrize(
-    ("key", "train_sets", "test_sets", "paired"),
-    [
-        ("model.width", (1, 1), (1, 1), True),
-        ("data.n_train", (1, 2), (1, 1), True),
-        ("data.resize", (1, 2), (1, 2), True),
-        ("data.target", (1, 1), (1, 1), True),
-        ("settings.augment", (1, 2), (1, 1), True),
-        ("data.label_noise", (0, 0), (0, 0), True),
-        ("data.path", (1, 2), (1, 1), False),
-        ("data.path", (0, 0), (0, 0), False),
-        ("settings.fold", (1, 2), (1, 2), False),
-    ],
-)
-def test_the_error_of_the_data_enters_a_comparison_only_where_the_data_differ(
-    make_content, key, train_sets, test_sets, paired
-):
-    runs = along([1, 1.1], key)
-    content = make_content(runs, shared=0.1)
-    content.tables.seeds[["train_set", "test_set"]] = np.repeat(np.c_[train_sets, test_sets], 8, 0)
-    interval = stats.ttest_rel(*(values["loss_gap"] for _, values in runs)).confidence_interval()
-    expected = np.hypot((interval.high - interval.low) / 2, 0 if paired else 1.96 * 0.1 * 2**0.5)
-    (sentence,) = trends(content)
-    assert ("rose" in sentence, "on different data" in sentence) == (paired, not paired)
-    margin = float(sentence.split("± ")[1].split(",")[0].rstrip(")."))
-    assert margin == pytest.approx(expected, rel=0.05)
-
-
-def test_a_hole_in_the_grid_does_not_pass_off_one_keys_effect_as_anothers(make_content):
-    cells = [(1, 1), (2, 1), (2, 2)]
-    runs = [({"a.x": x, "a.y": y}, {"loss_gap": y + noise(x + 2 * y)}) for x, y in cells]
-    first, second = trends(make_content(runs))
-    assert "no clear change with a.x" in first
-    assert "rose with a.y" in second
-
-
-def test_opposite_changes_are_not_reported_as_no_change(make_content):
-    cells = [(x, y) for x in (1, 2) for y in (-1, 1)]
-    runs = [({"a.x": x, "a.y": y}, {"loss_gap": x * y + noise(x + 3 + y)}) for x, y in cells]
-    assert "direction depends on the other keys" in trends(make_content(runs))[0]
-
-
-def test_one_seed_supports_no_trend(make_content):
-    runs = [({"a.x": x}, {"loss_gap": [x]}) for x in (1, 2)]
-    assert "One seed cannot tell" in trends(make_content(runs))[0]
 
 
 def test_bounds_compete_only_on_one_gap_and_in_the_standard_variant(make_content):
@@ -148,8 +56,31 @@ def test_lost_seeds_and_runs_come_first(make_content):
     assert first.sentences[1].startswith("1 of 3 seeds, in 1 run, diverged")
 
 
-@given(st.floats(-1e12, 1e12), st.floats(1e-9, 1e9))
-def test_rounding_keeps_a_mean_within_its_error_or_three_digits(mean, stderr):
-    text, error = with_error(mean, stderr)
-    assert abs(float(text) - mean) <= max(0.051 * stderr, 0.0051 * max(abs(mean), stderr))
-    assert not error or float(error) == pytest.approx(stderr, rel=0.34)
+def test_each_gap_has_its_own_sentences_and_marks_are_told(make_content):
+    runs = [
+        ({"a.x": x}, dict.fromkeys(["error_gap", "good", "floor", "bound_low"], (x, x)))
+        for x in range(8)
+    ]
+    for x, (_, measures) in enumerate(runs):
+        measures |= {"loss_gap": [-x, -x]} | ({"rare": [x, x]} if x < 3 else {})
+    marks = {"floor": ("at_null", ""), "bound_low": ("violated", "")}
+    assert tracking(make_content(runs, marks)) == [
+        "These order the runs as the error gap does, by more than luck (p < 0.05, allowing for the "
+        "3 measures tried): good (standard, τ = 1.00).",
+        "No bound is shown to follow the loss gap, allowing for the 3 measures tried.",
+        "These move against the loss gap: bound_low (standard, τ = -1.00, violated as a bound in "
+        "all 8 runs).",
+        "On too few runs for a verdict: rare (standard).",
+        "At their null, and so without a verdict: floor (standard).",
+    ]
+
+
+def test_one_bit_is_not_more_than_luck_and_its_key_is_named(make_content):
+    rng = np.random.default_rng(0)
+    runs = [
+        ({"a.x": x, "a.y": y}, {name: x + rng.normal(0, 0.01, 3) for name in ("loss_gap", "coin")})
+        for x, y in itertools.product(range(2), range(8))
+    ]
+    text = " ".join(tracking(make_content(runs)))
+    assert "more than luck" not in text
+    assert "With a.x held fixed" in text and text.endswith("one key right: coin (standard).")

@@ -4,8 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from gapscope.analysis.ranking import correlation, independence, table
-from gapscope.analysis.ranking import significance as evidence
+from gapscope.analysis.ranking import correlation, independence, significance, table
 from gapscope.analysis.ranking.inputs import Axis, read_sweeps
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,7 +36,7 @@ def test_concordance_is_the_share_of_deals_within_blocks_that_do_as_well(tied, s
     sides = rng.integers(0, 3, 8).astype(float), rng.normal(size=8)
     c, g = sides if tied == "measure" else sides[::-1]
     nets = pair_signs(g, blocks) @ pair_signs(all_deals(c, blocks), blocks)
-    (found,) = evidence.concordance(c[:, None], g, blocks)
+    (found,) = significance.concordance(c[:, None], g, blocks)
     assert found.p == approx((nets >= nets[0]).mean())
 
 
@@ -46,7 +45,7 @@ def test_concordance_is_the_share_of_deals_within_blocks_that_do_as_well(tied, s
 def test_ties_on_both_sides_keep_the_level(seed):
     c, g = np.random.default_rng(seed).integers(0, 4, (2, 6)).astype(float)
     blocks = np.zeros(6, dtype=int)
-    p = np.array([each.p for each in evidence.concordance(all_deals(c, blocks), g, blocks)])
+    p = np.array([each.p for each in significance.concordance(all_deals(c, blocks), g, blocks)])
     assert all((p < level).mean() <= level for level in (0.005, 0.025, 0.05))
 
 
@@ -56,18 +55,18 @@ def test_no_blend_of_the_rival_and_noise_goes_beyond_the_rival(weight):
     rival, blocks = rng.normal(size=40), np.arange(40) % 2
     gap = rival + rng.normal(size=40)
     measures = np.c_[weight * rival[:, None] + rng.normal(size=(40, 4000)), gap]
-    *p, true = (each.p for each in evidence.concordance_beyond(measures, gap, rival, blocks))
+    *p, true = (each.p for each in significance.concordance_beyond(measures, gap, rival, blocks))
     share = np.mean(np.array(p) < 0.05)
     assert true < 1e-3 and (share == approx(0.05, abs=0.015) if weight == 0 else share < 0.05)
 
 
 def test_combined_evidence_is_fishers_and_exact_for_a_coin():
-    first, second = evidence.Evidence(0.03), evidence.Evidence(0.2)
-    assert evidence.combined(first, second) == approx(stats.combine_pvalues([0.03, 0.2]).pvalue)
-    assert evidence.combined(first, evidence.NO_EVIDENCE) == approx(0.03)
-    heads = evidence.Evidence(0.5, np.array([0.5, 1]))
-    assert evidence.combined(first, heads) == approx(0.03 / 2 + 0.015 / 2)
-    assert evidence.combined(heads, heads) == 0.25
+    first, second = significance.Evidence(0.03), significance.Evidence(0.2)
+    assert significance.combined(first, second) == approx(stats.combine_pvalues([0.03, 0.2]).pvalue)
+    assert significance.combined(first, significance.NO_EVIDENCE) == approx(0.03)
+    heads = significance.Evidence(0.5, np.array([0.5, 1]))
+    assert significance.combined(first, heads) == approx(0.03 / 2 + 0.015 / 2)
+    assert significance.combined(heads, heads) == 0.25
 
 
 @quick
