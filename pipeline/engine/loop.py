@@ -259,14 +259,12 @@ class Loop:
             with self._naming(stack):
                 loss = stack.losses(stack.samples.train).mean(1).cpu()
             outcome[loss <= self.phase.stop_loss] = Outcome.REACHED_LOSS
-        sound = progress["peak_loss"][rows] < progress["loss_limit"][rows]
+        peak = progress["peak_loss"][rows]
         if self.phase.name == TRAINING and (outcome != Outcome.RUNNING).any():
             # No batch will see what the last update did.
             with self._naming(stack):
-                sound &= _sample_loss(stack) < progress["loss_limit"][rows]
-        sums = [as_stored(weight).sum(1) for weight in stack.weights.values()]
-        sound &= torch.stack(sums).isfinite().all(0).cpu()
-        outcome[~sound] = Outcome.DIVERGED
+                peak = peak.maximum(_sample_loss(stack))
+        outcome[has_diverged(stack, peak, progress["loss_limit"][rows])] = Outcome.DIVERGED
         self.state.outcome[rows] = outcome
 
     def _close(self) -> None:
@@ -337,3 +335,9 @@ def _sample_loss(stack: Stack) -> Tensor:
 def loss_limit(stack: Stack) -> Tensor:
     """(seeds,) losses above which the stack's untrained seeds will count as diverged."""
     return _DIVERGENCE_FACTOR * _sample_loss(stack).clamp(min=1.0)
+
+
+def has_diverged(stack: Stack, losses: Tensor, limits: Tensor) -> Tensor:
+    """(seeds,) on the CPU: whether a loss is not below its limit, or a weight is not finite."""
+    sums = [as_stored(weight).sum(1) for weight in stack.weights.values()]
+    return ~((losses < limits) & torch.stack(sums).isfinite().all(0).cpu())

@@ -1,5 +1,6 @@
 """From a sweep's configs to checked jobs, before anything is trained."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -83,6 +84,21 @@ def probes_of(setup: Setup) -> list[Probe]:
     return [probe_class(name)(setup) for name in dict.fromkeys(names)]
 
 
+def obstacle_notices(setup: Setup, of_probes: Mapping[str, str]) -> list[str]:
+    """What to say at launch of the families that do not apply, in whole or in part.
+
+    `of_probes` has the obstacles of single probes, by name.
+    """
+    notices = []
+    for family in families_of(setup.config):
+        if reason := family.obstacle(setup.facts):
+            notices.append(f"The family {family.name} does not apply. {reason}")
+        else:
+            reasons = (of_probes[name] for name in family.probes(setup.facts) if name in of_probes)
+            notices += [f"A part of {family.name} does not apply. {each}" for each in reasons]
+    return list(dict.fromkeys(notices))
+
+
 def _check_sweep(sweep: Sweep) -> None:
     for key, count in sweep.typed.items():
         if count > 1 and key.partition(".")[0] in ("analysis", "launcher", "out", "store", "scale"):
@@ -119,11 +135,8 @@ def _notices(setup: Setup, job: Job, probes: list[Probe]) -> list[str]:
         notices.append(f"Data: {setup.dataset.description}")
     if is_custom(setup.config):
         notices.append(describe(model_name(setup.config), setup.traits))
-    for each in families_of(setup.config):
-        if obstacle := each.obstacle(setup.facts):
-            notices.append(f"The family {each.name} does not apply. {obstacle}")
-    for obstacle in dict.fromkeys(filter(None, (probe.obstacle() for probe in probes))):
-        notices.append(f"Some measures do not apply. {obstacle}")
+    of_probes = {probe.name: reason for probe in probes if (reason := probe.obstacle())}
+    notices += obstacle_notices(setup, of_probes)
     if job.id != source_id(job.id) and not job.folder.path.exists():
         notices.append(
             "The store's run with these keys is not known to be that of the model and loss as "

@@ -106,6 +106,10 @@ class Probe(Callback):
         """Whether its class overrides this hook of `Callback`."""
         return getattr(type(self), hook) is not getattr(Callback, hook)
 
+    def reads_weights_before(self, step: int) -> bool:
+        """Whether `before_step` may read the stack's tensors at this step."""
+        return self.reads_weights and self.implements("before_step")
+
     def array_specs(self) -> dict[str, ArraySpec]:
         """Its arrays that have the seeds as their first axis. Each shape leaves that axis out."""
         return {}
@@ -182,6 +186,9 @@ class ScheduledProbe(Probe):
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
         return {"steps": torch.tensor(self.steps)}
+
+    def reads_weights_before(self, step: int) -> bool:
+        return step in self._places
 
     def before_step(self, stack: Stack, lr: float) -> None:
         if stack.step in self._places:

@@ -1,11 +1,11 @@
 """A user's model, loss, data and optimizer, checked, as the `Setup` of a run with one seed."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Annotated, Any, cast
 
 import numpy as np
@@ -25,7 +25,6 @@ from ..config.measures import resolve_plugins
 from ..config.schema import RECORDED, Config, DataConfig, RecordedConfig, RecordedFacts, TrainConfig
 from ..data.dataset import Dataset
 from ..engine.attributes import copy_module
-from ..engine.network import Network
 from ..engine.sampling import Samples, Split
 from ..support.errors import UserError
 from .examples import LoopExamples
@@ -34,16 +33,86 @@ from .provenance import in_both
 from .saving import LOOP
 
 _KEYS = ("probes.", "analysis.", "plugins", "optimizer.noise_var")
+# The default families for a loop that is watched, and for a model that is already trained.
+_WATCHED_MEASURES, _TRAINED_MEASURES = ("information", "trajectory"), ("norms", "flatness")
 # A run shares its series out among its seeds, but a loop cannot know how many more will come.
 _DEFAULTS = ("probes.gradient_series.series=512", "probes.frozen_series.series=512")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoopSetup(Setup):
-    """`batches` is the length of an epoch, and `test_scale` the test split's `loss_scale`."""
+    """The `Setup` of a user's loop. Its network is a copy of the model."""
 
-    batches: int = 1
-    test_scale: float = 1.0
+    # The examples that count: no repeat, no ignored label, no test example that is trained on.
+    train: LoopExamples
+    test: LoopExamples
+    # What was left out of the two sets, in words.
+    note: str
+    # The updates in an epoch.
+    batches: int
+    # The test split's `loss_scale`.
+    test_scale: float
+
+    @classmethod
+    def from_module(
+        cls,
+        model: nn.Module,
+        loss: Callable[..., Any],
+        optimizer: Optimizer | None,
+        train: LoopExamples,
+        test: LoopExamples,
+        base: Config,
+        batches: int,
+    ) -> "LoopSetup":
+        """Try a copy of `model` on the data. `base` has the measures, seed, store and `train`."""
+        name, device, given = type(model).__name__, device_of(model), len(train)
+        if train.x.shape[1:] != test.x.shape[1:] or train.y.shape[1:] != test.y.shape[1:]:
+            shapes = [tuple(part.shape) for part in (train.x, train.y, test.x, test.y)]
+            raise UserError(
+                f"The training data has the shapes {shapes[:2]} and the test data {shapes[2:]}. "
+                "Give both examples of one shape."
+            )
+        if any(isinstance(each, nn.UninitializedParameter) for each in model.parameters()):
+            raise UserError(
+                f"{name} has lazy layers. Call it on one batch before making the Recorder."
+            )
+        x = trial_examples(_dataset(train, test))[0].to(device)
+        outputs = trial_outputs(copy_module(model), x.to(_input_type(model, x)), name).float()
+        example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
+        example_loss.weigh(outputs[0], train.y, test.y)
+        train, test, test_scale, note = _examples_that_count(example_loss, train, test)
+
+        dataset = replace(_dataset(train, test), num_outputs=outputs[0].numel())
+        x, y = (part.to(device) for part in trial_examples(dataset))
+        example_loss.check(outputs[torch.arange(len(y)) % len(outputs)], y)
+        if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
+            classes = tuple(map(str, range(outputs.shape[1])))
+            dataset = replace(dataset, task="classification", classes=classes)
+        module = as_built(plain_copy(model, optimizer), x)
+        trial_outputs(copy_module(module), x, name)
+        network = checked_network(lambda seed: copy_module(module), example_loss, x, y, name)
+
+        # The examples of a batch that count, on average.
+        size = math.ceil(min(base.train.batch_size, given) * len(train) / given)
+        config = RecordedConfig(
+            DataConfig(RECORDED, n_train=len(train), n_test=len(test), task=dataset.task),
+            {"name": name, "_target_": None},
+            optimizer_config(optimizer, base.optimizer.noise_var),
+            TrainConfig(size, base.train.epochs, loss=example_loss.name),
+            seeds=1,
+            first_seed=base.first_seed,
+            numbers=[base.first_seed],
+            measures=base.measures,
+            plugins=resolve_plugins(base.plugins),
+            probes=base.probes,
+            analysis=base.analysis,
+            noise_var_fixed=base.noise_var_fixed,
+            store=base.store,
+        )
+        return cls(
+            config, dataset, network, device,
+            train=train, test=test, note=note, batches=batches, test_scale=test_scale,
+        )  # fmt: skip
 
     @property
     def loss(self) -> ExampleLoss:
@@ -51,8 +120,7 @@ class LoopSetup(Setup):
 
     @cached_property
     def facts(self) -> RecordedFacts:
-        facts = Setup(self.config, self.dataset, self.network, self.device).facts
-        return RecordedFacts(**asdict(facts), batches=self.batches)
+        return RecordedFacts(**asdict(super().facts), batches=self.batches)
 
     @cached_property
     def samples(self) -> Samples:
@@ -64,19 +132,6 @@ class LoopSetup(Setup):
 
         test = replace(split(self.dataset.x_test, self.dataset.y_test), loss_scale=self.test_scale)
         return Samples(split(self.dataset.x, self.dataset.y), test, test)
-
-
-@dataclass(frozen=True)
-class Measured:
-    """What the probes work on. `note` tells of the examples that were left out of the sets."""
-
-    network: Network
-    loss: ExampleLoss
-    dataset: Dataset
-    train: LoopExamples
-    test: LoopExamples
-    scale: float  # the test split's `loss_scale`
-    note: str
 
 
 def check_arguments(
@@ -133,8 +188,10 @@ def batch_fault(x: Tensor, y: Tensor, data: Dataset, batch_size: int) -> str:
     )
 
 
-def base_config(overrides: Sequence[str], measures: Sequence[str]) -> Config:
+def base_config(overrides: Sequence[str], measures: Sequence[str] | None, watched: bool) -> Config:
     """The defaults, with the keys that still mean something when the user does the training."""
+    if measures is None:
+        measures = _WATCHED_MEASURES if watched else _TRAINED_MEASURES
     for text in overrides:
         if not text.startswith(_KEYS):
             raise UserError(
@@ -152,38 +209,20 @@ def _composed(overrides: tuple[str, ...]) -> Config:
     return compose_sweep([*_DEFAULTS, *overrides], multirun=False).configs[0]
 
 
-def what_is_measured(
-    model: nn.Module,
-    loss: Callable[..., Any],
-    optimizer: Optimizer | None,
-    train: LoopExamples,
-    test: LoopExamples,
-    device: torch.device,
-) -> Measured:
-    """A copy of the model with its loss, and the examples that count."""
-    name = type(model).__name__
-    if train.x.shape[1:] != test.x.shape[1:] or train.y.shape[1:] != test.y.shape[1:]:
-        shapes = [tuple(part.shape) for part in (train.x, train.y, test.x, test.y)]
+def epoch_sizes(train: LoopExamples, given: int | None, default: int | None) -> tuple[int, int]:
+    """The size of a full batch, and the updates in an epoch."""
+    size = given or train.batch_size or default
+    if size is None:
         raise UserError(
-            f"The training data has the shapes {shapes[:2]} and the test data {shapes[2:]}. Give "
-            "both examples of one shape."
+            "The Recorder needs the loop's batch_size. Give it, or give the DataLoader."
         )
-    if any(isinstance(each, nn.UninitializedParameter) for each in model.parameters()):
-        raise UserError(f"{name} has lazy layers. Call it on one batch before making the Recorder.")
-    x = trial_examples(_dataset(train, test))[0].to(device)
-    outputs = trial_outputs(copy_module(model), x.to(_input_type(model, x)), name).float()
-    example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
-    example_loss.weigh(outputs[0], train.y, test.y)
-    train, test, test_scale, note = _examples_that_count(example_loss, train, test)
+    if train.batches and train.batch_size:  # several of the loader's batches may make one update
+        return int(size), math.ceil(train.batches / max(1, size // train.batch_size))
+    return int(size), math.ceil((len(train) + train.repeats) / size)
 
-    dataset = replace(_dataset(train, test), num_outputs=outputs[0].numel())
-    x, y = (part.to(device) for part in trial_examples(dataset))
-    example_loss.check(outputs[torch.arange(len(y)) % len(outputs)], y)
-    if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
-        classes = tuple(map(str, range(outputs.shape[1])))
-        dataset = replace(dataset, task="classification", classes=classes)
-    network = _network(model, optimizer, example_loss, x, y)
-    return Measured(network, example_loss, dataset, train, test, test_scale, note)
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.zeros(())).device
 
 
 def plain_copy(model: nn.Module, optimizer: Optimizer | None) -> nn.Module:
@@ -196,17 +235,9 @@ def plain_copy(model: nn.Module, optimizer: Optimizer | None) -> nn.Module:
                 f"The optimizer holds none of this {type(model).__name__}'s parameters. Make a new "
                 "optimizer for each new model."
             )
-        for live, own in zip(model.parameters(), module.parameters(), strict=True):
-            own.requires_grad_(live.requires_grad and id(live) in held)
+        for live, copied in zip(model.parameters(), module.parameters(), strict=True):
+            copied.requires_grad_(live.requires_grad and id(live) in held)
     return module
-
-
-def _network(
-    model: nn.Module, optimizer: Optimizer | None, loss: ExampleLoss, x: Tensor, y: Tensor
-) -> Network:
-    module, name = as_built(plain_copy(model, optimizer), x), type(model).__name__
-    trial_outputs(copy_module(module), x, name)
-    return checked_network(lambda seed: copy_module(module), loss, x, y, name)
 
 
 def _dataset(train: LoopExamples, test: LoopExamples) -> Dataset:
@@ -247,30 +278,3 @@ def _examples_that_count(
 
 def _input_type(model: nn.Module, x: Tensor) -> torch.dtype:
     return next(model.parameters(), x).dtype if x.is_floating_point() else x.dtype
-
-
-def loop_config(
-    base: Config,
-    name: str,
-    dataset: Dataset,
-    optimizer: Optimizer | None,
-    train: TrainConfig,
-    seed: int,
-    out: Path,
-) -> RecordedConfig:
-    """The config of one seed of the model called `name`."""
-    return RecordedConfig(
-        DataConfig(RECORDED, n_train=len(dataset.x), n_test=len(dataset.x_test), task=dataset.task),
-        {"name": name, "_target_": None},
-        optimizer_config(optimizer, base.optimizer.noise_var),
-        train,
-        seeds=1,
-        first_seed=seed,
-        numbers=[seed],
-        measures=base.measures,
-        plugins=resolve_plugins(base.plugins),
-        probes=base.probes,
-        analysis=base.analysis,
-        noise_var_fixed=base.noise_var_fixed,
-        store=str(out / "runs"),
-    )

@@ -1,6 +1,12 @@
-"""MERGED: write this module's docstring."""
+"""Calling the probes' hooks for a user's loop, on copies of its model's tensors.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+The live model is never run or changed. Probes that implement `on_gradients` need an extra pass at
+every step, and a small net's pass costs little but its Python calls. So these probes see each step
+late: the weights of successive steps wait in a backlog, and are then stacked, as those of a run's
+seeds are, to share one pass.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -12,18 +18,108 @@ from ..builders.model import as_built
 from ..builders.setup import Setup
 from ..engine.attributes import ATTRIBUTE, changed, copy_module, outline
 from ..engine.hardware import numerics, stack_size
-from ..engine.network import Gradients, Network, Tensors
+from ..engine.network import ExampleGradientsFailed, Gradients, Network, Tensors
 from ..engine.per_example import Block, Dense, Factored
 from ..engine.rng import own_randomness
 from ..engine.stack import Stack
 from ..engine.state import State, in_layout
-from ..probes.base import Probe, ScheduledProbe
-from ..probes.driver import Guard
+from ..probes.driver import ProbeSet
 from ..support.errors import UserError
 from .examples import plain
 from .inputs import LoopSetup
 
-# MERGED: Reading the tensors of a user's live model, which is never run or changed.
+# The backlog holds no more steps than this, and no more values unless one step has more.
+_MOST_STEPS = 64
+_MOST_VALUES = 2**22
+
+
+@dataclass
+class Step:
+    """One update. `x` and `y` are copies of the loop's batch, and `lr` is the optimizer's rate.
+
+    `inputs` and `targets` are the examples whose labels count. The loop's gradient is `factor`
+    times the mean of theirs.
+    """
+
+    number: int
+    lr: float
+    x: Tensor
+    y: Tensor
+    inputs: Tensor
+    targets: Tensor
+    factor: float
+
+    @classmethod
+    def of(cls, setup: LoopSetup, number: int, lr: float, x: Tensor, y: Tensor) -> "Step":
+        inputs, targets = plain(x), y
+        if not setup.loss.is_plain:
+            counted = setup.loss.counted(y)
+            inputs, targets = inputs[counted], y[counted]
+        factor = setup.loss.batch_factor(y) * len(targets)
+        if not len(targets):  # the step has no gradient, which any example gives at a factor of 0
+            inputs, targets = setup.samples.train.pool[:1], setup.samples.train.labels[0, :1]
+        return cls(number, lr, x, y, inputs, targets, factor)
+
+    @property
+    def rate(self) -> float:
+        """The learning rate on the mean loss of the examples that count."""
+        return self.lr * self.factor
+
+
+# Called with some steps and their (steps, ...) gradients, before the probes see them.
+Screen = Callable[[list[Step], Gradients], None]
+
+
+class Observer:
+    """Starts `probes`, and calls their hooks with copies of the live `model`."""
+
+    def __init__(
+        self, setup: Setup, model: nn.Module, probes: ProbeSet, screen: Screen | None
+    ) -> None:
+        self._setup, self._model, self._probes = setup, model, probes
+        # A stack without tensors, for the hooks that read none, which are nearly all.
+        seeds, network = [setup.config.first_seed], setup.network.copy()
+        self._empty = Stack(torch.arange(1), seeds, 0, {}, {}, setup.samples, network)
+        probes.start()
+        self._immediate = probes.only(lambda probe: not probe.implements("on_gradients"))
+        delayed = probes.only(lambda probe: probe.implements("on_gradients"))
+        self._backlog = _Backlog(setup, model, self.stack(0), delayed, screen)
+
+    def stack(self, step: int) -> Stack:
+        """A copy of the model as it is now."""
+        weights, buffers = copied_tensors(self._model, self._empty.network)
+        return replace(self._empty, step=step, weights=weights, buffers=buffers)
+
+    def before_step(self, step: Step, lr: float) -> None:
+        """`lr` is the rate on the mean loss of a full batch."""
+        if any(probe.reads_weights_before(step.number) for probe in self._immediate.active):
+            with isolated(self._setup):
+                self._immediate.before_step(self.stack(step.number), lr)
+        else:
+            self._empty.step = step.number
+            self._immediate.before_step(self._empty, lr)
+        self._backlog.add(step)
+
+    def close(self, stack: Stack, state: State) -> None:
+        """Call it after the last update, within `isolated`."""
+        self._backlog.catch_up()
+        self._probes.flush(stack)
+        if state.progress["closed"]:
+            self._probes.on_seed_end(stack)
+        self._probes.on_run_end(state)
+
+
+@contextmanager
+def isolated(setup: Setup) -> Iterator[None]:
+    """The engine's settings, with the caller's random state and modes restored afterwards."""
+    with (
+        own_randomness(setup.config.first_seed, setup.device),
+        numerics(setup.device, setup.network.module, exact=not setup.traits.coupled),
+        torch.autocast(setup.device.type, enabled=False),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 class LiveTensors:
@@ -101,220 +197,120 @@ def _earlier(given: Mapping[str, Tensor], name: str, live: Tensor) -> Tensor:
     return given[name]
 
 
-# MERGED: The probes that watch training, called for a user's loop as the engine's loop calls them.
-# MERGED: A small net's pass costs little but its Python calls. So steps are held back, and the weights of
-# MERGED: successive steps are stacked, as those of a run's seeds are, and share these calls.
-
-_MOST_STEPS = 64
-_MOST_VALUES = 2**22
-
-
-@dataclass
-class Step:
-    """One update. `x` and `y` are copies of the loop's batch, and `lr` is the optimizer's rate.
-
-    `inputs` and `targets` are the examples whose labels count. The loop's gradient is `factor`
-    times the mean of theirs.
-    """
-
-    number: int
-    lr: float
-    x: Tensor
-    y: Tensor
-    inputs: Tensor
-    targets: Tensor
-    factor: float
-
-    @classmethod
-    def of(cls, setup: LoopSetup, number: int, lr: float, x: Tensor, y: Tensor) -> "Step":
-        inputs, targets = plain(x), y
-        if not setup.loss.is_plain:
-            counted = setup.loss.counted(y)
-            inputs, targets = inputs[counted], y[counted]
-        factor = setup.loss.batch_factor(y) * len(targets)
-        if not len(targets):  # the step has no gradient, which any example gives at a factor of 0
-            inputs, targets = setup.samples.train.pool[:1], setup.samples.train.labels[0, :1]
-        return cls(number, lr, x, y, inputs, targets, factor)
-
-    @property
-    def rate(self) -> float:
-        """The learning rate on the mean loss of the examples that count."""
-        return self.lr * self.factor
-
-
-# It is shown some steps with their (steps, ...) gradients, before the probes are.
-Screen = Callable[[list[Step], Gradients], None]
-
-
-class Observer:
-    """It shows copies of the live `model` to those of `probes` that watch training.
-
-    Their `guards` keep a probe's exception from the loop.
-    """
+class _Backlog:
+    """The steps that `probes` have not seen yet, each with the model's tensors before it."""
 
     def __init__(
-        self, setup: Setup, model: nn.Module, probes: Sequence[Probe], screen: Screen | None
+        self, setup: Setup, model: nn.Module, first: Stack, probes: ProbeSet, screen: Screen | None
     ) -> None:
-        self._setup, self._model, self._screen = setup, model, screen
-        self.guards = {probe.name: Guard(probe) for probe in probes if probe.phase() is None}
-        # For the hooks that read no weights, which are nearly all.
-        seeds, network = [setup.config.first_seed], setup.network.copy()
-        self._empty = Stack(torch.arange(1), seeds, 0, {}, {}, setup.samples, network)
-        # By step, the guards of the scheduled probes that are due, and those that see every step.
-        self._due: dict[int, list[Guard]] = {}
-        self._stepwise: list[Guard] = []
-        for guard in self.guards.values():
-            guard.start()
-            if isinstance(guard.probe, ScheduledProbe):
-                for step in guard.probe.steps:
-                    self._due.setdefault(step, []).append(guard)
-            else:
-                self._stepwise.append(guard)
-        self._backlog: _Backlog | None = None
-        if self._stepwise:
-            examples = any(guard.needs_examples for guard in self._stepwise)
-            self._backlog = _Backlog(model, self.stack(0), setup.facts.batch_size, examples)
-
-    def stack(self, step: int) -> Stack:
-        """A copy of the model as it is now."""
-        empty = self._empty
-        tensors = copied_tensors(self._model, empty.network)
-        return Stack(empty.rows, empty.seeds, step, *tensors, empty.samples, empty.network)
-
-    def before_step(self, step: Step, lr: float) -> None:
-        """`lr` is the rate on the mean loss of a full batch."""
-        if any(guard.active for guard in self._due.get(step.number, ())):
-            with isolated(self._setup):
-                self._prepare(self.stack(step.number), lr)
-        else:
-            self._empty.step = step.number
-            self._prepare(self._empty, lr)
-        if self._backlog is not None and any(guard.active for guard in self._stepwise):
-            if self._backlog.is_full():
-                with isolated(self._setup):
-                    self._catch_up()
-            self._backlog.add(step)
-
-    def close(self, stack: Stack, state: State) -> None:
-        """After the last update, within `isolated`."""
-        self._catch_up()
-        for guard in self.guards.values():
-            guard.flush(stack)
-            if state.progress["closed"]:
-                guard.on_seed_end(stack)
-            guard.on_run_end(state)
-
-    def rule_out(self, probes: Iterable[str], reason: str) -> None:
-        """Do no more work for these probes."""
-        for name in self.guards.keys() & probes:
-            self.guards[name].obstacle = reason
-
-    def _prepare(self, stack: Stack, lr: float) -> None:
-        for guard in self.guards.values():
-            guard.before_step(stack, lr)
-
-    def _catch_up(self) -> None:
-        if self._backlog is None or not any(guard.active for guard in self._stepwise):
-            return
-        try:
-            for step, gradients in self._backlog.take(self._screen):
-                self._empty.step = step.number
-                for guard in self._stepwise:
-                    guard.on_gradients(self._empty, gradients, step.rate)
-        except Exception as error:  # the pass that they share
-            for guard in self._stepwise:
-                guard.fail(error, self._empty)
-
-
-@contextmanager
-def isolated(setup: Setup) -> Iterator[None]:
-    """The engine's settings, with the caller's random state and modes restored afterwards."""
-    with (
-        own_randomness(setup.config.first_seed, setup.device),
-        numerics(setup.device, setup.network.module, exact=not setup.traits.coupled),
-        torch.autocast(setup.device.type, enabled=False),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        yield
-
-
-class _Backlog:
-    """It holds at least one step, and otherwise no more than `_MOST_VALUES` values."""
-
-    def __init__(self, model: nn.Module, first: Stack, batch: int, examples: bool) -> None:
-        self._first, self._examples, traits = first, examples, first.network.traits
+        self._setup, self._probes, self._screen = setup, probes, screen
+        self._empty = replace(first, weights={}, buffers={})
+        self._reads_weights = any(probe.reads_weights for probe in probes.active)
+        traits, batch = first.network.traits, setup.facts.batch_size
         values = sum(value.numel() for value in (first.weights | first.buffers).values())
         values += batch * first.samples.train.pool[0].numel()
-        room = max(1, min(_MOST_STEPS, _MOST_VALUES // values))
+        room = max(1, min(_MOST_STEPS, _MOST_VALUES // values)) if probes.active else 0
         # As small on a GPU as on a CPU, since the user's training needs that memory.
-        self._stacked = stack_size(traits, batch, torch.device("cpu"))
+        self._steps_per_pass = stack_size(traits, batch, torch.device("cpu"))
         # Transposing a linear map's weight pays off over many passes, and here it has one.
         layout = replace(traits, linear=frozenset())
         self._weights, self._buffers = (
-            {name: in_layout(name, v.expand(room, *v.shape[1:]), layout) for name, v in own.items()}
-            for own in (first.weights, first.buffers)
+            {name: in_layout(name, v.expand(room, *v.shape[1:]), layout) for name, v in one.items()}
+            for one in (first.weights, first.buffers)
         )
         tensors = self._weights | self._buffers
         self._live = LiveTensors(model, first.network, tensors)
         self._slots = list(zip(*(value.unbind() for value in tensors.values()), strict=True))
         self._steps: list[Step] = []
 
-    def is_full(self) -> bool:
-        return len(self._steps) == len(self._slots)
-
     def add(self, step: Step) -> None:
-        """Copy the model's tensors as they are now."""
+        """Copy the model's tensors as they are now.
+
+        The newest step always waits, since its batch and its rate may change until its update.
+        """
+        if not self._probes.active:
+            return
+        if len(self._steps) == len(self._slots):
+            with isolated(self._setup):
+                self.catch_up()
         for slot, value in zip(self._slots[len(self._steps)], self._live.read(), strict=True):
             slot.copy_(value.detach())
         self._steps.append(step)
 
-    def take(self, screen: Screen | None) -> Iterator[tuple[Step, Gradients]]:
-        """Give up the steps in their order, each with the gradients of a stack of one seed."""
-        held, self._steps = self._steps, []
-        # Only batches of one size stack.
-        for size, group in groupby(range(len(held)), lambda place: len(held[place].inputs)):
+    def catch_up(self) -> None:
+        """Show the probes the waiting steps in their order. Call it within `isolated`."""
+        steps, self._steps = self._steps, []
+        # Only batches of one size can be stacked.
+        for _, group in groupby(range(len(steps)), lambda place: len(steps[place].inputs)):
             places = list(group)
-            for start in places[:: self._stacked]:
-                rows = slice(start, min(start + self._stacked, places[-1] + 1))
-                steps = held[rows]
-                found = self._pass(steps, _rows(self._weights, rows), _rows(self._buffers, rows))
-                if screen is not None:
-                    screen(steps, found)
-                # For a batch larger than the model, the probes use the covariance instead.
-                grams = size <= self._first.network.traits.size
-                yield from zip(steps, _one_by_one(found, grams), strict=True)
+            for start in places[:: self._steps_per_pass] if self._probes.active else ():
+                rows = slice(start, min(start + self._steps_per_pass, places[-1] + 1))
+                self._empty.step = steps[start].number
+                try:
+                    self._show(steps[rows], rows)
+                except Exception as error:  # of the pass that all the probes share
+                    self._probes.end(error, self._empty)
+
+    def _show(self, steps: list[Step], rows: slice) -> None:
+        weights, buffers = (
+            {name: value[rows] for name, value in tensors.items()}
+            for tensors in (self._weights, self._buffers)
+        )
+        # Copied before the pass, which may move the buffers.
+        stacks = [self._stack(weights, buffers, row) for row in range(len(steps))]
+        gradients = self._pass(steps, weights, buffers)
+        if self._screen is not None:
+            self._screen(steps, gradients)
+        # For a batch larger than the model, the probes use the covariance instead.
+        grams = len(steps[0].inputs) <= self._setup.traits.size
+        by_step = _by_step(gradients, grams, self._reads_weights)
+        for step, stack, found in zip(steps, stacks, by_step, strict=True):
+            stack.step = step.number
+            self._probes.before_step(stack, step.rate)
+            self._probes.on_gradients(stack, found, step.rate)
+
+    def _stack(self, weights: Tensors, buffers: Tensors, row: int) -> Stack:
+        """One step's tensors in the layout of the engine's loop, if a probe reads them."""
+        if not self._reads_weights:
+            return self._empty
+        traits = self._setup.traits
+        weights, buffers = (
+            {name: in_layout(name, value[row, None], traits) for name, value in tensors.items()}
+            for tensors in (weights, buffers)
+        )
+        return replace(self._empty, weights=weights, buffers=buffers)
 
     def _pass(self, steps: list[Step], weights: Tensors, buffers: Tensors) -> Gradients:
-        """The user's optimizer makes the update, so no pass is taken for `sums` alone."""
-        network = self._first.network
+        """The (steps, ...) gradients, or only the losses if no probe needs more."""
+        network, examples = self._empty.network, self._probes.needs_examples
         x = torch.stack([step.inputs for step in steps])
         y = torch.stack([step.targets for step in steps])
-        self._first.seed_randomness("training", steps[0].number)
-        if self._examples and network.traits.examples == "batch":
-            return network.gradients(weights, buffers, x, y, examples=True)
-        # A training pass may move the buffers, and the examples must meet them as the step did.
-        moving = {name: value.clone() for name, value in buffers.items()}
-        losses = network.losses(network.outputs(weights, moving, x, training=True), y)
-        blocks = network.example_gradients(weights, buffers, x, y) if self._examples else None
-        return Gradients(losses, {}, blocks)
+        self._empty.seed_randomness("training", steps[0].number)
+        if not (examples or self._reads_weights):
+            outputs = network.outputs(weights, buffers, x, training=True)
+            return Gradients(network.losses(outputs, y), {}, None)
+        try:
+            return network.gradients(weights, buffers, x, y, examples)
+        except ExampleGradientsFailed as failed:
+            self._probes.fail(failed.__cause__ or failed, self._empty)
+            return failed.gradients
 
 
-def _rows(tensors: Tensors, rows: slice) -> Tensors:
-    return {name: value[rows] for name, value in tensors.items()}
-
-
-def _one_by_one(stacked: Gradients, grams: bool) -> Iterator[Gradients]:
-    """With `grams`, the Gram matrices of all steps are multiplied out together."""
+def _by_step(stacked: Gradients, grams: bool, with_sums: bool) -> Iterator[Gradients]:
+    """Each step's part, as one seed's. With `grams`, all Gram matrices come from one product."""
     if len(stacked.losses) == 1:
         yield stacked
         return
-    parts = {name: _split(block) for name, block in (stacked.examples or {}).items()}
+    sums = {name: stacked.sum(name).split(1) for name in stacked.sums if with_sums}
+    blocks = {name: _split(block) for name, block in (stacked.examples or {}).items()}
     for name, block in (stacked.examples or {}).items() if grams else ():
-        for part, gram in zip(parts[name], block.gram.split(1), strict=True):
+        for part, gram in zip(blocks[name], block.gram.split(1), strict=True):
             part.known_gram = gram
     for row, losses in enumerate(stacked.losses.split(1)):
-        yield Gradients(losses, {}, {name: each[row] for name, each in parts.items()} or None)
+        examples = {name: each[row] for name, each in blocks.items()} or None
+        yield Gradients(
+            losses, {n: each[row] for n, each in sums.items()}, examples, stacked.unused
+        )
 
 
 def _split(block: Block) -> list[Block]:

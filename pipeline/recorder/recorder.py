@@ -1,9 +1,12 @@
-"""MERGED: write this module's docstring."""
+"""`Recorder`: the probes, attached to a user's own training loop.
 
-import math
+The class follows the loop's steps, and decides which probes can be trusted with them. The package's
+docstring says where the rest of the work is done.
+"""
+
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,26 +14,27 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...analysis.families import ALWAYS
 from ...analysis.record import Outcome
 from ...analysis.results import join_notes
 from ...analysis.wording import listed
 from ..builders.model import gradient_path
-from ..builders.setup import Setup
 from ..config.measures import PROBE_PREFIX, families_of
 from ..config.schema import RecordedConfig, TrainConfig, absolute
 from ..engine.attributes import outline
-from ..engine.loop import loss_limit
+from ..engine.loop import has_diverged, loss_limit
 from ..engine.rng import own_randomness
 from ..engine.stack import Stack
 from ..engine.state import State
-from ..jobs.plan import probes_of
+from ..jobs.plan import obstacle_notices, probes_of
+from ..probes.driver import ProbeSet
 from ..store.job import Job
 from ..support import importing
 from ..support.errors import UserError
 from ..support.files import digest
 from ..support.importing import explain
 from ..support.terminal import say
-from .examples import LoopExamples, plain, read_examples
+from .examples import plain, read_examples
 from .identity import layers_of, loop_code
 from .inputs import (
     LoopSetup,
@@ -38,20 +42,13 @@ from .inputs import (
     batch_fault,
     check_arguments,
     columns,
+    device_of,
+    epoch_sizes,
     has_shape_of,
-    loop_config,
-    what_is_measured,
 )
 from .observer import Observer, Step, copied_tensors, isolated, unfollowed_change
-from .optimizer import (
-    OF_THE_WEIGHTS,
-    assuming_the_steps,
-    current_rate,
-    find_obstacles,
-    hyperparameters,
-    moments,
-    on_mean_loss,
-)
+from .obstacles import find_obstacles
+from .optimizer import current_rate, hyperparameters, moments, on_mean_loss
 from .provenance import Tally, without_copies
 from .saving import (
     FAILURE,
@@ -66,7 +63,8 @@ from .saving import (
 )
 from .steps import StepCheck
 
-# MERGED: The probes, attached to a user's own training loop.
+# The notices that this process has given, with their studies, so that later seeds do not repeat.
+_said: set[tuple[Path, str]] = set()
 
 
 class Recorder:
@@ -96,54 +94,58 @@ class Recorder:
         overrides: Sequence[str] = (),
     ) -> None:
         check_arguments(out, optimizer, initial, epochs, batch_size, steps_per_epoch, seed)
-        self._out, self._optimizer, given = absolute(out), optimizer, model
+        self._out, self._optimizer = absolute(out), optimizer
+        compiled = hasattr(model, "_orig_mod")
         self._model = model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
         check_study(self._out)
-        if measures is None:
-            measures = ["information", "trajectory"] if epochs else ["norms", "flatness"]
         self._view, seed = columns(settings or {}), int(seed)
-        device = next(model.parameters(), torch.zeros(())).device
-        with own_randomness(seed, device), torch.inference_mode(False), torch.enable_grad():
-            base = base_config(overrides, measures)
+        with (
+            own_randomness(seed, device_of(model)),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            base = base_config(overrides, measures, watched=bool(epochs))
             importing.refresh()
             train = read_examples(train, "training", int(epochs or 1))
             default = base.train.batch_size if optimizer is None else None
-            self._batch_size, batches = _epoch(train, batch_size, default)
+            self._batch_size, batches = epoch_sizes(train, batch_size, default)
             test = read_examples(test, "test")
             train = without_copies(train, test)
-            found = what_is_measured(model, loss, optimizer, train, test, device)
-            # The examples of a batch that count, on average.
-            counted = min(self._batch_size, len(train)) * len(found.train) / len(train)
-            training = TrainConfig(math.ceil(counted), int(epochs or 0), loss=found.loss.name)
-            name = type(model).__name__
-            config = loop_config(base, name, found.dataset, optimizer, training, seed, self._out)
-        batches = int(steps_per_epoch or batches)
-        self._setup = setup = LoopSetup(
-            config, found.dataset, found.network, device, batches=batches, test_scale=found.scale
-        )
-        self._check: StepCheck | None = None
+            training = TrainConfig(self._batch_size, int(epochs or 0))
+            base = replace(base, train=training, first_seed=seed, store=str(self._out / "runs"))
+            self._setup = setup = LoopSetup.from_module(
+                model, loss, optimizer, train, test, base, int(steps_per_epoch or batches)
+            )
+        config = cast(RecordedConfig, setup.config)
         with isolated(setup):
-            config.obstacles, self._obstacles = find_obstacles(setup, optimizer)
-            probes = [probe for probe in probes_of(setup) if probe.name not in self._obstacles]
-            self._assuming = assuming_the_steps(setup, probes)
-            if self._assuming and optimizer is not None:
-                screened = any(p.needs_examples and p.phase() is None for p in probes)
-                self._check = StepCheck(setup, model, optimizer, screened, given is not model)
+            config.obstacles, of_probes = find_obstacles(setup, optimizer)
+            self._probes = ProbeSet(probes_of(setup), dict(of_probes))
+            self._watching = self._probes.only(lambda probe: probe.phase() is None)
+            # The probes to give up if the loop's steps turn out not to be plain.
+            self._assuming = self._probes.only(
+                lambda probe: epochs and probe.assumes_plain_steps and probe.name not in of_probes
+            )
+            self._check: StepCheck | None = None
+            if self._assuming.probes and optimizer is not None:
+                has_gradients = self._watching.needs_examples
+                self._check = StepCheck(setup, model, optimizer, has_gradients, compiled)
             screen = self._check.screen if self._check else None
-            self._observer = Observer(setup, model, probes, screen)
+            self._observer = Observer(setup, model, self._watching, screen)
             self._initial = None
             if epochs or initial:
                 self._initial = copied_tensors(model, setup.network, initial)
-            self._loss_limit = float(loss_limit(self._observer.stack(0)))
+            self._loss_limit = loss_limit(self._observer.stack(0))
         config.setting, self._outline = self._setting(loss), outline(model, False)
-        self._tally, self._note = Tally(found.train, found.test, self._batch_size), found.note
-        at_start(self._out, setup, found.note, self._obstacles)
+        self._tally = Tally(setup.train, setup.test, self._batch_size)
+        _say_at_start(self._out, setup, of_probes)
+        # The steps that `observe` has shown the probes, and the calls of `optimizer.step()`.
         self._steps = self._updates = 0
         # Why it has not seen all of training, and whether that went on after the last planned step.
         self._unseen, self._overran = "", False
         # The latest step until its update, and its weights if its batch may have further parts.
         self._coming: Step | None = None
         self._part_weights: list[Tensor] | None = None
+        # The highest rate so far, and the first sign that the steps are not plain.
         self._peak_rate, self._finding = 0.0, ""
         self._started, self._finished = time.perf_counter(), False
         self._loop: FinishedLoop | None = None
@@ -159,13 +161,13 @@ class Recorder:
         x = torch.as_tensor(x).detach().to(setup.device, copy=True)
         y = plain(y).to(setup.device, copy=True)
         if fault := batch_fault(x, y, setup.dataset, self._batch_size):
-            self._lose_track(fault)
+            self._note_unseen(fault)
             if has_shape_of(setup.dataset, x, y):
                 self._count(Step.of(setup, self._steps, 0.0, x, y))
             return
         step = Step.of(setup, self._steps, current_rate(self._optimizer), x, y)
         is_part = self._extend(step)
-        is_watched = not is_part and self._take_turn()
+        is_watched = not is_part and self._admit_step()
         self._count(step)
         if not is_watched:
             return
@@ -199,7 +201,7 @@ class Recorder:
             finally:
                 run = join_study(self._out, job)
         self._finished = True
-        at_end(self._out, loop, job, run)
+        _say_at_end(self._out, loop, job, run)
 
     def _setting(self, loss: Any) -> str:
         """A hash of how the loop trains. What is measured of it does not count."""
@@ -235,27 +237,30 @@ class Recorder:
                 step.x if len(step.inputs) == len(step.x) else step.inputs, step.targets
             )
 
-    def _take_turn(self) -> bool:
-        """Whether the probes have room for another step."""
+    def _admit_step(self) -> bool:
+        """Whether the probes have room for another step. It also notices updates that it missed."""
         facts = self._setup.facts
         if self._steps >= facts.steps:
             self._overran = True
-            self._lose_track(
+            self._note_unseen(
                 f"The Recorder expects {facts.epochs} epochs of {facts.steps_per_epoch} steps, and "
                 "the loop took more. Raise its epochs or steps_per_epoch: ending earlier is fine."
             )
             return False
         if missed := self._missed():
-            self._lose_track(missed)
+            self._note_unseen(missed)
         elif self._steps == 0 and self._has_moved():
-            self._lose_track(
+            self._note_unseen(
                 "The weights changed before the first recorder.observe(x, y). Call it before "
                 "optimizer.step(), and make the Recorder after the weights are initialized."
             )
         return True
 
-    def _lose_track(self, reason: str) -> None:
-        """An error before training. Once that has started, it goes on without some probes."""
+    def _note_unseen(self, reason: str) -> None:
+        """The probes have missed a part of training, for this reason.
+
+        Before training that is an error. After its start the loop goes on, without some probes.
+        """
         if not (self._steps or self._updates):
             raise UserError(reason)
         self._unseen, self._coming = self._unseen or reason, None
@@ -277,12 +282,22 @@ class Recorder:
 
     def _rule_out(self, finding: str) -> None:
         """Give up the probes that assume plain steps, at the first sign that these are not."""
-        if finding and self._assuming and not self._finding:
-            self._finding = finding
-            self._observer.rule_out(self._assuming, finding)
-            if self._check is not None:
-                self._check.stop(finding)
-            of_steps(self._setup, self._assuming, finding)
+        if not (finding and self._assuming.probes) or self._finding:
+            return
+        self._finding = finding
+        self._assuming.rule_out(finding)
+        if self._check is not None:
+            self._check.stop(finding)
+        config, facts, names = self._setup.config, self._setup.facts, set(self._assuming.names)
+        families = [
+            family.name
+            for family in families_of(config)
+            if not family.obstacle(facts) and names.intersection(family.probes(facts))
+        ]
+        say(
+            f"Seed {config.first_seed}: {finding} So the measures of {listed(families)} that "
+            "assume plain steps do not apply."
+        )
 
     def _multiple(self) -> float:
         """The loop's gradient on a full batch, over that of the mean loss."""
@@ -290,7 +305,9 @@ class Recorder:
         return summed * (self._check.multiple if self._check else 1.0)
 
     def _close(self) -> FinishedLoop:
-        setup, observer, check = self._setup, self._observer, self._check
+        """End the probes that watch training, and rule out those that the loop has spoiled."""
+        setup, observer, check, probes = self._setup, self._observer, self._check, self._probes
+        gap = probes.only(lambda probe: probe.name == ALWAYS)
         missed = self._unseen or self._missed()
         if setup.facts.steps:
             self._hook.remove()
@@ -298,32 +315,24 @@ class Recorder:
         if check is not None:
             check.close()
         stack = observer.stack(self._steps)
-        state, losses = self._final_state(stack)
+        state, losses = self._final_state(stack, gap)
         observer.close(stack, state)
         seen = self._tally.provenance(complete=not missed)
         self._rule_out((check.finding if check else "") or seen.other_draws)
-        obstacles = dict.fromkeys(self._assuming if self._finding else (), self._finding)
-        note = self._note
+        note = setup.note
         if self._overran:
-            obstacles |= dict.fromkeys(observer.guards.keys() - OF_THE_WEIGHTS, missed)
+            self._watching.only(lambda probe: probe not in gap.probes).rule_out(missed)
             note = join_notes(note, f"Step {self._steps:,} stands for the loop's later last step.")
-        obstacles |= self._obstacles
+        if note:
+            probes.notes[ALWAYS] = note
         if wrong := seen.leak or seen.other_set or self._unfollowed(stack):
-            names = (probe.name for probe in probes_of(setup))
-            obstacles = {name: wrong for name in names if not name.startswith(PROBE_PREFIX)}
-            of_everything(setup, wrong)
+            probes.only(lambda probe: not probe.name.startswith(PROBE_PREFIX)).rule_out(wrong)
+            say(f"Seed {setup.config.first_seed} is saved, but has no gap or measure. {wrong}")
         lr = self._peak_rate or current_rate(self._optimizer)
+        further = on_mean_loss(setup.config.optimizer, self._optimizer, lr, self._multiple())
+        seconds = time.perf_counter() - self._started
         return FinishedLoop(
-            setup,
-            self._view,
-            self._initial,
-            state,
-            losses,
-            observer.guards,
-            on_mean_loss(setup.config.optimizer, self._optimizer, lr, self._multiple()),
-            obstacles,
-            note,
-            time.perf_counter() - self._started,
+            setup, self._view, self._initial, state, losses, probes, further, seconds
         )
 
     def _unfollowed(self, stack: Stack) -> str:
@@ -332,75 +341,37 @@ class Recorder:
         except Exception as error:
             return f"The trained model could not be compared with its copy: {explain(error)}"
 
-    def _final_state(self, stack: Stack) -> tuple[State, Tensor]:
+    def _final_state(self, stack: Stack, gap: ProbeSet) -> tuple[State, Tensor]:
         """The state to go on from, and the training examples' losses."""
         live = {n: p for n, p in self._model.named_parameters() if n in stack.weights}
         averages = moments(self._optimizer, self._setup.config.optimizer, live, self._multiple())
         state = State.at_start(stack.weights, stack.buffers, averages)
-        sound = all(weight.isfinite().all() for weight in stack.weights.values())
         try:
             losses = stack.losses(stack.samples.train)
-            sound = sound and bool(losses.mean().abs() < self._loss_limit)
+            loss = losses.mean(1).abs().cpu()
         except Exception as error:  # the weights are still worth saving
-            losses = torch.zeros(0)
-            self._observer.guards["gap"].fail(error, stack)
+            losses, loss = torch.zeros(0), torch.zeros(1)
+            gap.end(error, stack)
+        diverged = has_diverged(stack, loss, self._loss_limit)
         state.step[:] = self._steps
-        state.outcome[:] = Outcome.COMPLETED if sound else Outcome.DIVERGED
-        state.progress["closed"][:] = sound
+        state.outcome[:] = Outcome.DIVERGED if diverged else Outcome.COMPLETED
+        state.progress["closed"][:] = ~diverged
         state.progress["loss_limit"][:] = self._loss_limit
         return state, losses
 
 
-def _epoch(train: LoopExamples, given: int | None, default: int | None) -> tuple[int, int]:
-    """The size of a full batch, and the updates in an epoch."""
-    size = given or train.batch_size or default
-    if size is None:
-        raise UserError(
-            "The Recorder needs the loop's batch_size. Give it, or give the DataLoader."
-        )
-    if train.batches and train.batch_size:  # several of the loader's batches may make one update
-        return int(size), math.ceil(train.batches / max(1, size // train.batch_size))
-    return int(size), math.ceil((len(train) + train.repeats) / size)
-
-
-# MERGED: What a Recorder tells its user.
-
-_said: set[tuple[Path, str]] = set()
-
-
-def at_start(out: Path, setup: Setup, note: str, obstacles: Mapping[str, str]) -> None:
-    """Say what does not apply, once for each study. `obstacles` are those of single probes."""
-    notices = [
-        f"The family {family.name} does not apply. {reason}"
-        for family in families_of(setup.config)
-        if (reason := family.obstacle(setup.facts))
-    ]
-    notices += [f"A part of trajectory does not apply. {each}" for each in obstacles.values()]
+def _say_at_start(out: Path, setup: LoopSetup, of_probes: Mapping[str, str]) -> None:
+    """Say what is left out and what does not apply, once for each study."""
+    notices = [setup.note, *obstacle_notices(setup, of_probes)]
     if setup.facts.steps and not setup.traits.coupled and setup.traits.examples == "loop":
         notices.append(gradient_path(setup.traits))
-    for notice in filter(None, [note, *notices]):
+    for notice in filter(None, notices):
         if (out, notice) not in _said:
             _said.add((out, notice))
             say(notice)
 
 
-def of_steps(setup: Setup, probes: Collection[str], finding: str) -> None:
-    families = [
-        family.name
-        for family in families_of(setup.config)
-        if not family.obstacle(setup.facts) and set(family.probes(setup.facts)) & set(probes)
-    ]
-    say(
-        f"Seed {setup.config.first_seed}: {finding} So the measures of {listed(families)} that "
-        "assume plain steps do not apply."
-    )
-
-
-def of_everything(setup: Setup, finding: str) -> None:
-    say(f"Seed {setup.config.first_seed} is saved, but has no gap or measure. {finding}")
-
-
-def at_end(out: Path, loop: FinishedLoop, job: Job, run: Job) -> None:
+def _say_at_end(out: Path, loop: FinishedLoop, job: Job, run: Job) -> None:
     """Name a seed that failed, or that did not become the next seed of its run."""
     seed, config = job.config.first_seed, cast(RecordedConfig, run.config)
     if not loop.final.progress["closed"]:

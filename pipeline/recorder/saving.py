@@ -1,8 +1,15 @@
-"""MERGED: write this module's docstring."""
+"""Saving a user's finished loop, and joining loops, one for each seed, into the runs of a study.
+
+A loop's record is in a folder named after the network that it trained. Each probe that the loop
+asked for leaves a file there: its arrays, the `obstacle` that rules it out, or the `failure` that
+stopped it. Recording the same network again adds to that folder.
+
+A run's folder holds only its loops' probe outputs, stacked by seed. It is replaced when another
+seed joins, and the loops' folders stay.
+"""
 
 import os
 import shutil
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -18,9 +25,9 @@ from ..config.measures import PROBE_PREFIX, PluginMeasure, merged_plugins
 from ..config.schema import OptimizerConfig, RecordedConfig
 from ..engine.network import Tensors
 from ..engine.state import State
-from ..jobs.execute import Unattended, device_name, probe_final_state, write_manifest, write_probe
+from ..jobs.execute import Unattended, probe_final_state, write_record
 from ..jobs.plan import probes_of
-from ..probes.driver import Guard
+from ..probes.driver import ProbeSet
 from ..store.arrays import progress_of, read_about, read_arrays, verify
 from ..store.guards import check_out
 from ..store.job import Job
@@ -32,57 +39,52 @@ from ..support.files import DamagedFile, digest, read_json, write_json
 from ..support.lock import wait_for
 from .identity import contents
 
-# MERGED: The record of one finished loop, in a folder named after the network that it trained.
-# MERGED: Each probe that the loop asked for leaves a file: its arrays, or else the `obstacle` that rules it
-# MERGED: out or the `failure` that stopped it. Recording the same network again adds to the folder.
-
+# The entries of a probe's file that say why it has no arrays.
 OBSTACLE, FAILURE = "obstacle", "failure"
+# The entry that marks a probe which only some of a run's seeds were recorded with.
+_PARTIAL = "partial"
+# The column that tells apart loops which differ in something that their settings do not show.
+LOOP = "settings.loop"
 
 
 @dataclass(frozen=True)
 class FinishedLoop:
-    """`watched` are the probes that saw training, and `view` holds the user's settings."""
+    """All that is saved of a loop."""
 
     setup: Setup
+    # The user's settings, as columns.
     view: dict[str, Any]
+    # The weights and buffers before training, if they are known.
     initial: tuple[Tensors, Tensors] | None
     final: State
     # Of each training example, at the final weights. They show what the weights alone do not.
     losses: Tensor
-    watched: Mapping[str, Guard]
+    # All that the loop asked for. Those that watch training have finished.
+    probes: ProbeSet
     # The rule that goes on from `final` on the mean loss as the loop's optimizer would.
     further: OptimizerConfig
-    # By probe, why the loop rules it out.
-    obstacles: Mapping[str, str]
-    note: str
     seconds: float
 
 
 def save_loop(loop: FinishedLoop) -> Job:
     """Write the weights and all that is known so far. The other probes count as interrupted."""
-    setup, probes = loop.setup, probes_of(loop.setup)
-    first, last = State(*loop.initial, {}, {}).flat() if loop.initial else {}, loop.final.flat()
-    keys = {probe.name: probe.key for probe in probes}
-    job = Job(_name(loop, first, last), setup.config, setup.facts, keys, loop.view)
+    setup, probes = loop.setup, loop.probes
+    first = State(*loop.initial, {}, {}).flat() if loop.initial else {}
+    keys = {probe.name: probe.key for probe in probes.probes}
+    job = Job(_name(loop, first), setup.config, setup.facts, keys, loop.view)
     write_tensors(job.folder.initial, first)
-    write_tensors(job.folder.final, last)
+    known = probes.only(lambda probe: probe.phase() is None or probe.name in probes.obstacles)
     for name, key in keys.items():
-        path, guard = job.folder.probe(key), loop.watched.get(name)
-        if name in loop.obstacles:
-            write_absence(path, OBSTACLE, loop.obstacles[name])
-        elif guard is not None and not guard.failure:
-            about = {"device": device_name(setup.device), "course": "training"}
-            about |= {"note": loop.note} if loop.note and name == "gap" else {}
-            write_probe(job.folder, guard, loop.final.progress["closed"], loop.seconds, about)
-        elif not has_arrays(path):
-            reason = guard.failure if guard else f"The probe {name} was interrupted."
-            write_absence(path, FAILURE, reason)
-    write_manifest(job, setup.device, loop.seconds)
+        lacking = name in probes.failures or name not in known.names
+        if lacking and not _has_arrays(path := job.folder.probe(key)):
+            reason = probes.failures.get(name, f"The probe {name} was interrupted.")
+            _write_absence(path, FAILURE, str(reason))
+    write_record(job, setup.device, loop.final, known, loop.seconds, overwrite=True)
     return job
 
 
 def probe_saved_loop(loop: FinishedLoop, job: Job) -> None:
-    """Run the probes of the final state that the loop's folder has no sound output of."""
+    """Run the probes of the final state whose output in the loop's folder is missing or failed."""
     folder = job.folder
     setup = replace(
         loop.setup,
@@ -90,62 +92,12 @@ def probe_saved_loop(loop: FinishedLoop, job: Job) -> None:
         spill=folder.path,
         initial_file=folder.initial if loop.initial else None,
     )
-
     paths = {name: folder.probe(key) for name, key in job.probes.items()}
-    probes = [p for p in probes_of(setup) if p.phase() and p.name not in loop.obstacles]
-    missing = [probe for probe in probes if not _is_sound(paths[probe.name])]
-    for guard in probe_final_state(folder, setup, missing, Unattended()):
-        if guard.failure:
-            write_absence(paths[guard.probe.name], FAILURE, guard.failure)
-
-
-def with_seed(seed: int, reason: str) -> str:
-    return reason if f" seed {seed} " in reason else f"Seed {seed}: {reason}"
-
-
-def write_absence(path: Path, kind: str, reason: str, seeds: int = 1, **about: Any) -> None:
-    """A probe's file that says why it has no arrays. `kind` is `OBSTACLE` or `FAILURE`."""
-    write_tensors(path, {"measured": torch.zeros(seeds, dtype=torch.bool)}, {kind: reason, **about})
-
-
-def about_of(path: Path) -> dict[str, Any] | None:
-    """What a probe's file says of itself, or None if it is absent or damaged."""
-    try:
-        verify(path)
-        return read_about(path)
-    except (DamagedFile, OSError):
-        return None
-
-
-def has_arrays(path: Path) -> bool:
-    about = about_of(path)
-    return about is not None and not (about.get(OBSTACLE) or about.get(FAILURE))
-
-
-def _is_sound(path: Path) -> bool:
-    """A plugin that failed has arrays, one of which is its reason."""
-    return has_arrays(path) and not np.any(read_arrays(path, "reason").get("", 0))
-
-
-def _name(loop: FinishedLoop, first: Tensors, last: Tensors) -> str:
-    """A hash of all that the probes' outputs depend on, other than their own keys and draws."""
-    config, data = cast(RecordedConfig, loop.setup.config), loop.setup.dataset
-    seen = [*first.values(), *last.values(), loop.losses, data.x, data.y, data.x_test, data.y_test]
-    # Weights that have blown up no longer tell one seed from another.
-    seed = None if loop.final.progress["closed"] else config.first_seed
-    rules = [asdict(each) for each in (loop.further, config.train, loop.setup.facts)]
-    return f"loop-{digest([contents(seen), rules, seed])}"
-
-
-# MERGED: Joining the records of a user's loops, one for each seed, into the runs of a study.
-# MERGED: A run's folder holds only its loops' probe outputs side by side, and is replaced when another seed
-# MERGED: joins. The loops' own folders stay.
-
-# The column that tells apart loops which differ in something that their settings do not show.
-LOOP = "settings.loop"
-# It marks the file of a probe that only some of a run's seeds were recorded with.
-_PARTIAL = "partial"
-_UNRECORDED = "It was not recorded for {}. Run the loop again with it."
+    probes = [p for p in probes_of(setup) if p.phase() and p.name not in loop.probes.obstacles]
+    missing = [probe for probe in probes if not _has_succeeded(paths[probe.name])]
+    for each in probe_final_state(folder, setup, missing, Unattended()):
+        for name, failure in each.failures.items():
+            _write_absence(paths[name], FAILURE, str(failure))
 
 
 def check_study(out: Path) -> None:
@@ -167,7 +119,7 @@ def join_study(out: Path, loop: Job) -> Job:
             empty = replace(_config(loop), numbers=[])
             earlier = replace(loop, id="", config=empty, view=view, asked=f"{asked}-{view[LOOP]}")
         run = _joined(loop, earlier)
-        _Writer(run, loop, earlier).write()
+        _RunWriter(run, loop, earlier).write()
         add_to_study(out, [run], "# Recorded in a training loop of your own")
         if earlier.id not in ("", run.id) and not any(j.id == earlier.id for j in _jobs(out)):
             shutil.rmtree(earlier.folder.path, ignore_errors=True)
@@ -193,8 +145,8 @@ def _shown(job: Job) -> str | None:
 
 def _fits(loop: Job, run: Job) -> bool:
     """Whether a new network is another seed of `run`, and would cost it no built-in measure."""
-    own, config = _config(loop), _config(run)
-    if own.first_seed in config.numbers or config.seeds_of.get(own.setting) != config.numbers:
+    new, config = _config(loop), _config(run)
+    if new.first_seed in config.numbers or config.seeds_of.get(new.setting) != config.numbers:
         return False
     return all(
         name.startswith(PROBE_PREFIX) or _PARTIAL in (about_of(run.folder.probe(key)) or {})
@@ -249,9 +201,12 @@ class _Part:
         return values[[self.seeds.index(seed) for seed in self.wanted]]
 
 
-class _Writer:
-    """Reading every loop again for each new seed would be quadratic in the seeds, so the other
-    seeds come from the `earlier` run's folder wherever that has them."""
+class _RunWriter:
+    """Writes the folder of `run`, which is the run `earlier` with `loop` among its seeds.
+
+    Reading every loop again for each new seed would be quadratic in the seeds, so the other seeds
+    come from the folder of `earlier` wherever that has them.
+    """
 
     def __init__(self, run: Job, loop: Job, earlier: Job) -> None:
         self.run, config, before = run, _config(run), _config(earlier).numbers
@@ -259,8 +214,8 @@ class _Writer:
             _Part(RunFolder(Path(config.store, name)), [seed], [seed])
             for name, seed in zip(config.loops, config.numbers, strict=True)
         ]
-        self.own = self.loops[config.loops.index(loop.id)]
-        others = [seed for seed in before if seed not in self.own.seeds]
+        self.new_loop = self.loops[config.loops.index(loop.id)]
+        others = [seed for seed in before if seed not in self.new_loop.seeds]
         self.earlier = _Part(earlier.folder, before, others)
         self.is_new, self.has_earlier = others == before, bool(before) and earlier.is_trained()
 
@@ -275,7 +230,7 @@ class _Writer:
         seconds = sum(read_json(part.folder.manifest)["training_seconds"] for part in timed)
         write_tensors(run.folder.initial, {})
         write_tensors(run.folder.final, {f"progress.{k}": v for k, v in progress.items()})
-        manifest = read_json(self.own.folder.manifest) | {
+        manifest = read_json(self.new_loop.folder.manifest) | {
             "id": run.id,
             "loops": _config(run).loops,
             "training_seconds": seconds,
@@ -285,17 +240,17 @@ class _Writer:
         write_json(run.folder.manifest, manifest)
 
     def _parts(self, from_earlier: bool) -> list[_Part]:
-        return [self.own, self.earlier] if from_earlier else self.loops
+        return [self.new_loop, self.earlier] if from_earlier else self.loops
 
     def _write_probe(self, name: str, key: str, diverged: set[int]) -> None:
         """A built-in probe needs every seed that did not diverge. A plugin does without some."""
         path = self.run.folder.probe(key)
-        parts = self._parts(self.has_earlier and has_arrays(self.earlier.folder.probe(key)))
-        lacking = [part for part in parts if not has_arrays(part.folder.probe(key))]
+        parts = self._parts(self.has_earlier and _has_arrays(self.earlier.folder.probe(key)))
+        lacking = [part for part in parts if not _has_arrays(part.folder.probe(key))]
         needed = [part for part in lacking if not diverged.issuperset(part.wanted)]
         if len(lacking) == len(parts) or (needed and not name.startswith(PROBE_PREFIX)):
             kind, reason, about = _absence(needed or lacking, key)
-            write_absence(path, kind, reason, self.run.config.seeds, **about)
+            _write_absence(path, kind, reason, self.run.config.seeds, **about)
             return
         present = {p.folder.path: p.folder.probe(key) for p in parts if p not in lacking}
         files = {folder: read_tensors(file) for folder, file in present.items()}
@@ -320,7 +275,8 @@ def _absence(loops: list[_Part], key: str) -> tuple[str, str, dict[str, Any]]:
             likewise = f" Likewise {seeds_named(seed for seed, _ in others)}." if others else ""
             again = " Run the loop again to add it." if kind == FAILURE else ""
             return kind, with_seed(first, reason) + likewise + again, {}
-    return OBSTACLE, _UNRECORDED.format(seeds_named(abouts)), {_PARTIAL: True}
+    reason = f"It was not recorded for {seeds_named(abouts)}. Run the loop again with it."
+    return OBSTACLE, reason, {_PARTIAL: True}
 
 
 def _blank(like: Tensors, reason: str) -> Tensors:
@@ -344,6 +300,44 @@ def _side_by_side(parts: list[_Part], arrays: list[Tensors]) -> Tensors:
     return {
         name: value
         if name.startswith(SHARED)
-        else torch.cat([part.rows(own[name]) for part, own in pairs])[order]
+        else torch.cat([part.rows(each[name]) for part, each in pairs])[order]
         for name, value in arrays[0].items()
     }
+
+
+def with_seed(seed: int, reason: str) -> str:
+    return reason if f" seed {seed} " in reason else f"Seed {seed}: {reason}"
+
+
+def _write_absence(path: Path, kind: str, reason: str, seeds: int = 1, **about: Any) -> None:
+    """A probe's file that says why it has no arrays. `kind` is `OBSTACLE` or `FAILURE`."""
+    write_tensors(path, {"measured": torch.zeros(seeds, dtype=torch.bool)}, {kind: reason, **about})
+
+
+def about_of(path: Path) -> dict[str, Any] | None:
+    """What a probe's file says of itself, or None if it is absent or damaged."""
+    try:
+        verify(path)
+        return read_about(path)
+    except (DamagedFile, OSError):
+        return None
+
+
+def _has_arrays(path: Path) -> bool:
+    about = about_of(path)
+    return about is not None and not (about.get(OBSTACLE) or about.get(FAILURE))
+
+
+def _has_succeeded(path: Path) -> bool:
+    """A plugin that failed has arrays, one of which is its reason."""
+    return _has_arrays(path) and not np.any(read_arrays(path, "reason").get("", 0))
+
+
+def _name(loop: FinishedLoop, first: Tensors) -> str:
+    """A hash of all that the probes' outputs depend on, other than their own keys and draws."""
+    config, data, last = loop.setup.config, loop.setup.dataset, loop.final.flat()
+    seen = [*first.values(), *last.values(), loop.losses, data.x, data.y, data.x_test, data.y_test]
+    # Weights that have blown up no longer tell one seed from another.
+    seed = None if loop.final.progress["closed"] else config.first_seed
+    rules = [asdict(each) for each in (loop.further, config.train, loop.setup.facts)]
+    return f"loop-{digest([contents(seen), rules, seed])}"

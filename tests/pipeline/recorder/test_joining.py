@@ -181,7 +181,7 @@ def fail(*arguments, error=ValueError):
 @pytest.mark.parametrize(
     ("probe", "hook", "family", "measure"),
     [
-        (LossRange, "observe", "information", "bound_trace"),
+        (LossRange, "on_gradients", "information", "bound_trace"),
         (Norms, "measure", "norms", "path_norm"),
     ],
     ids=["in the loop", "after it"],
