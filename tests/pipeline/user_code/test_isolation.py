@@ -69,7 +69,7 @@ def test_a_missing_second_derivative_is_found_before_training(write, plan, train
     assert set(found[["loss_gap", "info_logdet", "bound_logdet"]]) == {"ok"}
 
 
-@pytest.mark.parametrize(("probe", "hook"), [(LossRange, "observe"), (Norms, "measure")])
+@pytest.mark.parametrize(("probe", "hook"), [(LossRange, "on_gradients"), (Norms, "measure")])
 def test_a_probe_that_raises_is_named_and_tried_again(plan, monkeypatch, probe, hook):
     keys = ("data.n_train=60", "optimizer=sgld", "measures=[information,norms,kernel]")
     with monkeypatch.context() as patch:
@@ -99,7 +99,7 @@ def test_training_goes_on_without_its_per_example_gradients(write, plan, train, 
 
 
 def test_a_failed_probe_does_not_keep_a_paused_run_from_resuming(plan, monkeypatch):
-    monkeypatch.setattr(LossRange, "observe", broken)
+    monkeypatch.setattr(LossRange, "on_gradients", broken)
     (job,) = plan(
         "data.n_train=60", "train.epochs=5", "optimizer=sgld", "measures=[information]"
     ).jobs
