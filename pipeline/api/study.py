@@ -84,12 +84,13 @@ class Study:
             if name.startswith(("weights.", "buffers."))
         }
         dataset = load_dataset(job.config.data)
-        if part := mismatch(fingerprints_of(job.config, dataset), job.fingerprints):
+        build = builder(job.config, dataset)
+        if part := mismatch(fingerprints_of(job.config, dataset, build), job.fingerprints):
             raise UserError(
                 f"The code of run {run} now builds something else than it trained, as the {part} "
                 "show. Restore what it reads, such as an environment variable or a file."
             )
-        module = load_tensors(builder(job.config, dataset)(seed), tensors)
+        module = load_tensors(build(seed), tensors)
         module.train(False)
         return module
 

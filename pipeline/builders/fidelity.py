@@ -1,6 +1,10 @@
-"""MERGED: write this module's docstring."""
+"""Choosing a backend for a user's module that computes what plain PyTorch computes.
 
-import warnings
+The truth is the module as its constructor built it. A few steps cannot show what a hook or a
+counter does later, so whatever could do that rules the fast path out by itself. A rehearsal then
+checks the path that is left.
+"""
+
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,32 +23,254 @@ from ..engine.attributes import (
     is_scripted,
     load_tensors,
     outline,
+    stable_part,
 )
-from ..engine.hardware import numerics
+from ..engine.hardware import trial_numerics
 from ..engine.network import Loss, Network, Traits, tensors_of
 from ..engine.plain import Blueprint, PlainNetwork
 from ..engine.rng import generator_states, seed_generators
 from ..engine.survey import observe, survey, without_zeros
 from ..support.errors import UserError
 from ..support.importing import explain
-from .model import with_stand_ins
-from .rehearsal import STEPS, Build, Rehearsal, Trace, difference
-
-# MERGED: Numbers that all of a class's modules share: its class attributes and its file's globals.
-# MERGED: Seeds train in one process, so each would advance such a counter for all the others.
+from .model import Build
+from .rehearsal import STEPS, Rehearsal, Trace, difference
+from .vmap_layers import with_stand_ins
 
 # Values that a counter passes through, early and late in a run.
 _COUNTS = (0, 1, 2, 10, 1_001, 1_000_000)
+_COMPARED_SEEDS = 8
+_CHANGES_WEIGHTS = "its forward pass changes its own weights"
+_REMEMBERS = "it learns from its inputs outside its weights, in a buffer or an attribute"
+_NONLINEAR = "its backward pass is not linear in the loss, as when a hook clips the gradient"
+
+
+class _NeedsPlainPath(Exception):
+    """Its text says why the fast path will not do."""
+
+
+@dataclass(frozen=True)
+class _Habits:
+    """What a module does besides mapping inputs and weights to outputs."""
+
+    blueprint: Blueprint
+    reason: str  # why it needs the plain path, if that is known without a rehearsal
+    departure: str
+    outline: dict[str, str]  # what every seed's module must have
+    changing: list[str]  # the attributes that its passes change
+
+
+def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -> Network:
+    """The fastest network that equals the modules of `build` on a few examples (batch, ...).
+
+    `build` gives a seed's module, `as_built` and on the examples' device. No two may share tensors.
+    """
+    template = build(0)
+    with trial_numerics(x.device, template):
+        rehearsal = Rehearsal(build, loss, x, y)
+        habits = _habits(rehearsal, name)
+        network = _fastest_network(template, rehearsal, habits, name)
+        traits = network.traits
+        if not (traits.coupled or traits.departure) and _remembers(rehearsal):
+            network.traits = replace(traits, departure=_REMEMBERS)
+        return network
+
+
+def _fastest_network(
+    template: nn.Module, rehearsal: Rehearsal, habits: _Habits, name: str
+) -> Network:
+    if not (reason := habits.reason):
+        try:
+            return _fast_network(template, rehearsal, habits)
+        except _NeedsPlainPath as error:
+            reason = str(error)
+        except Exception as error:
+            reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
+    return _plain_network(rehearsal, replace(habits, reason=reason), name)
+
+
+def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) -> Network:
+    module, loss = with_stand_ins(template), rehearsal.loss
+    network = survey(module, loss, rehearsal.x, rehearsal.y)
+    network.traits = traits = replace(network.traits, custom=True, outline=habits.outline)
+    looped = network.loops_over_examples and not traits.coupled
+    if looped or not (traits.stackable or traits.stochastic):
+        raise _NeedsPlainPath(
+            "torch.vmap cannot run it"
+        )  # it may have branches that no trial takes
+    # The layout decides which unit gets which of dropout's draws.
+    layout = traits.channels_last and not traits.stochastic
+    tried = type(network)(module, loss, replace(traits, channels_last=layout))
+    fault = rehearsal.training_fault(tried)
+    # On a GPU, vmap draws other masks than a plain pass. Planning has compared them on the CPU.
+    if not (fault or traits.coupled or (traits.stochastic and rehearsal.x.is_cuda)):
+        plain = PlainNetwork(habits.blueprint, loss, traits, module)
+        fault = rehearsal.example_fault(tried, plain)
+    if fault:
+        raise _NeedsPlainPath(f"the {fault} differs when it is called functionally")
+    return network
+
+
+def _plain_network(rehearsal: Rehearsal, habits: _Habits, name: str) -> Network:
+    blueprint, loss, module = habits.blueprint, rehearsal.loss, rehearsal.build(0)
+    shapes = {key: tuple(value.shape) for key, value in tensors_of(module)[0].items()}
+    traits = Traits(
+        shapes, custom=True, plain=habits.reason, departure=habits.departure, outline=habits.outline
+    )
+    network = PlainNetwork(blueprint, loss, traits, module)
+    weights, buffers = network.tensors_of(module)
+    traits = observe(network, without_zeros(weights), buffers, rehearsal.x)
+    traits = replace(traits, gradient_size=traits.size)
+    for by_seed in dict.fromkeys((blueprint.by_seed, True)):
+        network = PlainNetwork(replace(blueprint, by_seed=by_seed), loss, traits, module)
+        if not (fault := rehearsal.training_fault(network)):
+            return network
+    if not rehearsal.is_repeatable():
+        return network
+    lost = [path for path in habits.changing if path not in blueprint.stored]
+    raise UserError(
+        f"{name} carries state from one pass to the next"
+        f"{f' in its attribute {lost[0]}' if lost else ''}, which cannot be kept for each seed, so "
+        f"the {fault} would differ from plain PyTorch's. Keep that state in a number or in a "
+        "buffer of fixed shape that the constructor sets, and draw random numbers with torch."
+    )
+
+
+def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
+    """From a few plain backward passes. It raises an error for a module that no path can train."""
+    build, x = rehearsal.build, rehearsal.x
+    module = build(0)
+    built, hooked = outline(module), has_gradient_hooks(module)
+    storable = {
+        path for path, each in attributes_of(module).items() if each.as_tensor() is not None
+    }
+    try:
+        for step in range(STEPS):
+            rehearsal.backward(module, step)
+    except Exception as error:
+        raise UserError(
+            f"{name} fails when plain PyTorch trains it for a few steps on a batch of shape "
+            f"{tuple(x.shape)}, with {explain(error)} Make it work in a plain loop first."
+        ) from error
+    after = generator_states(x.device)
+    if counter := _shared_counter(rehearsal):
+        raise UserError(
+            f"{name} changes {counter} as it trains. That number belongs to a class or a file, so "
+            "all seeds would share it. Make it an attribute that the constructor sets."
+        )
+    seed_generators(STEPS - 1, x.device)
+    unused = generator_states(x.device)
+    foreign = [library for library in ("Python", "NumPy") if after[library] != unused[library]]
+
+    # What a pass computes anew, as the hook of spectral_norm does its weight, is no state.
+    computed = {path for path, each in attributes_of(module).items() if each.is_computed}
+    changing = [path for path in changed(built, outline(module)) if path not in computed]
+    stored = tuple(path for path in changing if path in storable)
+    common, by_seed = _common_outline(build, built, computed)
+
+    departure = _departure(rehearsal)
+    module.train(False)
+    differentiates = _needs_gradients(module, x)
+    reasons = (
+        (is_scripted(module), "it is compiled with TorchScript"),
+        (departure, departure),
+        (hooked or has_gradient_hooks(module), "it has gradient hooks"),
+        (stored, f"it changes its attribute {min(stored, default='')} as it trains"),
+        (by_seed, f"its attribute {by_seed.removesuffix('()')} differs between seeds"),
+        (foreign, f"it draws random numbers from {' and '.join(foreign)}"),
+        (differentiates, "its forward pass takes gradients"),
+    )
+    blueprint = Blueprint(build, stored, bool(by_seed), _fails_alone(module, x), differentiates)
+    reason = next((text for holds, text in reasons if holds), "")
+    return _Habits(blueprint, reason, departure, common, changing)
+
+
+def _common_outline(
+    build: Build, built: dict[str, str], computed: set[str]
+) -> tuple[dict[str, str], str]:
+    """What the first seeds share of seed 0's outline `built`, or {} and where they differ."""
+    rebuilt = outline(build(0))
+    ignored = computed.union(changed(built, rebuilt))
+    for seed in range(1, _COMPARED_SEEDS):
+        for path in changed(built, outline(build(seed))):
+            if path not in ignored:
+                return {}, path
+    return {path: v for path, v in stable_part(built, rebuilt).items() if path not in computed}, ""
+
+
+def _departure(rehearsal: Rehearsal) -> str:
+    """Why a step is not the optimizer's step on the mean of the examples' gradients, or ""."""
+    # A limit on the weights' norm, or on the gradient's, may bind only later in training.
+    for growth in (1, 64):
+        start = {name: growth * value for name, value in rehearsal.start[0].items()}
+        module = load_tensors(rehearsal.build(0), start)
+        with suppress(Exception):  # such weights may overflow
+            rehearsal.backward(module, 0)
+            now = tensors_of(module)[0]
+            if not all(torch.allclose(now[name], v, 0, 0, True) for name, v in start.items()):
+                return _CHANGES_WEIGHTS
+
+    def gradients(factors: Tensor) -> dict[tuple[str | int, ...], Tensor]:
+        found = rehearsal.backward(rehearsal.module_at_start(), 0, factors)
+        return {(name,): value for name, value in found.items()}
+
+    # A linear backward pass gives g(c·all) = c·(g(first example) + g(the rest)).
+    first, scale = torch.arange(len(rehearsal.x), device=rehearsal.x.device) == 0, 2.0**12
+    one, rest, whole = gradients(first), gradients(~first), gradients(scale * (first | ~first))
+    summed = {key: scale * (one[key] + rest[key]) for key in one.keys() & rest.keys()}
+    return _NONLINEAR if difference({"": whole}, {"": summed}, 5e-2) else ""
+
+
+@torch.enable_grad()
+def _remembers(rehearsal: Rehearsal) -> bool:
+    """Whether the inputs of a training pass change later outputs, at the same weights."""
+    x = rehearsal.x
+
+    def outputs_after(seen: Tensor) -> Trace:
+        module = rehearsal.module_at_start()
+        found: Trace = {"": {}}
+        for training, inputs in ((True, seen), (False, x), (True, x)):
+            module.train(training)
+            seed_generators(0, x.device)
+            found[""]["output", training] = module(inputs.clone()).detach()
+        return found
+
+    usual = outputs_after(x)
+    differs = difference(outputs_after(x[:1].expand_as(x)), usual, 1e-6)
+    return bool(differs) and not difference(outputs_after(x), usual, 1e-6)
+
+
+@torch.no_grad()
+def _needs_gradients(module: nn.Module, x: Tensor) -> bool:
+    """Whether the forward pass fails without autograd."""
+    try:
+        module(x.clone())
+    except Exception:
+        return True
+    return False
+
+
+@torch.enable_grad()
+def _fails_alone(module: nn.Module, x: Tensor) -> bool:
+    """Whether a batch of one example raises an error, or loses its axis."""
+    try:
+        return module(x[:1].clone()).shape != module(x.clone())[:1].shape
+    except Exception:
+        return True
 
 
 @dataclass(frozen=True)
 class _Shared:
+    """A number that all modules of a class share."""
+
     value: float
     assign: Callable[[Any], object]
 
 
-def shared_counter(rehearsal: Rehearsal) -> str:
-    """The name of a shared number that a pass changes and that changes a pass, or ""."""
+def _shared_counter(rehearsal: Rehearsal) -> str:
+    """The name of a class attribute or global that a pass changes and that changes a pass, or "".
+
+    Seeds train in one process, so each would advance such a counter for all the others.
+    """
     module = rehearsal.build(0)
     before = dict(_shared_numbers(module))
     rehearsal.backward(module, 0)
@@ -85,218 +311,3 @@ def _numbers(
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             if isinstance(value[key], int | float):
                 yield f"{name}[{key!r}]", _Shared(value[key], partial(value.__setitem__, key))
-
-
-# MERGED: Choosing a path for a user's module that computes what plain PyTorch computes.
-# MERGED: The truth is the module as its constructor built it. A few steps cannot show what a hook or a
-# MERGED: counter does later, so whatever could do that rules the fast path out by itself. A rehearsal then
-# MERGED: checks the path that is left.
-
-_COMPARED_SEEDS = 8
-_CHANGES_WEIGHTS = "its forward pass changes its own weights"
-_REMEMBERS = "it learns from its inputs outside its weights, in a buffer or an attribute"
-_NONLINEAR = "its backward pass is not linear in the loss, as when a hook clips the gradient"
-
-
-class _TooFast(Exception):
-    """Its text says why the fast path will not do."""
-
-
-@dataclass(frozen=True)
-class _Habits:
-    """What a module does besides mapping inputs and weights to outputs."""
-
-    blueprint: Blueprint
-    reason: str  # why it needs the plain path, if that is known without a rehearsal
-    departure: str
-    outline: dict[str, str]  # what every seed's module must have
-    changing: list[str]  # the attributes that its passes change
-
-
-def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -> Network:
-    """The fastest network that equals the modules of `build` on a few examples (batch, ...).
-
-    `build` gives a seed's module, `as_built` and on the examples' device. No two may share tensors.
-    """
-    template = build(0)
-    with warnings.catch_warnings(), numerics(x.device, template, exact=True):
-        warnings.simplefilter("ignore")
-        rehearsal = Rehearsal(build, loss, x, y)
-        habits = _habits(rehearsal, name)
-        network = _fastest_network(template, rehearsal, habits, name)
-        traits = network.traits
-        if not (traits.coupled or traits.departure) and _remembers(rehearsal):
-            network.traits = replace(traits, departure=_REMEMBERS)
-        return network
-
-
-def _fastest_network(
-    template: nn.Module, rehearsal: Rehearsal, habits: _Habits, name: str
-) -> Network:
-    if not (reason := habits.reason):
-        try:
-            return _fast_network(template, rehearsal, habits)
-        except _TooFast as error:
-            reason = str(error)
-        except Exception as error:
-            reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
-    return _plain_network(rehearsal, replace(habits, reason=reason), name)
-
-
-def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) -> Network:
-    module, loss = with_stand_ins(template), rehearsal.loss
-    traits = replace(
-        survey(module, loss, rehearsal.x, rehearsal.y), own=True, outline=habits.outline
-    )
-    looped = traits.examples == "loop" and not traits.coupled
-    if looped or not (traits.stackable or traits.stochastic):
-        raise _TooFast("torch.vmap cannot run it")  # it may have branches that no trial takes
-    # The layout decides which unit gets which of dropout's draws.
-    layout = traits.channels_last and not traits.stochastic
-    tried = Network(module, loss, replace(traits, channels_last=layout))
-    fault = rehearsal.training_fault(tried)
-    # On a GPU, vmap draws other masks than a plain pass. Planning has compared them on the CPU.
-    if not (fault or traits.coupled or (traits.stochastic and rehearsal.x.is_cuda)):
-        plain = PlainNetwork(habits.blueprint, loss, traits, module)
-        fault = rehearsal.example_fault(tried, plain)
-    if fault:
-        raise _TooFast(f"the {fault} differs when it is called functionally")
-    return Network(module, loss, traits)
-
-
-def _plain_network(rehearsal: Rehearsal, habits: _Habits, name: str) -> Network:
-    blueprint, loss, module = habits.blueprint, rehearsal.loss, rehearsal.build(0)
-    shapes = {key: tuple(value.shape) for key, value in tensors_of(module)[0].items()}
-    traits = Traits(
-        shapes, own=True, plain=habits.reason, departure=habits.departure, outline=habits.outline
-    )
-    network = PlainNetwork(blueprint, loss, traits, module)
-    weights, buffers = network.tensors_of(module)
-    traits = observe(network, without_zeros(weights), buffers, rehearsal.x)
-    traits = replace(traits, gradient_size=traits.size)
-    for by_seed in dict.fromkeys((blueprint.by_seed, True)):
-        network = PlainNetwork(replace(blueprint, by_seed=by_seed), loss, traits, module)
-        if not (fault := rehearsal.training_fault(network)):
-            return network
-    if not rehearsal.is_repeatable():
-        return network
-    lost = [path for path in habits.changing if path not in blueprint.stored]
-    raise UserError(
-        f"{name} carries state from one pass to the next"
-        f"{f' in its attribute {lost[0]}' if lost else ''}, which cannot be kept for each seed, so "
-        f"the {fault} would differ from plain PyTorch's. Keep that state in a number or in a "
-        "buffer of fixed shape that the constructor sets, and draw random numbers with torch."
-    )
-
-
-def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
-    build, x = rehearsal.build, rehearsal.x
-    module = build(0)
-    built, hooked = outline(module), has_gradient_hooks(module)
-    storable = {
-        path for path, each in attributes_of(module).items() if each.as_tensor() is not None
-    }
-    try:
-        for step in range(STEPS):
-            rehearsal.backward(module, step)
-    except Exception as error:
-        raise UserError(
-            f"{name} fails when plain PyTorch trains it for a few steps on a batch of shape "
-            f"{tuple(x.shape)}, with {explain(error)} Make it work in a plain loop first."
-        ) from error
-    after = generator_states(x.device)
-    if counter := shared_counter(rehearsal):
-        raise UserError(
-            f"{name} changes {counter} as it trains. That number belongs to a class or a file, so "
-            "all seeds would share it. Make it an attribute that the constructor sets."
-        )
-    seed_generators(STEPS - 1, x.device)
-    unused = generator_states(x.device)
-    foreign = [library for library in ("Python", "NumPy") if after[library] != unused[library]]
-
-    # What a pass computes anew, as the hook of spectral_norm does its weight, is no state. What
-    # differs between two builds of one seed, such as a time stamp, belongs to no seed.
-    computed = {path for path, each in attributes_of(module).items() if each.is_computed}
-    ignored = computed.union(changed(built, outline(build(0))))
-    changing = [path for path in changed(built, outline(module)) if path not in computed]
-    stored = tuple(path for path in changing if path in storable)
-    others = (changed(built, outline(build(seed))) for seed in range(1, _COMPARED_SEEDS))
-    by_seed = next((path for paths in others for path in paths if path not in ignored), "")
-    common = {} if by_seed else {path: v for path, v in built.items() if path not in ignored}
-
-    departure = _departure(rehearsal)
-    module.train(False)
-    differentiates = _needs_gradients(module, x)
-    reasons = (
-        (is_scripted(module), "it is compiled with TorchScript"),
-        (departure, departure),
-        (hooked or has_gradient_hooks(module), "it has gradient hooks"),
-        (stored, f"it changes its attribute {min(stored, default='')} as it trains"),
-        (by_seed, f"its attribute {by_seed.removesuffix('()')} differs between seeds"),
-        (foreign, f"it draws random numbers from {' and '.join(foreign)}"),
-        (differentiates, "its forward pass takes gradients"),
-    )
-    blueprint = Blueprint(build, stored, bool(by_seed), _fails_alone(module, x), differentiates)
-    reason = next((text for holds, text in reasons if holds), "")
-    return _Habits(blueprint, reason, departure, common, changing)
-
-
-def _departure(rehearsal: Rehearsal) -> str:
-    """Why a step is not the optimizer's step on the mean of the examples' gradients, or ""."""
-    weights, buffers = tensors_of(rehearsal.build(0))
-    weights = without_zeros(weights)
-    # A limit on the weights' norm, or on the gradient's, may bind only later in training.
-    for growth in (1, 64):
-        start = {name: growth * value for name, value in weights.items()}
-        module = load_tensors(rehearsal.build(0), start)
-        with suppress(Exception):  # such weights may overflow
-            rehearsal.backward(module, 0)
-            now = tensors_of(module)[0]
-            if not all(torch.allclose(now[name], v, 0, 0, True) for name, v in start.items()):
-                return _CHANGES_WEIGHTS
-
-    def gradients(factors: Tensor) -> dict[tuple[str | int, ...], Tensor]:
-        module = load_tensors(rehearsal.build(0), weights | buffers)
-        return {(name,): v for name, v in rehearsal.backward(module, 0, factors).items()}
-
-    first, scale = torch.arange(len(rehearsal.x), device=rehearsal.x.device) == 0, 2.0**12
-    one, rest, whole = gradients(first), gradients(~first), gradients(scale * (first | ~first))
-    summed = {key: scale * (one[key] + rest[key]) for key in one.keys() & rest.keys()}
-    return _NONLINEAR if difference({"": whole}, {"": summed}, 5e-2) else ""
-
-
-@torch.enable_grad()
-def _remembers(rehearsal: Rehearsal) -> bool:
-    """Whether the inputs of a training pass change later outputs, at the same weights."""
-    x, (weights, buffers) = rehearsal.x, tensors_of(rehearsal.build(0))
-
-    def outputs_after(seen: Tensor) -> Trace:
-        module = load_tensors(rehearsal.build(0), without_zeros(weights) | buffers)
-        found: Trace = {"": {}}
-        for training, inputs in ((True, seen), (False, x), (True, x)):
-            module.train(training)
-            seed_generators(0, x.device)
-            found[""]["output", training] = module(inputs.clone()).detach()
-        return found
-
-    usual = outputs_after(x)
-    differs = difference(outputs_after(x[:1].expand_as(x)), usual, 1e-6)
-    return bool(differs) and not difference(outputs_after(x), usual, 1e-6)
-
-
-@torch.no_grad()
-def _needs_gradients(module: nn.Module, x: Tensor) -> bool:
-    try:
-        module(x.clone())
-    except Exception:
-        return True
-    return False
-
-
-@torch.enable_grad()
-def _fails_alone(module: nn.Module, x: Tensor) -> bool:
-    """Whether a batch of one example raises an error, or loses its axis."""
-    try:
-        return module(x[:1].clone()).shape != module(x.clone())[:1].shape
-    except Exception:
-        return True

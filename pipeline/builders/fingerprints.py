@@ -4,22 +4,21 @@ The text of their source is not all that decides it. They may read the environme
 global variable. So a record is reused only by a model with the same fingerprints.
 """
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..engine.attributes import changed, load_tensors, outline
-from ..engine.hardware import numerics
+from ..engine.attributes import load_tensors, outline, stable_part
+from ..engine.hardware import trial_numerics
 from ..engine.network import Loss, tensors_of
 from ..engine.rng import own_randomness
 from ..engine.survey import without_zeros
 from ..store.record import Fingerprints, agree
 from ..support.files import digest
-from .rehearsal import Build
+from .model import Build
 
 STRUCTURE = "model structure"
 OUTPUTS, TRAINING_OUTPUTS = "model outputs", "model outputs in training"
@@ -29,20 +28,19 @@ _GRADIENT_SLACK = 50
 
 
 def model_fingerprints(build: Build, x: Tensor) -> Fingerprints:
-    """Of the module of seed 0, on the CPU. `x` (batch, ...) is a few real inputs."""
-    first, second = build(0), build(0)
-    built, again = (outline(module, contents=False) for module in (first, second))
-    unstable = changed(built, again)
-    shapes = [{name: list(v.shape) for name, v in group.items()} for group in tensors_of(first)]
-    structure = digest([shapes, {path: v for path, v in built.items() if path not in unstable}])
+    """Those of seed 0's module, on the CPU. `x` (batch, ...) is a few real inputs."""
+    modules = [build(0), build(0)]
+    shapes = [{name: list(v.shape) for name, v in each.items()} for each in tensors_of(modules[0])]
+    structure = digest([shapes, stable_part(*(outline(each, contents=False) for each in modules))])
     # Made-up inputs give one model the same fingerprints in every run of a sweep over the data.
     with own_randomness(0):
         made_up = torch.randn(x.shape) if x.is_floating_point() else torch.randint(2, x.shape)
     for inputs in (made_up, x):
         with suppress(Exception):  # the model may take only some values, such as a category's
-            found = _repeatable(_behaviour(build, inputs), _behaviour(build, inputs))
+            found = _repeatable(*(_behaviour(module, inputs) for module in modules))
             if all(np.isfinite(numbers).all() for numbers in found.values()):
                 return {STRUCTURE: structure} | found
+        modules = [build(0), build(0)]
     return {STRUCTURE: structure}
 
 
@@ -67,7 +65,7 @@ def loss_fingerprints(loss: Loss, shape: tuple[int, ...], y: Tensor) -> Fingerpr
 
 
 def short_hash(fingerprints: Fingerprints, owner: str) -> str:
-    """Of the parts of the "model" or of the "loss", for a table's column."""
+    """A hash of the parts whose `owner` is "model" or "loss", for a table's column."""
 
     def rounded(value: str | list[float]) -> object:
         if isinstance(value, str):
@@ -77,26 +75,25 @@ def short_hash(fingerprints: Fingerprints, owner: str) -> str:
     return digest([rounded(v) for part, v in sorted(fingerprints.items()) if owner in part], 4)
 
 
-def _behaviour(build: Build, x: Tensor) -> Fingerprints:
-    module = build(0)
+def _behaviour(module: nn.Module, x: Tensor) -> Fingerprints:
+    """Summaries of a new module's weights, outputs and gradients. It changes the module."""
     weights, buffers = tensors_of(module)
     found = {"model weights": _summary([*weights.values(), *buffers.values()])}
     load_tensors(module, without_zeros(weights))
-    with warnings.catch_warnings(), numerics(x.device, module, exact=True):
-        warnings.simplefilter("ignore")
-        with own_randomness(0), torch.enable_grad():
-            module.train(False)
-            found[OUTPUTS] = _summary([module(x.clone())])
-            module.train(True)
-            outputs = module(x.clone())
-            found[TRAINING_OUTPUTS] = _summary([outputs])
-            (outputs * torch.randn(outputs.shape)).sum().backward()
+    with trial_numerics(x.device, module), own_randomness(0), torch.enable_grad():
+        module.train(False)
+        found[OUTPUTS] = _summary([module(x.clone())])
+        module.train(True)
+        outputs = module(x.clone())
+        found[TRAINING_OUTPUTS] = _summary([outputs])
+        (outputs * torch.randn(outputs.shape)).sum().backward()
     norm, *projections = _summary(p.grad for p in module.parameters() if p.grad is not None)
     found["model gradients"] = [_GRADIENT_SLACK * norm, *projections]
     return found
 
 
 def _summary(tensors: Iterable[Tensor]) -> list[float]:
+    """The norm of all the values, and their projections on a few fixed random directions."""
     generator, totals = np.random.default_rng(0), np.zeros(1 + _PROJECTIONS)
     for tensor in tensors:
         values = tensor.detach().to_dense().double().nan_to_num(np.nan, 0, 0).flatten().numpy()

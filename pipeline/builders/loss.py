@@ -1,9 +1,16 @@
-"""MERGED: write this module's docstring."""
+"""A run's loss, built in or the user's own, as the loss of each example.
+
+A batch's loss is Σℓ_i/Σd_i. In a plain mean every divisor d_i is 1. With class weights torch
+divides by the batch's total weight instead, and an ignored label has d_i = 0. The d_i are read from
+the function's own gradients, so it does not matter how it came by them. The examples' losses are
+ℓ_i/d̄, with d̄ the training set's mean of d: their mean over that set is its loss, for any multiple
+of the weights.
+"""
 
 import copy
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,15 +26,35 @@ from ..engine.network import Loss
 from ..support.errors import UserError, nearest
 from ..support.importing import explain, own_object
 
-# MERGED: A user's loss function as the loss of each example.
-# MERGED: A batch's loss is Σℓ_i/Σd_i. In a plain mean every d_i is 1. With class weights torch divides by the
-# MERGED: batch's total weight instead, and an ignored label has d_i = 0. The d_i are read from the function's
-# MERGED: own gradients, so it does not matter how it came by them. The examples' losses are ℓ_i/d̄, with d̄ the
-# MERGED: training set's mean of d: their mean over that set is its loss, for any multiple of the weights.
-
 Function = Callable[..., Any]
 # Float targets with no more values than this may be classes, as the 0 and 1 of a single logit are.
 _MOST_FLOAT_LABELS = 16
+
+
+def build_loss(config: Config) -> Loss:
+    """The loss of each example."""
+    name = config.train.loss
+    if "." in name:
+        return _weighed_loss(config)
+    if name == "auto":
+        name = "cross_entropy" if config.data.task == "classification" else "squared_error"
+    if name not in _LOSSES:
+        raise UserError(
+            f"There is no train.loss '{name}'. {nearest(name, _LOSSES)} A loss of your own is "
+            "named with its module, as in my_losses.huber."
+        )
+    if name == "cross_entropy" and config.data.task == "regression":
+        raise UserError(
+            "train.loss=cross_entropy needs classes, but the task is regression. Remove train.loss."
+        )
+    return _LOSSES[name]
+
+
+def loss_identity(config: Config) -> float | None:
+    """The pool's mean class weight, for a loss that has them. Its source alone does not show it."""
+    if "." not in config.train.loss or not (loss := _weighed_loss(config)).weighted:
+        return None
+    return float(f"{loss.mean_weight:.4g}")
 
 
 @dataclass(frozen=True)
@@ -59,7 +86,7 @@ class ExampleLoss:
             function = copy.deepcopy(function).float()
         self._given, self._unreduced = function, _unreduced(function)
         self._dtype: torch.dtype | None = None
-        self._way: Callable[[Tensor, Tensor], Tensor] | None = None
+        self._losses: Callable[[Tensor, Tensor], Tensor] | None = None
         self._labels: _Labels | None = None
         # Whether the function adds the examples' losses up, instead of averaging them.
         self.summed = False
@@ -67,18 +94,18 @@ class ExampleLoss:
         self.weighted = False
         # Whether some label has a loss although its d is 0.
         self._has_weightless = False
-        # That d̄, in units of the d of the first label that counts, and the same in its own units.
+        # The mean divisor d̄: relative to the d of the first label that counts, and as a weight.
         self._mean_divisor = self.mean_weight = 1.0
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self._way is None:
-            self._way = self._choose(outputs, targets)
-        return self._way(outputs, targets)
+        if self._losses is None:
+            self._losses = self._choose(outputs, targets)
+        return self._losses(outputs, targets)
 
     def weigh(self, output: Tensor, train: Tensor, test: Tensor) -> None:
         """Find what the function divides by, from one example's output and all the targets."""
         generator = torch.Generator().manual_seed(0)
-        # Between ¼ and ¾ is fit for logits and probabilities alike, and meets no margin.
+        # Between ¼ and ¾ suits logits and probabilities alike, and is within a hinge's margin.
         output = (0.25 + torch.rand(output.shape, generator=generator) / 2).to(output.device)[None]
         train, test = train.to(output.device), test.to(output.device)
         # A function that fails on made-up examples is left to `check`, which tries real ones.
@@ -175,19 +202,20 @@ class ExampleLoss:
         twice = torch.cat([output, output])
 
         def share(in_pair: Tensor, target: Tensor) -> float:
+            """An example's gradient in a pair, as a multiple of its gradient alone."""
             alone = self._gradient(output, target)[0]
             return float((in_pair * alone).sum() / alone.square().sum())
 
         summed = share(self._gradient(twice, torch.cat([first, first]))[0], first) > 0.75
         divisors = torch.ones(len(values))
         for place, target in enumerate(() if summed else targets):
-            own, other = self._gradient(twice, torch.cat([target, first]))
+            at_label, other = self._gradient(twice, torch.cat([target, first]))
             if counted[place]:
-                divisors[place] = share(own, target) / share(other, first)
+                divisors[place] = share(at_label, target) / share(other, first)
             else:
                 divisors[place] = round(1 / share(other, first) - 1, 4)
                 # With label smoothing, a class of weight 0 has a loss, but no batch of its own.
-                counted[place] = bool(own.nan_to_num(0, 0, 0).any())
+                counted[place] = bool(at_label.nan_to_num(0, 0, 0).any())
         weighted = not torch.allclose(divisors, torch.ones(()), 1e-5)
         if (all(counted) and not weighted) or not divisors.isfinite().all():
             return None
@@ -196,9 +224,10 @@ class ExampleLoss:
         return _Labels(values, divisors, torch.tensor(counted))
 
     def _counts(self, output: Tensor, target: Tensor) -> bool:
-        """A margin may be met at one output, but not on both sides far from it."""
+        """Whether the label has a gradient. A hinge may have none at `output`, but far from it."""
         for shift in (0.0, 30.0, -30.0):
-            with suppress(*[RuntimeError] * bool(shift)):  # it may take probabilities only
+            # A loss that takes only probabilities raises an error for the shifted outputs.
+            with suppress(RuntimeError) if shift else nullcontext():
                 if self._gradient(output * (1 + shift), target).nan_to_num(0, 0, 0).any():
                     return True
         return False
@@ -241,6 +270,7 @@ class ExampleLoss:
         return function(outputs.to(self._dtype), targets).to(outputs.dtype)
 
     def _choose(self, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """The fastest way to the examples' losses: unreduced, by vmap, or in a loop."""
         self._settle(outputs, targets)
         if self._apply(self._unreduced, outputs, targets).dim() > 0:
             return self._direct
@@ -255,7 +285,10 @@ class ExampleLoss:
         return losses if self._labels is None else losses / self.mean_weight
 
     def _one_by_one(self, each: Function, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Alone in its batch, an example's weight cancels, and an ignored label gives 0/0."""
+        """From `each` example's loss as a batch of one.
+
+        There its class weight cancels and an ignored label gives 0/0, so both are put back.
+        """
         if self._labels is None:
             return each(outputs, targets)
         counted = self.counted(targets)
@@ -293,35 +326,6 @@ def _unreduced(function: Function) -> Function:
 
 def _close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first.double(), second.double(), 1e-3, 1e-6, equal_nan=True)
-
-
-# MERGED: Building a run's loss from its config.
-
-
-def build_loss(config: Config) -> Loss:
-    """The loss of each example."""
-    name = config.train.loss
-    if "." in name:
-        return _weighed_loss(config)
-    if name == "auto":
-        name = "cross_entropy" if config.data.task == "classification" else "squared_error"
-    if name not in _LOSSES:
-        raise UserError(
-            f"There is no train.loss '{name}'. {nearest(name, _LOSSES)} A loss of your own is "
-            "named with its module, as in my_losses.huber."
-        )
-    if name == "cross_entropy" and config.data.task == "regression":
-        raise UserError(
-            "train.loss=cross_entropy needs classes, but the task is regression. Remove train.loss."
-        )
-    return _LOSSES[name]
-
-
-def loss_identity(config: Config) -> float | None:
-    """The pool's mean class weight, for a loss that has them. Its source alone does not show it."""
-    if "." not in config.train.loss or not (loss := _weighed_loss(config)).weighted:
-        return None
-    return float(f"{loss.mean_weight:.4g}")
 
 
 def _weighed_loss(config: Config) -> ExampleLoss:

@@ -1,4 +1,7 @@
-"""MERGED: write this module's docstring."""
+"""Building a run's module from its config, and naming its faults before training.
+
+The module is one of `gapscope.models`, or the user's own (`model=custom`).
+"""
 
 import copy
 import inspect
@@ -12,84 +15,15 @@ from torch import Tensor, nn
 
 from ..config.schema import RECORDED, Config
 from ..data.dataset import Dataset
-from ..engine.attributes import copy_input, copy_module, has_pre_hooks
-from ..engine.network import Loss, Traits
+from ..engine.attributes import copy_module, has_pre_hooks
+from ..engine.network import Loss, Network
 from ..engine.rng import own_randomness, torch_seed
 from ..support.errors import UserError, nearest
 from ..support.importing import explain, own_digest, own_object
 from .loss import ExampleLoss
-from .vmap_layers import STAND_INS
 
-# MERGED: Making any module fit for the engine, and naming its faults before training.
-
-
-def as_built(module: nn.Module, x: Tensor) -> nn.Module:
-    """Change `module` in place: float32, with every tensor known to torch, in training mode."""
-    module.float()
-    if lazy := [p for p in module.parameters() if isinstance(p, nn.UninitializedParameter)]:
-        module.train(False)
-        with torch.no_grad():
-            module(x.to(lazy[0].device, copy=True))
-    for layer in module.modules():
-        # A plain tensor attribute, such as random features, then belongs to its seed and device.
-        # Hooks such as spectral_norm's keep attributes that they compute anew in each pass.
-        if not has_pre_hooks(layer) and not isinstance(layer, torch.jit.ScriptModule):
-            for name, value in list(vars(layer).items()):
-                if isinstance(value, Tensor) and not value.requires_grad:
-                    delattr(layer, name)
-                    value = value.float() if value.is_floating_point() else value
-                    layer.register_buffer(name, value, persistent=False)
-    module.train()
-    return module
-
-
-def with_stand_ins(module: nn.Module) -> nn.Module:
-    """Change `module` in place, for the fast path."""
-    module.register_forward_pre_hook(copy_input)
-    for layer in module.modules():
-        layer.__class__ = STAND_INS.get(type(layer), type(layer))
-    return module
-
-
-def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
-    """The outputs on a few examples, after a check of both passes. They may change `module`."""
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise UserError(
-            f"{name} has no trainable parameters. Keep its layers in attributes, an nn.Sequential "
-            "or an nn.ModuleList (not a plain list), and leave at least one unfrozen."
-        )
-    if tensor := next((key for key, p in module.named_parameters() if p.is_complex()), None):
-        raise UserError(
-            f"{name} has the complex parameter {tensor}, and the measures are defined for real "
-            "weights. Keep it as real numbers with a last axis of 2, and pass it through "
-            "torch.view_as_complex in forward."
-        )
-    for training in (False, True):
-        try:
-            module.train(training)
-            outputs = module(x.clone())
-            if training and isinstance(outputs, Tensor):
-                outputs.sum().backward()
-        except Exception as error:
-            raise UserError(
-                f"{name} failed on a batch of shape {tuple(x.shape)} and type {x.dtype} with "
-                f"{explain(error)} Its forward pass must take one such batch, and be "
-                "differentiable in float32."
-            ) from error
-        if not isinstance(outputs, Tensor):
-            raise UserError(
-                f"{name} returns a {type(outputs).__name__}. Its forward pass must return one "
-                "tensor, the logits or predictions: wrap it in a module that picks that out."
-            )
-        if outputs.shape[:1] != x.shape[:1]:
-            raise UserError(
-                f"{name} returns the shape {tuple(outputs.shape)} for a batch of shape "
-                f"{tuple(x.shape)}. Return one row for each example, with the batch axis first."
-            )
-    return outputs.detach()
-
-
-# MERGED: Building a run's module from its config, and trying it on the data.
+# Gives the module of a seed, with its initial weights.
+Build = Callable[[int], nn.Module]
 
 _TRIAL_EXAMPLES = 5
 
@@ -152,7 +86,7 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
         ) from error
 
 
-def builder(config: Config, dataset: Dataset) -> Callable[[int], nn.Module]:
+def builder(config: Config, dataset: Dataset) -> Build:
     """`build_module` by seed, with copies if the constructor hands out layers that it keeps."""
     build = partial(build_module, config, dataset)
     if is_custom(config):
@@ -193,6 +127,92 @@ def check_fit(config: Config, dataset: Dataset, module: nn.Module, loss: Loss) -
             loss.check(outputs, y)
 
 
+def as_built(module: nn.Module, x: Tensor) -> nn.Module:
+    """Change `module` in place: float32, with every tensor known to torch, in training mode."""
+    module.float()
+    if lazy := [p for p in module.parameters() if isinstance(p, nn.UninitializedParameter)]:
+        module.train(False)
+        with torch.no_grad():
+            module(x.to(lazy[0].device, copy=True))
+    for layer in module.modules():
+        # A plain tensor attribute, such as random features, then belongs to its seed and device.
+        # Hooks such as spectral_norm's keep attributes that they compute anew in each pass.
+        if not has_pre_hooks(layer) and not isinstance(layer, torch.jit.ScriptModule):
+            for name, value in list(vars(layer).items()):
+                if isinstance(value, Tensor) and not value.requires_grad:
+                    delattr(layer, name)
+                    value = value.float() if value.is_floating_point() else value
+                    layer.register_buffer(name, value, persistent=False)
+    module.train()
+    return module
+
+
+def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
+    """The outputs on a few examples, after a check of both passes. They may change `module`."""
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise UserError(
+            f"{name} has no trainable parameters. Keep its layers in attributes, an nn.Sequential "
+            "or an nn.ModuleList (not a plain list), and leave at least one unfrozen."
+        )
+    if tensor := next((key for key, p in module.named_parameters() if p.is_complex()), None):
+        raise UserError(
+            f"{name} has the complex parameter {tensor}, and the measures are defined for real "
+            "weights. Keep it as real numbers with a last axis of 2, and pass it through "
+            "torch.view_as_complex in forward."
+        )
+    for training in (False, True):
+        try:
+            module.train(training)
+            outputs = module(x.clone())
+            if training and isinstance(outputs, Tensor):
+                outputs.sum().backward()
+        except Exception as error:
+            raise UserError(
+                f"{name} failed on a batch of shape {tuple(x.shape)} and type {x.dtype} with "
+                f"{explain(error)} Its forward pass must take one such batch, and be "
+                "differentiable in float32."
+            ) from error
+        if not isinstance(outputs, Tensor):
+            raise UserError(
+                f"{name} returns a {type(outputs).__name__}. Its forward pass must return one "
+                "tensor, the logits or predictions: wrap it in a module that picks that out."
+            )
+        if outputs.shape[:1] != x.shape[:1]:
+            raise UserError(
+                f"{name} returns the shape {tuple(outputs.shape)} for a batch of shape "
+                f"{tuple(x.shape)}. Return one row for each example, with the batch axis first."
+            )
+    return outputs.detach()
+
+
+def describe(name: str, network: Network) -> str:
+    """The path that the engine takes for a module, in a few sentences."""
+    traits = network.traits
+    size = f"Model: {name} has {traits.size:,} trainable parameters."
+    if traits.plain:
+        path = f"It runs as plain PyTorch, one seed at a time, since {traits.plain}."
+    elif traits.stackable:
+        path = "Its seeds can be stacked."
+    else:
+        path = "It runs one seed at a time, since it draws random numbers."
+    return f"{size} {path} {gradient_path(network)}"
+
+
+def gradient_path(network: Network) -> str:
+    """How the per-example gradients are found, in a sentence."""
+    traits = network.traits
+    ruled = [key for key in traits.shapes if key in traits.captured]
+    others = [key for key in traits.shapes if key not in ruled]
+    if traits.coupled:
+        examples = "none, since an example's output depends on the rest of its batch"
+    elif network.loops_over_examples:
+        examples = "a loop over the examples, which is slow"
+    else:
+        ways = (("Gram rules", ruled), ("torch.func", others))
+        examples = "; ".join(f"{way} for {_some(keys)}" for way, keys in ways if keys)
+    return f"Per-example gradients: {examples}."
+
+
 def _target(config: Config) -> str:
     if not config.model.get("_target_"):
         raise UserError(
@@ -230,34 +250,6 @@ def _check_arguments(constructor: Callable[..., Any], given: Mapping[str, Any], 
             f"{' '.join(f'model.{key}=VALUE' for key in missing)}. Only arguments called "
             "input_shape and num_outputs are filled in from the data."
         )
-
-
-# MERGED: Saying which path the engine takes for a user's module.
-
-
-def describe(name: str, traits: Traits) -> str:
-    """The path that the engine takes for a module, in a few sentences."""
-    size = f"Model: {name} has {traits.size:,} trainable parameters."
-    if traits.plain:
-        path = f"It runs as plain PyTorch, one seed at a time, since {traits.plain}."
-    elif traits.stackable:
-        path = "Its seeds can be stacked."
-    else:
-        path = "It runs one seed at a time, since it draws random numbers."
-    return f"{size} {path} {gradient_path(traits)}"
-
-
-def gradient_path(traits: Traits) -> str:
-    ruled = [key for key in traits.shapes if key in traits.linear | traits.convolutional]
-    others = [key for key in traits.shapes if key not in ruled]
-    if traits.coupled:
-        examples = "none, since an example's output depends on the rest of its batch"
-    elif traits.examples == "loop":
-        examples = "a loop over the examples, which is slow"
-    else:
-        ways = (("Gram rules", ruled), ("torch.func", others))
-        examples = "; ".join(f"{way} for {_some(keys)}" for way, keys in ways if keys)
-    return f"Per-example gradients: {examples}."
 
 
 def _some(names: list[str]) -> str:

@@ -12,15 +12,14 @@ from torch.optim.sgd import sgd
 from ..config.schema import OptimizerConfig
 from ..engine.attributes import load_tensors
 from ..engine.network import Loss, Network, Tensors, tensors_of
-from ..engine.optimizers import initial_moments, update
+from ..engine.optimizers import Optimizer, initial_moments
 from ..engine.rng import seed_generators
 from ..engine.state import StateAllocator
 from ..engine.survey import stacked, without_zeros
+from .model import Build
 
-# A seed's module, as its constructor builds it.
-Build = Callable[[int], nn.Module]
 Modules = dict[int, nn.Module]
-# By kind, such as "gradient", each tensor's value. A key is the tensor's name, then its occasion.
+# Tensors by their kind as a fault names it, such as "weight", and then by (name, seed, step).
 Trace = dict[str, dict[tuple[str | int, ...], Tensor]]
 
 STEPS = 3
@@ -33,7 +32,10 @@ _SEEDS = (1, 2)
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """`x` and `y` are (batch, ...). A fault names the first thing that differs, if any does."""
+    """`x` and `y` are (batch, ...). A fault names the first thing that differs, or is "".
+
+    A pass may change a module in ways that no copy would follow, so each trial builds a new one.
+    """
 
     build: Build
     loss: Loss
@@ -41,17 +43,28 @@ class Rehearsal:
     y: Tensor
 
     def training_fault(self, network: Network) -> str:
-        """In the gradients of each step, or in the weights, buffers and outputs after them."""
+        """A difference in a step's gradients, or in the last weights, buffers and outputs."""
         seeds = _SEEDS[: 1 + network.traits.stackable]
         return self._fault(partial(self._engine_steps, network), self._plain_steps, seeds)
 
     def example_fault(self, network: Network, plain: Network) -> str:
-        """In the inner products of the examples' gradients."""
+        """A difference in the inner products of the examples' gradients."""
         return self._fault(partial(self._grams, network), partial(self._grams, plain), _SEEDS[:1])
 
     def is_repeatable(self) -> bool:
-        """It is not, if the module draws from a generator that nothing seeds."""
+        """Whether two plain runs agree. A generator that nothing seeds makes them differ."""
         return not self._fault(self._plain_steps, self._plain_steps, _SEEDS[:1])
+
+    @cached_property
+    def start(self) -> tuple[Tensors, Tensors]:
+        """Seed 0's weights, `without_zeros`, and its buffers. They are only to be read."""
+        weights, buffers = tensors_of(self.build(0))
+        return without_zeros(weights), buffers
+
+    def module_at_start(self) -> nn.Module:
+        """A new module with the tensors of `start`."""
+        weights, buffers = self.start
+        return load_tensors(self.build(0), weights | buffers)
 
     @torch.enable_grad()
     def backward(self, module: nn.Module, step: int, factors: Tensor | float = 1.0) -> Tensors:
@@ -90,11 +103,11 @@ class Rehearsal:
             velocities: dict[str, Tensor | None] = {}
             for step in range(STEPS):
                 gradients = self.backward(module, step)
-                _note(trace, "gradient", gradients, seed, step)
+                _note(trace, "gradient of", gradients, seed, step)
                 self._descend(module, gradients, velocities)
             weights, buffers = tensors_of(module)
             _note(trace, "weight", weights, seed)
-            # One that takes the shape of a batch only shows the user the last pass.
+            # A buffer that has taken a batch's shape is a log of the last pass, and not state.
             lasting = {name: v for name, v in buffers.items() if v.shape == shapes.get(name)}
             _note(trace, "buffer", lasting, seed)
             module.train(False)
@@ -126,10 +139,11 @@ class Rehearsal:
 
     @torch.no_grad()
     def _engine_steps(self, network: Network, modules: Modules) -> Trace:
-        """As a run takes them: between evaluations, and in whichever thread's copy is free."""
+        """The steps as a run takes them: each after an evaluation, in a `copy` of the network."""
         trace: Trace = {}
         weights, buffers = _stack_of(network, modules)
         moments = initial_moments(_OPTIMIZER, weights, StateAllocator(self.x.device))
+        optimizer = Optimizer(_OPTIMIZER, weights, moments, "rehearsal", list(modules))
 
         def batch(step: int) -> list[Tensor]:
             return [torch.stack([v] * len(modules)) for v in self._batch(step, modules[_SEEDS[0]])]
@@ -139,16 +153,16 @@ class Rehearsal:
                 _note(trace, kind, {name: v[place] for name, v in tensors.items()}, seed, *occasion)
 
         for step in range(STEPS):
-            own, (x, y) = network.copy(), batch(step)
-            own.losses(own.outputs(weights, buffers, x[:, :1], training=False), y[:, :1])
+            copied, (x, y) = network.copy(), batch(step)
+            copied.losses(copied.outputs(weights, buffers, x[:, :1], training=False), y[:, :1])
             seed_generators(step, x.device)
-            found = own.gradients(weights, buffers, x, y, examples=False)
-            note("gradient", {name: found.sum(name) / y.shape[1] for name in weights}, step)
-            update(_OPTIMIZER, self._rate, weights, moments, found)
+            found = copied.gradients(weights, buffers, x, y, examples=False)
+            note("gradient of", {name: found.sum(name) / y.shape[1] for name in weights}, step)
+            optimizer.step(step, self._rate, found)
         note("weight", weights)
         note("buffer", buffers)
         seed_generators(0, x.device)
-        note("output", {"": own.outputs(weights, buffers, batch(0)[0], training=False)})
+        note("output", {"": copied.outputs(weights, buffers, batch(0)[0], training=False)})
         return trace
 
     @torch.no_grad()
@@ -158,10 +172,10 @@ class Rehearsal:
         # Two ways of passing several examples would share out the random draws differently.
         count = 1 if network.traits.stochastic else len(self.x)
         x, y = (value[None, :count] for value in self._batch(0, module))
-        own, tensors = network.copy(), _stack_of(network, modules)
+        copied, tensors = network.copy(), _stack_of(network, modules)
         seed_generators(0, x.device)
-        blocks = own.example_gradients(*tensors, x, y)
-        return {"per-example gradient": {(name,): block.gram for name, block in blocks.items()}}
+        blocks = copied.example_gradients(*tensors, x, y)
+        return {"per-example gradient of": {(name,): block.gram for name, block in blocks.items()}}
 
     def _batch(self, step: int, module: nn.Module) -> list[Tensor]:
         """A copy of the examples in the step's own order, and in the module's precision."""
@@ -171,9 +185,7 @@ class Rehearsal:
 
     @cached_property
     def _rate(self) -> float:
-        module = self.build(0)
-        weights = without_zeros(tensors_of(module)[0])
-        gradients = self.backward(load_tensors(module, weights), 0)
+        weights, gradients = self.start[0], self.backward(self.module_at_start(), 0)
         size, slope = (
             sum(float(value.square().sum()) for value in tensors.values()) ** 0.5
             for tensors in (weights, gradients)
@@ -195,7 +207,7 @@ def difference(found: Trace, expected: Trace, tolerance: float) -> str:
             else:
                 error = float((ours.double() - value.double()).nan_to_num(0, 0, 0).norm())
             if error > tolerance * (norms[key] + floor):
-                return f"{kind} {'of ' * kind.endswith('gradient')}{key[0]}".strip()
+                return f"{kind} {key[0]}".strip()
     return ""
 
 
@@ -203,8 +215,8 @@ def _stack_of(network: Network, modules: Modules) -> tuple[Tensors, Tensors]:
     each = [network.tensors_of(module, seed) for seed, module in modules.items()]
     weights, buffers = stacked(*each[0], network.traits, len(each))
     together = weights | buffers
-    for place, (own_weights, own_buffers) in enumerate(each):
-        for name, value in (own_weights | own_buffers).items():
+    for place, (its_weights, its_buffers) in enumerate(each):
+        for name, value in (its_weights | its_buffers).items():
             together[name][place] = value
     return weights, buffers
 

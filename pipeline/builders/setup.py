@@ -13,7 +13,7 @@ from ..config.schema import Config
 from ..data.dataset import Dataset
 from ..data.loading import load_dataset
 from ..engine.attributes import changed, outline
-from ..engine.hardware import total_memory
+from ..engine.hardware import STATE_BUDGET
 from ..engine.loop import TRAINING, Phase
 from ..engine.network import Network, Tensors, Traits
 from ..engine.optimizers import initial_moments, moments_of
@@ -30,6 +30,7 @@ from .fidelity import checked_network
 from .fingerprints import loss_fingerprints, model_fingerprints
 from .loss import build_loss, loss_identity
 from .model import (
+    Build,
     build_module,
     builder,
     check_fit,
@@ -65,7 +66,9 @@ class Setup:
         code = [config.model, code_identity(config), config.train.loss, loss_identity(config)]
         key = json.dumps(code, sort_keys=True), kind, is_custom(config) and config.train.shared_init
         if key not in surveys:
-            surveys[key] = _network(config, dataset, device), fingerprints_of(config, dataset)
+            build = builder(config, dataset)
+            network = _network(config, dataset, build, device)
+            surveys[key] = network, fingerprints_of(config, dataset, build)
         network, fingerprints = surveys[key]
         return cls(config, dataset, network, device, fingerprints=fingerprints)
 
@@ -129,10 +132,10 @@ class Setup:
 
     @cached_property
     def allocator(self) -> StateAllocator:
-        """The first place where the state fits with room for its copies."""
+        """On the device if the state fits its budget, or else on the CPU, or else in files."""
         cpu = torch.device("cpu")
         for device in (self.device, cpu):
-            if self.state_bytes < total_memory(device) / 8:
+            if self.state_bytes < STATE_BUDGET.bytes(device):
                 return StateAllocator(device)
         return StateAllocator(cpu, self.spill)
 
@@ -150,8 +153,8 @@ class Setup:
         shapes = {name: value.shape[1:] for name, value in together.items()}
         for row, seed in enumerate(seeds):
             module = build_module(self.config, self.dataset, seed)
-            if (common := self.traits.outline) and (own := outline(module)):
-                for path in common.keys() & set(changed(common, own)):
+            if (common := self.traits.outline) and (built := outline(module)):
+                for path in common.keys() & set(changed(common, built)):
                     raise UserError(
                         f"The model's {path.removesuffix('()')} for seed {seed} differs from that "
                         "of the first seeds. Keep what is drawn for each seed in a buffer."
@@ -179,18 +182,17 @@ class Setup:
     def initial_tensors(self, rows: torch.Tensor) -> tuple[Tensors, Tensors]:
         """The recorded initial weights and buffers of some seeds, on the device."""
         assert self.initial_file is not None
-        flat = read_tensors(self.initial_file)
+        tensors = State.from_flat(read_tensors(self.initial_file)).model_tensors(rows)
         weights, buffers = (
-            {name: flat[f"{group}.{name}"][rows].to(self.device) for name in names}
-            for group, names in zip(("weights", "buffers"), self.template, strict=True)
+            {name: tensors[name].to(self.device) for name in names} for names in self.template
         )
         return weights, buffers
 
 
-def fingerprints_of(config: Config, dataset: Dataset) -> Fingerprints:
-    """Of the model and the loss that are the user's own."""
+def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerprints:
+    """Those of the model and the loss that are the user's own. `build` is the model's `builder`."""
     x, y = trial_examples(dataset)
-    found = model_fingerprints(builder(config, dataset), x) if is_custom(config) else {}
+    found = model_fingerprints(build, x) if is_custom(config) else {}
     if "." in config.train.loss:
         found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
     for key, target in own_targets(config).items():
@@ -199,15 +201,13 @@ def fingerprints_of(config: Config, dataset: Dataset) -> Fingerprints:
     return found
 
 
-def _network(config: Config, dataset: Dataset, device: torch.device) -> Network:
-    build = builder(config, dataset)
+def _network(config: Config, dataset: Dataset, build: Build, device: torch.device) -> Network:
     check_fit(config, dataset, build(0), build_loss(config))
     x, y = (part.to(device) for part in trial_examples(dataset))
-    loss = build_loss(config)
+    loss = build_loss(config)  # a new one, since a user's settles on the device of its first call
     if is_custom(config):
         return checked_network(lambda seed: build(seed).to(device), loss, x, y, model_name(config))
-    module = build(0).to(device)
-    return Network(module, loss, survey(module, loss, x, y))
+    return survey(build(0).to(device), loss, x, y)
 
 
 def choose_device(name: str) -> torch.device:

@@ -10,6 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..engine.attributes import copy_input
+
+
+def with_stand_ins(module: nn.Module) -> nn.Module:
+    """Change `module` in place, for the fast path: it copies its input, and has the stand-ins."""
+    module.register_forward_pre_hook(copy_input)
+    for layer in module.modules():
+        layer.__class__ = _STAND_INS.get(type(layer), type(layer))
+    return module
+
 
 def _forward(self: Any, input: Any, hx: Any = None) -> Any:
     plain = isinstance(input, Tensor) and input.dim() == 3
@@ -85,4 +95,4 @@ class Embedding(nn.Embedding):
         return torch.where((input == self.padding_idx)[..., None], rows.detach(), rows)
 
 
-STAND_INS: dict[type, type] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN, nn.Embedding: Embedding}
+_STAND_INS: dict[type, type] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN, nn.Embedding: Embedding}

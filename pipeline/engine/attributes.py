@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""What a module holds besides its parameters and buffers: its Python attributes and its hooks.
+
+A step counter, a rate drawn by the constructor or a layer inside a closure is as much part of a
+model as its weights, but neither `torch.func` nor `copy.deepcopy` looks after it.
+"""
 
 import copy
 import pickle
@@ -16,10 +20,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-# MERGED: What a module holds besides its parameters and buffers: its Python attributes.
-# MERGED: A step counter, a rate drawn by the constructor or a layer inside a closure is as much part of a
-# MERGED: model as its weights, but neither `torch.func` nor `copy.deepcopy` looks after it.
 
 # An attribute's value is stored among the buffers, under its path with this prefix.
 ATTRIBUTE = "attribute:"
@@ -103,6 +103,8 @@ def attributes_of(module: nn.Module) -> dict[str, Attribute]:
 
 
 def _entries(owner: Any) -> Iterator[tuple[str, Attribute]]:
+    """By name, what `owner` holds directly."""
+
     def of(holder: Any, prefix: str = "") -> Iterator[tuple[str, Attribute]]:
         keys = holder if isinstance(holder, dict) else range(len(holder))
         plain = [key for key in keys if isinstance(key, str | int)]
@@ -134,6 +136,7 @@ def _entries(owner: Any) -> Iterator[tuple[str, Attribute]]:
 
 
 def is_library(kind: Any) -> bool:
+    """Whether a class or function is torch's, NumPy's or Python's."""
     return (kind.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
@@ -183,6 +186,11 @@ def changed(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
     return [path for path in {**first, **second} if first.get(path) != second.get(path)]
 
 
+def stable_part(built: Mapping[str, str], rebuilt: Mapping[str, str]) -> dict[str, str]:
+    """What the outlines of two builds of one seed agree on. The rest is such as a time stamp."""
+    return {path: value for path, value in built.items() if rebuilt.get(path) == value}
+
+
 def load_tensors(
     module: nn.Module,
     tensors: Mapping[str, Tensor],
@@ -191,11 +199,11 @@ def load_tensors(
     """Give `module` one seed's weights, buffers and stored attributes, in place."""
     # Parameters come last, since a buffer may be a view of one. Through `data`, the copies do not
     # invalidate a graph that an earlier pass at the same weights has kept.
-    for name, own in chain(module.named_buffers(), module.named_parameters()):
+    for name, target in chain(module.named_buffers(), module.named_parameters()):
         if (value := tensors.get(name)) is not None:
-            if own.shape != value.shape:  # a buffer that keeps the last batch's activations
-                own.data = own.new_empty(value.shape)
-            own.data.copy_(value.detach())
+            if target.shape != value.shape:  # a buffer that keeps the last batch's activations
+                target.data = target.new_empty(value.shape)
+            target.data.copy_(value.detach())
     if stored := [name for name in tensors if name.startswith(ATTRIBUTE)]:
         attributes = attributes_of(module) if attributes is None else attributes
         for name in stored:
@@ -216,9 +224,15 @@ def copy_module(module: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
         elif isinstance(value, FunctionType) and value.__closure__ and not is_library(value):
-            own = [cells.setdefault(id(cell), (cell, CellType()))[1] for cell in value.__closure__]
+            closure = [
+                cells.setdefault(id(cell), (cell, CellType()))[1] for cell in value.__closure__
+            ]
             memo[id(value)] = twin = FunctionType(
-                value.__code__, value.__globals__, value.__name__, value.__defaults__, tuple(own)
+                value.__code__,
+                value.__globals__,
+                value.__name__,
+                value.__defaults__,
+                tuple(closure),
             )
             twin.__kwdefaults__ = value.__kwdefaults__
         elif not isinstance(value, Tensor | nn.Module | np.ndarray) and not any(_entries(value)):
@@ -228,8 +242,8 @@ def copy_module(module: nn.Module) -> nn.Module:
                 memo[id(value)] = value
     with torch.no_grad():  # TorchScript clones its parameters, which would make them no leaves
         copied = copy.deepcopy(module, memo)
-    for cell, own_cell in cells.values():
-        own_cell.cell_contents = copy.deepcopy(Attribute(cell).value, memo)
+    for cell, new_cell in cells.values():
+        new_cell.cell_contents = copy.deepcopy(Attribute(cell).value, memo)
     for given, parameter in zip(module.parameters(), copied.parameters(), strict=True):
         parameter.requires_grad_(given.requires_grad).grad = None
         registers = parameter.register_hook, parameter.register_post_accumulate_grad_hook
@@ -237,9 +251,6 @@ def copy_module(module: nn.Module) -> nn.Module:
             for hook in _hooks(given, (kind,)) if parameter.requires_grad else ():
                 register(copy.deepcopy(hook, memo))
     return copied
-
-
-# MERGED: Code that a module runs beyond its layers' own.
 
 
 def copy_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -252,6 +263,7 @@ def has_pre_hooks(layer: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Whether any layer runs code besides its class's `forward`."""
     return any(
         has_pre_hooks(layer)
         or layer._forward_hooks

@@ -1,4 +1,10 @@
-"""MERGED: write this module's docstring."""
+"""Capturing the calls of linear maps and convolutions inside any module.
+
+Their per-example weight gradients follow from each call's input and the gradient at its output
+(Goodfellow 2015, arXiv:1510.01799), since a convolution is a linear map on its input's patches.
+Calls are seen at the level of torch functions, so a tied weight, a layer called twice and a direct
+call to `F.linear` all count alike.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +17,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .per_example import Block, Dense, weight_block
-
-# MERGED: A convolution's input as patches, on which it is a linear map.
 
 Pair = tuple[int, int]
 
@@ -53,25 +57,19 @@ class ConvGeometry:
 
 
 @lru_cache(maxsize=32)
-def _run_starts(window: ConvGeometry, count: int, height: int, width: int) -> Tensor:
+def _run_starts(geometry: ConvGeometry, count: int, height: int, width: int) -> Tensor:
     """The pixel at which each row of each patch starts."""
     pixels = torch.arange(count * height * width).view(count, height, width, 1)
-    return window._unfold(pixels)[..., 0, 0].flatten()
-
-
-# MERGED: Watching the linear maps and convolutions inside any module.
-# MERGED: Their per-example weight gradients follow from each call's input and the gradient at its output
-# MERGED: (Goodfellow 2015, arXiv:1510.01799). Calls are seen at the level of torch functions, so a tied
-# MERGED: weight, a layer called twice and a direct call to `F.linear` all count alike.
+    return geometry._unfold(pixels)[..., 0, 0].flatten()
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call that uses a watched weight or bias. `window` is None for a linear map."""
+    """One call that uses a watched weight or bias. `geometry` is None for a linear map."""
 
     weight: str | None
     bias: str | None
-    window: ConvGeometry | None
+    geometry: ConvGeometry | None
     output_shape: tuple[int, ...]
 
 
@@ -93,6 +91,8 @@ def _conv2d(
     return input, weight, bias, ConvGeometry.of(weight.shape[2:], stride, padding, dilation)
 
 
+# They take the arguments of torch's function, and give its input, weight, bias and geometry, or
+# None for a call that they do not cover.
 _RULES: dict[Any, Callable[..., Any]] = {functional.linear: _linear, functional.conv2d: _conv2d}
 
 
@@ -100,11 +100,13 @@ class LayerCapture(TorchFunctionMode):
     """Records the calls that use `watched` tensors, and adds `zeros[i]` to the output of call i.
 
     The gradient with respect to those zeros is the gradient at the outputs, whatever the module
-    later does to them in place. Without `zeros` the calls are only surveyed, and `other_uses`
+    later does to them in place. Without `zeros` the calls are only listed, and `other_uses`
     collects the tensors that also reach a function with no rule.
     """
 
-    def __init__(self, watched: Mapping[str, Tensor], zeros: Sequence[Tensor] | None) -> None:
+    def __init__(
+        self, watched: Mapping[str, Tensor], zeros: Sequence[Tensor] | None = None
+    ) -> None:
         super().__init__()
         self.names = {id(tensor): name for name, tensor in watched.items()}
         self.zeros = zeros
@@ -120,14 +122,14 @@ class LayerCapture(TorchFunctionMode):
             if self.zeros is None and _has_tensor(output):
                 self._note_uses([*args, *kwargs.values()])
             return output
-        inputs, weight, bias, window = parsed
+        inputs, weight, bias, geometry = parsed
         self._note_uses([inputs])
         names = self.names.get(id(weight)), self.names.get(id(bias))
         if names == (None, None):
             return output
         self.inputs.append(inputs)
         if self.zeros is None:
-            self.calls.append(Call(*names, window, tuple(output.shape)))
+            self.calls.append(Call(*names, geometry, tuple(output.shape)))
             return output
         return output + self.zeros[len(self.inputs) - 1]
 
@@ -153,9 +155,9 @@ def blocks_of_calls(
     biases: dict[str, list[Dense]] = {}
     for call, before, after in zip(calls, inputs, outputs, strict=True):
         seeds, batch = after.shape[:2]
-        features = call.output_shape[-1 if call.window is None else -3]
-        if call.window is not None:
-            before = call.window.patches(before.reshape(-1, *before.shape[-3:]))
+        features = call.output_shape[-1 if call.geometry is None else -3]
+        if call.geometry is not None:
+            before = call.geometry.patches(before.reshape(-1, *before.shape[-3:]))
             after = after.movedim(-3, -1)
         gradient = Dense(after.reshape(seeds, -1, features))
         count = gradient.values.shape[1]

@@ -5,7 +5,6 @@ once, but always on the same memory, so each step's inputs are copied there firs
 """
 
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,19 +13,19 @@ from inspect import isfunction
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ... import models
 from .attributes import has_hooks
-from .hardware import step_values, total_memory
-from .network import Gradients, Loss, Network, Tensors, Traits
+from .hardware import CUDA_GRAPH_BUDGET, step_values
+from .network import Gradients, Network, Tensors, cloned
 from .per_example import Block, Dense
 
 log = logging.getLogger("gapscope")
-warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
 
 # Capturing costs about this many passes, so shapes that have come up less often do without.
 _PLAIN_PASSES = 30
-# Each keeps a pass's memory. A run's stacks come in two sizes at a time.
+# Each graph keeps a pass's memory, and a run's stacks come in at most two sizes at a time.
 _MOST_GRAPHS = 2
 
 Replay = Callable[[Tensors, Tensors, Tensor, Tensor], Gradients]
@@ -34,24 +33,40 @@ Replay = Callable[[Tensors, Tensors, Tensor, Tensor], Gradients]
 
 def can_be_graphed(network: Network) -> bool:
     """A graph skips Python, so the module and its loss must have no code of the user's."""
-    package = __name__.removesuffix(".pipeline.engine.cuda_graphs")
-    known = ("torch.nn.modules.", f"{package}.models.")
-    plain = all(type(layer).__module__.startswith(known) for layer in network.module.modules())
-    # A built-in loss is a function. A user's is wrapped in an object.
-    plain &= isfunction(network.loss) and network.loss.__module__.startswith(f"{package}.pipeline.")
-    return network.traits.stackable and plain and not has_hooks(network.module)
+    module, known = network.module, ("torch.nn.modules.", f"{models.__name__}.")
+    return (
+        network.traits.stackable
+        and all(type(layer).__module__.startswith(known) for layer in module.modules())
+        and not has_hooks(module)
+        and isfunction(network.loss)  # as the built-in ones are; a user's is wrapped in an object
+    )
 
 
 class GraphedNetwork(Network):
-    def __init__(self, module: nn.Module, loss: Loss, traits: Traits) -> None:
-        super().__init__(module, loss, traits)
+    """Any backend, with its training steps replayed from graphs once their shapes recur."""
+
+    def __init__(self, inner: Network) -> None:
+        super().__init__(inner.module, inner.loss, inner.traits)
+        self._inner = inner
         self._passes: Counter[Any] = Counter()
         self._replays: dict[Any, Replay] = {}
+
+    def copy(self) -> Network:
+        return self._inner.copy()
+
+    def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
+        return self._inner.outputs(weights, buffers, x, training)
+
+    def _blocks(self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> dict[str, Block]:
+        return self._inner._blocks(weights, buffers, x, y)
+
+    def _set_mode(self, training: bool) -> None:
+        self._inner._set_mode(training)
 
     def gradients(
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
     ) -> Gradients:
-        plain, key = partial(super().gradients, examples=examples), (x.shape, examples)
+        plain, key = partial(self._inner.gradients, examples=examples), (x.shape, examples)
         self._passes[key] += 1
         if self._passes[key] == _PLAIN_PASSES + 1 and self._is_small(x):
             if len(self._replays) == _MOST_GRAPHS:
@@ -65,23 +80,27 @@ class GraphedNetwork(Network):
 
     def _is_small(self, x: Tensor) -> bool:
         """A larger pass keeps the GPU busy anyway, and its graph would take the probes' memory."""
-        return len(x) * step_values(self.traits, x.shape[1]) < total_memory(x.device) // 64
+        return len(x) * step_values(self.traits, x.shape[1]) < CUDA_GRAPH_BUDGET.values(x.device)
 
 
 def _graph(plain: Replay, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> Replay:
-    own_weights, own_buffers = (
-        {name: value.clone() for name, value in tensors.items()} for tensors in (weights, buffers)
+    static_weights, static_buffers, static_x, static_y = (
+        cloned(weights),
+        cloned(buffers),
+        x.clone(),
+        y.clone(),
     )
-    own_x, own_y = x.clone(), y.clone()
-    result, launch = capture(partial(plain, own_weights, own_buffers, own_x, own_y), x.device)
+    result, launch = capture(
+        partial(plain, static_weights, static_buffers, static_x, static_y), x.device
+    )
 
     def replay(weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> Gradients:
-        _copy(own_weights, weights)
-        _copy(own_buffers, buffers)
-        own_x.copy_(x)
-        own_y.copy_(y)
+        _copy(static_weights, weights)
+        _copy(static_buffers, buffers)
+        static_x.copy_(x)
+        static_y.copy_(y)
         launch()
-        _copy(buffers, own_buffers)
+        _copy(buffers, static_buffers)
         blocks = None if result.examples is None else _without_grams(result.examples)
         return replace(result, losses=result.losses.clone(), examples=blocks)
 
@@ -95,7 +114,8 @@ def capture(
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
-        # A rehearsal sets the stream's libraries up, and meets any wait while it is still harmless.
+        # A warm-up pass sets up the stream's libraries. It also raises an error if the pass waits
+        # for the GPU, which during the capture would leave the stream unusable.
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:

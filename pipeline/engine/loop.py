@@ -1,7 +1,10 @@
-"""MERGED: write this module's docstring."""
+"""The training loop. It steps all seeds of a run and calls callbacks, and knows no measure.
+
+Each stack advances on its own to the next step at which all seeds must stand together: one that a
+callback asks for, or a review, which ends the seeds that are done or have diverged.
+"""
 
 import bisect
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,16 +20,21 @@ from ..config.schema import OptimizerConfig
 from ..support.errors import UserError
 from ..support.importing import explain
 from .network import ExampleGradientsFailed, Gradients, Network
-from .optimizers import learning_rate, update
-from .rng import GaussianNoise
+from .optimizers import Optimizer, learning_rate
 from .sampling import Samples, Split, epoch_order
 from .stack import Stack
 from .state import State, as_stored, in_layout
 from .threads import Workers
 
-# MERGED: What the loop is asked to do, and what it tells those who watch.
-
 TRAINING = "training"
+# Steps between two looks for diverged seeds, where no stopping rule sets the pace.
+_REVIEW_EVERY = 100
+# A seed has diverged once a batch's loss is not finite or is this many times its untrained loss.
+_DIVERGENCE_FACTOR = 1e4
+_MIXES = (
+    "At step {} an example's output depended on the rest of its batch. The theorems do not cover "
+    "such a model."
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ class Callback:
     Stacks run in parallel threads, so a hook that gets one writes only to that stack's rows.
     """
 
-    # Whether `observe` needs `gradients.examples`.
+    # Whether `on_gradients` needs `gradients.examples`.
     needs_examples = False
     # Whether it takes an example's loss to be independent of the rest of its batch.
     per_example = False
@@ -69,13 +77,13 @@ class Callback:
         """
 
     def flush(self, stack: Stack) -> None:
-        """Called when a stack is put aside. Whatever `observe` held back must be written now."""
+        """Called when a stack stops stepping. What `on_gradients` buffered must be written now."""
 
     def on_seed_end(self, stack: Stack) -> None:
         """Called once for each seed that did not diverge, at its last weights."""
 
     def sync_steps(self) -> list[int]:
-        """The steps at which `meet` must see all seeds together."""
+        """The steps at which `on_sync` must see all seeds together."""
         return []
 
     def on_sync(self, state: State, step: int) -> None:
@@ -90,7 +98,7 @@ class Callback:
 
 
 class Control(Protocol):
-    """The outside's hold on a run."""
+    """Lets the launcher ask for a checkpoint, and receive progress."""
 
     def pausing(self) -> bool:
         """Whether to write a checkpoint as soon as possible. Any thread may ask, at every step."""
@@ -98,19 +106,7 @@ class Control(Protocol):
     def paused(self) -> None:
         """Called after the checkpoint is written. It raises to stop the run."""
 
-    def progress(self, stage: str, fraction: float) -> None: ...
-
-
-# MERGED: The training loop. It steps all seeds of a run and calls callbacks, and knows no measure.
-
-# Steps between two looks for diverged seeds, where no stopping rule sets the pace.
-_REVIEW_EVERY = 100
-# A seed has diverged once a batch's loss is not finite or is this many times its untrained loss.
-_DIVERGENCE_FACTOR = 1e4
-_MIXES = (
-    "At step {} an example's output depended on the rest of its batch. The theorems do not cover "
-    "such a model."
-)
+    def progress(self, phase: str, fraction: float, /) -> None: ...
 
 
 class PassFailed(UserError):
@@ -125,6 +121,8 @@ class PassFailed(UserError):
 
 @dataclass(frozen=True)
 class Loop:
+    """Runs `phase` on `state`, in place. It calls `checkpoint` when `control` asks for a pause."""
+
     phase: Phase
     state: State
     seeds: Sequence[int]
@@ -168,13 +166,11 @@ class Loop:
         """Step one stack to `until`, or until a pause is asked for."""
         if self.control.pausing():
             return
-        phase, optimizer, state = self.phase, self.phase.optimizer, self.state
+        phase, config, state = self.phase, self.phase.optimizer, self.state
         stack = self._stack(network, rows)
         moments = {name: value[rows].to(stack.device) for name, value in state.optimizer.items()}
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
-        noise, stored = None, [as_stored(weight) for weight in stack.weights.values()]
-        if optimizer is not None and optimizer.name == "sgld":
-            noise = GaussianNoise(phase.name, stack.seeds, network.traits.size, stack.device)
+        optimizer = config and Optimizer(config, stack.weights, moments, phase.name, stack.seeds)
         train, size, ordered = stack.samples.train, phase.batch_size, None
 
         while stack.step < until:
@@ -184,11 +180,11 @@ class Loop:
                 ordered = train.part(order)
             batch = ordered.part(slice(place * size, (place + 1) * size))
             lr = 0.0
-            if optimizer is not None:
-                lr = learning_rate(optimizer, stack.step, phase.steps, self._steps_per_epoch)
+            if config is not None:
+                lr = learning_rate(config, stack.step, phase.steps, self._steps_per_epoch)
             for callback in self.callbacks:
                 callback.before_step(stack, lr)
-            if network.traits.own and stack.step == until - 1:
+            if network.traits.custom and stack.step == until - 1:
                 self._check_independence(stack, batch)
             stack.seed_randomness(phase.name, stack.step)
             gradients = self._gradients(stack, batch)
@@ -196,9 +192,7 @@ class Loop:
             for callback in self.callbacks:
                 callback.on_gradients(stack, gradients, lr)
             if optimizer is not None:
-                update(optimizer, lr, stack.weights, moments, gradients)
-                if noise is not None:
-                    noise.add(stack.step, stored, math.sqrt(optimizer.noise_var))
+                optimizer.step(stack.step, lr, gradients)
             stack.step += 1
             if self.control.pausing():
                 break
@@ -207,10 +201,10 @@ class Loop:
             callback.flush(stack)
         kept = state.weights, state.buffers, state.optimizer, state.progress
         new = stack.weights, stack.buffers, moments, {"peak_loss": peak_loss.float()}
-        own = _as_slice(rows)
+        index = _as_slice(rows)
         for tensors, values in zip(kept, new, strict=True):
             for name, value in values.items():
-                tensors[name][own] = value.to(tensors[name].device)
+                tensors[name][index] = value.to(tensors[name].device)
         state.step[rows] = stack.step
 
     def _check_independence(self, stack: Stack, batch: Split) -> None:
@@ -222,17 +216,19 @@ class Loop:
                 callback.fail(Obstacle(_MIXES.format(stack.step)), stack)
 
     def _gradients(self, stack: Stack, batch: Split) -> Gradients:
-        needy = [callback for callback in self.callbacks if callback.needs_examples]
-        try:
-            return stack.network.gradients(
-                stack.weights, stack.buffers, batch.inputs(), batch.labels, bool(needy)
-            )
-        except ExampleGradientsFailed as failed:
-            for callback in needy:
-                callback.fail(failed.__cause__ or failed, stack)
-            return failed.gradients
-        except Exception as error:
-            raise PassFailed(self.phase, stack, error) from error
+        # Asked at every step, since a callback that has failed needs them no longer.
+        examples = any(callback.needs_examples for callback in self.callbacks)
+        with self._naming(stack):
+            try:
+                return stack.network.gradients(
+                    stack.weights, stack.buffers, batch.inputs(), batch.labels, examples
+                )
+            except ExampleGradientsFailed as error:
+                failure = error
+        for callback in self.callbacks:
+            if callback.needs_examples:
+                callback.fail(failure.__cause__ or failure, stack)
+        return failure.gradients
 
     def _advance_all(self, running: Tensor, until: int) -> None:
         steps = self.state.step
@@ -245,7 +241,7 @@ class Loop:
                 if step < until
             ]
             self.workers.map(partial(self._advance, until), behind)
-            # A checkpoint never stands between reaching a step and that step's meeting or review.
+            # No pause once all have arrived: a resumed run would skip that step's sync and review.
             if (steps[running] < until).any():
                 self._pause_if_asked()
 
@@ -299,6 +295,7 @@ class Loop:
 
     @contextmanager
     def _naming(self, stack: Stack) -> Iterator[None]:
+        """Add the step and the seeds to an error of the model or the loss."""
         try:
             yield
         except Exception as error:
@@ -329,6 +326,7 @@ def _as_slice(rows: Tensor) -> Tensor | slice:
 
 
 def _sample_loss(stack: Stack) -> Tensor:
+    """(seeds,) mean absolute losses on the first few training examples."""
     return stack.losses(stack.samples.train.part(slice(64))).abs().mean(1).float().cpu()
 
 

@@ -1,21 +1,21 @@
 """Any `nn.Module`, run for a stack of seeds at once.
 
 Weights and buffers come as dictionaries of (seeds, ...) tensors, and data as (seeds, batch, ...).
+`Network` is the interface and the most general backend. Its subclasses in `backends.py` are faster
+for the modules that allow them, and `survey.py` picks one, once for each module.
 """
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from .attributes import copy_module, load_tensors
-from .capture import Call, LayerCapture, blocks_of_calls
-from .fused import Chain
+from .capture import LayerCapture
 from .per_example import Block, Dense, Factored, product
 
 Tensors = dict[str, Tensor]
@@ -33,22 +33,23 @@ class Traits:
     convolutional: frozenset[str] = frozenset()
     coupled: bool = False  # an example's output depends on the rest of its batch
     stochastic: bool = False  # training draws random numbers, as dropout does
-    stackable: bool = False
-    channels_last: bool = False
-    # How per-example gradients are found: "batch" (from the training step's own pass), "vmap"
-    # (a pass that maps over examples) or "loop".
-    examples: str = "loop"
-    chain: Chain | None = None  # its layers, if its passes can be written out
+    stackable: bool = False  # vmap over seeds gives each seed's own gradients
+    channels_last: bool = False  # its convolutions' weights are kept in that memory layout
     activations: int = 0  # values that one example keeps for the backward pass
     gradient_size: int = 0  # values in one example's blocks
     output_shape: tuple[int, ...] | None = None  # of one example
-    own: bool = False  # it is the user's, so it may do later what no trial showed
+    custom: bool = False  # it is the user's, so it may do later what no trial showed
     # Why the module takes the plain path of `plain.py`, if it does.
     plain: str = ""
     # Why a step is not the optimizer's step on the mean of the examples' gradients, if it is not.
     departure: str = ""
     # The layers and attributes that every seed's module must have, if one module serves them all.
     outline: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def captured(self) -> frozenset[str]:
+        """The tensors whose per-example gradients follow from their calls. See `capture.py`."""
+        return self.linear | self.convolutional
 
     @property
     def draws(self) -> bool:
@@ -62,11 +63,11 @@ class Traits:
 
 @dataclass(frozen=True)
 class Gradients:
-    """The result of a backward pass. `sums` are sums over the batch, not means."""
+    """The result of a backward pass."""
 
-    losses: Tensor
-    sums: Mapping[str, Tensor | Factored]
-    examples: dict[str, Block] | None
+    losses: Tensor  # (seeds, batch)
+    sums: Mapping[str, Tensor | Factored]  # over the batch, not means
+    examples: dict[str, Block] | None  # the per-example gradients, if they were asked for
     # The tensors that the pass did not reach. Their sums are zero, and optimizers skip them.
     unused: frozenset[str] = frozenset()
 
@@ -95,18 +96,26 @@ def tensors_of(module: nn.Module) -> tuple[Tensors, Tensors]:
 
 
 class Network:
-    """One module and its loss. It swaps the module's tensors, so each thread needs its own."""
+    """One module and its loss. It swaps the module's tensors, so each thread needs a `copy`.
+
+    This backend calls the module functionally, and finds per-example gradients by a backward pass
+    for each example.
+    """
+
+    # Whether per-example gradients take a pass for each example, which is slow.
+    loops_over_examples: ClassVar[bool] = True
+    # Whether they come from the training step's own pass.
+    single_pass: ClassVar[bool] = False
 
     def __init__(self, module: nn.Module, loss: Loss, traits: Traits) -> None:
         self.module, self.loss, self.traits = module, loss, traits
-        self._calls: dict[Any, list[Call]] = {}
         self._training: bool | None = None
         tensors = module.state_dict(keep_vars=True).values()
         self._tied = len(set(map(id, tensors))) < len(tensors)
 
     def copy(self) -> "Network":
         """One for another thread. A module that has run may keep activations, so copy it before."""
-        return Network(copy.deepcopy(self.module), self.loss, self.traits)
+        return type(self)(copy.deepcopy(self.module), self.loss, self.traits)
 
     def tensors_of(self, module: nn.Module, seed: int = 0) -> tuple[Tensors, Tensors]:
         """The weights and buffers that the passes need of one seed's module."""
@@ -119,18 +128,15 @@ class Network:
         return module
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
-        """(seeds, batch, outputs). Training may update `buffers`."""
-        if (fused := self.traits.chain) and fused.takes(x) and not torch.is_grad_enabled():
-            return fused.outputs(weights, x)
-        self._set_mode(training)
-        return _over_seeds(self._call, len(x))(weights | buffers, x)
+        """(seeds, batch, outputs), not to be differentiated. Training may update `buffers`."""
+        return self._forward(weights | buffers, x, training)
 
     def differentiable_outputs(
-        self, weights: Tensors, buffers: Tensors, x: Tensor
+        self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool = False
     ) -> tuple[Tensors, Tensor]:
-        """Leaves that hold the weights' values, and the outputs in evaluation mode."""
+        """Autograd leaves that hold the weights' values, and the outputs as a function of them."""
         leaves = {name: value.detach().requires_grad_() for name, value in weights.items()}
-        return leaves, self.outputs(leaves, buffers, x, training=False)
+        return leaves, self._forward(leaves | buffers, x, training)
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """(seeds, batch)"""
@@ -140,152 +146,80 @@ class Network:
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
     ) -> Gradients:
         """A training step's gradients. Asking for `examples` leaves `sums` as they are, exactly."""
-        traits = self.traits
-        if traits.examples != "batch":
-            return self._in_two_passes(weights, buffers, x, y, examples)
-        watched = traits.linear | traits.convolutional if examples else traits.linear
-        losses, plain, blocks = self._backward(
-            weights, buffers, x, y, watched, set(traits.convolutional)
-        )
-        plain = _with_zeros(plain, weights, traits.convolutional)
-        linear = {name: _sum(blocks[name], traits.shapes[name]) for name in traits.linear}
-        return Gradients(losses, plain | linear, self._ordered(blocks) if examples else None)
+        if not examples:
+            return self._step_gradients(weights, buffers, x, y)
+        # The examples must see the buffers as they were before the step, which may move them.
+        before = cloned(buffers)
+        gradients = self._step_gradients(weights, buffers, x, y)
+        try:
+            return replace(gradients, examples=self._blocks(weights, before, x, y))
+        except Exception as error:
+            raise ExampleGradientsFailed(gradients) from error
 
     def example_gradients(
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor
     ) -> dict[str, Block]:
-        """Each trainable tensor's block, in training mode, for a module that is not coupled."""
-        watched = self.traits.linear | self.traits.convolutional
-        if self.traits.examples == "batch":
-            return self._ordered(self._backward(weights, buffers, x, y, watched, set())[2])
-        buffers = {name: value.clone() for name, value in buffers.items()}
-        if self.traits.examples == "vmap":
-            others = set(weights) - watched
-            _, dense, blocks = self._backward(weights, buffers, x, y, watched, others, apart=True)
-            for name in others - dense.keys():
-                dense[name] = weights[name].new_zeros(*y.shape[:2], *self.traits.shapes[name])
-        else:
-            each = [
-                self._step_gradients(
-                    weights, {n: v.clone() for n, v in buffers.items()}, one_x, one_y
-                )
-                for one_x, one_y in zip(x.split(1, 1), y.split(1, 1), strict=True)
-            ]
-            dense = {name: torch.stack([one.sum(name) for one in each], 1) for name in weights}
-            blocks = {}
-        for name, value in dense.items():
-            blocks[name] = Dense(value.reshape(*y.shape[:2], -1))
-        return self._ordered(blocks)
+        """Each trainable tensor's block, in training mode, for a module that is not coupled.
 
-    def survey(self, tensors: Tensors, watched: frozenset[str], x: Tensor) -> LayerCapture:
-        """The calls that one seed makes on the batch `x`."""
+        `buffers` are left as they are.
+        """
+        return self._blocks(weights, cloned(buffers), x, y)
+
+    def trace(self, tensors: Tensors, watched: frozenset[str], x: Tensor) -> LayerCapture:
+        """How one seed's training pass on `x` (batch, ...) uses the `watched` tensors."""
         self._set_mode(True)
-        tensors = {name: value.clone() for name, value in tensors.items()}
-        with torch.no_grad(), LayerCapture({name: tensors[name] for name in watched}, None) as taps:
+        tensors = cloned(tensors)
+        with torch.no_grad(), LayerCapture({name: tensors[name] for name in watched}) as capture:
             self._call(tensors, x)
-        return taps
+        return capture
 
-    def _in_two_passes(
-        self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
-    ) -> Gradients:
-        if not examples:
-            return self._step_gradients(weights, buffers, x, y)
-        # The examples must meet the state that the step met, such as spectral_norm's vectors.
-        before = {name: value.clone() for name, value in buffers.items()}
-        gradients = self._step_gradients(weights, buffers, x, y)
-        try:
-            return replace(gradients, examples=self.example_gradients(weights, before, x, y))
-        except Exception as error:
-            raise ExampleGradientsFailed(gradients) from error
-
+    @torch.enable_grad()
     def _step_gradients(
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor
     ) -> Gradients:
-        losses, sums, _ = self._backward(weights, buffers, x, y, frozenset(), set(weights))
-        unused = frozenset(weights.keys() - sums.keys())
-        return Gradients(losses, _with_zeros(sums, weights, weights), None, unused)
+        """The step's gradients without those of the examples. It may update `buffers`."""
+        leaves, outputs = self.differentiable_outputs(weights, buffers, x, training=True)
+        losses = self.losses(outputs, y)
+        found = torch.autograd.grad(losses.sum(), list(leaves.values()), allow_unused=True)
+        unused = frozenset(name for name, each in zip(leaves, found, strict=True) if each is None)
+        sums = dict(zip(leaves, or_zeros(found, leaves.values()), strict=True))
+        return Gradients(losses.detach(), sums, None, unused)
 
-    def _backward(
-        self,
-        weights: Tensors,
-        buffers: Tensors,
-        x: Tensor,
-        y: Tensor,
-        watched: frozenset[str],
-        plain: set[str],
-        apart: bool = False,
-    ) -> tuple[Tensor, Tensors, dict[str, Block]]:
-        """The losses, the gradients of the `plain` tensors, and the blocks of the `watched` ones.
+    def _blocks(self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> dict[str, Block]:
+        """`example_gradients`, but it may update `buffers`."""
+        pairs = zip(x.split(1, 1), y.split(1, 1), strict=True)
+        each = [self._step_gradients(weights, cloned(buffers), *pair) for pair in pairs]
+        rows = {name: torch.stack([one.sum(name) for one in each], 1) for name in weights}
+        return {name: Dense(rows[name].reshape(*y.shape[:2], -1)) for name in self.traits.shapes}
 
-        With `apart`, each example runs as a batch of one with its own view of the plain tensors,
-        whose gradients are then (seeds, batch, ...). Plain tensors that go unused are left out.
-        """
-        if (fused := self.traits.chain) and fused.takes(x):
-            examples = watched >= self.traits.convolutional
-            return fused.backward(weights, x, partial(self.losses, y=y), bool(plain), examples)
-        seeds, batch = x.shape[:2]
-        shared = {name: value for name, value in (weights | buffers).items() if name not in plain}
-        leaves = {name: value.detach() for name, value in weights.items() if name in plain}
-        if apart:
-            leaves = {n: v[:, None].expand(-1, batch, *v.shape[1:]) for n, v in leaves.items()}
-        calls = self._calls_of(weights | buffers, watched, x)
-        zero = torch.zeros((), dtype=next(iter(weights.values())).dtype, device=x.device)
-        zeros = [
-            zero.expand(seeds, batch, *call.output_shape[0 if apart else 1 :]) for call in calls
-        ]
-        variables = [value.requires_grad_() for value in (*leaves.values(), *zeros)]
-
-        forward: Callable[..., Any] = partial(self._tapped, watched)
-        if apart:
-            forward = vmap(forward, in_dims=(None, 0, 0, 0), randomness="different")
-            x = x[:, :, None]
-        self._set_mode(True)
-        with torch.enable_grad():
-            outputs, inputs = _over_seeds(forward, seeds)(shared, leaves, zeros, x)
-            losses = self.losses(outputs[:, :, 0] if apart else outputs, y)
-            found = torch.autograd.grad(losses.sum(), variables, allow_unused=True)
-        at_outputs = [
-            torch.zeros_like(zero) if gradient is None else gradient
-            for zero, gradient in zip(zeros, found[len(leaves) :], strict=True)
-        ]
-        blocks = blocks_of_calls(calls, [each.detach() for each in inputs], at_outputs)
-        pairs = zip(leaves, found, strict=False)
-        return losses.detach(), {name: each for name, each in pairs if each is not None}, blocks
-
-    def _tapped(
-        self, watched: frozenset[str], shared: Tensors, own: Tensors, zeros: list[Tensor], x: Tensor
-    ) -> tuple[Tensor, list[Tensor]]:
-        tensors = shared | own
-        if not watched:
-            return self._call(tensors, x), []
-        with LayerCapture({name: tensors[name] for name in watched}, zeros) as taps:
-            return self._call(tensors, x), taps.inputs
+    def _forward(self, tensors: Tensors, x: Tensor, training: bool) -> Tensor:
+        self._set_mode(training)
+        return over_seeds(self._call, len(x))(tensors, x)
 
     def _call(self, tensors: Tensors, x: Tensor) -> Tensor:
+        """The module with one seed's tensors, on (batch, ...)."""
         outputs = functional_call(self.module, tensors, (x,), tie_weights=self._tied)
         if len(x) == 1 and self.traits.output_shape is not None:
             return outputs.reshape(1, *self.traits.output_shape)  # `squeeze()` drops the batch
         return outputs
-
-    def _calls_of(self, tensors: Tensors, watched: frozenset[str], x: Tensor) -> list[Call]:
-        key = watched, x.shape[2:]
-        if watched and key not in self._calls:
-            first = {name: value[0] for name, value in tensors.items()}
-            # The survey must not use up the random numbers of the pass that asked for it.
-            with torch.random.fork_rng([x.device] if x.is_cuda else [], self.traits.stochastic):
-                self._calls[key] = self.survey(first, watched, x[0, :1]).calls
-        return self._calls.get(key, [])
 
     def _set_mode(self, training: bool) -> None:
         if training != self._training:
             self.module.train(training)
             self._training = training
 
-    def _ordered(self, blocks: dict[str, Block]) -> dict[str, Block]:
-        return {name: blocks[name] for name in self.traits.shapes}
+
+def cloned(tensors: Tensors) -> Tensors:
+    return {name: value.clone() for name, value in tensors.items()}
 
 
-def _over_seeds(function: Callable[..., Any], seeds: int) -> Callable[..., Any]:
+def or_zeros(gradients: Iterable[Tensor | None], variables: Iterable[Tensor]) -> list[Tensor]:
+    """Autograd's `gradients`, with zeros for the variables that the pass did not reach."""
+    pairs = zip(gradients, variables, strict=True)
+    return [torch.zeros_like(variable) if each is None else each for each, variable in pairs]
+
+
+def over_seeds(function: Callable[..., Any], seeds: int) -> Callable[..., Any]:
     """`function` over the first axis. A single seed skips vmap, so any module can run."""
     if seeds > 1:
         return vmap(function)
@@ -303,15 +237,3 @@ def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         return [_map(function, branch) for branch in tree]
     return function(tree)
-
-
-def _with_zeros(sums: Tensors, weights: Tensors, names: Iterable[str]) -> Tensors:
-    return {name: sums[name] if name in sums else torch.zeros_like(weights[name]) for name in names}
-
-
-def _sum(block: Block, shape: tuple[int, ...]) -> Tensor | Factored:
-    """The batch's gradient of a linear map's tensor, still factored if its block is."""
-    if isinstance(block, Factored):
-        return block
-    total = block.values.sum(1)
-    return total.unflatten(1, shape[::-1]).mT if len(shape) == 2 else total.view(-1, *shape)

@@ -1,6 +1,11 @@
-"""Update rules on stacked weights. They match `torch.optim`'s SGD, Adam and AdamW."""
+"""Update rules on stacked weights.
+
+SGD, Adam and AdamW match `torch.optim`'s. SGLD is SGD's step followed by Gaussian noise, of the
+variance `noise_var` in each coordinate.
+"""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,10 +13,39 @@ from torch import Tensor
 from ..config.schema import OptimizerConfig
 from .network import Gradients, Tensors
 from .per_example import Factored, add_product
-from .state import StateAllocator
+from .rng import GaussianNoise
+from .state import StateAllocator, as_stored
 
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-8
+
+
+class Optimizer:
+    """Updates a stack's (seeds, ...) `weights` and their `moments` in place.
+
+    `purpose` and `seeds` key the streams of SGLD's noise.
+    """
+
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        weights: Tensors,
+        moments: Tensors,
+        purpose: str,
+        seeds: Sequence[int],
+    ) -> None:
+        self._config, self._weights, self._moments = config, weights, moments
+        self._flat = [as_stored(weight) for weight in weights.values()]
+        self._noise: GaussianNoise | None = None
+        if config.name == "sgld":
+            size = sum(part.shape[1] for part in self._flat)
+            self._noise = GaussianNoise(purpose, seeds, size, self._flat[0].device)
+
+    def step(self, number: int, lr: float, gradients: Gradients) -> None:
+        """Make the update `number`, counted from 0."""
+        _update(self._config, lr, self._weights, self._moments, gradients)
+        if self._noise is not None:
+            self._noise.add(number, self._flat, math.sqrt(self._config.noise_var))
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int, steps_per_epoch: int) -> float:
@@ -34,26 +68,29 @@ def moments_of(config: OptimizerConfig) -> tuple[str, ...]:
 
 
 def initial_moments(
-    config: OptimizerConfig, weights: Tensors, home: StateAllocator, may_skip: bool = False
+    config: OptimizerConfig, weights: Tensors, allocator: StateAllocator, may_skip: bool = False
 ) -> Tensors:
-    """With `may_skip`, Adam also counts the steps in which each tensor went unused."""
+    """The optimizer's state before the first step, under names such as `velocity.0.bias`.
+
+    With `may_skip`, Adam also counts the steps in which each tensor went unused.
+    """
     moments = {
-        f"{moment}.{name}": home.zeros(tuple(value.shape), value.dtype)
+        f"{moment}.{name}": allocator.zeros(tuple(value.shape), value.dtype)
         for moment in moments_of(config)
         for name, value in weights.items()
     }
     if "mean" in moments_of(config):
         # For each seed, since further steps go on from where each one stopped.
-        moments["count"] = home.zeros((len(next(iter(weights.values()))),), torch.float64)
+        moments["count"] = allocator.zeros((len(next(iter(weights.values()))),), torch.float64)
         for name in weights if may_skip else ():
-            moments[f"skipped.{name}"] = home.keep(moments["count"])
+            moments[f"skipped.{name}"] = allocator.keep(moments["count"])
     return moments
 
 
-def update(
+def _update(
     config: OptimizerConfig, lr: float, weights: Tensors, moments: Tensors, gradients: Gradients
 ) -> None:
-    """Take one step in place. SGLD's noise is added apart, by `noise.py`."""
+    """The part of a step that follows the gradient."""
     if gradients.unused:
         weights = {name: value for name, value in weights.items() if name not in gradients.unused}
         for name in (f"skipped.{name}" for name in gradients.unused):
@@ -80,7 +117,7 @@ def update(
 
 
 def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
-    """A factored gradient is multiplied out straight into its weight."""
+    """Add `alpha` times the gradients. A factored one is multiplied straight into its weight."""
     targets, sums = [], []
     for name, weight in weights.items():
         if isinstance(total := gradients.sums[name], Factored):

@@ -1,4 +1,13 @@
-"""MERGED: write this module's docstring."""
+"""Per-example gradients, as one block for each parameter tensor, and the arithmetic on them.
+
+A block stands for the matrix J of shape (seeds, batch, size), whose rows are the examples'
+gradients. The order of its columns is the block's own. A block remembers its Gram matrix, but not
+through `cached_property`, which in Python 3.11 lets only one thread compute at a time.
+
+The arithmetic is outside autograd, and on one CPU thread it goes through NumPy. Its BLAS is up to
+twice as fast as torch's on AMD processors, halves the work of A Aᵀ and broadcasts without a copy,
+and its log1p is vectorized.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -6,66 +15,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-
-# MERGED: The arithmetic behind the updates and the gradient statistics, outside autograd.
-# MERGED: On one CPU thread it goes through NumPy. Its BLAS is up to twice as fast as torch's on AMD
-# MERGED: processors, halves the work of A Aᵀ and broadcasts without a copy, and its log1p is vectorized.
-
-
-def _by_numpy(tensor: Tensor) -> bool:
-    return tensor.is_cpu and torch.get_num_threads() == 1
-
-
-@np.errstate(all="ignore")  # a diverged seed is marked, not warned about
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`"""
-    if not _by_numpy(left):
-        return left @ right
-    first, second = left.numpy(), right.numpy()
-    if first.shape[:-1] == (1, 2) and second.shape[:-2] == (1,):
-        # For two rows BLAS spends longer on packing `right` than on using it. And for so small a
-        # result `matmul` would keep the interpreter's lock.
-        return torch.from_numpy(np.stack([np.dot(row, second[0]) for row in first[0]])[None])
-    return torch.from_numpy(first @ second)
-
-
-def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:
-    """`target += alpha * left @ right`, for (seeds, rows, columns) tensors."""
-    # NumPy cannot add in place, and a huge temporary costs more than its BLAS saves.
-    if _by_numpy(left) and target.numel() < 2**22:
-        target.add_(product(left, right), alpha=alpha)
-    else:
-        target.baddbmm_(left, right, alpha=alpha)
-
-
-@np.errstate(all="ignore")
-def cholesky_diagonal(matrices: Tensor) -> Tensor:
-    """The diagonals of symmetric (..., m, m) matrices' factors. NaN where there is none."""
-    matrices = matrices.mT  # the same, in the order that LAPACK wants
-    if _by_numpy(matrices):
-        with suppress(np.linalg.LinAlgError):  # it does not say which matrix failed
-            return torch.from_numpy(np.linalg.cholesky(matrices.numpy())).diagonal(0, -2, -1)
-    factors, failed = torch.linalg.cholesky_ex(matrices)
-    return factors.diagonal(0, -2, -1).where(failed[..., None] == 0, torch.nan)
-
-
-@np.errstate(all="ignore")
-def log1p(values: Tensor) -> Tensor:
-    return torch.from_numpy(np.log1p(values.numpy())) if values.is_cpu else values.log1p()
-
-
-@np.errstate(all="ignore")
-def column_squares(values: Tensor) -> Tensor:
-    """(seeds, rows, columns) to each column's sum of squares, with no squared copy."""
-    if _by_numpy(values):
-        return torch.from_numpy(np.einsum("src,src->sc", values.numpy(), values.numpy()))
-    return values.square().sum(1)
-
-
-# MERGED: Per-example gradients, one block for each parameter tensor.
-# MERGED: A block stands for the matrix J of shape (seeds, batch, size), whose rows are the examples'
-# MERGED: gradients. The order of its columns is the block's own. A block remembers its Gram matrix, but not
-# MERGED: through `cached_property`, which in Python 3.11 lets only one thread compute at a time.
 
 
 @dataclass
@@ -107,7 +56,7 @@ class Dense:
 
     def squares(self) -> Tensor:
         """The sum over examples of each squared entry, (seeds, size)."""
-        return column_squares(self.values)
+        return _column_squares(self.values)
 
 
 @dataclass
@@ -199,3 +148,53 @@ def concatenate(parts: list[Block]) -> Block:
     outputs = Dense(torch.cat([part.outputs.values for part in factored], 1))
     inputs = torch.cat([part.inputs for part in factored], 1)
     return Factored(inputs, outputs, factored[0].positions)
+
+
+def _by_numpy(tensor: Tensor) -> bool:
+    return tensor.is_cpu and torch.get_num_threads() == 1
+
+
+@np.errstate(all="ignore")  # a diverged seed is marked, not warned about
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`"""
+    if not _by_numpy(left):
+        return left @ right
+    first, second = left.numpy(), right.numpy()
+    if first.shape[:-1] == (1, 2) and second.shape[:-2] == (1,):
+        # For two rows BLAS spends longer on packing `right` than on using it. And for so small a
+        # result `matmul` would keep the interpreter's lock.
+        return torch.from_numpy(np.stack([np.dot(row, second[0]) for row in first[0]])[None])
+    return torch.from_numpy(first @ second)
+
+
+def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:
+    """`target += alpha * left @ right`, for (seeds, rows, columns) tensors."""
+    # NumPy cannot add in place, and a huge temporary costs more than its BLAS saves.
+    if _by_numpy(left) and target.numel() < 2**22:
+        target.add_(product(left, right), alpha=alpha)
+    else:
+        target.baddbmm_(left, right, alpha=alpha)
+
+
+@np.errstate(all="ignore")
+def cholesky_diagonal(matrices: Tensor) -> Tensor:
+    """The diagonals of symmetric (..., m, m) matrices' Cholesky factors, or else NaN."""
+    matrices = matrices.mT  # the same, in the order that LAPACK wants
+    if _by_numpy(matrices):
+        with suppress(np.linalg.LinAlgError):  # it does not say which matrix failed
+            return torch.from_numpy(np.linalg.cholesky(matrices.numpy())).diagonal(0, -2, -1)
+    factors, failed = torch.linalg.cholesky_ex(matrices)
+    return factors.diagonal(0, -2, -1).where(failed[..., None] == 0, torch.nan)
+
+
+@np.errstate(all="ignore")
+def log1p(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.log1p(values.numpy())) if values.is_cpu else values.log1p()
+
+
+@np.errstate(all="ignore")
+def _column_squares(values: Tensor) -> Tensor:
+    """(seeds, rows, columns) to each column's sum of squares, with no squared copy."""
+    if _by_numpy(values):
+        return torch.from_numpy(np.einsum("src,src->sc", values.numpy(), values.numpy()))
+    return values.square().sum(1)

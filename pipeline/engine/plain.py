@@ -37,6 +37,8 @@ class Blueprint:
 
 @dataclass
 class _Instance:
+    """The module that was built for `seed`."""
+
     seed: int
     module: nn.Module
     attributes: dict[str, Attribute] = field(init=False)
@@ -52,7 +54,8 @@ class PlainNetwork(Network):
         """`module` is seed 0's, for others to look at. The passes build their own."""
         super().__init__(module, loss, traits)
         self.blueprint = blueprint
-        # By whether it serves second derivatives, which are those of the loss and have no hooks.
+        # The module for steps (False), and one without gradient hooks (True) for second
+        # derivatives, which must be those of the loss itself.
         self._instances: dict[bool, _Instance] = {}
 
     def copy(self) -> "PlainNetwork":
@@ -71,22 +74,18 @@ class PlainNetwork(Network):
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
         module = self._loaded(weights, buffers, training).module
-        if torch.is_grad_enabled():
-            return self._forward(module, x[0])[None]
         with torch.set_grad_enabled(self.blueprint.differentiates):
-            outputs = self._forward(module, x[0])
+            outputs = self._run(module, x[0])
         return outputs.detach()[None].clone()  # it may be a view of a weight
 
     def differentiable_outputs(
-        self, weights: Tensors, buffers: Tensors, x: Tensor
+        self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool = False
     ) -> tuple[Tensors, Tensor]:
-        module = self._loaded(weights, buffers, False, hookless=True).module
-        own = dict(module.named_parameters())
-        return {name: own[name] for name in weights}, self._forward(module, x[0])[None]
+        module = self._loaded(weights, buffers, training, hookless=True).module
+        leaves = dict(module.named_parameters())
+        return {name: leaves[name] for name in weights}, self._run(module, x[0])[None]
 
-    def example_gradients(
-        self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor
-    ) -> dict[str, Block]:
+    def _blocks(self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> dict[str, Block]:
         rows = {name: v.new_zeros(1, x.shape[1], v[0].numel()) for name, v in weights.items()}
         for place, (one_x, one_y) in enumerate(zip(x[0].split(1), y[0].split(1), strict=True)):
             module = self._loaded(weights, buffers, True).module
@@ -119,12 +118,12 @@ class PlainNetwork(Network):
     def _mean_gradient(self, module: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensors]:
         """The examples' losses, and the gradient of their mean for each tensor that has one."""
         module.zero_grad()
-        losses = self.loss(self._forward(module, x), y)
+        losses = self.loss(self._run(module, x), y)
         losses.mean().backward()
         named = module.named_parameters()
         return losses.detach(), {n: p.grad.to_dense() for n, p in named if p.grad is not None}
 
-    def _forward(self, module: nn.Module, x: Tensor) -> Tensor:
+    def _run(self, module: nn.Module, x: Tensor) -> Tensor:
         # A step on one example must fail as it would plainly, if the batch's examples interact.
         if len(x) == 1 and self.blueprint.doubles and not (module.training and self.traits.coupled):
             return module(torch.cat([x, x]))[:1]
@@ -133,6 +132,7 @@ class PlainNetwork(Network):
     def _loaded(
         self, weights: Tensors, buffers: Tensors, training: bool, hookless: bool = False
     ) -> _Instance:
+        """The module of the stack's one seed, holding its tensors, in their precision."""
         tensors = {name: value[0] for name, value in (weights | buffers).items()}
         seed, instance = int(tensors.get(_SEED, 0)), self._instances.get(hookless)
         if instance is None or instance.seed != seed:

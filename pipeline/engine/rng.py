@@ -1,4 +1,9 @@
-"""MERGED: write this module's docstring."""
+"""Random numbers: keyed streams, the global generators that a user's code draws from, and noise.
+
+Every draw is a function of its purpose, its seed and its place (an epoch, a step). So a seed does
+not depend on its neighbours, a probe cannot disturb training, and a checkpoint needs no more than
+the step to continue each stream.
+"""
 
 import math
 import random
@@ -10,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# MERGED: Random streams.
-# MERGED: Every draw is a function of its purpose, its seed and its place (an epoch, a step). So a seed does
-# MERGED: not depend on its neighbours, a probe cannot disturb training, and a checkpoint needs no more than
-# MERGED: the step to continue each stream.
+_CPU = torch.device("cpu")
+# The values of noise that are drawn for one seed at a time. Small models draw many steps at once.
+_CPU_BLOCK = 2**14
+CUDA_BLOCK = 2**18
 
 
 def _sequence(purpose: str, *place: int) -> np.random.SeedSequence:
@@ -36,13 +41,8 @@ def signs(generators: Sequence[np.random.Generator], count: int) -> Tensor:
     return torch.from_numpy(np.unpackbits(np.stack(packed), axis=1, count=count)) * 2.0 - 1
 
 
-# MERGED: The global random generators, which a user's code may draw from.
-
-_CPU = torch.device("cpu")
-
-
 def seed_generators(seed: int, device: torch.device = _CPU) -> None:
-    """Those of Python, NumPy and torch. `torch.manual_seed` would also reseed every other GPU."""
+    """Seed Python, NumPy and torch. `torch.manual_seed` would also reseed every other GPU."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -52,8 +52,8 @@ def seed_generators(seed: int, device: torch.device = _CPU) -> None:
 
 def generator_states(device: torch.device) -> dict[str, object]:
     """By library, something that changes whenever its generator draws."""
-    own = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-    torchs = [each.get_state().tolist() for each in (torch.default_generator, own) if each]
+    cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+    torchs = [each.get_state().tolist() for each in (torch.default_generator, cuda) if each]
     _, keys, *rest = np.random.get_state()
     return {"Python": random.getstate(), "NumPy": (keys.tolist(), rest), "torch": torchs}  # type: ignore[attr-defined]
 
@@ -78,15 +78,8 @@ def own_randomness(seed: int, device: torch.device = _CPU) -> Iterator[None]:
         yield
 
 
-# MERGED: SGLD's Gaussian noise, one stream for each seed.
-
-# Values drawn for one seed at a time. Small models draw many steps at once.
-_CPU_BLOCK = 2**14
-CUDA_BLOCK = 2**18
-
-
 class GaussianNoise:
-    """Standard normal draws of shape (seeds, size) for any step."""
+    """Standard normal draws of shape (seeds, size) for any step, from one stream for each seed."""
 
     def __init__(self, purpose: str, seeds: Sequence[int], size: int, device: torch.device) -> None:
         self.purpose, self.seeds, self.size = f"{purpose} noise", seeds, size
@@ -104,7 +97,7 @@ class GaussianNoise:
         return self.values[:, offset * self.size : (offset + 1) * self.size]
 
     def add(self, step: int, parts: list[Tensor], deviation: float) -> None:
-        """Add a step's draws, scaled, to (seeds, size) tensors that share them out in turn."""
+        """Add a step's draws, times `deviation`, to (seeds, ·) parts whose widths sum to `size`."""
         draws = self.at(step).split_with_sizes([part.shape[1] for part in parts], 1)
         torch._foreach_add_(parts, draws, alpha=deviation)
 

@@ -101,9 +101,10 @@ class Stack:
             buffers = {name: value[:1].clone() for name, value in self.buffers.items()}
             return self.network.outputs(weights, buffers, x[None], training=True)[0]
 
-        return mixes_examples(outputs, batch.of_seeds(slice(1)).inputs()[0])
+        x = batch.of_seeds(slice(1)).inputs()[0]
+        return mixes_examples(outputs, x, outputs(x))
 
     def seed_randomness(self, purpose: str, *place: int) -> None:
-        """Fix the draws of the next pass, for a module that makes any. It is never stacked."""
+        """Fix the draws of the next pass, if the module makes any. Its stacks have one seed."""
         if self.network.traits.draws:
             seed_generators(torch_seed(f"{purpose} dropout", self.seeds[0], *place), self.device)

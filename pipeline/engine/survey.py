@@ -1,7 +1,11 @@
-"""Trial passes that find the fastest correct way to run a module."""
+"""Trial passes that find a module's traits, and the fastest backend that runs it correctly.
+
+Each faster way is tried on a few examples and compared with the one before it. The reason why one
+is refused goes to the log.
+"""
 
 import copy
-import warnings
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,22 +13,28 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .fused import Chain
-from .hardware import numerics
+from .backends import CapturedNetwork, FusedPerceptron, MappedNetwork, perceptron_layers
+from .hardware import trial_numerics
 from .network import Gradients, Loss, Network, Tensors, Traits, tensors_of
 from .rng import generator_states, seed_generators
 from .state import in_layout
 
+log = logging.getLogger("gapscope")
 
-def survey(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Traits:
-    """The traits of `module`, from a few examples (batch, ...). The module is left as it was."""
-    with warnings.catch_warnings(), numerics(x.device, module, exact=True):
-        warnings.simplefilter("ignore")
-        return _Trial(copy.deepcopy(module), loss, x, y).traits()
+
+def survey(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Network:
+    """The network for `module`, from a few examples (batch, ...). The module is left as it was."""
+    with trial_numerics(x.device, module):
+        trial = _Trial(copy.deepcopy(module), loss, x, y)
+        trial.run()
+    return trial.backend(module, loss, trial.traits)
 
 
 def without_zeros(weights: Tensors) -> Tensors:
-    """Tensors that start at zero, such as a last layer or a gate, would hide what lies before."""
+    """`weights`, with random values for the tensors that are all zero.
+
+    Such a last layer or gate would hide the layers before it from a trial.
+    """
     generator = torch.Generator().manual_seed(0)
     return {
         name: value
@@ -56,16 +66,16 @@ def observe(network: Network, weights: Tensors, buffers: Tensors, x: Tensor) -> 
 
     def outputs(x: Tensor) -> Tensor:
         seed_generators(0, x.device)
-        leaves, fixed = stacked(weights, buffers, network.traits)
-        leaves = {name: value.requires_grad_() for name, value in leaves.items()}
+        tensors = stacked(weights, buffers, network.traits)
         kept.clear()
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda v: v):
-            return network.outputs(leaves, fixed, x[None], training=True)[0].detach().clone()
+            found = network.differentiable_outputs(*tensors, x[None], training=True)[1]
+        return found[0].detach().clone()
 
     first, after = outputs(x), generator_states(x.device)
     seed_generators(0, x.device)
     stochastic = after != generator_states(x.device)
-    coupled = mixes_examples(outputs, x) or any(
+    coupled = mixes_examples(outputs, x, first) or any(
         isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
         for layer in network.module.modules()
     )
@@ -78,128 +88,140 @@ def observe(network: Network, weights: Tensors, buffers: Tensors, x: Tensor) -> 
     )
 
 
-def mixes_examples(outputs: Callable[[Tensor], Tensor], x: Tensor) -> bool:
-    """Whether an example of the batch `x` has other `outputs` among copies of itself."""
-    together = outputs(x)
+def mixes_examples(outputs: Callable[[Tensor], Tensor], x: Tensor, together: Tensor) -> bool:
+    """Whether an example's output changes in a batch of its copies. `together` is `outputs(x)`."""
     # At both ends, since a recurrence along the batch's axis leaves the first example alone.
     alone = torch.stack([outputs(x[end].expand_as(x).contiguous())[end] for end in (0, -1)])
     return bool((together[[0, -1]] - alone).abs().max() > 1e-4 * together.abs().max())
 
 
+class _Refused(Exception):
+    """Its text says why a faster way does not suit the module."""
+
+
 class _Trial:
+    """`backend` and `traits` start as those that suit any module, and `run` improves on them."""
+
     def __init__(self, module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
         self.module, self.loss, self.x, self.y = module, loss, x, y
         weights, self.buffers = tensors_of(module)
         self.weights = without_zeros(weights)
+        self.backend: type[Network] = Network
+        self.traits = Traits({name: tuple(value.shape) for name, value in self.weights.items()})
 
-    def traits(self) -> Traits:
-        traits = Traits({name: tuple(value.shape) for name, value in self.weights.items()})
-        network = Network(self.module, self.loss, self._sort_tensors(traits))
-        traits = observe(network, self.weights, self.buffers, self.x)
-        convolutional = any(len(shape) == 4 for shape in traits.shapes.values())
-        if convolutional and not (self.x.is_cpu and _crashes_channels_last(self.module)):
-            traits = self._first_working(self._train, traits, replace(traits, channels_last=True))
-        if not traits.coupled:
-            traits = self._choose_example_path(traits)
-        if traits.stochastic:
-            return traits
-        traits = self._first_working(self._stack, traits, replace(traits, stackable=True))
-        direct = replace(traits, chain=Chain.of(self.module))
-        if traits.examples != "batch" or direct.chain is None:
-            return traits
-        return self._first_working(partial(self._same_grams, traits), traits, direct)
+    def run(self) -> None:
+        self._sort_tensors()
+        self.traits = observe(self._network(), self.weights, self.buffers, self.x)
+        if any(len(shape) == 4 for shape in self.traits.shapes.values()):
+            self._try("the channels-last layout", self._use_channels_last)
+        if not self.traits.coupled:
+            looped, size = self._grams(Network)
+            self.traits = replace(self.traits, gradient_size=size)
+            # A single pass is tried only once vmap works, which shows that no branch depends on
+            # the data.
+            if self._try("vmap over examples", partial(self._use_backend, MappedNetwork, looped)):
+                self._try("a single pass", partial(self._use_captured, looped))
+        if not self.traits.stochastic:
+            self._try("stacked seeds", self._use_stacks)
+        if self.backend is CapturedNetwork and perceptron_layers(self.module) and not self.buffers:
+            self._try("written-out passes", self._use_fused)
 
-    def _same_grams(self, expected: Traits, found: Traits) -> None:
-        if self.buffers or not _agree(self._grams(found)[0], self._grams(expected)[0]):
-            raise ValueError("The two paths differ.")
+    def _try(self, way: str, use: Callable[[], None]) -> bool:
+        try:
+            use()
+        except Exception as error:  # the slower way reports any fault that is the module's own
+            why = error if isinstance(error, _Refused) else repr(error)
+            log.info("%s runs without %s: %s", type(self.module).__name__, way, why)
+            return False
+        return True
 
-    def _sort_tensors(self, traits: Traits) -> Traits:
-        network = Network(self.module, self.loss, traits)
-        taps = network.survey(self.weights | self.buffers, frozenset(self.weights), self.x)
+    def _sort_tensors(self) -> None:
+        """Find the tensors that have one role only, in a linear map or in a convolution."""
+        capture = self._network().trace(
+            self.weights | self.buffers, frozenset(self.weights), self.x
+        )
         roles: dict[str | None, set[tuple[str, bool]]] = {}
-        for call in taps.calls:
-            roles.setdefault(call.weight, set()).add(("weight", call.window is None))
-            roles.setdefault(call.bias, set()).add(("bias", call.window is None))
+        for call in capture.calls:
+            roles.setdefault(call.weight, set()).add(("weight", call.geometry is None))
+            roles.setdefault(call.bias, set()).add(("bias", call.geometry is None))
         is_linear = {
             name: next(iter(found))[1]
             for name, found in roles.items()
-            if name is not None and len(found) == 1 and name not in taps.other_uses
+            if name is not None and len(found) == 1 and name not in capture.other_uses
         }
         linear = frozenset(name for name in is_linear if is_linear[name])
-        return replace(traits, linear=linear, convolutional=frozenset(is_linear) - linear)
+        convolutional = frozenset(is_linear) - linear
+        self.traits = replace(self.traits, linear=linear, convolutional=convolutional)
 
-    def _choose_example_path(self, traits: Traits) -> Traits:
-        """The fastest path whose Gram matrices equal those of a loop over the examples."""
-        expected, size = self._grams(traits)
-        chosen = replace(traits, gradient_size=size)
-        # "batch" is tried only once "vmap" works, which shows that no branch depends on the data.
-        for path in ("vmap", "batch"):
-            candidate = replace(traits, examples=path)
-            try:
-                if path == "batch" and not self._has_batch_rules(traits):
-                    break
-                found, size = self._grams(candidate)
-                # In reverse too, in case the module sorts its batch.
-                flipped = self._grams(candidate, flipped=True)[0] if path == "batch" else found
-            except Exception:  # vmap refuses in many ways, and the loop always works
-                break
-            # Random masks differ between two passes, so their results cannot be compared.
-            if not traits.stochastic and not (
-                _agree(found, expected) and _agree(flipped, expected)
-            ):
-                break
-            chosen = replace(candidate, gradient_size=size)
-        return chosen
+    def _use_channels_last(self) -> None:
+        if self.x.is_cpu and _crashes_channels_last(self.module):
+            raise _Refused("oneDNN would crash on its strided 1×1 convolution")
+        traits = replace(self.traits, channels_last=True)
+        self._step(traits, seeds=1)
+        self.traits = traits
 
-    def _has_batch_rules(self, traits: Traits) -> bool:
-        """Whether every tensor has a rule, and each of their calls has the batch's axis first."""
-        if traits.stochastic or traits.linear | traits.convolutional != set(traits.shapes):
-            return False
-        network, tensors = Network(self.module, self.loss, traits), self.weights | self.buffers
+    def _use_captured(self, looped: Tensor) -> None:
+        if self.traits.stochastic:
+            raise _Refused("it draws random numbers")
+        if others := [name for name in self.weights if name not in self.traits.captured]:
+            raise _Refused(f"{others[0]} is not just a linear map's or a convolution's")
+        network, tensors = self._network(), self.weights | self.buffers
         one, many = (
-            network.survey(tensors, frozenset(self.weights), x).calls for x in (self.x[:1], self.x)
+            network.trace(tensors, self.traits.captured, x).calls for x in (self.x[:1], self.x)
         )
-        return all(call.output_shape[0] == 1 for call in one) and many == [
-            replace(call, output_shape=(len(self.x), *call.output_shape[1:])) for call in one
-        ]
+        batched = [replace(c, output_shape=(len(self.x), *c.output_shape[1:])) for c in one]
+        if many != batched or any(call.output_shape[0] != 1 for call in one):
+            raise _Refused("a layer does not have the batch as its first axis")
+        if not _agree(self._grams(CapturedNetwork, flipped=True)[0], looped):
+            raise _Refused("its per-example gradients depend on the order of the batch")
+        self._use_backend(CapturedNetwork, looped)
 
-    def _grams(self, traits: Traits, flipped: bool = False) -> tuple[Tensor, int]:
-        """The Gram matrices, (tensors, batch, batch), and the size of an example's blocks."""
-        network = Network(self.module, self.loss, traits)
-        x, y = (value.flip(0) if flipped else value.clone() for value in (self.x, self.y))
-        blocks = network.example_gradients(*self._stacked(traits, 1), x[None], y[None])
-        grams = torch.cat([block.gram for block in blocks.values()])
-        size = sum(block.stored for block in blocks.values()) // len(self.x)
-        return grams.flip(1, 2) if flipped else grams, size
+    def _use_fused(self) -> None:
+        self._use_backend(FusedPerceptron, self._grams(self.backend)[0])
 
-    def _stack(self, traits: Traits) -> None:
-        """Raise an error unless a seed has the same gradients in a stack as alone."""
-        together, alone = self._train(traits, seeds=2), self._train(traits)
+    def _use_backend(self, backend: type[Network], expected: Tensor) -> None:
+        found, size = self._grams(backend)
+        # Random masks differ between two passes, so their results cannot be compared.
+        if not self.traits.stochastic and not _agree(found, expected):
+            raise _Refused("its per-example gradients would differ")
+        self.backend, self.traits = backend, replace(self.traits, gradient_size=size)
+
+    def _use_stacks(self) -> None:
+        """If a seed has the same gradients in a stack as alone."""
+        traits = replace(self.traits, stackable=True)
+        together, alone = self._step(traits, seeds=2), self._step(traits, seeds=1)
         pairs = [(together.sum(name)[1], alone.sum(name)[0]) for name in traits.shapes]
         errors, sizes = torch.tensor([[(a - b).norm(), b.norm()] for a, b in pairs]).T
         # Batch norm on a few examples magnifies rounding, up to flipping a ReLU.
         tolerance = 0.2 if traits.coupled else 1e-2
         if not (errors <= tolerance * (sizes + 1e-3 * sizes.max())).all():
-            raise ValueError("Stacking changes the module's gradients.")
+            raise _Refused("its gradients would differ")
+        self.traits = traits
 
-    def _train(self, traits: Traits, seeds: int = 1) -> Gradients:
-        network = Network(self.module, self.loss, traits)
-        weights, buffers = self._stacked(traits, seeds)
+    def _grams(self, backend: type[Network], flipped: bool = False) -> tuple[Tensor, int]:
+        """The Gram matrices, (tensors, batch, batch), and the size of an example's blocks.
+
+        With `flipped` the batch is passed in reverse, which shows a module that sorts it.
+        """
+        network = backend(self.module, self.loss, self.traits)
+        x, y = (value.flip(0) if flipped else value.clone() for value in (self.x, self.y))
+        tensors = stacked(self.weights, self.buffers, self.traits)
+        blocks = network.example_gradients(*tensors, x[None], y[None])
+        grams = torch.cat([block.gram for block in blocks.values()])
+        size = sum(block.stored for block in blocks.values()) // len(self.x)
+        return grams.flip(1, 2) if flipped else grams, size
+
+    def _step(self, traits: Traits, seeds: int) -> Gradients:
+        """An evaluation and a training pass, for a stack of equal seeds."""
+        network = self.backend(self.module, self.loss, traits)
+        weights, buffers = stacked(self.weights, self.buffers, traits, seeds)
         x, y = (value.expand(seeds, *value.shape).contiguous() for value in (self.x, self.y))
         with torch.no_grad():
             network.outputs(weights, buffers, x, training=False)
-        return network.gradients(weights, buffers, x, y, examples=traits.examples != "loop")
+        return network.gradients(weights, buffers, x, y, not network.loops_over_examples)
 
-    def _stacked(self, traits: Traits, seeds: int) -> tuple[Tensors, Tensors]:
-        return stacked(self.weights, self.buffers, traits, seeds)
-
-    @staticmethod
-    def _first_working(attempt: Callable[[Traits], object], safe: Traits, fast: Traits) -> Traits:
-        try:
-            attempt(fast)
-        except Exception:  # the safe way reports any fault that is the module's own
-            return safe
-        return fast
+    def _network(self) -> Network:
+        return self.backend(self.module, self.loss, self.traits)
 
 
 def _crashes_channels_last(module: nn.Module) -> bool:
@@ -214,6 +236,9 @@ def _crashes_channels_last(module: nn.Module) -> bool:
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
-    """Tensor by tensor, so that a large one hides no other. Some are zero but for rounding."""
+    """Whether (tensors, batch, batch) Gram matrices agree, each on its own scale.
+
+    A large tensor then hides no other. The floor is for those that are zero but for rounding.
+    """
     scales = expected.abs().amax((1, 2), keepdim=True)
     return bool(((found - expected).abs() <= 2e-3 * scales + 1e-9 * scales.max()).all())

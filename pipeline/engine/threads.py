@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""The threads that work on a run's stacks, and how the cores are divided among them.
+
+On a CPU, one stack for each core beats one stack on all cores: random draws, factorizations and
+small products then run in parallel too.
+"""
 
 import math
 import threading
@@ -14,13 +18,9 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from .cuda_graphs import GraphedNetwork, can_be_graphed
-from .hardware import stack_size, step_values, total_memory
+from .hardware import WORKERS_BUDGET, stack_size, step_values
 from .network import Network, Traits
 from .stack import Helpers
-
-# MERGED: How a run divides the cores among its seeds.
-# MERGED: On a CPU, one stack a core beats one stack on all cores: random draws, factorizations and small
-# MERGED: products then run in parallel too.
 
 # Below this many values a step, threads mostly wait for the interpreter's lock.
 _VALUES_PER_WORKER = 2**19
@@ -29,12 +29,16 @@ _MOST_THREADS = 8
 
 @dataclass(frozen=True)
 class Team:
+    """Python threads, and how many of torch's threads each one uses."""
+
     threads: int
     cores_each: int
 
 
 @dataclass(frozen=True)
 class Division:
+    """`workers` take a stack each. `helpers` share one stack's passes over a whole data set."""
+
     stack_size: int
     workers: Team
     helpers: Team | None = None
@@ -44,27 +48,37 @@ def divide_cores(
     traits: Traits, seeds: int, batch: int, device: torch.device, cores: int
 ) -> Division:
     size, values = stack_size(traits, batch, device), step_values(traits, batch)
+    # On a small step, waking torch's own threads takes longer than the work that they share.
     small = values * min(seeds, size) < _VALUES_PER_WORKER
-    # Dropout draws from torch's one global generator, which threads cannot share.
+    # A GPU needs one thread to feed it. Dropout draws from torch's one global generator, which
+    # threads cannot share.
     if device.type != "cpu" or traits.draws:
         return Division(size, Team(1, 1 if small else cores))
-    fitting = total_memory(device) // 16 // (values * size)
 
-    def sharing(used: int) -> int:
-        """Three seeds end sooner by sharing two cores than by taking turns on them."""
-        return max(used, min(used + seeds % used * (seeds > used), fitting))
-
-    # A convolution spends several times as long on a value as a linear map does.
+    # The most threads: one for each core, as far as their stacks fit in memory.
+    fitting = WORKERS_BUDGET.values(device) // (values * size)
+    most = max(1, min(cores, fitting, _MOST_THREADS))
+    # Each worker must have enough work in a step to outweigh its Python calls. Seeds that cannot
+    # be stacked share no calls, so their work does not add up. A convolution spends several times
+    # as long on a value as a linear map does.
     work = values * (3 if traits.channels_last and size == 1 else 1)
     worthwhile = (seeds if traits.stackable else 1) * work // _VALUES_PER_WORKER
-    most = max(1, min(cores, fitting, _MOST_THREADS))
     busy = max(1, min(most, seeds, worthwhile))
+
+    def with_remainder(threads: int) -> int:
+        """A further thread for each seed that would be left for a last, partly idle round.
+
+        Three seeds end sooner by sharing two cores than by taking turns on them.
+        """
+        left_over = seeds % threads if seeds > threads else 0
+        return max(threads, min(threads + left_over, fitting))
+
+    # Stacks of several seeds are cut to equal sizes, so only single seeds leave a remainder.
     one_seed_each = size == 1 or seeds < min(2 * busy, worthwhile + 1)
-    workers = Team(sharing(busy) if one_seed_each else busy, 1 if small else cores // busy)
-    return Division(size, workers, Team(sharing(most), cores // most) if busy < most else None)
-
-
-# MERGED: Threads that each work on one stack at a time.
+    workers = Team(with_remainder(busy) if one_seed_each else busy, 1 if small else cores // busy)
+    # A pass over a whole data set is large, so it can use the cores that the steps leave idle.
+    helpers = Team(with_remainder(most), cores // most) if busy < most else None
+    return Division(size, workers, helpers)
 
 
 class _Pool:
@@ -83,8 +97,7 @@ class _Pool:
         torch.set_num_threads(cores)
         torch.set_flush_denormal(True)
         torch.set_grad_enabled(False)
-        own = network.copy()
-        self._local.network = GraphedNetwork(own.module, own.loss, own.traits) if graphed else own
+        self._local.network = GraphedNetwork(network.copy()) if graphed else network.copy()
 
 
 class Workers:
@@ -126,11 +139,15 @@ class Workers:
         self._pools[0].map(work, stacks)
 
     def call(self, work: Callable[[], None]) -> None:
-        """In a worker. The caller's own team of threads would go on spinning on their cores."""
+        """Run `work` in a worker.
+
+        In the calling thread it would start a further team of torch's threads, which go on
+        spinning afterwards on the workers' cores.
+        """
         self.map(lambda network, rows: work(), [torch.arange(0)])
 
 
 @cache
 def _libraries() -> ThreadpoolController:
-    """Finding them takes milliseconds, and NumPy's is always among the first to be loaded."""
+    """The loaded BLAS libraries. Finding them takes milliseconds, and NumPy's is loaded by now."""
     return ThreadpoolController()

@@ -363,8 +363,8 @@ class Recorder:
 def _say_at_start(out: Path, setup: LoopSetup, of_probes: Mapping[str, str]) -> None:
     """Say what is left out and what does not apply, once for each study."""
     notices = [setup.note, *obstacle_notices(setup, of_probes)]
-    if setup.facts.steps and not setup.traits.coupled and setup.traits.examples == "loop":
-        notices.append(gradient_path(setup.traits))
+    if setup.facts.steps and not setup.traits.coupled and setup.network.loops_over_examples:
+        notices.append(gradient_path(setup.network))
     for notice in filter(None, notices):
         if (out, notice) not in _said:
             _said.add((out, notice))

@@ -8,8 +8,7 @@ import torch
 from gapscope.analysis.families import NAMES, family
 from gapscope.pipeline import load
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.engine import stack
-from gapscope.pipeline.engine import threads as division
+from gapscope.pipeline.engine import hardware, stack
 from gapscope.pipeline.engine import threads as workers
 from gapscope.pipeline.engine.network import Traits
 from gapscope.pipeline.engine.threads import Division, Team, divide_cores
@@ -95,7 +94,7 @@ LARGE = Traits({"w": (512, 784)}, stackable=True, activations=2000, gradient_siz
 def test_only_a_large_stack_that_draws_nothing_gets_several_workers(
     monkeypatch, traits, seeds, threads
 ):
-    monkeypatch.setattr(division, "total_memory", lambda device: 2**35)
+    monkeypatch.setattr(hardware, "total_memory", lambda device: 2**35)
     found = divide_cores(traits, seeds, 50, CPU, 4)
     assert found.workers.threads == threads
     assert found.workers.threads * found.workers.cores_each <= 4

@@ -7,8 +7,10 @@ import pytest
 import torch
 from gapscope.pipeline.builders.fidelity import checked_network
 from gapscope.pipeline.builders.model import as_built
+from gapscope.pipeline.engine.backends import CapturedNetwork, MappedNetwork
 from gapscope.pipeline.engine.hardware import numerics
 from gapscope.pipeline.engine.network import tensors_of
+from gapscope.pipeline.engine.plain import PlainNetwork
 from gapscope.pipeline.engine.state import in_layout
 from gapscope.pipeline.reference.gradients import looped_gradients
 from torch import nn
@@ -16,6 +18,7 @@ from torch.nn import functional as F
 
 LOSS = partial(F.cross_entropy, reduction="none")
 CPU = torch.device("cpu")
+BACKENDS = {CapturedNetwork: "batch", MappedNetwork: "vmap", PlainNetwork: "loop"}
 # The survey takes five examples, so sequences of five could be mistaken for its batch.
 VECTOR, SEQUENCE, IMAGE, TOKENS = (4,), (5, 4), (2, 5, 5), (5,)
 
@@ -169,7 +172,7 @@ def test_gradient_statistics_equal_a_loop_over_the_examples(kind):
     build, shape, path = KINDS[kind]
     torch.manual_seed(0)
     network = surveyed(build(), shape)
-    assert (network.traits.examples, network.traits.stackable) == (path, path != "loop")
+    assert (BACKENDS[type(network)], network.traits.stackable) == (path, path != "loop")
     for seeds, batch in [(1, 5), (3, 7)][: 1 + network.traits.stackable]:
         modules = [build() for _ in range(seeds)]
         for module in modules:
@@ -192,7 +195,7 @@ def test_dropout_between_recurrent_layers_is_kept():
     first, second = (
         engine_gradients(network, [network.module], x, y).examples["head.bias"].dense()[0]
     )
-    assert network.traits.examples == "vmap" and not torch.allclose(first, second)
+    assert BACKENDS[type(network)] == "vmap" and not torch.allclose(first, second)
 
 
 def test_with_dropout_each_example_has_one_mask_of_its_own_in_all_blocks():
@@ -200,7 +203,7 @@ def test_with_dropout_each_example_has_one_mask_of_its_own_in_all_blocks():
     module = one(nn.Sequential(linear(), nn.LayerNorm(4), nn.Dropout(0.5)))
     network = surveyed(module, VECTOR)
     assert network.traits.stochastic
-    assert (network.traits.examples, network.traits.stackable) == ("vmap", False)
+    assert (BACKENDS[type(network)], network.traits.stackable) == ("vmap", False)
     x, y = examples(VECTOR, 1, 12)
     blocks = engine_gradients(network, [module], x, y).examples
     masks = blocks["layer.1.bias"].dense()[0] != 0

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gapscope.pipeline import load
-from gapscope.pipeline.engine.network import Network
+from gapscope.pipeline.engine.backends import MappedNetwork
 from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.launch.attempt import Requests, attempt
 from gapscope.pipeline.probes.driver import ProbesFailed
@@ -91,7 +91,7 @@ def test_training_goes_on_without_its_per_example_gradients(write, plan, train, 
     )
     add_to_study(planned.out, planned.jobs, "gapscope run")
     complete(plan(*CUSTOM, "first_seed=9").jobs[0], Unattended(), surveys)
-    monkeypatch.setattr(Network, "example_gradients", broken)
+    monkeypatch.setattr(MappedNetwork, "_blocks", broken)
     with pytest.raises(ProbesFailed, match=r"batch_gradients failed.*no luck"):
         complete(job, Unattended(), surveys)
     found = load(planned.out).summary.set_index("measure")["mean"]
