@@ -1,4 +1,4 @@
-"""A study opened from Python."""
+"""`load`: a study's tables, arrays, models and data, opened from Python."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,9 +11,8 @@ from ...analysis.arrays import Array
 from ...analysis.record import SHARED
 from ...analysis.tables import Tables
 from ..config.schema import RecordedConfig
-from ..reporting.read import analyse
+from ..reporting.read import analyse, saved_tables
 from ..reporting.versions import with_versions
-from ..reporting.write import saved_tables
 from ..store.arrays import read_arrays
 from ..store.guards import RecordsLost, check_records
 from ..store.job import Job
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Study:
-    """A `run` is a value of the column `run`.
+    """What `load` returns. Its methods name a run as the tables' column `run` does.
 
     The tables come from the records as they are now. If records have been lost since the last
     report, they are the tables that it saved.
@@ -55,7 +54,7 @@ class Study:
         return self._tables.curves
 
     def probe(self, run: str, name: str) -> dict[str, Array]:
-        """A probe's arrays, such as those of `loss_vectors`. docs/records.md gives their axes."""
+        """A probe's arrays. Its family's page under docs/measures/ gives their names and axes."""
         job = self._job(run)
         if name not in job.probes:
             raise UserError(f"Run {run} has no probe '{name}'. {nearest(name, job.probes)}")
@@ -103,8 +102,8 @@ class Study:
         from ..engine.sampling import SeedData
 
         job = self._unchanged_job(run, seed)
-        alone = replace(job.config, seeds=1, first_seed=seed)
-        samples = draw_samples(load_dataset(alone.data), alone, torch.device("cpu"))
+        one_seed = replace(job.config, seeds=1, first_seed=seed)
+        samples = draw_samples(load_dataset(one_seed.data), one_seed, torch.device("cpu"))
         train, test = samples.train, samples.test
         return SeedData(
             train.inputs()[0], train.labels[0], test.inputs()[0], test.labels[0].clone()
@@ -121,7 +120,7 @@ class Study:
         try:
             check_records(study)
             tables, incomplete = analyse(study)
-            if damage := [error for problem in incomplete for error in problem.damage]:
+            if damage := [error for run in incomplete for error in run.damage]:
                 check_records(study, damage)
         except RecordsLost as error:
             if not study.folder.table("summary.csv").exists():
@@ -146,8 +145,8 @@ class Study:
             )
         loading.refresh()
         importing.refresh()
-        own = config.data.path is not None or code_identity(config)
-        if own and run_id(config) != source_id(job.id):
+        reads_user_files = config.data.path is not None or code_identity(config)
+        if reads_user_files and run_id(config) != source_id(job.id):
             raise UserError(
                 f"The data or code of run {run} has changed since it was trained, or this version "
                 "of gapscope reads the data differently. Restore it, or repeat the command to "

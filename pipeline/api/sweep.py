@@ -35,7 +35,7 @@ def run(overrides: Sequence[str] = (), config_dir: str | None = None) -> "pd.Dat
     if report is None:
         return pd.DataFrame()
     if report.failed:
-        failed = [problem for problem in report.incomplete if problem.failed]
+        failed = [each for each in report.incomplete if each.failed]
         raise RunsFailed(" ".join(f"Run {p.run} ({p.seeds}): {p.reason}" for p in failed))
     return report.tables.summary
 
@@ -58,7 +58,8 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
 
     plan = plan_sweep(sweep)
     for notice, count in plan.notices.items():
-        say(notice + f" (For {count} of the {len(plan.jobs)} runs.)" * (count < len(plan.jobs)))
+        total = len(plan.jobs)
+        say(notice if count == total else f"{notice} (For {count} of the {total} runs.)")
     folder = StudyFolder(plan.out)
     if launcher.name == "slurm":
         check_cluster_path(plan.out)
@@ -71,8 +72,8 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
         return None
     settings = vars(sweep.configs[0].analysis)
     analysis = {key: value for key, value in settings.items() if f"analysis.{key}" in sweep.typed}
-    study = add_to_study(plan.out, plan.jobs, command, analysis, whole=True)
-    failures = dispatch.launch(folder, [_mended(job, study) for job in plan.jobs])
+    study = add_to_study(plan.out, plan.jobs, command, analysis, replaces_earlier=True)
+    failures = dispatch.launch(folder, [_with_repairs(job, study) for job in plan.jobs])
     if failures is None:
         return None
     from ..reporting.write import report
@@ -80,8 +81,8 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
     return _with_failures(report(plan.out), failures)
 
 
-def _mended(job: "Job", study: "StudyIndex") -> "Job":
-    """The job, with its damaged files and failed plugins among the work that it has left."""
+def _with_repairs(job: "Job", study: "StudyIndex") -> "Job":
+    """The job, which now also has to compute its damaged files and failed plugins again."""
     from ..store.record import set_aside_damaged, with_retries
 
     for error in set_aside_damaged(job, study.reported.verified(job)):
@@ -98,9 +99,9 @@ def _with_failures(report: "Report", failures: "list[tuple[Job, str]]") -> "Repo
         for job, label in zip(study.jobs, study.labels, strict=True)
     }
     incomplete = [
-        replace(problem, failed=True, reason=why)
-        if not problem.failed and (why := named[problem.run]) is not None
-        else problem
-        for problem in report.incomplete
+        replace(each, failed=True, reason=why)
+        if not each.failed and (why := named[each.run]) is not None
+        else each
+        for each in report.incomplete
     ]
     return replace(report, incomplete=incomplete)

@@ -17,7 +17,7 @@ from ..probes import probe_class
 from ..probes.base import Probe
 from ..store.job import Job
 from ..store.layout import OUTPUTS
-from ..store.study import settings_digest
+from ..store.merge import settings_digest
 from ..support import importing
 from ..support.errors import UserError
 from ..support.files import digest

@@ -1,4 +1,4 @@
-"""MERGED: write this module's docstring."""
+"""A study's figures: which charts it gets, what they need to know of its runs, and their files."""
 
 import re
 import shlex
@@ -20,28 +20,60 @@ from ..store.arrays import read_arrays
 from ..store.job import Job
 from ..store.record import diverged_seeds
 from ..store.study import StudyIndex
-from ..support.files import DamagedFile, read_json, reading, replacing, write_json
+from ..support.files import replacing
+from .cache import ReportCache
 
-# MERGED: The charts that a study gets, and what they need to know about its runs.
-
+# An override that makes an experiment's runs differ from the paper's.
 _CHANGES_RUNS = re.compile(rf"\+*(?!data\.(root|path))({'|'.join(TRAINING_KEYS)}|task|probes)\b")
+_SUFFIXES = (".pdf", ".png", ".csv")
 
 
-def charts_of(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:
+@dataclass(frozen=True)
+class Drawn:
+    """The PDF and the CSV lie beside `png`."""
+
+    name: str
+    title: str
+    caption: str
+    png: Path
+
+
+def draw_figures(
+    study: StudyIndex, tables: Tables, ranking: pd.DataFrame, cache: ReportCache
+) -> list[Drawn]:
+    """Bring the study's figures up to date. A figure that would not change is not drawn again."""
+    folder, charts = study.folder.figures, _charts(study, tables, ranking)
+    keys = {chart.name: cache.key_of(chart) for chart in charts}
+    unchanged = {name for name, key in keys.items() if cache.figures.get(name) == key}
+    # So that an interruption cannot leave a new picture under its old key.
+    cache.set_figures(cache.figures | dict.fromkeys(keys.keys() - unchanged, ""))
+    for chart in charts:
+        paths = [folder / f"{chart.name}{suffix}" for suffix in _SUFFIXES]
+        if chart.name not in unchanged or not all(map(Path.exists, paths)):
+            _write(chart, *paths)
+    # Figures that the study no longer gets go last, so that a failure to draw takes nothing away.
+    for path in folder.glob("*"):
+        if path.stem in cache.figures.keys() - keys.keys() and path.suffix in _SUFFIXES:
+            path.unlink(missing_ok=True)
+    cache.set_figures(keys)
+    return [Drawn(c.name, c.title, c.caption, folder / f"{c.name}.png") for c in charts]
+
+
+def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:
     if tables.summary.empty:
         return []
-    study, scales = _study(index, tables), scales_of(job.config for job in index.jobs)
+    study, scales = _view(index, tables), scales_of(job.config for job in index.jobs)
     charts = []
     for name in filter(papers.FIGURES.__contains__, scales):
-        own = _study(index, tables, f"{name}:{scales[name]}")
-        if own.tables.summary.run.isin(own.runs.index).any():
-            charts.append(papers.paper_chart(name, own, _scale(index, scales[name])))
+        view = _view(index, tables, f"{name}:{scales[name]}")
+        if view.tables.summary.run.isin(view.runs.index).any():
+            charts.append(papers.paper_chart(name, view, _scale(index, scales[name])))
     charts += [sweep.gap_and_bounds(study), sweep.curves(study)]
     charts += ranking_charts(ranking, study.footer)
     return [chart for chart in charts if chart.panels]
 
 
-def _study(index: StudyIndex, tables: Tables, origin: str | None = None) -> StudyView:
+def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> StudyView:
     """All runs, or those of one experiment."""
     chosen = [
         (label, job)
@@ -96,7 +128,8 @@ def _data_name(config: Config) -> str:
     data = config.data
     if data.path:
         return f"{Path(data.path).name} ({data.name})"
-    return DATA_SETS.get(data.name, data.name) + " (stand-in)" * bool(config.stand_in)
+    name = DATA_SETS.get(data.name, data.name)
+    return f"{name} (stand-in)" if config.stand_in else name
 
 
 def _footer(seeds_of_runs: list[int], runs: pd.DataFrame, tables: Tables) -> str:
@@ -104,7 +137,7 @@ def _footer(seeds_of_runs: list[int], runs: pd.DataFrame, tables: Tables) -> str
     counts = " to ".join(dict.fromkeys(str(end(seeds_of_runs)) for end in (min, max)))
     sentences = [
         f"Data: {', '.join(runs.data.unique())}.",
-        f"{counts} seed{'s' * (counts != '1')} per run.",
+        f"{counts} {'seed' if counts == '1' else 'seeds'} per run.",
     ]
     networks = tables.networks()
     networks = networks[networks.run.isin(runs.index)]
@@ -115,52 +148,6 @@ def _footer(seeds_of_runs: list[int], runs: pd.DataFrame, tables: Tables) -> str
     if absent := len(runs) - networks.run.nunique():
         sentences.append(f"{absent} of {len(runs)} runs failed or have not finished.")
     return " ".join(sentences)
-
-
-# MERGED: Writing a study's figures.
-
-# Raise it when the same numbers would be drawn differently.
-STYLE_VERSION = 2
-# Each figure that was drawn here, with the fingerprint of its numbers and labels.
-_LEDGER = ".drawn.json"
-_SUFFIXES = (".pdf", ".png", ".csv")
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """The PDF and the CSV lie beside `png`."""
-
-    name: str
-    title: str
-    caption: str
-    png: Path
-
-
-def draw_figures(study: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Drawn]:
-    """Bring the study's figures up to date. A figure that would not change is not drawn again."""
-    folder = study.folder.figures
-    charts = charts_of(study, tables, ranking)
-    try:
-        with reading(folder / _LEDGER):
-            earlier = dict(read_json(folder / _LEDGER))
-    except DamagedFile:
-        earlier = {}
-    current = {chart.name: f"{STYLE_VERSION}-{chart.fingerprint()}" for chart in charts}
-    # So that an interruption cannot leave a new picture under its old fingerprint.
-    unchanged = {name: mark if earlier.get(name) == mark else "" for name, mark in current.items()}
-    if current != earlier:
-        write_json(folder / _LEDGER, earlier | unchanged, durable=False)
-    for chart in charts:
-        paths = [folder / f"{chart.name}{suffix}" for suffix in _SUFFIXES]
-        if earlier.get(chart.name) != current[chart.name] or not all(map(Path.exists, paths)):
-            _write(chart, *paths)
-    # Last, so that a failure to draw takes nothing away.
-    for path in folder.glob("*"):
-        if path.stem in earlier.keys() - current.keys() and path.suffix in _SUFFIXES:
-            path.unlink(missing_ok=True)
-    if current != earlier:
-        write_json(folder / _LEDGER, current, durable=False)
-    return [Drawn(c.name, c.title, c.caption, folder / f"{c.name}.png") for c in charts]
 
 
 def _write(chart: Chart, pdf: Path, png: Path, csv: Path) -> None:

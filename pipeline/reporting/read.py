@@ -1,4 +1,4 @@
-"""From a study's records to its tables."""
+"""Getting a study's tables: from its records, or as the last report saved them."""
 
 import sys
 import traceback
@@ -6,8 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from ...analysis.families import AnalysisSettings
 from ...analysis.record import Outcome, ProbeOutputs, Record, Unavailable
@@ -20,11 +22,12 @@ from ..config.schema import RecordedConfig
 from ..launch.slurm.queue import Queue
 from ..store.arrays import SeedArrays, read_about, read_arrays
 from ..store.job import Job
+from ..store.layout import StudyFolder
 from ..store.record import check_probe, read_progress
 from ..store.status_file import JobState
 from ..store.study import StudyIndex
 from ..support.errors import UserError
-from ..support.files import DamagedFile
+from ..support.files import DamagedFile, reading
 
 _NOT_RUN = "The probe {} has not finished. Repeat the command that asked for it."
 _NOT_ASKED = "The run has no output of the probe {}. Repeat its command to add it."
@@ -46,15 +49,15 @@ class IncompleteRun:
 
 
 @dataclass
-class _Troubles:
-    """What goes wrong while one run is analysed."""
+class _ErrorLog:
+    """Collects the errors that are met while one run is analysed."""
 
     job: Job
     reasons: list[str] = field(default_factory=list)
     damage: list[DamagedFile] = field(default_factory=list)
 
     def add(self, subject: str, error: Exception) -> str:
-        """Returns the reason, for the rows of `subject`: a family's name, or else `the run`."""
+        """Returns the note for the failed rows. `subject` is a family, a probe or `the run`."""
         reason = str(error)
         if isinstance(error, DamagedFile):
             self.damage.append(error)
@@ -85,19 +88,19 @@ def analyse(study: StudyIndex) -> tuple[Tables, list[IncompleteRun]]:
     incomplete = []
     queue = cache(lambda: Queue(study.folder))
     for job, labels in zip(study.jobs, study.labels, strict=True):
-        troubles = _Troubles(job)
+        errors = _ErrorLog(job)
         failed, reason = (False, "") if job.is_done() else _unfinished(job, queue())
         try:
             if job.is_trained():
-                run = _read(job, study.analysis_of(job), reason * failed, troubles)
+                run = _read(job, study.analysis_of(job), reason if failed else "", errors)
                 rows.append(rows_of(run))
             else:
                 rows.append(failure_rows(reason) if failed else [])
         except Exception as error:  # one run must not cost the study its tables
-            rows.append(failure_rows(troubles.add("the run", error)))
-        if reason := join_notes(reason, *troubles.reasons):
-            failed |= bool(troubles.reasons)
-            seeds, damage = seeds_named(job.config.seed_numbers), tuple(troubles.damage)
+            rows.append(failure_rows(errors.add("the run", error)))
+        if reason := join_notes(reason, *errors.reasons):
+            failed |= bool(errors.reasons)
+            seeds, damage = seeds_named(job.config.seed_numbers), tuple(errors.damage)
             incomplete.append(IncompleteRun(labels["run"], failed, reason, seeds, damage))
     return join_rows(study.labels, rows), incomplete
 
@@ -117,7 +120,7 @@ def _unfinished(job: Job, queue: Queue) -> tuple[bool, str]:
     return False, "It has not finished: it is waiting to start."
 
 
-def _read(job: Job, settings: AnalysisSettings, failure: str, troubles: _Troubles) -> RunInput:
+def _read(job: Job, settings: AnalysisSettings, failure: str, errors: _ErrorLog) -> RunInput:
     """The run as the analysis takes it. `failure` is why its missing probes are missing."""
     config, progress = job.config, read_progress(job)
     kept = progress["outcome"] != Outcome.DIVERGED
@@ -134,7 +137,7 @@ def _read(job: Job, settings: AnalysisSettings, failure: str, troubles: _Trouble
         try:
             check_probe(job, path)
         except DamagedFile as error:
-            absent[name] = Unavailable(Status.FAILED, troubles.add(name, error))
+            absent[name] = Unavailable(Status.FAILED, errors.add(name, error))
             continue
         about = read_about(path)
         if obstacle := about.get("obstacle"):
@@ -142,7 +145,7 @@ def _read(job: Job, settings: AnalysisSettings, failure: str, troubles: _Trouble
             continue
         if reason := about.get("failure"):  # only a Recorder's probes leave a file when they fail
             absent[name] = Unavailable(Status.FAILED, reason)
-            troubles.reasons.append(reason)
+            errors.reasons.append(reason)
             continue
         paths[name], notes[name] = path, about.get("note", "")
         if notes[name] and about["course"] == "training":  # a replay can diverge by itself
@@ -155,10 +158,33 @@ def _read(job: Job, settings: AnalysisSettings, failure: str, troubles: _Trouble
     record = Record(
         job.facts, kept, seeds[kept], progress["step"][kept], probes, data=config.data.name
     )
-    return RunInput(record, seeds, reached, families, settings, notes, troubles.add)
+    return RunInput(record, seeds, reached, families, settings, notes, errors.add)
 
 
 def _probes(family: Family, job: Job) -> tuple[str, ...]:
     with suppress(Exception):  # it is raised again, and reported, among the family's results
         return family.probes(job.facts)
     return ()
+
+
+def saved_tables(folder: StudyFolder) -> Tables:
+    """The tables as the last report wrote them, with the types that the analysis gave them."""
+    remedy = "Restore it from a copy, or restore the study's records and run `gapscope report`."
+    with reading(path := folder.table("seeds.parquet"), remedy):
+        seeds = pd.read_parquet(path)
+    with reading(path := folder.table("curves.parquet"), remedy):
+        curves = pd.read_parquet(path)
+    with reading(path := folder.table("summary.csv"), remedy):
+        return Tables(_read_summary(path, seeds), seeds, curves)
+
+
+def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
+    """CSV has no types, so the columns that the table of seeds has too take theirs from it."""
+    leading = list(seeds.columns[: list(seeds.columns).index("seed")])
+    texts = ["measure", "variant", "status", "note"]
+    texts += [name for name in leading if pd.api.types.is_string_dtype(seeds[name].dropna())]
+    types = dict.fromkeys(texts, str)
+    summary = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
+    for name in texts:  # `write_csv` guards text that a spreadsheet would take for a formula
+        summary[name] = summary[name].str.replace(r"^'(?=[\t\r]|\s*[=+\-@])", "", regex=True)
+    return summary.fillna({"note": ""})

@@ -1,11 +1,9 @@
-"""MERGED: write this module's docstring."""
+"""`gapscope report`: analysing a study, and writing its tables, figures and page."""
 
-import inspect
 import json
-import os
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -26,112 +24,22 @@ from ...analysis.wording import listed, seeds_named
 from ..config.checks import check_fields
 from ..config.measures import families_of
 from ..store.guards import RecordsLost, check_folder, check_records
-from ..store.layout import StudyFolder
 from ..store.reported import Reported
 from ..store.study import StudyIndex, open_study, update_study
 from ..support.errors import UserError
-from ..support.files import DamagedFile, digest, read_json, reading, replacing, state_of, write_json
+from ..support.files import DamagedFile, read_json, reading, replacing
 from ..support.lock import wait_for
 from ..support.terminal import say
+from .cache import ReportCache
 from .read import IncompleteRun, analyse
 from .versions import with_versions
-
-# MERGED: A study's last report: its saved tables, and whether it still stands.
-
-_KEPT = ("summary", "ranking")
-_SHARED = ("seeds", "curves")
-
-
-class ReportCache:
-    """Make it before reading the records: one that changes meanwhile then spoils the stamp."""
-
-    def __init__(self, study: StudyIndex) -> None:
-        self._folder = study.folder
-        self._own = study.folder.report_cache
-        self._stamp = self._own / "stamp.json"
-        asked = [study.jobs, study.commands, study.analysis]
-        place = [str(study.folder.path), str(study.folder.path.resolve())]
-        self._inputs = digest(
-            [repr(asked), place, _states(_records(study)), _states(_source())], 32
-        )
-
-    def load(self) -> tuple[Tables, pd.DataFrame] | None:
-        """The tables and the ranking, if the last report still stands."""
-        try:
-            if read_json(self._stamp) != self._current():
-                return None
-        except DamagedFile:
-            return None
-        summary, ranking = (pd.read_parquet(self._own / f"{n}.parquet") for n in _KEPT)
-        seeds, curves = (pd.read_parquet(self._folder.tables / f"{n}.parquet") for n in _SHARED)
-        return Tables(summary, seeds, curves), ranking
-
-    def save(self, tables: Tables, ranking: pd.DataFrame) -> None:
-        # CSV would not give back the columns' types.
-        for name, frame in zip(_KEPT, (tables.summary, ranking), strict=True):
-            with replacing(self._own / f"{name}.parquet", durable=False) as temporary:
-                frame.to_parquet(temporary, index=False)
-        write_json(self._stamp, self._current(), durable=False)
-
-    def _current(self) -> dict[str, str]:
-        outputs = [*_outputs(self._folder), *(self._own / f"{n}.parquet" for n in _KEPT)]
-        return {"inputs": self._inputs, "outputs": digest(_states(outputs), 32)}
-
-
-def saved_tables(folder: StudyFolder) -> Tables:
-    """The tables as the last report wrote them, with the types that the analysis gave them."""
-    remedy = "Restore it from a copy, or restore the study's records and run `gapscope report`."
-    shared = []
-    for path in (folder.table(f"{name}.parquet") for name in _SHARED):
-        with reading(path, remedy):
-            shared.append(pd.read_parquet(path))
-    seeds, curves = shared
-    with reading(path := folder.table("summary.csv"), remedy):
-        return Tables(_read_summary(path, seeds), seeds, curves)
-
-
-def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
-    """CSV has no types, so the columns that the table of seeds has too take theirs from it."""
-    leading = list(seeds.columns[: list(seeds.columns).index("seed")])
-    texts = ["measure", "variant", "status", "note"]
-    texts += [name for name in leading if pd.api.types.is_string_dtype(seeds[name].dropna())]
-    types = dict.fromkeys(texts, str)
-    summary = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
-    for name in texts:  # `write_csv` guards text that a spreadsheet would take for a formula
-        summary[name] = summary[name].str.replace(r"^'(?=[\t\r]|\s*[=+\-@])", "", regex=True)
-    return summary.fillna({"note": ""})
-
-
-def _records(study: StudyIndex) -> Iterator[Path]:
-    for job in study.jobs:
-        folder = job.folder
-        yield from (folder.manifest, folder.initial, folder.final)
-        yield from map(folder.probe, job.probes.values())
-
-
-def _source() -> Iterator[Path]:
-    for package in (Path(inspect.getfile(Tables)).parent, Path(__file__).parents[1]):
-        for folder, inner, names in os.walk(package):
-            inner[:] = [name for name in inner if name != "__pycache__"]
-            yield from (Path(folder, name) for name in names)
-
-
-def _outputs(folder: StudyFolder) -> list[Path]:
-    return [folder.report, *folder.tables.glob("*"), *folder.figures.glob("*")]
-
-
-def _states(paths: Iterable[Path]) -> dict[str, list[int] | None]:
-    return {str(path): state_of(path) for path in paths}
-
-
-# MERGED: Writing a study's tables, figures and report.
 
 _NO_RANKING = ("measure", "variant", "kendall", "runs", "status", "note")
 
 
 @dataclass(frozen=True)
 class Report:
-    """`fresh` is False if the study's files were already up to date."""
+    """The results of a study. `fresh` is False if its files were already up to date."""
 
     study: StudyIndex
     tables: Tables
@@ -141,7 +49,7 @@ class Report:
 
     @property
     def failed(self) -> bool:
-        return any(problem.failed for problem in self.incomplete)
+        return any(run.failed for run in self.incomplete)
 
     @property
     def written(self) -> list[Path]:
@@ -149,10 +57,10 @@ class Report:
         return [path for path in (folder.tables, folder.figures, folder.report) if path.exists()]
 
     def content(self) -> Content:
-        """Without the measures' formulas, since those may import a user's plugins."""
+        """What the page and the terminal show, less the formulas, which may import plugins."""
         study = self.study
         missing = [
-            (p.run, "failed" if p.failed else "unfinished", p.reason) for p in self.incomplete
+            (r.run, "failed" if r.failed else "unfinished", r.reason) for r in self.incomplete
         ]
         return Content(
             study.folder.path.resolve().name,
@@ -184,10 +92,10 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         study = replace(with_versions(stored), analysis=stored.analysis | settings)
         changed = stored.moved or study != stored
         cache = ReportCache(study)
-        if not changed and (standing := cache.load()):
-            return Report(study, *standing, incomplete=[], fresh=False)
+        if not changed and (cached := cache.load()):
+            return Report(study, *cached, incomplete=[], fresh=False)
         tables, incomplete = analyse(study)
-        damage = [error for problem in incomplete for error in problem.damage]
+        damage = [error for run in incomplete for error in run.damage]
         check_records(study, damage)
         made = Report(study, tables, _rank(study, tables), incomplete)
         content = replace(made.content(), measures=_measures(study, tables))
@@ -196,14 +104,14 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         Reported.of_records(study.jobs, (error.path for error in damage)).write(folder)
         if changed:
             update_study(study, settings)
-        _write_page(study, content)
+        _write_page(study, content, cache)
         if not incomplete:  # a job can die or start without a change to its record
             cache.save(tables, made.ranking)
         return made
 
 
 def _checked_study(out: str | Path | None, store: str | None) -> StudyIndex:
-    """It is checked before any lock is taken, so that a refusal leaves no trace."""
+    """Refuse a study with lost records before any lock is taken, so that no file changes."""
     study = open_study(out, store)
     try:
         check_records(study)
@@ -216,8 +124,8 @@ def _checked_study(out: str | Path | None, store: str | None) -> StudyIndex:
 def _keep_replaced_results(study: StudyIndex, tables: Tables) -> None:
     """Copy the saved results if they have a number that the same run no longer gives.
 
-    That happens when an analysis or a plugin fails, and when a release withdraws a number. What
-    merely does not apply under new `analysis.` settings comes back with the old ones.
+    That happens when an analysis or a plugin fails, and when a release withdraws a number. No copy
+    is made for a number that only new `analysis.` settings withhold: the old ones bring it back.
     """
     folder, keys = study.folder, ["run", "measure", "variant"]
     try:
@@ -234,9 +142,9 @@ def _keep_replaced_results(study: StudyIndex, tables: Tables) -> None:
     if (lost if same_settings else lost.merge(failed)).empty:
         return
     copy = folder.earlier_results(f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3])
-    for own, copied in ((folder.tables, copy.tables), (folder.figures, copy.figures)):
-        if own.is_dir():
-            shutil.copytree(own, copied)
+    for source, target in ((folder.tables, copy.tables), (folder.figures, copy.figures)):
+        if source.is_dir():
+            shutil.copytree(source, target)
     if folder.report.exists():
         shutil.copy2(folder.report, copy.report)
     names = listed(list(lost.measure.unique()), 5)
@@ -274,11 +182,11 @@ def _write_tables(study: StudyIndex, content: Content) -> None:
             draft(name).write_text(text, encoding="utf-8")
 
 
-def _write_page(study: StudyIndex, content: Content) -> None:
+def _write_page(study: StudyIndex, content: Content, cache: ReportCache) -> None:
     from ...analysis.report.page import page
     from .figures import draw_figures
 
-    drawn = draw_figures(study, content.tables, content.ranking)
+    drawn = draw_figures(study, content.tables, content.ranking, cache)
     pictures = [Picture(each.title, each.caption, each.png.read_bytes()) for each in drawn]
     with replacing(study.folder.report, durable=False) as temporary:
         temporary.write_text(page(content, pictures), encoding="utf-8")
@@ -291,8 +199,8 @@ def _measures(study: StudyIndex, tables: Tables) -> dict[str, Measure]:
         with suppress(UserError):  # the analysis has already marked such a run as failed
             measures |= {m.name: m for family in families_of(config) for m in family.measures}
     # Whether a plugin reads the test set is known only once it has run.
-    reading = tables.seeds.groupby("measure").held_out.all()
-    for name in measures.keys() & set(reading.index[reading.astype(bool)]):
+    held_out = tables.seeds.groupby("measure").held_out.all()
+    for name in measures.keys() & set(held_out.index[held_out.astype(bool)]):
         measures[name] = replace(measures[name], held_out=True)
     return measures
 
@@ -302,7 +210,8 @@ def _settings(study: StudyIndex) -> dict[str, Any]:
     found = [vars(study.analysis_of(job)) for job in study.jobs]
     values = {key: list(dict.fromkeys(each[key] for each in found)) for key in found[0]}
     return {
-        key: own[0] if len(own) == 1 else ", ".join(map(str, own)) for key, own in values.items()
+        key: seen[0] if len(seen) == 1 else ", ".join(map(str, seen))
+        for key, seen in values.items()
     }
 
 

@@ -10,7 +10,7 @@ from ..support.files import DamagedFile
 from .job import Job
 from .layout import StudyFolder
 from .reported import Loss
-from .study import StudyIndex, check_unclaimed, merged, open_study
+from .study import StudyIndex, check_unclaimed, open_study
 
 _MOST_FILES = 3
 
@@ -60,11 +60,12 @@ def check_addition(out: Path, jobs: Sequence[Job], command: str) -> None:
     check_out(out)
     folder = StudyFolder(out)
     for path in {Path(job.config.data.path) for job in jobs if job.config.data.path}:
-        _check_data_is_apart(path.resolve(), folder, Path(jobs[0].config.store))
+        _check_data_is_safe(path.resolve(), folder, Path(jobs[0].config.store))
     if not folder.index.exists():
         return
     before = open_study(out, hints=[job.config.store for job in jobs])
-    after, asked = merged(before, jobs, command, whole=True), {job.key: job for job in jobs}
+    after = before.with_command(command, jobs, replaces_earlier=True)
+    asked = {job.key: job for job in jobs}
     staying = {job.key for job in after.jobs if not job.successors}
     dropped = _losses(before, [job for job in before.jobs if job.key not in staying])
     losses = _losses(before, after.jobs)
@@ -75,7 +76,7 @@ def check_addition(out: Path, jobs: Sequence[Job], command: str) -> None:
         raise RecordsLost(_explain(before, dropped or left, outcome))
 
 
-def _check_data_is_apart(data: Path, folder: StudyFolder, store: Path) -> None:
+def _check_data_is_safe(data: Path, folder: StudyFolder, store: Path) -> None:
     """Raise an error if the command would write over its own data, or into a folder of images."""
     is_table = data.parent == folder.tables.resolve() and data.name in folder.TABLES
     is_figure = data.parent == folder.figures.resolve() and data.with_suffix(".pdf").exists()
@@ -99,7 +100,7 @@ def _losses(
 
 
 def _mends(asked: Job | None, loss: Loss) -> bool:
-    """Whether the job that a command asks for makes good the loss."""
+    """Whether the job that a command asks for computes the lost file again."""
     if asked is None:
         return False
     probes = (name for name in loss.job.probes if loss.job.output(name) == loss.path)
@@ -109,13 +110,13 @@ def _mends(asked: Job | None, loss: Loss) -> bool:
 def _explain(study: StudyIndex, losses: Sequence[Loss], outcome: str) -> str:
     jobs = list({loss.job.id: loss.job for loss in losses}.values())
     files = list(dict.fromkeys(map(str, losses)))
-    more = [f"The same holds for {len(files) - _MOST_FILES} more."] * (len(files) > _MOST_FILES)
+    if len(files) > _MOST_FILES:
+        files[_MOST_FILES:] = [f"The same holds for {len(files) - _MOST_FILES} more."]
     return " ".join(
         [
             f"The study {study.folder.path} has results of {counted(len(jobs), 'run')} whose "
             f"records are missing or damaged. {outcome}",
-            *files[:_MOST_FILES],
-            *more,
+            *files,
             _remedies(study, jobs),
             "`gapscope.pipeline.load` still reads the saved tables. To give those results up, "
             f"move {study.folder.tables} away.",

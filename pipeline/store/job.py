@@ -81,7 +81,8 @@ class Job:
                 return True
         except DamagedFile:
             return True  # whoever reads it will name it
-        needed = ["gap", *[STEP_COUNTER] * self.may_end_early()]
+        # A manifest of release 0.2.0 has no progress, so the probes must tell.
+        needed = ["gap", STEP_COUNTER] if self.may_end_early() else ["gap"]
         return all(name in self.probes and self.output(name).exists() for name in needed)
 
     def is_done(self) -> bool:

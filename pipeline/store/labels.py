@@ -22,11 +22,11 @@ def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
     settings = [_shown_settings(job) for job in jobs]
     keys = differing(settings)
     found = [job.versions or unknown_versions(job) for job in jobs]
-    names = dict.fromkeys(name for own in found for name in own)
+    names = dict.fromkeys(name for versions in found for name in versions)
     versions = {n: column for n in names if (column := _versions(n, jobs, settings, found))}
     seen: Counter[str] = Counter()
     labels = []
-    for place, (job, own) in enumerate(zip(jobs, settings, strict=True)):
+    for place, (job, shown) in enumerate(zip(jobs, settings, strict=True)):
         seen[job.id] += 1
         config = job.config
         label = {
@@ -35,7 +35,7 @@ def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
             "model": config.model["name"],
             "optimizer": config.optimizer.name,
         }
-        label |= {key: own.get(key) for key in keys}
+        label |= {key: shown.get(key) for key in keys}
         labels.append(label | {name: column[place] for name, column in versions.items()})
     return labels
 
@@ -59,13 +59,13 @@ def unknown_versions(job: Job) -> dict[str, str]:
     config = job.config
     if job.versions or isinstance(config, RecordedConfig):
         return {}
-    is_own = {
+    from_user = {
         "data.version": config.data.path is not None,
         "model.version": config.model["name"] == "custom",
         "train.loss.version": "." in config.train.loss,
     }
     mark = job.commands[0][:6] if job.commands else job.id
-    return {name: UNKNOWN + mark for name, own in is_own.items() if own}
+    return {name: UNKNOWN + mark for name, applies in from_user.items() if applies}
 
 
 def _versions(
@@ -77,16 +77,16 @@ def _versions(
     """The column of a version, or None if the other columns explain how it differs.
 
     A version is `SOURCE` or `SOURCE-BUILT`. The second part is a hash of what the code builds,
-    which differs with the model's keys, its initial weights and the data too. It is shown only if
-    it differs without them, so that the column does not follow a sweep over the model's size.
+    which also changes with the model's keys, its initial weights and the data. So it is shown only
+    if it differs between runs that agree in all those: a sweep over the width gets no such column.
     """
     sources: dict[str, set[str]] = {}
     builds: dict[str, set[str]] = {}
-    for job, own, found in zip(jobs, settings, versions, strict=True):
+    for job, shown, found in zip(jobs, settings, versions, strict=True):
         if name in found:
             source, _, built = found[name].partition("-")
             sources.setdefault(_source_of(name, job.config), set()).add(source)
-            model = {key: value for key, value in own.items() if key.startswith("model.")}
+            model = {key: value for key, value in shown.items() if key.startswith("model.")}
             data = _source_of("data.version", job.config), found.get("data.version")
             model["shared_init"] = job.config.train.shared_init
             inputs = repr([source, _source_of(name, job.config), model, data])

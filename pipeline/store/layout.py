@@ -1,4 +1,8 @@
-"""Every path that gapscope writes."""
+"""The names of the files and folders in a run's record and in a study.
+
+Names are also made elsewhere: those of the figures, of the files in the report's cache and in a
+lock, and of downloaded data, which lies outside both folders.
+"""
 
 import re
 from dataclasses import dataclass
@@ -13,42 +17,31 @@ LATEST = OUTPUTS / "latest.json"
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class _Folder:
     path: Path
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
 
-    @property
-    def status(self) -> Path:
-        return self.path / "status.json"
+class _Child:
+    """A class attribute of a folder, which reads as the path of `name` in that folder."""
 
-    @property
-    def log(self) -> Path:
-        return self.path / "log.txt"
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-    @property
-    def lock(self) -> Path:
-        """A folder of claims: see claim.py."""
-        return self.path / "lock"
+    def __get__(self, folder: _Folder, owner: type) -> Path:
+        return folder.path / self._name
 
-    @property
-    def manifest(self) -> Path:
-        """Written last: training is finished once it exists."""
-        return self.path / "record.json"
 
-    @property
-    def fingerprints(self) -> Path:
-        return self.path / "fingerprints.json"
+class RunFolder(_Folder):
+    """A run's record, `STORE/ID`."""
 
-    @property
-    def initial(self) -> Path:
-        return self.path / "initial.safetensors"
-
-    @property
-    def final(self) -> Path:
-        return self.path / "final.safetensors"
+    config = _Child("config.yaml")
+    status = _Child("status.json")
+    log = _Child("log.txt")
+    lock = _Child("lock")  # a folder: see support/lock.py
+    manifest = _Child("record.json")  # written last: training is finished once it exists
+    fingerprints = _Child("fingerprints.json")
+    initial = _Child("initial.safetensors")
+    final = _Child("final.safetensors")
 
     def probe(self, key: str) -> Path:
         return self.path / "probes" / f"{key}.safetensors"
@@ -65,42 +58,37 @@ class RunFolder:
         return [*self.path.glob("checkpoint-*"), *self.path.glob("**/.tmp*")]
 
 
-@dataclass(frozen=True)
-class StudyFolder:
+class SubmissionFolder(_Folder):
+    """One command's SLURM jobs: their scripts, frozen configs and output."""
+
+    index = _Child("submission.json")
+
+    def log(self, job: str) -> Path:
+        return self.path / f"{job}.log"
+
+
+class StudyFolder(_Folder):
+    """A study, `OUT`."""
+
     TABLES: ClassVar = (
         *("summary.csv", "ranking.csv", "missing.csv", "seeds.parquet", "curves.parquet"),
         *("summary.tex", "summary.md", "analysis.json"),
     )
 
-    path: Path
-
-    @property
-    def index(self) -> Path:
-        return self.path / STUDY_INDEX
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def report_lock(self) -> Path:
-        return self.path / ".report.lock"
-
-    @property
-    def report_cache(self) -> Path:
-        return self.path / ".cache"
-
-    @property
-    def tables(self) -> Path:
-        return self.path / "tables"
+    index = _Child(STUDY_INDEX)
+    lock = _Child(".lock")  # held while the index changes
+    tables = _Child("tables")
+    figures = _Child("figures")
+    report = _Child("report.html")
+    report_lock = _Child(".report.lock")
+    report_cache = _Child(".cache")
+    reported = _Child(".cache/reported.json")  # the probes' files that the tables were made from
+    jobs = _Child("jobs")  # the launchers' files
+    submitting = _Child("jobs/lock")  # held from a look at SLURM's queue to the last submission
+    cancelled = _Child("jobs/cancelled.json")  # rewritten to stop the study's local commands
 
     def table(self, name: str) -> Path:
         return self.tables / name
-
-    @property
-    def reported(self) -> Path:
-        """The probes' files that the tables were made from."""
-        return self.report_cache / "reported.json"
 
     def earlier_results(self, date: str) -> "StudyFolder":
         """A copy of results that a later report could not give again."""
@@ -110,50 +98,13 @@ class StudyFolder:
         """The files and folders that commands write or replace, besides the index and the locks."""
         return [self.tables, self.figures, self.report, self.jobs, self.report_cache]
 
-    @property
-    def figures(self) -> Path:
-        return self.path / "figures"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def jobs(self) -> Path:
-        """What a cluster's scheduler needs and leaves."""
-        return self.path / "jobs"
-
-    @property
-    def submitting(self) -> Path:
-        """The lock that a command holds from its look at the queue to its last submission."""
-        return self.jobs / "lock"
-
-    @property
-    def cancelled(self) -> Path:
-        """Rewritten to stop the local commands that are running the study."""
-        return self.jobs / "cancelled.json"
-
     def pool_size(self, sweep: str) -> Path:
-        """How an unfinished local command divided the cores."""
+        """Holds the number of runs among which an unfinished local command divided the cores."""
         return self.jobs / f"pool-{sweep}.json"
 
-    def submission(self, name: str) -> "SubmissionFolder":
+    def submission(self, name: str) -> SubmissionFolder:
         return SubmissionFolder(self.jobs / name)
 
-    def submissions(self) -> list["SubmissionFolder"]:
+    def submissions(self) -> list[SubmissionFolder]:
         """Oldest first."""
         return [SubmissionFolder(p.parent) for p in sorted(self.jobs.glob("*/submission.json"))]
-
-
-@dataclass(frozen=True)
-class SubmissionFolder:
-    """One command's SLURM jobs: their scripts, frozen configs and output."""
-
-    path: Path
-
-    @property
-    def index(self) -> Path:
-        return self.path / "submission.json"
-
-    def log(self, job: str) -> Path:
-        return self.path / f"{job}.log"

@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""A run's record: its seeds' progress and its fingerprints, and finding its damaged files.
+
+Fingerprints are outputs of the user's model and loss on fixed inputs. `builders/fingerprints.py`
+takes them.
+"""
 
 from collections.abc import Callable, Container
 from contextlib import suppress
@@ -23,8 +27,6 @@ from ..support.files import (
 from .arrays import check_header, progress_of, read_about, read_arrays, read_shapes, verify
 from .job import STEP_COUNTER, Job
 from .layout import RunFolder
-
-# MERGED: A record's `fingerprints.json`, and comparing fingerprints. `own/fingerprints.py` takes them.
 
 # By part, such as "model outputs": a hash, or a norm followed by some projections.
 Fingerprints = dict[str, Any]
@@ -51,12 +53,10 @@ def mismatch(now: Fingerprints, recorded: Fingerprints) -> str:
 
 
 def agree(first: str | list[float], second: str | list[float]) -> bool:
+    """Whether two fingerprints of one part are the same, up to rounding."""
     if isinstance(first, str) or isinstance(second, str):
         return first == second
     return bool(np.allclose(first, second, 0, _TOLERANCE * first[0]))
-
-
-# MERGED: Reading a run's record with every check that its files allow, and mending it.
 
 
 def read_progress(job: Job) -> dict[str, Array]:
@@ -116,9 +116,9 @@ def check_probe(job: Job, path: Path) -> None:
 
 
 def damage_in(
-    job: Job, sound: Container[Path] = (), check_weights: Callable[[Path], None] | None = None
+    job: Job, verified: Container[Path] = (), check_weights: Callable[[Path], None] | None = None
 ) -> list[DamagedFile]:
-    """What is wrong with the files that the record has, other than those known to be `sound`.
+    """What is wrong with the files that the record has, other than the `verified` ones.
 
     No table needs the weights, and their files are large, so the caller chooses their check.
     """
@@ -131,18 +131,20 @@ def damage_in(
     checks += [(path, check_weights) for path in (folder.initial, folder.final) if check_weights]
     for path, check in checks:
         try:
-            if path not in sound and path.exists():
+            if path not in verified and path.exists():
                 check(path)
         except DamagedFile as error:
             found.setdefault(error.path, error)
     return list(found.values())
 
 
-def set_aside_damaged(job: Job, sound: Container[Path] = ()) -> list[DamagedFile]:
+def set_aside_damaged(job: Job, verified: Container[Path] = ()) -> list[DamagedFile]:
     """Rename the record's damaged files, so that they are computed again, and return them."""
     moved: list[DamagedFile] = []
     # One damaged file can hide another, and only a missing probe needs the weights.
-    while found := _movable(job, damage_in(job, sound, check_header if job.is_done() else verify)):
+    while found := _movable(
+        job, damage_in(job, verified, check_header if job.is_done() else verify)
+    ):
         for error in found:
             with suppress(FileNotFoundError):  # another command may be mending it too
                 error.path.replace(job.folder.damaged(error.path))
@@ -162,7 +164,7 @@ def with_retries(job: Job) -> Job:
 
 
 def _movable(job: Job, damage: list[DamagedFile]) -> list[DamagedFile]:
-    """Not a file that the system will not open, for want of permission say, nor another model's."""
+    """Leave in place a file that cannot be opened, and the fingerprints of another model."""
     readable = (error for error in damage if not isinstance(error.__cause__, OSError))
     return [error for error in readable if error.path != job.folder.fingerprints]
 

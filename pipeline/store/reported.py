@@ -30,7 +30,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Reported:
-    """`runs[id][key]` is the state that a probe's file had when it was last found to be sound."""
+    """`runs[id][key]` is the `state_of` a probe's file when it last passed its checks."""
 
     runs: dict[str, dict[str, list[int] | None]]
 
@@ -49,7 +49,7 @@ class Reported:
         runs: dict[str, dict[str, list[int] | None]] = {}
         unread = set(damaged)
         for job in jobs:
-            if job.is_trained() and unread.isdisjoint(_foundations(job)):
+            if job.is_trained() and unread.isdisjoint(_essential_files(job)):
                 states = {path.stem: state_of(path) for path in set(_inputs(job)) - unread}
                 runs.setdefault(job.id, {}).update({k: s for k, s in states.items() if s})
         return cls(runs)
@@ -63,8 +63,8 @@ class Reported:
         for job in jobs:
             if shown is None or job.id in shown:
                 ended = read_status(job.folder).state in (JobState.DONE, JobState.PENDING)
-                whole = ended and job.id not in incomplete
-                keys = [path.stem for path in _inputs(job) if whole or path.exists()]
+                complete = ended and job.id not in incomplete
+                keys = [path.stem for path in _inputs(job) if complete or path.exists()]
                 runs.setdefault(job.id, {}).update(dict.fromkeys(keys))
         return cls(runs)
 
@@ -88,7 +88,7 @@ class Reported:
             absent = (path for path in (folder.path, folder.manifest) if not path.exists())
             return [Loss(job, next(absent, folder.final))]
         damage = {error.path: error for error in (*known, *damage_in(job, self.verified(job)))}
-        paths = [path for path in _foundations(job) if path in damage]
+        paths = [path for path in _essential_files(job) if path in damage]
         for name, key in job.probes.items():
             if key in keys or job.superseded.get(name) in keys:
                 path = folder.probe(key) if key in keys else job.output(name)
@@ -96,7 +96,7 @@ class Reported:
         return [Loss(job, path, damage.get(path)) for path in paths]
 
 
-def _foundations(job: Job) -> tuple[Path, ...]:
+def _essential_files(job: Job) -> tuple[Path, ...]:
     """The files whose damage, if the analysis meets it, costs all the run's rows."""
     return job.folder.manifest, job.folder.fingerprints, job.folder.final
 

@@ -1,18 +1,18 @@
-"""A study: the runs that some commands asked for, and the way to their store."""
+"""A study's `study.json`, which lists the runs that commands asked for: reading and changing it."""
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from ...analysis.families import ALWAYS, NAMES, AnalysisSettings, family
+from ...analysis.families import ALWAYS, NAMES, AnalysisSettings
 from ...analysis.wording import listed
 from ..config.measures import PluginMeasure
-from ..config.schema import Config, RecordedConfig, absolute
+from ..config.schema import RecordedConfig, absolute
 from ..support.errors import UserError
 from ..support.files import (
     FORMAT,
@@ -25,19 +25,17 @@ from ..support.files import (
 )
 from ..support.lock import wait_for
 from .job import Job
-from .labels import labels_of, training_settings
-from .layout import LATEST, RunFolder, StudyFolder
-from .record import differing_part
+from .labels import labels_of
+from .layout import LATEST, StudyFolder
+from .locate import find_stores, holds_anything, use_store
+from .merge import merge_jobs
 from .reported import Reported
-from .status_file import read_status
 
 _NOT_A_STUDY = (
     "If this folder is a study, restore the file from a copy. Otherwise name another folder: the "
     "same commands with a new out= rebuild a study from its records."
 )
 _NAME_THE_STUDY = "Name the study's folder in the command."
-# Keys that release 0.2.0 lacked. At their defaults they leave a study's name as it was.
-_LATER_KEYS: dict[str, Any] = {"data.keep": [], "data.header": None}
 # What JSON may hold for a field of each type.
 _JSON_TYPES: dict[Any, Any] = {int: int | float, float: int | float, bool: int, tuple: list}
 
@@ -47,7 +45,7 @@ class StudyIndex:
     """The content of `study.json`. `analysis` holds the settings that commands have given.
 
     `searched` are the other places where a store was looked for, and `moved` says that the file's
-    way to a store is out of date.
+    path to a store is out of date.
     """
 
     folder: StudyFolder
@@ -74,6 +72,14 @@ class StudyIndex:
         marks = {mark for job in jobs for mark in job.commands}
         return [command for command in self.commands if digest(command) in marks]
 
+    def with_command(
+        self, command: str, jobs: Sequence[Job], replaces_earlier: bool
+    ) -> "StudyIndex":
+        """The study after `command` has asked for `jobs`. Nothing is written."""
+        merged = merge_jobs(self.jobs, jobs, command, self.reported, replaces_earlier)
+        others = [each for each in self.commands if each != command]
+        return replace(self, jobs=merged, commands=[*others, command])
+
 
 def open_study(
     out: str | Path | None, store: str | Path | None = None, hints: Iterable[str] = ()
@@ -92,11 +98,14 @@ def open_study(
         study = StudyIndex(folder, jobs, content["commands"], analysis)
         _check_content(study)
         last = [run.get("store") and Path(run["store"]) for run in content["runs"]]
-    study = _with_stores(study, last, store, hints)
+    searched, moved = find_stores(folder, jobs, last, hints)
+    if store is not None:
+        use_store(folder, jobs, absolute(store))
+    # A job that was replaced leaves the study once one of its successors is trained.
     successors = {name for job in jobs for name in job.successors}
     trained = {job.id for job in jobs if job.id in successors and job.is_trained()}
     current = [job for job in jobs if trained.isdisjoint(job.successors)]
-    return replace(study, jobs=current)
+    return replace(study, jobs=current, searched=searched, moved=moved or store is not None)
 
 
 def add_to_study(
@@ -104,9 +113,9 @@ def add_to_study(
     jobs: Sequence[Job],
     command: str,
     analysis: dict[str, Any] | None = None,
-    whole: bool = False,
+    replaces_earlier: bool = False,
 ) -> StudyIndex:
-    """Record that `command` asked for `jobs`, as `merged` says, and make this the latest study.
+    """Record that `command` asked for `jobs`, as in `merge_jobs`, and make this the latest study.
 
     `analysis` holds settings for all the study's runs.
     """
@@ -114,7 +123,7 @@ def add_to_study(
     check_unclaimed(folder)
     with wait_for(folder.lock):
         before = open_study(out, hints=stores) if folder.index.exists() else StudyIndex(folder)
-        study = merged(before, jobs, command, whole)
+        study = before.with_command(command, jobs, replaces_earlier)
         study = replace(study, analysis=study.analysis | (analysis or {}))
         for store in stores:  # so that a store which is absent later is known to be lost
             Path(store).mkdir(parents=True, exist_ok=True)
@@ -122,39 +131,6 @@ def add_to_study(
         _write(study)
     _make_latest(out)
     return study
-
-
-def merged(study: StudyIndex, jobs: Sequence[Job], command: str, whole: bool) -> StudyIndex:
-    """The study after `command` has asked for `jobs`.
-
-    A job that is already there keeps the measures that it had. One whose config is there under
-    another id replaces it: the user's data or code has changed since. If `jobs` are the `whole` of
-    what the command asks for, then runs that only it asked for earlier are replaced too, as after
-    an edit of its experiment. A replaced run that has a record stays until a successor has one.
-    """
-    mark = digest(command)
-    new = {job.key: replace(job, commands=[mark]) for job in jobs}
-    ids = {job.id: job for job in jobs}
-    asking: dict[str, list[str]] = {}
-    for job in jobs:
-        for request in _requests(job):
-            asking.setdefault(request, []).append(job.id)
-    kept = {}
-    for job in study.jobs:
-        key = job.key
-        others = [each for each in job.commands if not (whole and each == mark)]
-        rivals = [] if job.id in ids else [i for r in _requests(job) for i in asking.get(r, ())]
-        if key in new:
-            reported = study.reported.runs.get(job.id, {})
-            kept[key] = new.pop(key).with_earlier(_without_failed_work(job, reported))
-        elif others and not rivals:
-            kept[key] = replace(job, commands=others)
-        elif job.is_trained():
-            successors = sorted(set(rivals or ids))
-            if not any(ids[each].is_trained() for each in successors):
-                kept[key] = replace(job, successors=successors)
-    commands = [*(earlier for earlier in study.commands if earlier != command), command]
-    return replace(study, jobs=list((kept | new).values()), commands=commands)
 
 
 def update_study(seen: StudyIndex, analysis: dict[str, Any]) -> None:
@@ -171,7 +147,7 @@ def update_study(seen: StudyIndex, analysis: dict[str, Any]) -> None:
 
 def check_unclaimed(folder: StudyFolder) -> None:
     """Raise an error if the folder is no study, yet has files where a study keeps its own."""
-    taken = [path for path in folder.outputs() if _holds_anything(path)]
+    taken = [path for path in folder.outputs() if holds_anything(path)]
     taken += [path for path in (folder.lock, folder.report_lock) if path.is_file()]
     # The index is looked for last, since another command may be starting the study right now.
     if taken and not folder.index.exists():
@@ -179,16 +155,6 @@ def check_unclaimed(folder: StudyFolder) -> None:
             f"{folder.path} is not a study, but has {listed([str(path) for path in taken])}, where "
             "a study would write its own files. Name a new folder with out=."
         )
-
-
-def settings_digest(config: Config) -> str:
-    """A hash of the keys that describe training, whatever the contents of the files they name."""
-    settings = training_settings(config)
-    del settings["data.root"]
-    for key, default in _LATER_KEYS.items():
-        if settings.get(key, default) == default:
-            settings.pop(key, None)
-    return digest([settings, config.seeds, config.first_seed])
 
 
 def _find_study(out: str | Path | None) -> StudyFolder:
@@ -261,76 +227,16 @@ def _fits(value: Any, annotation: Any) -> bool:
     return True
 
 
-def _with_stores(
-    study: StudyIndex, last: list[Path | None], given: str | Path | None, hints: Iterable[str]
-) -> StudyIndex:
-    """The study with absolute stores. `last` has each job's as it was when the index was written.
-
-    A run's id is a hash of what it trains, so any store that has the id, with the same
-    fingerprints, has the same run.
-    """
-    groups: dict[tuple[Path, Path | None], list[Job]] = {}
-    here = study.folder.path.resolve()
-    for job, earlier in zip(study.jobs, last, strict=True):
-        groups.setdefault((absolute(here / job.config.store), earlier), []).append(job)
-    searched: list[Path] = []
-    moved = False
-    for (stated, earlier), jobs in groups.items():
-        store = stated
-        if _has_left(stated, earlier, jobs):
-            places = [absolute(each) for each in (earlier, *hints, Config.store) if each]
-            searched += places
-            known = earlier if earlier and earlier.is_dir() else stated
-            store = next((each for each in places if _has_any(each, jobs)), known)
-        moved |= store != stated or earlier not in (None, stated)
-        for job in jobs:
-            job.config.store = str(store)
-    if given is not None:
-        store = absolute(given)
-        present = [job for job in study.jobs if _has_any(store, [job])]
-        if not present:
-            raise UserError(
-                f"{store} has none of the records of {study.folder.path}. Name the store: the "
-                f"folder that holds {study.jobs[0].id}."
-            )
-        for job in present:
-            job.config.store = str(store)
-    return replace(study, searched=searched, moved=moved or given is not None)
-
-
-def _has_left(stated: Path, earlier: Path | None, jobs: list[Job]) -> bool:
-    """Whether the way from the study to `stated` has ceased to lead to the jobs' store."""
-    # A Recorder writes into the store inside its study, so it must never be given another's.
-    if isinstance(jobs[0].config, RecordedConfig) or _has_any(stated, jobs):
-        return False
-    return not stated.is_dir() or (stated != earlier and _holds_anything(stated))
-
-
-def _has_any(store: Path, jobs: list[Job]) -> bool:
-    folders = ((job, RunFolder(store / job.id)) for job in jobs)
-    return any(folder.path.is_dir() and not differing_part(job, folder) for job, folder in folders)
-
-
-def _holds_anything(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink()
-
-
 def _with_findings(job: Job, seen: Job) -> Job:
+    """The job, with the store and the versions that a report has found for it."""
     store = seen.config.store if seen.folder.path.is_dir() else job.config.store
     return replace(
         job, config=replace(job.config, store=store), versions=job.versions or seen.versions
     )
 
 
-def _requests(job: Job) -> set[str]:
-    """Two jobs that share one of these stand for the same run of a study."""
-    if isinstance(job.config, RecordedConfig):
-        return {job.asked}
-    return {settings_digest(job.config), job.asked} - {""}
-
-
 def _carry_reported(study: StudyIndex, jobs: Sequence[Job]) -> None:
-    """Keep what the saved tables were made from, which the changed index will no longer tell."""
+    """Write down what the saved tables were made from, before `jobs` change the index."""
     runs = dict(study.reported.runs)
     for job in jobs:
         if isinstance(job.config, RecordedConfig):  # it takes over the seeds of the run before it
@@ -341,31 +247,10 @@ def _carry_reported(study: StudyIndex, jobs: Sequence[Job]) -> None:
         Reported(runs).write(study.folder)
 
 
-def _without_failed_work(job: Job, reported: Collection[str]) -> Job:
-    """Probes that failed are asked for no longer, or the study could never be whole.
-
-    Their plugins and families go with them, unless the tables show some of a family's results.
-    `reported` has the keys of the outputs that the tables were made from.
-    """
-    if job.is_done() or read_status(job.folder).failure_of(job) is None:
-        return job
-    outputs = {name: job.output(name).stem for name in job.probes}
-    probes = {n: key for n, key in outputs.items() if key in reported or job.output(n).exists()}
-    failed = outputs.keys() - probes.keys()
-    shown = {name for name, key in probes.items() if key in reported} - {ALWAYS}
-    needs = {name: set(family(name).probes(job.facts)) for name in job.config.measures}
-    config = replace(
-        job.config,
-        measures=[name for name, own in needs.items() if not own & failed or own & shown],
-        plugins=[each for each in job.config.plugins if PluginMeasure.parse(each).probe in probes],
-    )
-    return replace(job, config=config, probes=probes)
-
-
 def _write(study: StudyIndex) -> None:
     runs = [job.to_dict() for job in study.jobs]
     for run in runs:
-        # The relative way lets a study move with its store, and the absolute one without it.
+        # The relative path lets a study move with its store, and the absolute one without it.
         run["store"] = run["config"]["store"]
         run["config"]["store"] = os.path.relpath(run["store"], study.folder.path.resolve())
         del run["config"]["launcher"], run["config"]["out"], run["retry"]

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from gapscope.pipeline import cli
-from gapscope.pipeline.jobs import execute as runner
+from gapscope.pipeline.jobs import execute
 from gapscope.pipeline.launch import attempt, dispatch, progress
 from gapscope.pipeline.launch.status import job_status
 from gapscope.pipeline.store.status_file import StatusFile
@@ -155,7 +155,7 @@ def test_a_failure_that_cannot_be_written_down_still_fails_the_command(lab, monk
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(attempt, "write_status", full)
-    monkeypatch.setattr(runner, "write_tensors", full)
+    monkeypatch.setattr(execute, "write_tensors", full)
     assert lab.run() == 1
     assert "No space left" in capsys.readouterr().out
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from gapscope.pipeline import run
-from gapscope.pipeline.reporting import figures as drawing
+from gapscope.pipeline.reporting import figures
 from gapscope.pipeline.reporting.write import report
 
 SWEEP = ["data.n_train=40", "data.n_test=40", "model.width=4", "train.batch_size=20", "seeds=3"]
@@ -15,10 +15,11 @@ def _undrawn(patch):
     """Drawing takes most of a tiny study's time, so each figure's files just hold its numbers."""
 
     def write(chart, *paths):
+        paths[0].parent.mkdir(exist_ok=True)
         for path in paths:
             path.write_text(chart.numbers.to_csv())
 
-    patch.setattr(drawing, "_write", write)
+    patch.setattr(figures, "_write", write)
 
 
 @pytest.fixture

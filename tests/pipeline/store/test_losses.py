@@ -10,9 +10,9 @@ import pytest
 from gapscope.analysis.families import gap
 from gapscope.pipeline import cli, load, run
 from gapscope.pipeline.api.sweep import RunsFailed
-from gapscope.pipeline.jobs import execute as runner
+from gapscope.pipeline.jobs import execute
 from gapscope.pipeline.probes import probe_class
-from gapscope.pipeline.reporting import figures as drawing
+from gapscope.pipeline.reporting import figures
 from gapscope.pipeline.reporting.write import report
 from gapscope.pipeline.store.guards import RecordsLost, check_out
 from gapscope.pipeline.support.errors import UserError
@@ -110,7 +110,7 @@ def test_a_report_and_a_repeat_need_no_weights(mine, sweep, monkeypatch):
     for job in mine.study.jobs:
         job.folder.initial.unlink()
         job.folder.final.unlink()
-    monkeypatch.setattr(runner, "_train", fail)
+    monkeypatch.setattr(execute, "_train", fail)
     pd.testing.assert_frame_equal(run(sweep), mine.tables.summary)
     assert cli.main(["status"]) == 0
     with pytest.raises(UserError, match=r"weights of run .* are gone"):
@@ -185,7 +185,7 @@ def test_a_run_stays_until_the_one_that_replaces_it_is_trained(sweep, undrawn, m
     before = numbers()
     file.write_text("# @package _global_\noptimizer: {lr: 0.2}\n")
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "_train", fail)
+        patch.setattr(execute, "_train", fail)
         with pytest.raises(RunsFailed):
             run(command, "conf")
     assert numbers() == before
@@ -201,8 +201,7 @@ def test_a_report_that_crashes_takes_nothing_away(mine, contents, monkeypatch):
             report(STUDY, ["analysis.margin_level=0.4"])
     assert (contents(STUDY / "tables"), (STUDY / "study.json").read_bytes()) == before
     files = contents(STUDY / "figures").keys()
-    monkeypatch.setattr(drawing, "_write", fail)
-    monkeypatch.setattr(drawing, "STYLE_VERSION", 0)
+    monkeypatch.setattr(figures, "_write", fail)
     (STUDY / ".cache/stamp.json").unlink()
     with pytest.raises(RuntimeError):
         report(STUDY)

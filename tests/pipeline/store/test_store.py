@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from gapscope.pipeline import cli, load, run
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.jobs import execute as runner
+from gapscope.pipeline.jobs import execute
 from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.store.study import add_to_study
 
@@ -60,7 +60,7 @@ def test_another_measure_runs_only_the_missing_probes(monkeypatch, capsys):
     run([*TINY, "measures=[]"])
     before = stamps()
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "_train", None)
+        patch.setattr(execute, "_train", None)
         assert "hessian_trace" in set(run([*TINY, "measures=[flatness]"]).measure)
     assert "replayed" not in capsys.readouterr().out
     assert before.items() < stamps().items()
@@ -104,7 +104,7 @@ def test_a_later_command_keeps_what_an_unfinished_one_asked_for():
     queued = job("measures=[information]")
     add_to_study(Path("o"), [queued], "first")
     run([*TINY, "measures=[norms]", "out=o"])
-    runner.complete(queued, runner.Unattended())
+    execute.complete(queued, execute.Unattended())
     status = load("o").summary.set_index(["measure", "variant"]).status
     assert status["info_logdet", "standard"] == status["param_norm", "standard"] == "ok"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gapscope.pipeline import load, run
-from gapscope.pipeline.launch import local as pool
+from gapscope.pipeline.launch import local
 from gapscope.pipeline.reporting.write import report
 from gapscope.pipeline.support.errors import UserError
 
@@ -50,7 +50,9 @@ def forget_versions():
 
 @pytest.fixture(autouse=True)
 def first_versions(scratch_folder, monkeypatch):
-    monkeypatch.setattr(pool, "can_run_in_process", lambda job: True)  # no worker has to load torch
+    monkeypatch.setattr(
+        local, "can_run_in_process", lambda job: True
+    )  # no worker has to load torch
     write_data(0)
     write_model(0)
 

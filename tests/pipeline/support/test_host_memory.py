@@ -1,16 +1,11 @@
-import threading
 from dataclasses import replace
 
-import psutil
 import pytest
-import torch
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.sbatch import NODE_MEMORY, job_memory
 from gapscope.pipeline.config.schema import DataConfig, LauncherConfig
 from gapscope.pipeline.data.loading import resolve
 from gapscope.pipeline.jobs.plan import plan_sweep
-from gapscope.pipeline.store import tensors
-from gapscope.pipeline.store.arrays import read_about
 from gapscope.pipeline.support import host_memory
 from gapscope.pipeline.support.errors import UserError
 from gapscope.pipeline.support.host_memory import memory_limit
@@ -62,36 +57,3 @@ def test_a_run_that_outgrows_its_job_is_refused_at_launch():
     plan_sweep(compose_sweep(keys))
     with pytest.raises(UserError, match=r"training sets.*raise launcher\.mem_gb"):
         plan_sweep(compose_sweep([*keys, "launcher.mem_gb=0.2"]))
-
-
-def test_writing_permuted_weights_takes_little_memory(tmp_path):
-    weights = torch.ones(2, 6000, 4000).permute(0, 2, 1)
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch():
-        while not done.wait(0.001):
-            sizes.append(process.memory_info().rss)
-
-    callback = threading.Thread(target=watch)
-    callback.start()
-    try:
-        tensors.write_tensors(tmp_path / "weights", {"first": weights})
-    finally:
-        done.set()
-        callback.join()
-    assert len(sizes) > 10 and max(sizes) - sizes[0] < weights.nbytes / 4
-    assert (tmp_path / "weights").stat().st_size > weights.nbytes
-    (tmp_path / "weights").unlink()
-
-
-def test_tensors_of_any_type_and_layout_read_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "_PIECE_BYTES", 16)
-    values = torch.arange(105).view(3, 5, 7)
-    kinds = (torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.float64)
-    written = {str(kind): values.to(kind).permute(2, 0, 1) for kind in kinds}
-    written |= {"all": values, "shared": values[1], "strided": values[0, :1, 0], "none": values[:0]}
-    written |= {"scalar": torch.tensor(2.5, requires_grad=True), "ä": torch.ones(1).expand(9)}
-    tensors.write_tensors(tmp_path / "a", written, {"step": 3})
-    torch.testing.assert_close(tensors.read_tensors(tmp_path / "a"), written, rtol=0, atol=0)
-    assert read_about(tmp_path / "a") == {"step": 3}

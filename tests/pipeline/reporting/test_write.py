@@ -9,9 +9,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from gapscope.pipeline import cli, run
+from gapscope.pipeline.reporting import cache, figures, write
 from gapscope.pipeline.reporting import terminal as printing
-from gapscope.pipeline.reporting import write as report_cache
-from gapscope.pipeline.reporting import write as reporting
 from gapscope.pipeline.reporting.write import report
 from gapscope.pipeline.support import terminal
 from rich.console import Console
@@ -28,11 +27,8 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture
-def study(trained, monkeypatch):
-    """A copy, with a file that stands for gapscope's source."""
+def study(trained):
     shutil.copytree(trained, ".", dirs_exist_ok=True)
-    Path("source.py").touch()
-    monkeypatch.setattr(report_cache, "_source", lambda: [Path("source.py")])
     return report("study")
 
 
@@ -53,14 +49,42 @@ def test_a_report_writes_every_file(study):
 
 
 def test_a_repeat_gives_the_same_tables_without_analysis(study, monkeypatch):
-    monkeypatch.delattr(reporting, "analyse")
+    monkeypatch.delattr(write, "analyse")
     again = report("study")
     for name in ("summary", "seeds", "curves"):
         pd.testing.assert_frame_equal(getattr(again.tables, name), getattr(study.tables, name))
     pd.testing.assert_frame_equal(again.ranking, study.ranking)
 
 
-def test_any_change_to_an_input_or_an_output_renews_the_report(study):
+@pytest.fixture
+def drawn(study, monkeypatch):
+    """The names of the figures drawn from now on, with a file that stands for gapscope's source."""
+    names = []
+    Path("source.py").touch()
+    monkeypatch.setattr(cache, "_source", lambda: [Path("source.py")])
+    monkeypatch.setattr(figures, "_write", lambda chart, *paths: names.append(chart.name))
+    report("study")
+    names.clear()
+    return names
+
+
+def test_an_edit_of_the_source_redraws_the_figures_and_a_renewed_report_does_not(drawn):
+    Path("study/report.html").unlink()
+    assert report("study").fresh
+    assert drawn == []
+    Path("source.py").write_text("# another style")
+    report("study")
+    assert set(drawn) == {path.stem for path in Path("study/figures").glob("*.png")} != set()
+
+
+def test_the_stamp_covers_the_source_of_every_package():
+    root = Path(cli.__file__).parents[1]
+    files = {"analysis/figures/render.py", "analysis/report/page.css", "models/mlp.py"}
+    files |= {"pipeline/cli.py", "pipeline/reporting/figures.py", "pipeline/launch/slurm/queue.py"}
+    assert {(root / name).resolve() for name in files} <= set(map(Path.resolve, cache._source()))
+
+
+def test_any_change_to_an_input_or_an_output_renews_the_report(study, drawn):
     job = study.study.jobs[0]
     for change in (
         job.folder.probe(job.probes["gap"]).touch,
@@ -134,4 +158,5 @@ def test_a_report_imports_no_torch(study):
         "import sys; from gapscope.pipeline import cli; "
         "sys.exit(cli.main(['report', 'study']) or 'torch' in sys.modules)"
     )
+    Path("study/figures/curves.png").unlink()
     subprocess.run([sys.executable, "-c", script], check=True)

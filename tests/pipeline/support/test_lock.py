@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from gapscope.pipeline.support import lock as claim
+from gapscope.pipeline.support import lock
 from gapscope.pipeline.support.lock import Holder, holder_of, try_claim
 
 LOCK = Path("lock")
@@ -17,6 +17,13 @@ def plant(holder, silent_for=0.0):
     LOCK.mkdir(exist_ok=True)
     (LOCK / "1").write_text(json.dumps(asdict(holder)))
     os.utime(LOCK / "1", (time.time() - silent_for,) * 2)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
 
 
 def test_a_lock_is_held_until_it_is_released():
@@ -61,14 +68,14 @@ def test_a_requeued_job_takes_over_from_itself_alone():
     assert try_claim(LOCK, "7_3") is not None
 
 
-def test_the_heart_beats_and_learns_of_a_successor(monkeypatch, lab):
-    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.01)
+def test_the_heart_beats_and_learns_of_a_successor(monkeypatch):
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.01)
     with try_claim(LOCK) as held:
         os.utime(LOCK / "1", (5, 5))
-        lab.until(lambda: (LOCK / "1").stat().st_mtime > 5)
+        until(lambda: (LOCK / "1").stat().st_mtime > 5)
         assert not held.lost
         (LOCK / "2").touch()
-        lab.until(lambda: held.lost)
+        until(lambda: held.lost)
 
 
 def test_a_lock_keeps_few_files_and_a_deleted_number_cannot_be_claimed_again(monkeypatch):
@@ -77,13 +84,13 @@ def test_a_lock_keeps_few_files_and_a_deleted_number_cannot_be_claimed_again(mon
             pass
     assert len(list(LOCK.iterdir())) <= 4
     with try_claim(LOCK):
-        monkeypatch.setattr(claim, "_highest", lambda lock: 3)  # as seen long ago
+        monkeypatch.setattr(lock, "_highest", lambda folder: 3)  # as seen long ago
         assert try_claim(LOCK) is None
 
 
 def test_a_long_wait_says_who_holds_the_lock(monkeypatch, capsys):
     plant(Holder("far", pid=41, job="7_3"))
-    monkeypatch.setattr(claim, "_QUIET_SECONDS", -1)
-    monkeypatch.setattr(claim.time, "sleep", lambda seconds: os.utime(LOCK / "1", (0, 0)))
-    with claim.wait_for(LOCK):
+    monkeypatch.setattr(lock, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(lock.time, "sleep", lambda seconds: os.utime(LOCK / "1", (0, 0)))
+    with lock.wait_for(LOCK):
         assert "Process 41 on far holds it, in SLURM job 7_3" in capsys.readouterr().err

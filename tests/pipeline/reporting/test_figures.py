@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from gapscope.analysis.tables import join_rows
 from gapscope.pipeline import run
+from gapscope.pipeline.reporting.cache import ReportCache
 from gapscope.pipeline.reporting.figures import draw_figures
 from gapscope.pipeline.reporting.write import report
 from gapscope.pipeline.store.layout import StudyFolder
@@ -27,8 +28,12 @@ def study(analysed):
     return replace(analysed.study, folder=StudyFolder(Path("study")))
 
 
+def draw(study, tables, ranking):
+    return draw_figures(study, tables, ranking, ReportCache(study))
+
+
 def test_a_sweep_gets_four_figures_whose_numbers_are_the_summarys(analysed):
-    drawn = draw_figures(analysed.study, analysed.tables, analysed.ranking)
+    drawn = draw(analysed.study, analysed.tables, analysed.ranking)
     assert [each.name for each in drawn] == ["gap_and_bounds", "curves", "ranking", "heatmap"]
     assert all(each.png.with_suffix(".pdf").exists() for each in drawn)
     gaps = pd.read_csv(drawn[0].png.with_suffix(".csv")).query("measure == 'loss_gap'")
@@ -41,7 +46,7 @@ def test_a_sweep_gets_four_figures_whose_numbers_are_the_summarys(analysed):
 
 def test_only_a_changed_or_missing_figure_is_drawn_again(analysed, study):
     def files(tables):
-        return [each.png.stat().st_ino for each in draw_figures(study, tables, pd.DataFrame())]
+        return [each.png.stat().st_ino for each in draw(study, tables, pd.DataFrame())]
 
     first = files(analysed.tables)
     assert files(analysed.tables) == first
@@ -55,9 +60,9 @@ def test_only_a_changed_or_missing_figure_is_drawn_again(analysed, study):
 
 
 def test_stale_figures_go_and_the_users_files_stay(analysed, study):
-    draw_figures(study, analysed.tables, pd.DataFrame())
+    draw(study, analysed.tables, pd.DataFrame())
     Path("study/figures/mine.png").touch()
-    assert draw_figures(study, join_rows([{"run": "r"}], [[]]), pd.DataFrame()) == []
+    assert draw(study, join_rows([{"run": "r"}], [[]]), pd.DataFrame()) == []
     assert [path.name for path in Path("study/figures").glob("[!.]*")] == ["mine.png"]
 
 

@@ -1,0 +1,98 @@
+"""What a study's last report need not do again, as noted in `OUT/.cache/stamp.json`.
+
+The stamp has a hash of all that the report read and wrote, and a hash of what each figure
+shows. Both cover gapscope's source, so an edit of the analysis or the plotting code renews them.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+
+from ... import analysis, models
+from ...analysis.figures.chart import Chart
+from ...analysis.tables import Tables
+from ..store.study import StudyIndex
+from ..support.files import DamagedFile, digest, read_json, reading, replacing, state_of, write_json
+
+
+class ReportCache:
+    """Make it before reading the records: a record that changes meanwhile then spoils the stamp.
+
+    `figures` has the `key_of` each figure in the study's folder, by name.
+    """
+
+    def __init__(self, study: StudyIndex) -> None:
+        self._folder = folder = study.folder
+        self._stamp = folder.report_cache / "stamp.json"
+        # The study has these two tables only as CSV, which would not give back the columns' types.
+        self._copies = [folder.report_cache / f"{name}.parquet" for name in ("summary", "ranking")]
+        self._source = _hash_files(_source())
+        asked = repr(
+            [study.jobs, study.commands, study.analysis, folder.path, folder.path.resolve()]
+        )
+        self._inputs = [asked, self._source, _hash_files(_records(study))]
+        self._saved = None
+        self.figures: dict[str, str] = {}
+        with suppress(DamagedFile), reading(self._stamp):
+            stamp = read_json(self._stamp)
+            self.figures, self._saved = dict(stamp["figures"]), stamp["report"]
+
+    def load(self) -> tuple[Tables, pd.DataFrame] | None:
+        """The last report's tables and ranking, if no input and no output has changed since."""
+        if self._saved != self._report_key():
+            return None
+        others = [self._folder.table(f"{name}.parquet") for name in ("seeds", "curves")]
+        summary, ranking, seeds, curves = map(pd.read_parquet, self._copies + others)
+        return Tables(summary, seeds, curves), ranking
+
+    def save(self, tables: Tables, ranking: pd.DataFrame) -> None:
+        """Mark the report as up to date, once all its files are written."""
+        for path, frame in zip(self._copies, (tables.summary, ranking), strict=True):
+            with replacing(path, durable=False) as temporary:
+                frame.to_parquet(temporary, index=False)
+        self._write(self._report_key())
+
+    def key_of(self, chart: Chart) -> str:
+        """A hash that changes with the chart's numbers and labels, and with the code."""
+        return digest([self._source, chart.fingerprint()], 32)
+
+    def set_figures(self, keys: dict[str, str]) -> None:
+        """Note the figures' keys. The report as a whole is then out of date until `save`."""
+        self.figures = keys
+        self._write(None)
+
+    def _report_key(self) -> str:
+        folder = self._folder
+        outputs = [
+            folder.report,
+            *folder.tables.glob("*"),
+            *folder.figures.glob("*"),
+            *self._copies,
+        ]
+        return digest([self._inputs, _hash_files(outputs)], 32)
+
+    def _write(self, report: str | None) -> None:
+        write_json(self._stamp, {"report": report, "figures": self.figures}, durable=False)
+
+
+def _records(study: StudyIndex) -> Iterator[Path]:
+    for job in study.jobs:
+        folder = job.folder
+        yield from (folder.manifest, folder.initial, folder.final)
+        yield from map(folder.probe, job.probes.values())
+
+
+def _source() -> Iterator[Path]:
+    """Every file of gapscope's packages, the page's templates included."""
+    for package in (*analysis.__path__, *models.__path__, str(Path(__file__).parents[1])):
+        for folder, inner, names in os.walk(package):
+            inner[:] = [name for name in inner if name != "__pycache__"]
+            yield from (Path(folder, name) for name in names)
+
+
+def _hash_files(paths: Iterable[Path]) -> str:
+    """From the files' sizes and times, which is far quicker than from their contents."""
+    return digest({str(path): state_of(path) for path in paths}, 32)
