@@ -104,6 +104,7 @@ def run_means(values: Array, weights: Array) -> Array:
 
 def quantiles(values: Array, levels: list[float]) -> Array:
     """(levels, columns) linear quantiles down the first axis, without NaNs; NaN if none is left."""
+    # `np.nanquantile` and pandas loop over the columns, which takes 30 times as long.
     if not len(values):
         return np.full((len(levels), values.shape[1]), np.nan)
     position = np.outer(levels, np.maximum(np.isfinite(values).sum(axis=0) - 1, 0))
