@@ -39,7 +39,8 @@ _RESERVED_OPTIONS = ("array", "job-name", "output", "error", "signal", "wrap", "
 
 def check_fields(settings: Any, prefix: str = "") -> None:
     """Check each field of a dataclass, and of those inside it. `prefix` goes before their keys."""
-    for name, annotation in _annotations(type(settings)).items():
+    schema: type = type(settings)
+    for name, annotation in _annotations(schema).items():
         value = getattr(settings, name)
         if is_dataclass(value):
             check_fields(value, f"{prefix}{name}.")
