@@ -1,5 +1,6 @@
 """How a target follows a single column: not at all, somewhat, or so closely as to be given away."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -41,10 +42,10 @@ def _one_hot_columns(
     if not 2 < len(sizes) <= len(columns) + 1 or len(y) - sizes.max() < 6:
         return []
     marked = {}
-    for name, column in columns.items():
-        if len(np.unique(np.nan_to_num(column[sample]))) > 2:
-            continue
-        column = np.nan_to_num(column)
+    seen = np.nan_to_num(np.column_stack([column[sample] for column in columns.values()]))
+    binary = ((seen == seen.min(0)) | (seen == seen.max(0))).all(0)
+    for name in itertools.compress(columns, binary):
+        column = np.nan_to_num(columns[name])
         high = np.bincount(labels[column > column.min()], minlength=len(sizes))
         for mark in (high, sizes - high):
             # For each class, the rows that have the mark or the class and not both.
@@ -107,11 +108,12 @@ def is_smooth_along(column: np.ndarray, target: np.ndarray) -> bool:
 
 
 def _in_order(column: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Without the rows where the column is NaN."""
+    """Both sorted by `column`, without the rows where it is NaN."""
     order = np.argsort(column, kind="stable")[: np.count_nonzero(~np.isnan(column))]
     return column[order].astype(np.float64), target[order]
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
+    """Midranks less ½. `scipy.stats` would take longer to import than most data takes to read."""
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2)[inverse]

@@ -1,7 +1,6 @@
 """Steps that the readers share: resizing images, splitting off a test set, encoding targets."""
 
 import hashlib
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -54,9 +53,11 @@ def input_groups(x: np.ndarray) -> np.ndarray:
     """(rows,) int64 numbers that equal rows of `x` share, counted up in order of appearance."""
     seen: dict[bytes, int] = {}
     # Adding zero gives -0.0 the bytes of 0.0.
-    rows: Iterable[bytes] = map(np.ndarray.tobytes, x + 0.0 if x.dtype.kind == "f" else x)
+    x = np.add(x, 0.0, order="C") if x.dtype.kind == "f" else x
     if x[0].nbytes > _LONGEST_KEY:
-        rows = (hashlib.blake2b(row, digest_size=16).digest() for row in rows)
+        rows = [hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in x]
+    else:
+        rows = np.frombuffer(x.tobytes(), f"V{x[0].nbytes}").tolist()
     return np.array([seen.setdefault(row, len(seen)) for row in rows], dtype=np.int64)
 
 

@@ -1,1 +1,5 @@
-"""`data=table`: a file's rows, then its cells, typed columns, and features with a target."""
+"""`data=table`: from a CSV, TSV, Parquet or xlsx file to examples.
+
+`cells` reads the file below its `header`, `columns` makes numbers or categories of the cells, and
+`features` leaves out `identifiers` and encodes the rest.
+"""

@@ -1,134 +1,31 @@
-"""MERGED: write this module's docstring."""
+"""A table's features and target: which columns and rows are used, and how they are encoded."""
 
 import re
-import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ....analysis.wording import counted, listed
-from ...config.schema import DECIMALS, DataConfig
+from ...config.schema import DataConfig
 from ...support.errors import UserError
 from ..dependence import follows, leak_notes
 from ..examples import Examples, check_size
 from ..preprocess import are_classes, choose_test, encode_targets, input_groups
-from .cells import TEXT, find_column, read_cells
-from .numbers import (
-    DATE,
+from .cells import read_cells
+from .columns import Categories, typed_columns
+from .header import find_column
+from .identifiers import (
     counts_from_one,
     identifies_groups,
     identifies_rows,
     is_dense,
-    is_empty,
     is_identifier_name,
-    is_named_as_identifier,
-    parse_numbers,
 )
-
-# MERGED: From a table's cells to columns of numbers and columns of categories.
-
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
-
-# By name: float64 with NaN for an empty cell, or text with "" for one. The index numbers the rows.
-Columns = dict[str, pd.Series]
-
-
-def column_list(names: list[str]) -> str:
-    return listed([name or "the unnamed column" for name in names])
-
-
-def empty_cells(column: pd.Series) -> np.ndarray:
-    return (column == "" if column.dtype == TEXT else column.isna()).to_numpy(bool)
-
-
-def as_numbers(column: pd.Series) -> np.ndarray:
-    """(rows,) float64 with NaN for an empty cell. Categories are numbered as they first appear."""
-    if column.dtype != TEXT:
-        return column.to_numpy(np.float64)
-    return np.where(empty_cells(column), np.nan, pd.factorize(column)[0])
-
-
-def named_columns(
-    frame: pd.DataFrame, dropped: set[str], missing: str, path: Path, notes: list[str]
-) -> Columns:
-    """The columns in use, trimmed, without the rows that hold only a remark."""
-    columns: Columns = {}
-    filled = np.zeros(len(frame), dtype=int)
-    for name, column in frame.items():
-        column = column.str.strip() if column.dtype == TEXT else column
-        present = ~empty_cells(column)
-        filled += present
-        if name in dropped or not (name or present.any()):
-            continue
-        if name in columns:
-            raise UserError(
-                f"{path} has two columns {f'named {name!r}' if name else 'without a name'}. "
-                "Give each column a name of its own."
-            )
-        columns[name] = column
-    for column in columns.values():
-        last = column.iloc[-1]
-        if isinstance(last, str) and _TOTAL.fullmatch(last) and (column == last).sum() == 1:
-            raise UserError(
-                f"Row {frame.index[-1]} of {path} says '{last}', so it seems to sum up the table "
-                "and is no example. Delete that row, or move it up if it is an example."
-            )
-    remarks = filled == 1
-    if len(columns) == 2:
-        # Here a row of one cell may be an example with an empty cell.
-        for column in columns.values():
-            if column.dtype == TEXT:
-                value = column.isin(column[filled > 1]) | column.str.fullmatch(r"[-+]?[\d.,]+")
-                remarks &= empty_cells(column) | ~value.to_numpy(bool)
-            else:
-                remarks &= empty_cells(column)
-    if missing != "error" and remarks.any() and not remarks.all():
-        rows = frame.index[remarks]
-        notes.append(f"{counted(len(rows), 'row')} of one cell left out (first: row {rows[0]})")
-        return {name: column[~remarks] for name, column in columns.items()}
-    return columns
-
-
-def check_finite(column: pd.Series, name: str, path: Path) -> None:
-    too_large = column.abs() > float(np.finfo(np.float32).max)
-    if too_large.any():
-        row = too_large.idxmax()
-        raise UserError(
-            f"{column[row]} in row {row}, column '{name}' of {path} is no finite float32. "
-            "Correct the cell, or leave it empty."
-        )
-
-
-def one_spelling(column: pd.Series, name: str, notes: list[str]) -> pd.Series:
-    """`Rose`, `rose` and `rose.` become the commonest of them. `a` and `A` stay two."""
-    commonest: dict[str, str] = {}
-    spelling = {}
-    for word in column.value_counts().index.tolist():
-        normal = " ".join(unicodedata.normalize("NFC", word).split())
-        key = unicodedata.normalize("NFKC", normal).casefold().removesuffix(".")
-        spelling[word] = commonest.setdefault(key if key[1:] else normal, normal)
-    if len(commonest) < len(spelling):
-        notes.append(f"spellings in {name} that differ only in case, spacing or a final dot merged")
-    return column.map(spelling).astype(TEXT)
-
-
-def without_empty_words(labels: pd.Series, missing: str, path: Path) -> pd.Series:
-    unclear = is_empty(labels) & (labels != "")
-    if unclear.any() and missing != "drop":
-        row = unclear.idxmax()
-        raise UserError(
-            f"'{labels[row]}' in row {row}, column '{labels.name}' of {path} may be a class or a "
-            "missing label. Set data.missing=drop to leave such rows out, or list the column in "
-            "data.categorical=[...] to make it a class."
-        )
-    return labels.mask(unclear, "")
-
-
-# MERGED: Which of a table's columns are features, and which of its rows are examples.
+from .numbers import DATE, EMPTY_WORDS
 
 # One-hot columns for more categories than this would make memory grow faster than the table.
-MAX_CATEGORIES = 200
+_MAX_CATEGORIES = 200
 _IDENTIFIERS = "identifiers or row numbers (data.keep=[...] keeps one)"
 _GROUPS = "identifiers of groups of rows (data.categorical=[...] or data.keep=[...] keeps one)"
 _FOLLOWED = (
@@ -136,67 +33,159 @@ _FOLLOWED = (
 )
 
 
-def features_and_target(
-    columns: Columns, target: str, chosen: set[str], labels: bool, path: Path, notes: list[str]
-) -> Columns:
+def read_table(config: DataConfig, path: Path) -> Examples:
+    notes: list[str] = []
+    cells = read_cells(config, path, notes)
+    target = find_column(config.target, cells.names, "target", path)
+    dropped, kept, categorical = (
+        {find_column(name, cells.names, key, path) for name in getattr(config, key)}
+        for key in ("drop", "keep", "categorical")
+    )
+    if target in dropped:
+        raise UserError(f"data.drop lists the target '{target}'. Take it off that list.")
+    if both := sorted(dropped & kept):
+        raise UserError(f"data.drop and data.keep both list '{both[0]}'. Take it off one list.")
+
+    table, categories = typed_columns(cells, dropped, categorical, config, path, notes)
+    if target in categories and target not in categorical:
+        table[target] = _without_empty_words(
+            table[target], categories[target], config.missing, path
+        )
+    task = "classification" if target in categorical and config.task == "auto" else config.task
+    labels = target in categories or are_classes(table[target].dropna().to_numpy(), task)
+    table = _features_and_target(table, categories, target, categorical | kept, labels, path, notes)
+    table = _complete_rows(table, target, config.missing, path, notes)
+
+    columns = _by_name(table)
+    y = columns.pop(target)
+    if target in categories:
+        y = np.array(categories[target], object)[y.astype(int)]
+    y, classes = encode_targets(y, task, f"column '{target}' of {path}")
+    # Categories are numbered as they first appear, so that their spelling does not matter.
+    coded = {
+        name: pd.factorize(column, use_na_sentinel=False)[0]
+        for name, column in columns.items()
+        if name in categories or name in categorical
+    }
+    columns |= {
+        n: np.where(np.isnan(columns[n]), np.nan, coded[n]) for n in coded if n in categories
+    }
+    remedy = "list a copy, or a numbering of rows sorted by the target, in data.drop=[...]"
+    notes += leak_notes(columns, y, remedy)
+
+    numeric = table.drop(columns=[target, *coded])
+    inputs = np.column_stack([numeric, *coded.values()])
+    test, split_notes = choose_test(inputs, y, config.test_fraction)
+    x = _encode(numeric, list(coded.values()), ~test, path)
+    if coded:
+        notes.append(f"one-hot encoded: {column_list(list(coded))}")
+    indicators = x.shape[1] - numeric.shape[1]
+    notes += split_notes
+    return Examples(x[~test], y[~test], x[test], y[test], classes, indicators, tuple(notes))
+
+
+def column_list(names: list[str]) -> str:
+    return listed([name or "the unnamed column" for name in names])
+
+
+def _by_name(table: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The columns as arrays, since making a Series of each is slow in a wide table."""
+    return dict(zip(table.columns, table.to_numpy().T, strict=True))
+
+
+def _without_empty_words(
+    labels: pd.Series, words: list[str], missing: str, path: Path
+) -> pd.Series:
+    unclear = labels.isin([code for code, word in enumerate(words) if word.lower() in EMPTY_WORDS])
+    if unclear.any() and missing != "drop":
+        row = unclear.idxmax()
+        raise UserError(
+            f"'{words[int(labels[row])]}' in row {row}, column '{labels.name}' of {path} may be a "
+            "class or a missing label. Set data.missing=drop to leave such rows out, or list the "
+            "column in data.categorical=[...] to make it a class."
+        )
+    return labels.mask(unclear)
+
+
+def _features_and_target(
+    table: pd.DataFrame,
+    categories: Categories,
+    target: str,
+    chosen: set[str],
+    labels: bool,
+    path: Path,
+    notes: list[str],
+) -> pd.DataFrame:
     """Without the columns that are no features, unless the user has `chosen` them.
 
     With `labels` the target is a class.
     """
-    causes = {name: _no_feature(name, column) for name, column in columns.items()}
-    kept = {n: c for n, c in columns.items() if n == target or n in chosen or not causes[n]}
-    numberings = _numberings(kept, target, chosen, labels)
-    if len(numberings) == 1 and len(kept) == 2 and not is_identifier_name(*numberings):
-        numberings = {}  # It is all that there is to learn from, as the x of a curve is.
-    causes |= numberings
-    kept = {name: column for name, column in kept.items() if name not in numberings}
-    left_out: dict[str | None, list[str]] = {}
-    for name in columns:
-        if name not in kept:
-            left_out.setdefault(causes[name], []).append(name)
+    columns = _by_name(table)
+    unasked = {n: c for n, c in columns.items() if n != target and n not in chosen}
+    causes = {n: why for n, c in unasked.items() if (why := _no_feature(n, c, categories.get(n)))}
+    kept = {name: column for name, column in columns.items() if name not in causes}
+    numberings = _numberings(kept, categories, target, chosen, labels)
+    # A lone feature stays: it is all that there is to learn from, as the x of a curve is.
+    if len(kept) > 2 or any(map(is_identifier_name, numberings)):
+        causes |= numberings
+    left_out: dict[str, list[str]] = {}
+    for name in filter(causes.__contains__, columns):
+        left_out.setdefault(causes[name], []).append(name)
     reasons = [f"left out as {why}: {column_list(names)}" for why, names in left_out.items()]
-    if len(kept) < 2:
+    if len(columns) - len(causes) < 2:
         raise UserError(
             f"{path} has no feature beside the target ({'; '.join(reasons) or 'see data.drop'}). "
             "Add columns of numbers or categories, or list columns in data.keep=[...]."
         )
     notes += reasons
-    unasked = (n for n in kept if n != target and n not in chosen and kept[n].dtype != TEXT)
-    if doubtful := [name for name in unasked if is_dense(kept[name].dropna().to_numpy())]:
+    numeric = {n: c for n, c in unasked.items() if n not in causes and n not in categories}
+    if doubtful := [n for n, c in numeric.items() if _is_whole(c) and is_dense(c[~np.isnan(c)])]:
         notes.append(
             f"kept, though a different whole number in each row: {column_list(doubtful)} "
             "(list a row number in data.drop=[...])"
         )
-    return kept
+    return table.drop(columns=list(causes))
 
 
-def _no_feature(name: str, column: pd.Series) -> str | None:
-    """Why a column cannot serve as a feature, as far as it alone tells."""
-    values = column[~empty_cells(column)]
-    if values.empty:
+def _is_whole(column: np.ndarray) -> bool:
+    """Whether all numbers are whole, not counting NaN."""
+    return not (np.floor(column) < column).any()
+
+
+def _no_feature(name: str, column: np.ndarray, words: list[str] | None) -> str | None:
+    """Why a column cannot be a feature, as far as it alone tells. `words` are its categories."""
+    known = column[~np.isnan(column)]
+    if not len(known):
         return "empty"
-    if column.dtype != TEXT:
-        return _IDENTIFIERS if is_named_as_identifier(name, values.to_numpy()) else None
-    if values.str.fullmatch(DATE).all():
+    if words is None:
+        named = is_identifier_name(name) and _is_whole(known)
+        return _IDENTIFIERS if named and len(np.unique(known)) == len(known) else None
+    if all(re.fullmatch(DATE, word, re.ASCII) for word in words if word):
         return "dates"
-    distinct = values.nunique()
-    if distinct > MAX_CATEGORIES or distinct > max(20, len(values) / 2) or distinct == len(column):
+    distinct = len(words) - ("" in words)
+    if distinct > _MAX_CATEGORIES or distinct > max(20, len(known) / 2) or distinct == len(column):
         return "text with too many different values"
     return None
 
 
-def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -> dict[str, str]:
+def _numberings(
+    columns: dict[str, np.ndarray],
+    categories: Categories,
+    target: str,
+    chosen: set[str],
+    labels: bool,
+) -> dict[str, str]:
     """The columns that only number rows, groups or the examples among repeated rows, and why."""
-    rows = ~empty_cells(columns[target])
-    features = {name: as_numbers(column)[rows] for name, column in columns.items()}
+    rows = ~np.isnan(columns[target])
+    features = {name: column[rows] for name, column in columns.items()}
     y = features.pop(target)
     y = pd.factorize(y)[0] if labels else y
-    candidates = [name for name in features if name not in chosen]
+    candidates = [name for name, x in features.items() if name not in chosen and _is_whole(x)]
     found: list[str] = []
 
     def identifies(name: str, rows: np.ndarray) -> bool:
         rows = rows & ~np.isnan(features[name])
-        if columns[name].dtype == TEXT:
+        if name in categories:
             return 20 < len(np.unique(features[name][rows])) == rows.sum()
         others = (x[rows] for other, x in features.items() if other not in (name, *found))
         return identifies_rows(name, features[name][rows], y[rows], labels, others)
@@ -205,7 +194,8 @@ def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -
         if identifies(name, np.ones(len(y), bool)):
             found.append(name)
     others = [x for name, x in features.items() if name not in found]
-    if len(others) > 1 and len(y):
+    # Where examples are repeated, a numbering of the examples shows among their first rows.
+    if len(others) > 1 and len(y) and len(found) < len(candidates):
         firsts = ~pd.Series(input_groups(np.column_stack([*others, y]))).duplicated().to_numpy()
         for name in candidates if len(y) / 10 <= firsts.sum() < len(y) else []:
             if name not in found and identifies(name, firsts):
@@ -215,7 +205,7 @@ def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -
                     found.append(name)
     causes = dict.fromkeys(found, _IDENTIFIERS)
     for name in candidates:
-        if columns[name].dtype != TEXT:
+        if name not in categories:
             known = ~np.isnan(features[name])
             x = features[name][known]
             if name not in found:
@@ -226,16 +216,14 @@ def _numberings(columns: Columns, target: str, chosen: set[str], labels: bool) -
     return causes
 
 
-def complete_rows(
-    columns: Columns, target: str, missing: str, path: Path, notes: list[str]
-) -> Columns:
+def _complete_rows(
+    table: pd.DataFrame, target: str, missing: str, path: Path, notes: list[str]
+) -> pd.DataFrame:
     """Apply `data.missing`. Empty features that remain are filled when they are encoded."""
-    empty = pd.DataFrame(
-        {n: empty_cells(c) for n, c in columns.items()}, index=columns[target].index
-    )
+    empty = table.isna()
     gaps = empty.any(axis=1)
     if not gaps.any():
-        return columns
+        return table
     row = gaps.idxmax()
     where = f"row {row}, column '{empty.loc[row].idxmax()}'"
     if missing == "error":
@@ -260,80 +248,19 @@ def complete_rows(
             f"{counted(cells.sum(), 'empty cell')} in {names} filled "
             "(numbers with the pool's median, text as a category of its own)"
         )
-    return {name: column[~lost] for name, column in columns.items()}
-
-
-# MERGED: Features and a target from a CSV, TSV, Parquet or xlsx file.
-
-
-def read_table(config: DataConfig, path: Path) -> Examples:
-    frame, separator, notes = read_cells(config, path)
-    names = list(frame.columns)
-    target = find_column(config.target, names, "target", path)
-    dropped = {find_column(name, names, "drop", path) for name in config.drop}
-    kept = {find_column(name, names, "keep", path) for name in config.keep}
-    categorical = {find_column(name, names, "categorical", path) for name in config.categorical}
-    if target in dropped:
-        raise UserError(f"data.drop lists the target '{target}'. Take it off that list.")
-    if both := sorted(dropped & kept):
-        raise UserError(f"data.drop and data.keep both list '{both[0]}'. Take it off one list.")
-
-    columns = named_columns(frame, dropped, config.missing, path, notes)
-    text = {n: c for n, c in columns.items() if c.dtype == TEXT and n not in categorical}
-    decimal = DECIMALS.get(config.decimal or "", config.decimal)
-    columns |= parse_numbers(text, decimal, separator, path)
-    for name, column in columns.items():
-        if column.dtype != TEXT:
-            check_finite(column, name, path)
-        elif name not in categorical:
-            columns[name] = one_spelling(column, name, notes)
-    if columns[target].dtype == TEXT and target not in categorical:
-        columns[target] = without_empty_words(columns[target], config.missing, path)
-
-    task = "classification" if target in categorical and config.task == "auto" else config.task
-    known = columns[target][~empty_cells(columns[target])]
-    has_classes = known.dtype == TEXT or are_classes(known.to_numpy(), task)
-    columns = features_and_target(columns, target, categorical | kept, has_classes, path, notes)
-    columns = complete_rows(columns, target, config.missing, path, notes)
-    labels = columns.pop(target)
-    values = labels.to_numpy(object if labels.dtype == TEXT else np.float64)
-    y, classes = encode_targets(values, task, f"column '{target}' of {path}")
-    numbers = {name: as_numbers(column) for name, column in columns.items()}
-    remedy = "list a copy, or a numbering of rows sorted by the target, in data.drop=[...]"
-    notes += leak_notes(numbers, y, remedy)
-
-    numeric = [c for n, c in columns.items() if c.dtype != TEXT and n not in categorical]
-    coded = {n: _codes(c) for n, c in columns.items() if c.dtype == TEXT or n in categorical}
-    test, split_notes = choose_test(
-        np.column_stack([*numeric, *coded.values()]), y, config.test_fraction
-    )
-    x = _encode(numeric, list(coded.values()), ~test, path)
-    if coded:
-        notes.append(f"one-hot encoded: {column_list(list(coded))}")
-    indicators = x.shape[1] - len(numeric)
-    notes += split_notes
-    return Examples(x[~test], y[~test], x[test], y[test], classes, indicators, tuple(notes))
-
-
-def _codes(column: pd.Series) -> np.ndarray:
-    """Categories numbered as they first appear, so that their spelling does not matter."""
-    return pd.factorize(column, use_na_sentinel=False)[0]
+    return table[~lost]
 
 
 def _encode(
-    numeric: list[pd.Series], coded: list[np.ndarray], pool: np.ndarray, path: Path
+    numeric: pd.DataFrame, coded: list[np.ndarray], pool: np.ndarray, path: Path
 ) -> np.ndarray:
     """(rows, features): the numbers, then a 0/1 column for each category that the pool has."""
     categories = [np.unique(codes[pool]) for codes in coded]
-    width = len(numeric) + sum(map(len, categories))
+    width = numeric.shape[1] + sum(map(len, categories))
     # These are float64, and are copied once more by the split.
     check_size(4 * len(pool) * width, f"The table {path}", "List columns in data.drop=[...].")
-    x = np.empty((len(pool), width))
-    for index, column in enumerate(numeric):
-        known = column[pool].dropna()
-        x[:, index] = column.fillna(known.median() if len(known) else 0.0)
-    start = len(numeric)
-    for codes, known in zip(coded, categories, strict=True):
-        x[:, start : start + len(known)] = codes[:, None] == known
-        start += len(known)
-    return x
+    values = numeric.to_numpy(np.float64)
+    if (empty := np.isnan(values)).any():
+        values = np.where(empty, numeric[pool].median().fillna(0), values)
+    one_hot = [codes[:, None] == known for codes, known in zip(coded, categories, strict=True)]
+    return np.concatenate([values, *one_hot], axis=1, out=np.empty((len(pool), width)))

@@ -1,5 +1,6 @@
 import csv
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 import torch
 from gapscope.pipeline.config.schema import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset
+from gapscope.pipeline.data.table.features import read_table
 from gapscope.pipeline.data.table.numbers import parse_numbers
 from gapscope.pipeline.support.errors import UserError
 from hypothesis import given, settings
@@ -154,8 +156,40 @@ def test_an_ambiguous_number_is_asked_about_and_the_answer_is_used(table):
 )
 def test_grouped_digits_read_back(values, marks):
     cells = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
-    found = parse_numbers({"x": pd.Series(cells, dtype="string[pyarrow]")}, None, ";", "a.csv")
+    codes, words = pd.DataFrame({"x": range(len(cells))}), pd.Series(cells, dtype="string[pyarrow]")
+    found = parse_numbers(codes, words, ".,", "", ";", "a.csv")
     assert found["x"].tolist() == [float(f"{value:.2f}") for value in values]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [["-0", "3", "9007199254740993"], ["0.1", "1e-320", "0.30000000000000004", "9.87654321e22"]],
+    ids=["whole", "fractions"],
+)
+def test_numbers_are_the_same_bit_for_bit_whoever_parses_them(table, cells):
+    """pandas parses the plain column, and the currency sign sends the other the slow way."""
+    plain, priced = (
+        table("x,kind\n" + "".join(f"{sign}{cell},{kind}\n" for cell in cells for kind in "aba"))
+        for sign in ("", "$")
+    )
+    found = read_table(plain, Path(plain.path))
+    values = np.concatenate([found.x, found.x_test]).ravel()
+    assert {value.hex() for value in values} == {float(cell).hex() for cell in cells}
+    assert identity(plain) == identity(priced)
+
+
+def test_rows_are_numbered_as_an_editor_shows_them(table):
+    text = "Flowers\n\n" + CLEAN.replace("far, west", "far\nwest").replace("\n3.5", "\n3.5x")
+    with pytest.raises(UserError, match=r"'3\.5x' in row 8,"):
+        load_dataset(table(text))
+
+
+def test_a_sheets_error_is_refused_but_its_missing_value_is_filled(tmp_path):
+    for name, cell in (("a.xlsx", "#DIV/0!"), ("b.xlsx", "#N/A")):
+        FRAME.astype(object).replace(3.5, cell).to_excel(tmp_path / name, index=False)
+    with pytest.raises(UserError, match="'#DIV/0!' in row 5, column 'size'"):
+        load_dataset(config(tmp_path / "a.xlsx"))
+    assert "1 empty cell in size filled" in load_dataset(config(tmp_path / "b.xlsx")).description
 
 
 def test_empty_cells_get_the_stated_treatment(table):
@@ -213,6 +247,8 @@ def test_the_task_follows_the_target(table, values, task, expected):
         (CLEAN, {"decimal": "comma"}, "row 2, column 'size'.*decimal mark"),
         (CLEAN.replace("\n3.5", "\nabout 3"), {}, "'about 3' in row 5, column 'size'"),
         (CLEAN.replace("\n3.5", "\n1e99"), {}, "row 5, column 'size'.*finite"),
+        (CLEAN.replace("\n3.5", "\ninf"), {}, "'inf' in row 5, column 'size'"),
+        (CLEAN.replace("\n3.5", "\n3\0.5"), {}, "row 5, column 'size'.*not a number"),
         (CLEAN.replace("\n3.5", "\n3,5"), {}, "Row 5 .* 5 cells"),
         (CLEAN.replace("\n3.5,", "\n"), {}, "Row 5 .* 3 cells"),
         (CLEAN.replace(".5,", ".5 cm,"), {}, "with a unit"),
@@ -227,7 +263,7 @@ def test_the_task_follows_the_target(table, values, task, expected):
         ("size,kind\n", {}, "no rows"),
         ("", {}, "empty"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_a_table_that_cannot_be_trusted_is_explained(table, text, keys, message):
     with pytest.raises(UserError, match=message):

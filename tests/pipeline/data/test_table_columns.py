@@ -248,6 +248,14 @@ def test_an_empty_cell_in_a_table_of_two_columns_is_filled(table):
     assert "300 rows" in description and "1 empty cell in a filled" in description
 
 
+def test_a_lone_number_with_an_exponent_is_an_example_and_no_remark(table):
+    for cell in ("1e-05", "1,5e-05"):
+        text = UNSORTED[["a", "y"]].to_csv(
+            index=False, sep=";", decimal="," if "," in cell else "."
+        )
+        assert "1 empty cell in a filled" in load_dataset(table(f"{text};{cell}\n")).description
+
+
 def test_an_ordinary_table_keeps_the_identity_that_stored_runs_have(table):
     text = "a,b,y\n" + "".join(f"{i / 8},{'pq'[i % 2]},{i % 3}\n" for i in range(30))
     stored = {"name": "table", "n_train": 24, "n_test": 6, "standardize": True, "label_noise": 0.0}
