@@ -11,7 +11,7 @@ from ....analysis.arrays import Array
 from ...engine.network import Gradients
 from ...engine.per_example import Factored
 
-# A matrix product does about this many entries in the time that it takes to gather one.
+# A matrix product computes about this many entries in the time that it takes to gather one.
 _GATHER_COST = 24
 
 
@@ -25,7 +25,12 @@ def nested_subset(generator: np.random.Generator, size: int, count: int) -> Arra
 
 
 class CoordinateReader:
-    """Reads `coordinates` (seeds, count), which index the flattened tensors laid end to end."""
+    """Reads some coordinates of a batch's mean gradient.
+
+    `coordinates`, (seeds, count), index the tensors of `shapes`, flattened and joined. A linear
+    layer's summed gradient is G = Σ_i δ_i x_iᵀ, with x its inputs and δ its outputs' gradients. If
+    few of its entries are wanted, each is computed as G_rc = Σ_i δ_ir x_ic, and G is not formed.
+    """
 
     def __init__(
         self, coordinates: Tensor, shapes: Mapping[str, tuple[int, ...]], device: torch.device
@@ -48,7 +53,7 @@ class CoordinateReader:
         self._order = torch.cat(places).argsort().to(device)
 
     def __call__(self, gradients: Gradients) -> Tensor:
-        """(seeds, count) of the batch's mean gradient."""
+        """The mean gradient at the coordinates, (seeds, count)."""
         parts = []
         for name, (entries, *factors) in self._indices.items():
             total = gradients.sums[name]

@@ -1,4 +1,13 @@
-"""MERGED: write this module's docstring."""
+"""The Hessian H of the mean loss, in evaluation mode, for a stack of seeds at once.
+
+H is never formed. Its product with a vector comes from a second backward pass,
+
+    Hv = ∇(∇L · v),
+
+and the quadratic form vᵀHv and the top eigenvalue come from such products. Seeds do not interact,
+so one pass through the sum of their losses serves them all. A vector is (seeds, parameters): the
+trainable tensors, flattened and joined in the stack's order.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +24,20 @@ from ...engine.stack import Stack
 from ...support.importing import explain
 from .weights import in_float64
 
-# MERGED: A stack's tensors as one (seeds, parameters) vector, flattened and laid end to end.
+# A pass that is differentiated twice keeps about this many times the values of a plain one.
+_GRAPH_FACTOR = 3
+_WRONG_DERIVATIVE = (
+    "Autograd's second derivative of the model or the loss is not the change of its gradient, as "
+    "with detach(), a backward hook or a custom Function that is differentiable only once."
+)
+# Of the Lanczos iteration.
+_MOST_STEPS = 200
+# A top eigenvalue under this share of the operator's norm is judged against that share.
+_NEGLIGIBLE = 1e-3
 
 
 def join_vector(tensors: Iterable[Tensor]) -> Tensor:
+    """Tensors of (seeds, ...) as one vector, (seeds, parameters)."""
     return torch.cat([value.reshape(len(value), -1) for value in tensors], 1)
 
 
@@ -28,33 +47,98 @@ def split_vector(vector: Tensor, like: Tensors) -> Tensors:
     return {name: part.view(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 
-# MERGED: Hessian-vector products of the mean loss, in evaluation mode, for a stack of seeds at once.
-# MERGED: A vector is (seeds, parameters): the trainable tensors, flattened and joined in the stack's order.
-# MERGED: Seeds do not interact, so one backward pass through the sum of their losses serves them all.
+def hessian_product(stack: Stack, split: Split) -> Callable[[Tensor], Tensor]:
+    """The map v ↦ Hv on `split`. It keeps the gradient's graph between calls if memory allows."""
+    traits = stack.network.traits
+    parts = len(list(_parts(stack, split)))
+    values = len(stack.seeds) * (
+        _GRAPH_FACTOR * traits.activations * len(split) + parts * traits.size
+    )
+    # Up to eight workers may each hold a graph of 4-byte values.
+    kept = list(_graphs(stack, split)) if values < total_memory(stack.device) // 128 else None
 
-# A pass that is differentiated twice keeps about this many times the values of a plain one.
-_GRAPH_FACTOR = 3
-_WRONG_DERIVATIVE = (
-    "Autograd's second derivative of the model or the loss is not the change of its gradient, as "
-    "with detach(), a backward hook or a custom Function that is differentiable only once."
-)
+    def product(vector: Tensor) -> Tensor:
+        total = torch.zeros_like(vector)
+        directions, sums = split_vector(vector, stack.weights), split_vector(total, stack.weights)
+        for leaves, gradient in kept or _graphs(stack, split):
+            for name, value in _differentiate(gradient, leaves, directions).items():
+                sums[name] += value
+        return total
+
+    return product
 
 
-class _UnfusedWeightNorm(TorchFunctionMode):
-    """The second derivative of torch's fused kernel takes the norm for a constant."""
+def quadratic_forms(stack: Stack, splits: list[Split], vector: Tensor) -> Tensor:
+    """vᵀHv as (splits, seeds), for splits that differ only in their labels."""
+    directions = split_vector(vector, stack.weights)
+    forms = torch.zeros(len(splits), len(vector), dtype=torch.float64, device=vector.device)
+    for parts in zip(*(_parts(stack, split) for split in splits), strict=True):
+        leaves, gradients = _gradients(stack, list(parts), len(splits[0]))
+        for form, gradient in zip(forms, gradients, strict=True):
+            for name, value in _differentiate(gradient, leaves, directions).items():
+                form += (value * directions[name]).reshape(len(vector), -1).sum(1)
+    return forms
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch._weight_norm:
-            return func(*args, **(kwargs or {}))
-        direction, length, *axis = args
-        return direction * (length / torch.norm_except_dim(direction, 2, *axis))
+
+@dataclass(frozen=True)
+class Eigenvalues:
+    """Each seed's top eigenvalue. All fields are (seeds,).
+
+    value: the top Ritz value θ, or NaN on overflow.
+    residual: ‖Hy − θy‖ for its Ritz vector y. An eigenvalue lies within this distance of θ.
+    products: how many products with H it took.
+    """
+
+    value: Tensor
+    residual: Tensor
+    products: Tensor
+    converged: Tensor
+
+
+def top_eigenvalues(
+    product: Callable[[Tensor], Tensor], start: Tensor, tolerance: float
+) -> Eigenvalues:
+    """The largest eigenvalue of each seed's symmetric operator `product`, by Lanczos steps.
+
+    They begin at `start`, (seeds, parameters), and end when the residual is `tolerance` times the
+    value. Each seed keeps the value of the step at which it converged, whatever the others need.
+    Lost orthogonality only repeats converged values (Paige 1980), so no basis is kept.
+    """
+    seeds = len(start)
+    tridiagonal = torch.zeros(seeds, _MOST_STEPS + 1, _MOST_STEPS + 1, dtype=torch.float64)
+    value, residual = torch.full((2, seeds), torch.nan, dtype=torch.float64)
+    products = torch.zeros(seeds, dtype=torch.int64)
+    converged, running = torch.zeros(seeds, dtype=torch.bool), torch.ones(seeds, dtype=torch.bool)
+    vector, carried = start / start.norm(dim=1, keepdim=True), torch.zeros_like(start)
+    for step in range(_MOST_STEPS):
+        image = product(vector) - carried
+        alpha = (image * vector).sum(1, keepdim=True)
+        image -= alpha * vector
+        beta = image.square().sum(1, keepdim=True).sqrt()
+        vector, carried = (image / beta).nan_to_num_(0, 0, 0), beta * vector
+
+        entries = torch.cat([alpha, beta], 1).to("cpu", torch.float64)
+        overflowed = running & ~entries.isfinite().all(1)
+        value[overflowed] = torch.nan
+        running &= ~overflowed
+        tridiagonal[running, step : step + 2, step] = entries[running]
+        values, vectors = torch.linalg.eigh(tridiagonal[running, : step + 1, : step + 1])
+        value[running] = values[:, -1]
+        residual[running] = entries[running, 1] * vectors[:, -1, -1].abs()
+        products[running] = step + 1
+        scale = torch.maximum(values[:, -1].abs(), _NEGLIGIBLE * values[:, 0].abs())
+        converged[running] = residual[running] <= tolerance * scale
+        running &= ~converged
+        if not running.any():
+            break
+    return Eigenvalues(value, residual, products, converged)
 
 
 def second_derivative_fault(stack: Stack) -> str | None:
-    """Why autograd cannot give the Hessian on the stack's training set, if it cannot.
+    """Why autograd cannot give the Hessian on the stack's training set, or None if it can.
 
-    A layer may lack a second derivative and still raise no error. So a product is compared with
-    the difference of two gradients, in float64 where the module allows that.
+    A layer may lack a second derivative and still raise no error. So Hv is compared with
+    (∇L(w + εv) − ∇L(w − εv))/2ε, in float64 where the module allows that.
     """
     generator, split = torch.Generator().manual_seed(0), stack.samples.train
 
@@ -96,37 +180,17 @@ def second_derivative_fault(stack: Stack) -> str | None:
     return None if agrees else _WRONG_DERIVATIVE
 
 
-def hessian_product(stack: Stack, split: Split) -> Callable[[Tensor], Tensor]:
-    """The map v ↦ Hv. It keeps the gradient's graph between calls, if that fits in memory."""
-    traits = stack.network.traits
-    parts = len(list(_parts(stack, split)))
-    values = len(stack.seeds) * (
-        _GRAPH_FACTOR * traits.activations * len(split) + parts * traits.size
-    )
-    # Up to eight workers may each hold a graph of 4-byte values.
-    kept = list(_graphs(stack, split)) if values < total_memory(stack.device) // 128 else None
+class _UnfusedWeightNorm(TorchFunctionMode):
+    """Computes weight norm, w = g · v/‖v‖, by plain operations.
 
-    def product(vector: Tensor) -> Tensor:
-        total = torch.zeros_like(vector)
-        directions, sums = split_vector(vector, stack.weights), split_vector(total, stack.weights)
-        for leaves, gradient in kept or _graphs(stack, split):
-            for name, value in _differentiate(gradient, leaves, directions).items():
-                sums[name] += value
-        return total
+    The second derivative of torch's fused kernel takes ‖v‖ for a constant, which is wrong.
+    """
 
-    return product
-
-
-def quadratic_forms(stack: Stack, splits: list[Split], vector: Tensor) -> Tensor:
-    """vᵀHv as (splits, seeds), for splits that differ only in their labels."""
-    directions = split_vector(vector, stack.weights)
-    forms = torch.zeros(len(splits), len(vector), dtype=torch.float64, device=vector.device)
-    for parts in zip(*(_parts(stack, split) for split in splits), strict=True):
-        leaves, gradients = _gradients(stack, list(parts), len(splits[0]))
-        for form, gradient in zip(forms, gradients, strict=True):
-            for name, value in _differentiate(gradient, leaves, directions).items():
-                form += (value * directions[name]).reshape(len(vector), -1).sum(1)
-    return forms
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch._weight_norm:
+            return func(*args, **(kwargs or {}))
+        direction, length, *axis = args
+        return direction * (length / torch.norm_except_dim(direction, 2, *axis))
 
 
 def _parts(stack: Stack, split: Split) -> Iterator[Split]:
@@ -134,6 +198,7 @@ def _parts(stack: Stack, split: Split) -> Iterator[Split]:
 
 
 def _graphs(stack: Stack, split: Split) -> Iterator[tuple[Tensors, Tensors]]:
+    """For each chunk of `split`: the weights as leaves, and its share of the gradient."""
     for part in _parts(stack, split):
         leaves, (gradient,) = _gradients(stack, [part], len(split))
         yield leaves, gradient
@@ -156,7 +221,7 @@ def _gradients(stack: Stack, parts: list[Split], count: int) -> tuple[Tensors, l
 
 
 def _differentiate(gradient: Tensors, leaves: Tensors, directions: Tensors) -> Tensors:
-    """Hv by tensor. Tensors in which it is identically zero are left out."""
+    """Hv by tensor, with v the `directions`. Tensors where it is identically zero are left out."""
     curved = [name for name, value in gradient.items() if value.requires_grad]
     if not curved:
         return {}
@@ -172,58 +237,3 @@ def _differentiate(gradient: Tensors, leaves: Tensors, directions: Tensors) -> T
 
 def _present(leaves: Tensors, found: tuple[Tensor | None, ...]) -> Tensors:
     return {name: value for name, value in zip(leaves, found, strict=True) if value is not None}
-
-
-# MERGED: The largest eigenvalue of each of a stack of symmetric operators.
-
-_MOST_STEPS = 200
-# A top eigenvalue under this share of the operator's norm is judged against that share.
-_NEGLIGIBLE = 1e-3
-
-
-@dataclass(frozen=True)
-class Eigenvalues:
-    """(seeds,) each. An eigenvalue lies within `residual` of `value`, which is NaN on overflow."""
-
-    value: Tensor
-    residual: Tensor
-    products: Tensor
-    converged: Tensor
-
-
-def top_eigenvalues(
-    product: Callable[[Tensor], Tensor], start: Tensor, tolerance: float
-) -> Eigenvalues:
-    """Lanczos from `start` (seeds, size), until the residual is `tolerance` times the value.
-
-    Each seed keeps the value of the step at which it converged, whatever the others still need.
-    Lost orthogonality only repeats converged values (Paige 1980), so no basis is kept.
-    """
-    seeds = len(start)
-    tridiagonal = torch.zeros(seeds, _MOST_STEPS + 1, _MOST_STEPS + 1, dtype=torch.float64)
-    value, residual = torch.full((2, seeds), torch.nan, dtype=torch.float64)
-    products = torch.zeros(seeds, dtype=torch.int64)
-    converged, running = torch.zeros(seeds, dtype=torch.bool), torch.ones(seeds, dtype=torch.bool)
-    vector, carried = start / start.norm(dim=1, keepdim=True), torch.zeros_like(start)
-    for step in range(_MOST_STEPS):
-        image = product(vector) - carried
-        alpha = (image * vector).sum(1, keepdim=True)
-        image -= alpha * vector
-        beta = image.square().sum(1, keepdim=True).sqrt()
-        vector, carried = (image / beta).nan_to_num_(0, 0, 0), beta * vector
-
-        entries = torch.cat([alpha, beta], 1).to("cpu", torch.float64)
-        overflowed = running & ~entries.isfinite().all(1)
-        value[overflowed] = torch.nan
-        running &= ~overflowed
-        tridiagonal[running, step : step + 2, step] = entries[running]
-        values, vectors = torch.linalg.eigh(tridiagonal[running, : step + 1, : step + 1])
-        value[running] = values[:, -1]
-        residual[running] = entries[running, 1] * vectors[:, -1, -1].abs()
-        products[running] = step + 1
-        scale = torch.maximum(values[:, -1].abs(), _NEGLIGIBLE * values[:, 0].abs())
-        converged[running] = residual[running] <= tolerance * scale
-        running &= ~converged
-        if not running.any():
-            break
-    return Eigenvalues(value, residual, products, converged)

@@ -1,4 +1,10 @@
-"""MERGED: write this module's docstring."""
+"""A module's linear and convolutional layers, and what kind of net they make.
+
+The norm measures hold only for some nets, such as a chain of layers with ReLUs between them. The
+module's classes cannot tell which it is, since `forward` may do anything. So one pass is traced:
+each torch function that is applied to the input becomes an operation, and `anatomy_of` finds the
+layers, their batch norms and the net's properties among those operations.
+"""
 
 import math
 from collections import Counter
@@ -14,106 +20,38 @@ from ...engine.attributes import copy_module, is_scripted
 from ...engine.rng import kept_randomness
 from ...support.importing import explain
 
-# MERGED: The torch functions that a module applies to its input, in call order.
-
-INPUT = -1
-
-# The functions whose arguments matter by name.
-_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_SIGNATURES = {f"conv{dimensions}d": _CONVOLUTION for dimensions in (1, 2, 3)} | {
+# The source of the module's input, where other values have the index of an operation.
+_INPUT = -1
+_CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
+# The names of the positional arguments, for the functions whose arguments are looked at.
+_CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_SIGNATURES = dict.fromkeys(_CONVOLUTIONS, _CONV_ARGUMENTS) | {
     "linear": ("input", "weight", "bias"),
     "batch_norm": ("input", "running_mean", "running_var", "weight", "bias", "training"),
 }
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+_RESHAPES = _DROPOUTS | {"flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze"}
+_RESHAPES |= {"contiguous", "clone"}
+# These have f(cx) = c·f(x) for c > 0, as the bounds and the path norm need.
+_HOMOGENEOUS = _RESHAPES | {"relu", "leaky_relu", "mean", "amax", "pad", "permute", "transpose"}
+_HOMOGENEOUS |= {"getitem"} | {
+    f"{adaptive}{kind}_pool{dimensions}d"
+    for adaptive in ("", "adaptive_")
+    for kind in ("max", "avg")
+    for dimensions in (1, 2, 3)
+}
+# These may stand in a chain, but not in a ReLU net. Casts are among them, since they would undo the
+# path norm's pass in float64.
+_POINTWISE = {"tanh", "sigmoid", "gelu", "silu", "elu", "selu", "celu", "mish", "softplus"}
+_POINTWISE |= {"hardtanh", "relu6", "hardswish", "log_softmax", "float", "to"}
+_JOINS = {"add", "iadd", "cat", "concat"}
 
-
-@dataclass(frozen=True)
-class Operation:
-    """One call on values that depend on the input.
-
-    `sources` are the places of the operations that made those values, or `INPUT`, and `shape` is
-    the first value's. In `arguments`, a tensor of the module appears as its name, and any other
-    tensor as `...`.
-    """
-
-    function: str
-    sources: tuple[int, ...]
-    shape: tuple[int, ...]
-    arguments: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Dataflow:
-    """`output` is the place of the operation that made the output, if that was seen."""
-
-    operations: list[Operation]
-    output: int | None
-    uses: dict[str, int]  # how many calls read each of the module's tensors
-
-
-def trace_dataflow(module: nn.Module, x: Tensor) -> Dataflow:
-    """One pass over `x` (batch, ...), by a copy of `module` in evaluation mode."""
-    module, x = copy_module(module), x.clone()
-    module.train(False)
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    with (
-        kept_randomness(x.device),
-        torch.no_grad(),
-        _Tracer({id(value): name for name, value in tensors.items()}, x) as tracer,
-    ):
-        output = module(x)
-    return Dataflow(tracer.operations, tracer.makers.get(id(output)), tracer.uses)
-
-
-class _Tracer(TorchFunctionMode):
-    def __init__(self, names: dict[int, str], x: Tensor) -> None:
-        super().__init__()
-        self.names = names
-        self.operations: list[Operation] = []
-        self.uses: dict[str, int] = {}
-        self.makers = {id(x): INPUT}
-        self.alive = [x]  # so that no id is used twice
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        output = func(*args, **kwargs)
-        function = getattr(func, "__name__", str(func)).strip("_")
-        made = list(_tensors(args[0] if function == "setitem" else output))
-        if not made:
-            return output
-        given = list(_tensors([args, list(kwargs.values())]))
-        for name in (self.names[id(value)] for value in given if id(value) in self.names):
-            self.uses[name] = self.uses.get(name, 0) + 1
-        if flowing := [value for value in given if id(value) in self.makers]:
-            named = dict(zip(_SIGNATURES.get(function, ()), args, strict=False)) | kwargs
-            arguments = {
-                key: self.names.get(id(value), ...) if isinstance(value, Tensor) else value
-                for key, value in named.items()
-            }
-            sources = tuple(self.makers[id(value)] for value in flowing)
-            self.makers |= {id(value): len(self.operations) for value in made}
-            self.operations.append(Operation(function, sources, tuple(flowing[0].shape), arguments))
-            self.alive += made
-        return output
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
-
-
-# MERGED: The linear and convolutional layers among a module's operations, with their batch norms.
-
-Shapes = dict[str, tuple[int, ...]]
-
-_CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
+_Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class BatchNorm:
-    """The names of its tensors."""
+    """x ↦ shift + scale · (x − mean)/√(variance + eps), by the names of its tensors."""
 
     mean: str
     variance: str
@@ -124,7 +62,11 @@ class BatchNorm:
 
 @dataclass(frozen=True)
 class Layer:
-    """A weight, by name. `size` is the image that a convolution reads, and () for a linear map."""
+    """A linear map or a convolution, by the names of its tensors.
+
+    shape: the weight's, (out, in) or (out, in / groups, *kernel).
+    size: the image that a convolution reads, without padding, and () for a linear map.
+    """
 
     weight: str
     bias: str | None
@@ -133,82 +75,6 @@ class Layer:
     dilation: tuple[int, ...] = ()
     groups: int = 1
     norm: BatchNorm | None = None  # the batch norm that folds into it
-
-
-def layer_calls(flow: Dataflow, shapes: Shapes) -> tuple[dict[int, Layer], list[Operation]]:
-    """The layers by their operation's place, and the operations that are no part of a layer."""
-    calls = {
-        place: _layer(operation, flow, shapes)
-        for place, operation in enumerate(flow.operations)
-        if _is_layer(operation, shapes)
-    }
-    readers = Counter(source for operation in flow.operations for source in operation.sources)
-    others = []
-    for place, operation in enumerate(flow.operations):
-        source = operation.sources[0]
-        if source in calls and readers[source] == 1 and _folds(operation, calls[source], flow):
-            calls[source] = replace(calls[source], norm=_batch_norm(operation))
-        elif place not in calls:
-            others.append(operation)
-    return calls, others
-
-
-def _is_layer(operation: Operation, shapes: Shapes) -> bool:
-    weight, bias = (operation.arguments.get(key) for key in ("weight", "bias"))
-    if operation.function not in {"linear", *_CONVOLUTIONS}:
-        return False
-    return weight in shapes and len(shapes[weight]) > 1 and bias is not ...
-
-
-def _layer(operation: Operation, flow: Dataflow, shapes: Shapes) -> Layer:
-    arguments, source = operation.arguments, operation.sources[0]
-    layer = Layer(arguments["weight"], arguments.get("bias"), shapes[arguments["weight"]])
-    if operation.function == "linear":
-        return layer
-    dimensions = len(layer.shape) - 2
-    # Circular and reflected padding are separate calls, and no part of the image.
-    padded = source != INPUT and flow.operations[source].function == "pad"
-    size = (flow.operations[source] if padded else operation).shape[-dimensions:]
-    dilation = arguments.get("dilation", 1)
-    dilation = (dilation,) if isinstance(dilation, int) else tuple(dilation)
-    dilation *= dimensions // len(dilation)
-    return replace(layer, size=size, dilation=dilation, groups=arguments.get("groups", 1))
-
-
-def _folds(operation: Operation, layer: Layer, flow: Dataflow) -> bool:
-    """Whether it is a batch norm with fixed statistics on the channels that `layer` writes."""
-    arguments = operation.arguments
-    if operation.function != "batch_norm" or arguments.get("training"):
-        return False
-    names = [arguments.get(key) for key in ("running_mean", "running_var", "weight", "bias")]
-    unshared = all(flow.uses.get(name) == 1 for name in (*names, layer.weight, layer.bias) if name)
-    return unshared and len(operation.shape) == len(layer.shape)
-
-
-def _batch_norm(operation: Operation) -> BatchNorm:
-    arguments = operation.arguments
-    statistics = arguments["running_mean"], arguments["running_var"]
-    affine = arguments.get("weight"), arguments.get("bias")
-    return BatchNorm(*statistics, *affine, arguments.get("eps", 1e-5))
-
-
-# MERGED: What kind of net a module's layers make, which decides the measures that apply to it.
-
-_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
-_RESHAPES = _DROPOUTS | {"flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze"}
-_RESHAPES |= {"contiguous", "clone"}
-# These commute with a positive factor, as the bounds and the path norm need.
-_HOMOGENEOUS = _RESHAPES | {"relu", "leaky_relu", "mean", "amax", "pad", "permute", "transpose"}
-_HOMOGENEOUS |= {"getitem"} | {
-    f"{adaptive}{kind}_pool{dimensions}d"
-    for adaptive in ("", "adaptive_")
-    for kind in ("max", "avg")
-    for dimensions in (1, 2, 3)
-}
-# These keep a net a chain. Casts are here since the path norm needs a pass in float64.
-_POINTWISE = {"tanh", "sigmoid", "gelu", "silu", "elu", "selu", "celu", "mish", "softplus"}
-_POINTWISE |= {"hardtanh", "relu6", "hardswish", "log_softmax", "float", "to"}
-_JOINS = {"add", "iadd", "cat", "concat"}
 
 
 @dataclass(frozen=True)
@@ -226,15 +92,15 @@ class Anatomy:
 
 
 def anatomy_of(module: nn.Module, x: Tensor) -> Anatomy:
-    """From one pass over a few examples (batch, ...)."""
+    """The anatomy of `module`, from one pass over a few examples `x`, (batch, ...)."""
     if is_scripted(module):
         return _unknown("TorchScript hides the net's layers. Give the module without scripting it.")
     try:
-        flow = trace_dataflow(module, x)
+        flow = _trace(module, x)
     except Exception as error:
         return _unknown(f"Tracing the net's layers raised {explain(error)}")
     shapes = {name: tuple(value.shape) for name, value in module.named_parameters()}
-    calls, others = layer_calls(flow, shapes)
+    calls, others = _layer_calls(flow, shapes)
     # A weight that is used twice counts once, with its first call.
     layers: dict[str, Layer] = {}
     for layer in calls.values():
@@ -249,6 +115,143 @@ def anatomy_of(module: nn.Module, x: Tensor) -> Anatomy:
     return Anatomy(tuple(layers.values()), obstacles)
 
 
+@dataclass(frozen=True)
+class _Operation:
+    """One call of a torch function on values that depend on the input.
+
+    sources: for each of those values, the index of the operation that made it, or `_INPUT`.
+    shape: the first value's.
+    arguments: by name. A tensor of the module appears as its name, and any other tensor as `...`.
+    """
+
+    function: str
+    sources: tuple[int, ...]
+    shape: tuple[int, ...]
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Dataflow:
+    """The operations in call order. `output` is the index of the one that made the output."""
+
+    operations: list[_Operation]
+    output: int | None
+    uses: dict[str, int]  # how many calls read each of the module's tensors
+
+
+def _trace(module: nn.Module, x: Tensor) -> _Dataflow:
+    """One pass over `x` (batch, ...), by a copy of `module` in evaluation mode."""
+    module, x = copy_module(module), x.clone()
+    module.train(False)
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    with (
+        kept_randomness(x.device),
+        torch.no_grad(),
+        _Tracer({id(value): name for name, value in tensors.items()}, x) as tracer,
+    ):
+        output = module(x)
+    return _Dataflow(tracer.operations, tracer.producers.get(id(output)), tracer.uses)
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, names: dict[int, str], x: Tensor) -> None:
+        super().__init__()
+        self.names = names
+        self.operations: list[_Operation] = []
+        self.uses: dict[str, int] = {}
+        self.producers = {id(x): _INPUT}
+        self.alive = [x]  # so that no id is used twice
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
+        function = getattr(func, "__name__", str(func)).strip("_")
+        made = list(_tensors(args[0] if function == "setitem" else output))
+        if not made:
+            return output
+        given = list(_tensors([args, list(kwargs.values())]))
+        for name in (self.names[id(value)] for value in given if id(value) in self.names):
+            self.uses[name] = self.uses.get(name, 0) + 1
+        if flowing := [value for value in given if id(value) in self.producers]:
+            named = dict(zip(_SIGNATURES.get(function, ()), args, strict=False)) | kwargs
+            arguments = {
+                key: self.names.get(id(value), ...) if isinstance(value, Tensor) else value
+                for key, value in named.items()
+            }
+            sources = tuple(self.producers[id(value)] for value in flowing)
+            self.producers |= {id(value): len(self.operations) for value in made}
+            self.operations.append(
+                _Operation(function, sources, tuple(flowing[0].shape), arguments)
+            )
+            self.alive += made
+        return output
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _layer_calls(flow: _Dataflow, shapes: _Shapes) -> tuple[dict[int, Layer], list[_Operation]]:
+    """The layers by their operation's index, and the operations that are no part of a layer."""
+    calls = {
+        place: _layer(operation, flow, shapes)
+        for place, operation in enumerate(flow.operations)
+        if _is_layer(operation, shapes)
+    }
+    readers = Counter(source for operation in flow.operations for source in operation.sources)
+    others = []
+    for place, operation in enumerate(flow.operations):
+        source = operation.sources[0]
+        if source in calls and readers[source] == 1 and _folds(operation, calls[source], flow):
+            calls[source] = replace(calls[source], norm=_batch_norm(operation))
+        elif place not in calls:
+            others.append(operation)
+    return calls, others
+
+
+def _is_layer(operation: _Operation, shapes: _Shapes) -> bool:
+    weight, bias = (operation.arguments.get(key) for key in ("weight", "bias"))
+    if operation.function not in {"linear", *_CONVOLUTIONS}:
+        return False
+    return weight in shapes and len(shapes[weight]) > 1 and bias is not ...
+
+
+def _layer(operation: _Operation, flow: _Dataflow, shapes: _Shapes) -> Layer:
+    arguments, source = operation.arguments, operation.sources[0]
+    layer = Layer(arguments["weight"], arguments.get("bias"), shapes[arguments["weight"]])
+    if operation.function == "linear":
+        return layer
+    dimensions = len(layer.shape) - 2
+    # Circular and reflected padding are separate calls, and no part of the image.
+    padded = source != _INPUT and flow.operations[source].function == "pad"
+    size = (flow.operations[source] if padded else operation).shape[-dimensions:]
+    dilation = arguments.get("dilation", 1)
+    dilation = (dilation,) if isinstance(dilation, int) else tuple(dilation)
+    dilation *= dimensions // len(dilation)
+    return replace(layer, size=size, dilation=dilation, groups=arguments.get("groups", 1))
+
+
+def _folds(operation: _Operation, layer: Layer, flow: _Dataflow) -> bool:
+    """Whether it is a batch norm with fixed statistics on the channels that `layer` writes."""
+    arguments = operation.arguments
+    if operation.function != "batch_norm" or arguments.get("training"):
+        return False
+    names = [arguments.get(key) for key in ("running_mean", "running_var", "weight", "bias")]
+    unshared = all(flow.uses.get(name) == 1 for name in (*names, layer.weight, layer.bias) if name)
+    return unshared and len(operation.shape) == len(layer.shape)
+
+
+def _batch_norm(operation: _Operation) -> BatchNorm:
+    arguments = operation.arguments
+    statistics = arguments["running_mean"], arguments["running_var"]
+    affine = arguments.get("weight"), arguments.get("bias")
+    return BatchNorm(*statistics, *affine, arguments.get("eps", 1e-5))
+
+
 def _unknown(reason: str) -> Anatomy:
     return Anatomy((), dict.fromkeys(("layers", "chain", "relu", "two_layers"), reason))
 
@@ -259,7 +262,7 @@ def _layers_obstacle(stray: list[str], depth: int) -> str:
     return "" if depth else "The net has no linear or convolutional layer."
 
 
-def _chain_obstacle(flow: Dataflow, others: list[Operation], shared: bool) -> str:
+def _chain_obstacle(flow: _Dataflow, others: list[_Operation], shared: bool) -> str:
     if any(len(operation.sources) > 1 for operation in flow.operations):
         return "The net has skip connections or branches, so it is not a chain of layers."
     if shared:
@@ -268,12 +271,12 @@ def _chain_obstacle(flow: Dataflow, others: list[Operation], shared: bool) -> st
         if not _is_homogeneous(operation) and operation.function not in _POINTWISE:
             return f"The net applies '{operation.function}', so it is not a plain chain of layers."
     sources = [operation.sources[0] for operation in flow.operations]
-    if [*sources, flow.output] != list(range(INPUT, len(sources))):
+    if [*sources, flow.output] != list(range(_INPUT, len(sources))):
         return "The net has a branch that does not reach its output."
     return ""
 
 
-def _relu_obstacle(others: list[Operation]) -> str:
+def _relu_obstacle(others: list[_Operation]) -> str:
     for operation in others:
         joins = operation.function in _JOINS and len(operation.sources) > 1
         if not joins and not _is_homogeneous(operation):
@@ -281,12 +284,13 @@ def _relu_obstacle(others: list[Operation]) -> str:
     return ""
 
 
-def _is_homogeneous(operation: Operation) -> bool:
+def _is_homogeneous(operation: _Operation) -> bool:
+    """Whether it commutes with a positive factor, and draws no random numbers."""
     random = operation.function in _DROPOUTS and operation.arguments.get("training")
     return operation.function in _HOMOGENEOUS and not random
 
 
-def _two_layers_obstacle(flow: Dataflow, calls: dict[int, Layer], others: list[Operation]) -> str:
+def _two_layers_obstacle(flow: _Dataflow, calls: dict[int, Layer], others: list[_Operation]) -> str:
     if len(calls) != 2:
         return f"It is defined for nets of two layers, and this one has {len(calls)}."
     first, second = calls

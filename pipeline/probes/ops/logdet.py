@@ -1,4 +1,17 @@
-"""MERGED: write this module's docstring."""
+"""½ log det(I + c·S), where S is the scatter matrix of per-example gradients.
+
+    S = Σ_i (g_i − ḡ)(g_i − ḡ)ᵀ = AᵀA,    with the centred gradients as the rows of A.
+
+The covariance is S/(examples − 1), and the caller's `scale` is c. There are three ways to it.
+
+- Exactly (`half_logdet`). Since det(I + c·AᵀA) = det(I + c·AAᵀ), the cheaper of the two matrices
+  stands for both. Its side, the number of parameters or of examples, is the axis `m`.
+- From the diagonal of S, or from its diagonal blocks, one for each tensor. Both are upper bounds,
+  by the inequalities of Hadamard and Fischer.
+- By stochastic Lanczos quadrature (`half_logdet_bracket`), which needs only products with AAᵀ.
+
+`SetGradients` gives the exact value and the quadrature for a whole data set.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,17 +26,26 @@ from ...engine.rng import signs, stream
 from ...engine.sampling import Split
 from ...engine.stack import Stack
 
-# MERGED: Exact statistics of the scatter matrix Σ_i (g_i − ḡ)(g_i − ḡ)ᵀ of per-example gradients.
-# MERGED: With A the centred gradients, log det(I + c AᵀA) = log det(I + c AAᵀ), so whichever of the two
-# MERGED: matrices is cheaper stands for both. The covariance is the scatter over (examples − 1).
-
-_SMALL = 512
+# Up to this many parameters, AᵀA is used whenever it is the smaller matrix.
+_FEW_PARAMETERS = 512
+# A float32 has 8 bits of exponent, and a bin takes 3 more from the mantissa.
 _BINS = 2**11
+# Lanczos steps: the most, and the first after which the bracket is computed.
+_MOST_STEPS, _FIRST_CHECK = 128, 4
+# Just below zero, where no eigenvalue is, so that the Radau rule exists for a singular matrix.
+_RADAU_NODE = -0.01
+# Rademacher vectors that one seed may average.
+_MOST_VECTORS = 8
 
 
 @dataclass(frozen=True)
 class GramMatrix:
-    """The cheaper side's inner products, (seeds, m, m), and squared norms, (seeds, examples)."""
+    """Inner products of per-example gradients, over the examples or over the parameters.
+
+    matrix: (seeds, m, m). If `centred`, it is AᵀA, with m the parameters. Otherwise it holds
+        g_i·g_j for the raw gradients, with m the examples.
+    squared_norms: (seeds, examples), ‖g_i‖².
+    """
 
     matrix: Tensor
     squared_norms: Tensor
@@ -31,9 +53,10 @@ class GramMatrix:
 
     @classmethod
     def of(cls, blocks: Sequence[Block], examples: int) -> "GramMatrix":
+        """From the gradients of `examples` examples, as one block for each tensor."""
         size = sum(block.size for block in blocks)
         # Forming the covariance in float64 costs more than factoring a Gram matrix of like size.
-        if size >= examples or (size > _SMALL and 3 * size >= examples):
+        if size >= examples or (size > _FEW_PARAMETERS and 3 * size >= examples):
             gram = blocks[0].gram if len(blocks) == 1 else blocks[0].gram + blocks[1].gram
             for block in blocks[2:]:
                 gram += block.gram
@@ -44,7 +67,7 @@ class GramMatrix:
         return cls(product(dense.mT, dense), squared_norms, centred=True)
 
     def by_tensor(self, blocks: Sequence[Block], examples: int) -> list["GramMatrix"]:
-        """The products of each of the blocks that these are of. Only their matrices hold."""
+        """One for each of the `blocks` that this was made of. Use only their `matrix`."""
         if not self.centred:
             return [GramMatrix.of([block], examples) for block in blocks]
         ends = accumulate((block.size for block in blocks), initial=0)
@@ -52,7 +75,11 @@ class GramMatrix:
 
 
 def scatter_matrices(parts: Sequence[GramMatrix]) -> Tensor:
-    """New float64 matrices with the scatter matrices' nonzero eigenvalues, (parts, seeds, m, m)."""
+    """New float64 matrices with the nonzero eigenvalues of each S, (parts, seeds, m, m).
+
+    Raw inner products G are centred: AAᵀ = HGH, with H = I − 11ᵀ/examples. The side m may be one
+    more than the parts', with zeros in the last row and column.
+    """
     first = parts[0].matrix
     seeds, side = first.shape[:2]
     # Rows a large power of two apart evict each other from the cache. Zeros change no log-det.
@@ -70,9 +97,10 @@ def scatter_matrices(parts: Sequence[GramMatrix]) -> Tensor:
 
 
 def half_logdet(scatter: Tensor, scale: Tensor | float) -> Tensor:
-    """½ log det(I + scale · scatter) for (..., m, m) matrices, which it overwrites.
+    """½ log det(I + scale · scatter) = Σ_j log L_jj, with L the Cholesky factor.
 
-    A matrix that is not finite gives NaN, and leaves the others alone.
+    Takes (..., m, m) matrices, which it overwrites, and returns (...). A matrix that is not finite
+    gives NaN, and leaves the others alone.
     """
     matrix = scatter.mul_(scale)
     matrix.diagonal(dim1=-2, dim2=-1).add_(1)
@@ -85,7 +113,10 @@ def half_logdet(scatter: Tensor, scale: Tensor | float) -> Tensor:
 
 
 def half_logdets(scatter: Tensor, scales: Tensor) -> Tensor:
-    """`half_logdet` of (seeds, m, m) matrices at each of their (seeds, scales) scales."""
+    """½ Σ_j log(1 + scale · λ_j), over the eigenvalues λ of (seeds, m, m) matrices.
+
+    `scales` and the result are (seeds, scales). The matrices may be overwritten.
+    """
     if scales.shape[1] == 1:  # factoring is several times cheaper than finding the eigenvalues
         return half_logdet(scatter, scales[..., None])[:, None]
     finite = scatter.sum((1, 2)).isfinite()
@@ -95,15 +126,18 @@ def half_logdets(scatter: Tensor, scales: Tensor) -> Tensor:
 
 
 def half_logdet_by_tensor(parts: Sequence[Sequence[GramMatrix]], scale: Tensor | float) -> Tensor:
-    """The sum of `half_logdet` over each part's products `by_tensor`, (parts, seeds)."""
+    """Σ_k ½ log det(I + scale · S_k), with S_k the diagonal block of S for tensor k.
+
+    Each part is a result of `GramMatrix.by_tensor`. Returns (parts, seeds).
+    """
     terms = [half_logdet(scatter_matrices(same), scale) for same in zip(*parts, strict=True)]
     return torch.stack(terms).sum(0)
 
 
 def mean_and_diagonal(batches: Iterable[tuple[Sequence[Block], int]]) -> tuple[Tensor, Tensor]:
-    """The mean gradient and the scatter matrix's diagonal, (seeds, parameters).
+    """The mean gradient ḡ and S_jj = Σ_i g_ij² − examples · ḡ_j², (seeds, parameters) each.
 
-    `batches` gives the blocks of some examples with their number.
+    Each of the `batches` is the blocks of some examples, and the number of those examples.
     """
     total: Tensor | int = 0
     squares: Tensor | int = 0
@@ -117,12 +151,12 @@ def mean_and_diagonal(batches: Iterable[tuple[Sequence[Block], int]]) -> tuple[T
 
 
 def half_logdet_of_diagonal(diagonal: Tensor, scale: Tensor | float) -> Tensor:
-    """½ Σ_j log(1 + scale · diagonal_j), (seeds,)."""
+    """½ Σ_j log(1 + scale · S_jj), (seeds,), from the (seeds, parameters) diagonal."""
     return log1p(diagonal * scale).sum(1, dtype=torch.float64) / 2
 
 
 def half_logdets_of_diagonal(diagonal: Tensor, scales: Tensor) -> Tensor:
-    """The same at each of (seeds, scales) scales, too high by 0.03% at most.
+    """`half_logdet_of_diagonal` at each of (seeds, scales) scales, too high by 0.03% at most.
 
     Entries that share their exponent and three more bits are replaced by their mean.
     """
@@ -135,30 +169,21 @@ def half_logdets_of_diagonal(diagonal: Tensor, scales: Tensor) -> Tensor:
     return (counts * log1p(scales[..., None] * sums / counts.clamp(min=1))).sum(2) / 2
 
 
-# MERGED: Stochastic Lanczos quadrature for ½ log det(I + A), with A positive semi-definite.
-# MERGED: For a Rademacher vector z, zᵀ f(A) z is unbiased for tr f(A) (Hutchinson). Lanczos steps bracket it
-# MERGED: for f = log(1 + x): the Gauss rule lies above, and the Gauss-Radau rule with a node at the
-# MERGED: spectrum's lower end lies below (Golub and Meurant). The known tr A is a control variate: f's chord
-# MERGED: up to the top eigenvalue is summed exactly, and only the rest is left to chance. A multiple of A has
-# MERGED: the same weights and that multiple of the nodes, so one pass serves for all multiples.
-
-MOST_STEPS = 128
-_FIRST_CHECK = 4
-# Just below zero, where no eigenvalue is, so that the Radau rule exists for a singular A.
-_LOWER_END = -0.01
-
-
 @dataclass(frozen=True)
 class Bracket:
-    """An upper estimate, how far below it the vector's exact value may lie, and a bound on the
-    standard deviation over vectors."""
+    """An estimate of ½ log det by quadrature. Each field is (seeds, factors, groups).
+
+    upper: the estimate by the Gauss rule.
+    width: how far below `upper` the exact value for the same random vector may lie.
+    deviation: a bound on the standard deviation over random vectors.
+    """
 
     upper: Tensor
     width: Tensor
     deviation: Tensor
 
     def anchored(self, known: Tensor, exact: Tensor) -> "Bracket":
-        """These (seeds, factors, groups) estimates, given the `exact` values at one factor.
+        """These estimates, corrected by the (seeds, 1, groups) `exact` values at one factor.
 
         The (seeds, factors) mask `known` marks that factor. The same vectors serve all factors, so
         the error there is a control variate for the rest.
@@ -184,12 +209,20 @@ def half_logdet_bracket(
     tolerance: float,
     factors: Tensor,
 ) -> Bracket:
-    """(seeds, factors, groups) estimates from the vectors `start`, (seeds, matrices, size).
+    """Stochastic Lanczos quadrature of ½ log det(I + factor · M), for positive semi-definite M.
 
-    `multiply` applies each matrix to its vector, `traces` is (seeds, matrices), and the zero-one
-    (matrices, groups) says whose log-dets are added up. The matrices are multiplied by each of the
-    (seeds, factors) `factors`. A seed ends once the widths at its first factor are within
-    `tolerance` of the estimates, whatever the other seeds still need.
+    With f(x) = log(1 + x) and a Rademacher vector z, zᵀf(M)z is unbiased for the log-det
+    tr f(M) (Hutchinson). Lanczos steps from z bracket it: the Gauss rule lies above, and the
+    Gauss-Radau rule with a node at the spectrum's lower end lies below (Golub and Meurant). A
+    multiple of M has the same weights and that multiple of the nodes, so one pass serves all.
+
+    multiply: applies each M to its vector, (seeds, matrices, size) to the same.
+    start: (seeds, matrices, size), the vectors z.
+    traces: (seeds, matrices), tr M.
+    groups: (matrices, groups) of zeros and ones, which says whose log-dets are added up.
+    tolerance: a seed ends once its widths at the first factor are within this share of its
+        estimates, whatever the other seeds still need.
+    factors: (seeds, factors).
     """
     squared_norm = start.square().sum(2).double()
     basis = (start / start.norm(dim=2, keepdim=True))[:, :, None]
@@ -197,7 +230,7 @@ def half_logdet_bracket(
     betas: list[Tensor] = []
     result = squared_norm.new_full((3, *factors.shape, groups.shape[1]), torch.nan)
     unsettled = torch.ones(len(start), dtype=torch.bool, device=start.device)
-    last = min(MOST_STEPS, start.shape[2])
+    last = min(_MOST_STEPS, start.shape[2])
     for step in range(1, last + 1):
         image = multiply(basis[:, :, -1])[:, :, None]
         overlaps = image @ basis.mT
@@ -223,12 +256,18 @@ def half_logdet_bracket(
 def _estimate(
     alphas: Tensor, betas: Tensor, squared_norm: Tensor, traces: Tensor, factors: Tensor
 ) -> Tensor:
-    """A `Bracket`'s fields, (3, seeds, factors, matrices). NaN where the inputs are not finite."""
+    """A `Bracket`'s fields, (3, seeds, factors, matrices). NaN where the inputs are not finite.
+
+    `alphas` and `betas` are the Lanczos coefficients, (seeds, matrices, steps). The known trace is
+    a control variate: with s the slope of f's chord up to the top node,
+
+        tr f(M) ≈ s · tr M + ‖z‖² Σ_k weight_k · (f(node_k) − s · node_k).
+    """
     alphas, betas, squared_norm = alphas[:, None], betas[:, None], squared_norm[:, None]
     finite = (alphas + betas).isfinite().all(-1, keepdim=True)
     alphas, betas = alphas.where(finite, 0), betas.where(finite, 0)
     nodes, weights, ends = _gauss(alphas, betas[..., :-1])
-    corner = _LOWER_END + betas[..., -1:].square() * (ends / (nodes - _LOWER_END)).sum(-1, True)
+    corner = _RADAU_NODE + betas[..., -1:].square() * (ends / (nodes - _RADAU_NODE)).sum(-1, True)
     radau_nodes, radau_weights, _ = _gauss(torch.cat([alphas, corner], -1), betas)
     nodes, radau_nodes = (each * factors[..., None, None] for each in (nodes, radau_nodes))
     logs = nodes.log1p()
@@ -246,19 +285,18 @@ def _estimate(
     return fields.where(finite[..., 0], torch.nan)
 
 
-def _gauss(diagonal: Tensor, beside: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _gauss(diagonal: Tensor, off_diagonal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The nodes of a tridiagonal matrix, and its eigenvectors' first and last squared entries."""
-    nodes, vectors = torch.linalg.eigh(diagonal.diag_embed() + beside.diag_embed(-1))
+    nodes, vectors = torch.linalg.eigh(diagonal.diag_embed() + off_diagonal.diag_embed(-1))
     return nodes.clamp(min=0), vectors[..., 0, :].square(), vectors[..., -1, :].square()
 
 
-# MERGED: The per-example gradients of a whole data set, at a stack's weights.
-
-_MOST_VECTORS = 8
-
-
 class SetGradients:
-    """Iterates over (blocks, examples), part by part. Parts are kept if they fit, else redone."""
+    """The per-example gradients of a data set at a stack's weights.
+
+    Iterating gives the blocks of each chunk of examples, and the number of those examples. With
+    `keep`, the chunks are kept if they fit in memory. Otherwise each pass computes them again.
+    """
 
     def __init__(self, stack: Stack, split: Split, keep: bool = True) -> None:
         self.stack, self.split = stack, split
@@ -280,7 +318,7 @@ class SetGradients:
             yield list(blocks.values()), len(part)
 
     def combination(self, weights: Tensor) -> Tensor:
-        """The gradients' sum with (seeds, examples) weights, (seeds, parameters)."""
+        """Σ_i weights_i · g_i, from (seeds, examples) to (seeds, parameters)."""
         total, start = torch.zeros(()), 0
         for blocks, count in self:
             part = weights[:, None, start : start + count]
@@ -298,7 +336,10 @@ class SetGradients:
         return torch.cat(found, 1)
 
     def exact_half_logdets(self, scales: Tensor) -> Tensor:
-        """½ log det(I + scale · scatter), whole and summed over tensors: (seeds, scales, 2)."""
+        """½ log det(I + scale · S) at each of (seeds, scales) scales, as (seeds, scales, 2).
+
+        The last axis holds the value for all of S, then the sum over the tensors' diagonal blocks.
+        """
         blocks = [concatenate(list(same)) for same in zip(*(part for part, _ in self), strict=True)]
         products = GramMatrix.of(blocks, len(self.split))
         whole, *layers = (
@@ -308,13 +349,18 @@ class SetGradients:
         return torch.stack([whole, torch.stack(layers).sum(0)], 2)
 
     def lanczos_half_logdets(
-        self, scale: float, factors: Tensor, diagonal: Tensor, tolerance: float, scatter: float
+        self,
+        scale: float,
+        factors: Tensor,
+        diagonal: Tensor,
+        tolerance: float,
+        target_rel_std: float,
     ) -> Bracket:
-        """Estimates of the same at `scale` times `factors`, given the scatter matrix's diagonal.
+        """Estimates of `exact_half_logdets` at `scale` times the (seeds, factors) `factors`.
 
-        Each seed averages as many random vectors as bring its relative deviation, at its first
-        factor, under `scatter`.
-        It works on the Gram side, whose heavy diagonal costs Rademacher vectors no variance.
+        `diagonal` is that of S, (seeds, parameters). Each seed averages as many random vectors as
+        bring the relative standard deviation at its first factor under `target_rel_std`. The
+        quadrature runs on AAᵀ, whose heavy diagonal adds no variance with Rademacher vectors.
         """
         stack, sizes = self.stack, [value[0].numel() for value in self.stack.weights.values()]
         parts = [diagonal, *diagonal.split(sizes, 1)]
@@ -332,7 +378,8 @@ class SetGradients:
             return half_logdet_bracket(multiply, start, traces, groups, tolerance, factors)
 
         first = draw()
-        needed = (first.deviation[:, :1, :1] / first.upper[:, :1, :1] / scatter).square().ceil()
+        rel_std = first.deviation[:, :1, :1] / first.upper[:, :1, :1]
+        needed = (rel_std / target_rel_std).square().ceil()
         needed = needed.nan_to_num(1).clamp(1, _MOST_VECTORS)
         upper, width, variance = first.upper, first.width, first.deviation.square()
         for number in range(1, int(needed.max())):
@@ -343,7 +390,10 @@ class SetGradients:
         return Bracket(upper / needed, width / needed, variance.sqrt() / needed)
 
     def _gram_times(self, vectors: Tensor) -> Tensor:
-        """The whole Gram matrix times `vectors[:, 0]`, and tensor k's times `vectors[:, 1 + k]`."""
+        """The raw gradients' Gram matrices times `vectors`, (seeds, 1 + tensors, examples).
+
+        The whole matrix takes `vectors[:, 0]`, and tensor k's takes `vectors[:, 1 + k]`.
+        """
         pairs = [vectors[:, [0, place]] for place in range(1, vectors.shape[1])]
         sums: list[Tensor] = []
         start = 0

@@ -1,4 +1,8 @@
-"""MERGED: write this module's docstring."""
+"""A stack's weights as the norm measures need them: batch norms folded in, and spectral norms.
+
+Folding a batch norm into the layer before it leaves the net's function in evaluation mode as it
+was, and makes the net one of plain layers, for which the measures are defined.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +14,15 @@ from ...engine.hardware import pass_values
 from ...engine.network import Tensors
 from .layers import Layer
 
-# MERGED: Batch norm folded into the layer before it, which leaves the net's function as it was.
-
 
 @dataclass(frozen=True)
 class Folded:
     """A stack's net without its batch norms. All tensors are (seeds, ...).
 
-    `parameters` are its weights and biases. The module still runs its batch norms, so `fixed` makes
-    each add a bias and do nothing else: that bias is filed under the name of the running mean.
+    parameters: the folded weights and biases. The bias of a layer with a batch norm is filed under
+        the name of that norm's running mean.
+    fixed: the module's other tensors. The module still runs its batch norms, and these values make
+        each of them do nothing but subtract its running mean, which `tensors` sets to −bias.
     """
 
     layers: tuple[Layer, ...]
@@ -26,11 +30,12 @@ class Folded:
     fixed: Tensors
 
     def bias(self, layer: Layer) -> Tensor | None:
+        """The layer's folded bias, (seeds, out), if it has one."""
         name = layer.bias if layer.norm is None else layer.norm.mean
         return None if name is None else self.parameters[name]
 
     def tensors(self, parameters: Tensors | None = None) -> Tensors:
-        """What the module takes to compute the folded net, at its own or other parameters."""
+        """What the module takes to compute the folded net, at these `parameters` if given."""
         tensors = self.fixed | (parameters or self.parameters)
         means = [layer.norm.mean for layer in self.layers if layer.norm is not None]
         return tensors | {name: -tensors[name] for name in means}
@@ -65,11 +70,11 @@ def in_float64(tensors: Tensors) -> Tensors:
     return {k: v.double() if v.is_floating_point() else v for k, v in tensors.items()}
 
 
-# MERGED: Spectral norms of a stack of linear maps or convolutions.
-
-
 def spectral_norm(matrices: Tensor) -> Tensor:
-    """The top singular values of (..., rows, columns), from the smaller Gram matrix."""
+    """‖W‖₂ = √λ_max(WWᴴ) for (..., rows, columns) matrices, as (...). NaN if W is not finite.
+
+    It uses the smaller of WWᴴ and WᴴW.
+    """
     if matrices.shape[-2] > matrices.shape[-1]:
         matrices = matrices.mH
     gram = matrices @ matrices.mH
@@ -81,18 +86,20 @@ def spectral_norm(matrices: Tensor) -> Tensor:
 def circular_norm(kernels: Tensor, layer: Layer) -> Tensor:
     """The operator norm of a convolution with stride 1 and circular padding (Sedghi et al. 2019).
 
-    It is the largest singular value, over all frequencies, of the out × in matrix of the kernels'
-    Fourier transforms. Takes float64 (seeds, out, in / groups, *kernel) and returns (seeds,).
+        max_ω ‖Σ_p K_p · exp(2πi ω·p)‖₂,
+
+    where K_p is the out × in matrix at the kernel's offset p, and ω runs over the frequencies of
+    the layer's image. Takes float64 (seeds, out, in / groups, *kernel) and returns (seeds,).
     """
-    taps, frequencies = [], []
+    offsets, frequencies = [], []
     for length, size, dilation in zip(kernels.shape[3:], layer.size, layer.dilation, strict=True):
-        # Along an axis with one tap, all frequencies give the same matrix.
+        # Along an axis where the kernel has length 1, all frequencies give the same matrix.
         period = 1 if length == 1 else max(size, dilation * (length - 1) + 1)
-        taps.append(dilation * torch.arange(length, dtype=torch.float64))
+        offsets.append(dilation * torch.arange(length, dtype=torch.float64))
         frequencies.append(torch.arange(period, dtype=torch.float64) / period)
     # A real kernel's matrices at opposite frequencies are conjugate.
     frequencies[-1] = frequencies[-1][frequencies[-1] <= 0.5]
-    angles = 2 * math.pi * _grid(frequencies) @ _grid(taps).T
+    angles = 2 * math.pi * _grid(frequencies) @ _grid(offsets).T
     blocks = kernels.flatten(3).unflatten(1, (layer.groups, -1))
     # The whole transform would take frequencies × out × in values, so it is made in parts.
     count = max(1, pass_values(kernels.device) // (8 * blocks[..., 0].numel()))
@@ -104,5 +111,5 @@ def circular_norm(kernels: Tensor, layer: Layer) -> Tensor:
 
 
 def _grid(axes: list[Tensor]) -> Tensor:
-    """(points, axes)"""
+    """All combinations of one value from each axis, (points, axes)."""
     return torch.cartesian_prod(*axes).view(-1, len(axes))
