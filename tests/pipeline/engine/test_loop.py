@@ -7,7 +7,7 @@ from gapscope.pipeline import load, run
 from gapscope.pipeline.builders.loss import build_loss
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.schema import OptimizerConfig
-from gapscope.pipeline.engine import hardware as memory
+from gapscope.pipeline.engine import hardware, threads
 from gapscope.pipeline.engine.optimizers import learning_rate
 from gapscope.pipeline.engine.sampling import epoch_order
 from gapscope.pipeline.jobs.execute import Unattended, complete
@@ -99,7 +99,7 @@ def test_a_run_paused_again_and_again_equals_an_undisturbed_one():
 
 
 def test_a_pause_between_two_stacks_in_the_first_step_changes_nothing(monkeypatch):
-    monkeypatch.setattr(memory, "_CPU_STACK_VALUES", 1)
+    monkeypatch.setattr(threads, "stack_size", lambda *_: 1)
     common = ["train.epochs=1", "seeds=10", "measures=[kernel]"]
     with pytest.raises(InterruptedError):
         finished(*common, "store=pieced", control=PauseAfter(6))
@@ -113,8 +113,8 @@ def test_seeds_too_large_to_stack_or_to_hold_give_the_same_numbers(monkeypatch):
     roomy = stored_arrays(finished(*common, "store=roomy"))
     job = plan_sweep(compose_sweep([*TINY, *common, "store=tight"])).jobs[0]
     job.folder.path.mkdir(parents=True)
-    monkeypatch.setattr(memory, "_CPU_STACK_VALUES", 1)
-    monkeypatch.setattr(memory, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(threads, "stack_size", lambda *_: 1)
+    monkeypatch.setattr(hardware, "memory_limit", lambda: 1000)
     complete(job, Unattended())
     for name, values in stored_arrays(job).items():
         np.testing.assert_allclose(values, roomy[name], rtol=2e-3, atol=1e-4, err_msg=name)

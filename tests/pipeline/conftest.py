@@ -1,3 +1,5 @@
+"""Fixtures for tiny runs of code that a test writes into its working folder."""
+
 import textwrap
 from pathlib import Path
 
