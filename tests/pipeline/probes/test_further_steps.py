@@ -8,8 +8,7 @@ from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import loop
 from gapscope.pipeline.engine.sampling import epoch_order
 from gapscope.pipeline.jobs import execute as runner
-from gapscope.pipeline.probes import topology as iterates
-from gapscope.pipeline.probes import trajectory as noise_series
+from gapscope.pipeline.probes import topology, trajectory
 from gapscope.pipeline.probes.tails import directions
 from gapscope.pipeline.reference.gradients import batch_gradient
 from gapscope.pipeline.reference.training import train
@@ -136,7 +135,7 @@ def test_the_second_batch_leaves_a_net_with_dropout_undisturbed(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     words = ["model=custom", "model._target_=dropped.net", "seeds=2", "measures=[trajectory]"]
     both = study_of(tmp_path / "both", *words, *FEW_STEPS)
-    monkeypatch.setattr(noise_series._Difference, "take_second_batch", lambda *_: None)
+    monkeypatch.setattr(trajectory._Difference, "take_second_batch", lambda *_: None)
     monkeypatch.setattr(noise_series.NoiseSeries, "observe", lambda *_: None)
     alone = study_of(tmp_path / "alone", *words, *FEW_STEPS)
     np.testing.assert_equal(probe(both, "gradient_series"), probe(alone, "gradient_series"))
@@ -230,7 +229,7 @@ def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, 
                 stops.append(stage.phase.name)
 
     monkeypatch.setattr(runner.Stage, "run", run_in_pieces)
-    monkeypatch.setattr(iterates, "total_memory", lambda device: 0)
+    monkeypatch.setattr(topology, "total_memory", lambda device: 0)
     resumed = study_of(tmp_path, *SMALL_NIN, ALL)
     assert "further steps" in stops
     for name in (*STEPS, "noise_series"):
@@ -253,7 +252,7 @@ def test_a_sketch_keeps_distances_within_its_stated_error(shared, tmp_path):
 def test_short_distances_survive_a_long_drift():
     moves = (1 + 1e-2 * torch.randn(1000, 30, generator=torch.Generator().manual_seed(0))).float()
     np.testing.assert_allclose(
-        iterates.path_distances(moves), pdist(moves.double().cumsum(0)), 1e-5
+        topology.path_distances(moves), pdist(moves.double().cumsum(0)), 1e-5
     )
 
 

@@ -5,12 +5,17 @@ import pytest
 import torch
 from gapscope.analysis.estimators.pac_bayes import Ending, search_sigma
 from gapscope.analysis.families.flatness import FAMILY, pac_bayes_results
-from gapscope.pipeline.probes import flatness as perturbation
+from gapscope.pipeline import load, run
+from gapscope.pipeline.probes import flatness
+from gapscope.pipeline.probes.flatness import Perturbation, part_size, weight_sums
+from gapscope.pipeline.reference.curvature import dense_hessian
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import ndtr
+from tiny_runs import example_losses
 from torch import nn
 
+TINY = ["model.width=4", "train.epochs=2", "data.label_noise=0.3", "measures=[flatness]"]
 RAW = {
     "pacbayes_init": 23.438879,
     "pacbayes_orig": 52.688879,
@@ -33,8 +38,8 @@ def searched(accuracy_at, accuracy=1.0, draws=1):
 
 def test_the_six_measures_have_their_known_values(net_t):
     case, half = net_t(), torch.tensor([0.5], dtype=torch.float64)
-    nets = perturbation.Perturbation(case.setup).last_and_first(case.stack)
-    fixed = perturbation.weight_sums(*nets, half) | {"sigma": half, "magnitude_sigma": half}
+    nets = Perturbation(case.setup).last_and_first(case.stack)
+    fixed = weight_sums(*nets, half) | {"sigma": half, "magnitude_sigma": half}
     arrays = case.arrays("perturbation") | {name: value.numpy() for name, value in fixed.items()}
     found = {each.measure: 20 * each.values[0] ** 2 for each in pac_bayes_results(arrays, 20)}
     assert found == pytest.approx(RAW, rel=1e-6)
@@ -89,7 +94,7 @@ def test_a_seed_depends_on_neither_its_neighbours_nor_memory(bench, monkeypatch)
         net.weight.data, net.bias.data = scale * teacher, torch.zeros(3)
     together = bench(nets, x, y).arrays("perturbation")
     assert len(set(together["sigma"])) == 3
-    monkeypatch.setattr(perturbation, "total_memory", lambda device: 0)
+    monkeypatch.setattr(flatness, "total_memory", lambda device: 0)
     for seed, net in enumerate(nets):
         alone = bench([net], x, y, first_seed=seed).arrays("perturbation")
         for name in ("sigma", "magnitude_sigma", "squared_norm"):
@@ -107,3 +112,30 @@ def test_missing_scales_and_initial_weights_get_reasons(net_t):
 def test_regression_keeps_only_the_hessian_measures(bench):
     results = bench([nn.Linear(2, 1)], torch.randn(9, 2), torch.randn(9, 1)).results(FAMILY)
     assert {name for name, result in results.items() if result.values is None} == set(RAW)
+
+
+def test_the_draws_average_to_the_dense_trace_whatever_the_other_seeds():
+    run([*TINY, "seeds=2", "probes.hessian.vectors=300", "out=both"])
+    summary = run([*TINY, "seeds=1", "first_seed=1", "probes.hessian.vectors=300", "out=one"])
+    both, one = load("both"), load("one")
+    draws = both.probe(both.runs[0], "hessian")
+    error = draws["test"].std(1, ddof=1) / np.sqrt(300)
+    for seed in range(2):
+        data = both.data(both.runs[0], seed)
+        module = both.model(both.runs[0], seed)
+        exact = float(dense_hessian(module, example_losses, data.x_test, data.y_test).trace())
+        assert abs(draws["test"][seed].mean() - exact) < 4 * error[seed] < 0.3 * exact
+    assert not np.allclose(draws["test"], draws["clean_test"])
+    alone = one.probe(one.runs[0], "hessian")
+    np.testing.assert_allclose(alone["test"][0], draws["test"][1], atol=1e-2)
+    rows = summary[summary.measure == "hessian_trace"].set_index("variant")
+    assert rows.loc["standard", "stderr"] == pytest.approx(error[1], rel=1e-3)
+    assert rows.loc["published", "mean"] == pytest.approx(alone["clean_test"].mean())
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 10**5), st.integers(1, 500))
+def test_parts_cover_the_test_set_in_whole_passes(examples, vectors):
+    size = part_size(examples, vectors)
+    assert min(128, examples) <= size <= examples <= size * vectors
+    assert size * vectors % examples < vectors
