@@ -28,7 +28,7 @@ def results_of(points, dimensions=5000, **settings):
 def test_a_line_has_dimension_one_and_other_seeds_have_reasons():
     result = results_of(400)["ph_dim_loss"]
     np.testing.assert_allclose(result.values, [1, np.nan, np.nan], atol=0.03)
-    assert "do not move" in result.undefined[1] and "blew up" in result.undefined[2]
+    assert "do not move" in result.undefined[1] and result.diverged.tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize("power", [0.5, 1, 2])

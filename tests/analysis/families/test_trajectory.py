@@ -172,7 +172,7 @@ def test_each_seed_without_a_bound_has_its_own_reason():
 def test_seeds_that_diverge_in_the_further_steps_are_marked():
     some = results_of(probes_of(noise(0.5), measured=(True, False, True)))["bound_fbm", "standard"]
     assert np.isnan(some.values).tolist() == [False, True, False]
-    assert "blew up" in some.undefined[1]
+    assert some.diverged.tolist() == [False, True, False]
     none = results_of(probes_of(noise(0.5), measured=(False,) * 3))
     assert none["bound_fbm", "standard"].status == "diverged"
     assert none["diameter", "standard"].status == "ok"

@@ -136,7 +136,7 @@ def test_the_second_batch_leaves_a_net_with_dropout_undisturbed(tmp_path, monkey
     words = ["model=custom", "model._target_=dropped.net", "seeds=2", "measures=[trajectory]"]
     both = study_of(tmp_path / "both", *words, *FEW_STEPS)
     monkeypatch.setattr(trajectory._Difference, "take_second_batch", lambda *_: None)
-    monkeypatch.setattr(noise_series.NoiseSeries, "observe", lambda *_: None)
+    monkeypatch.setattr(trajectory.NoiseSeries, "on_gradients", lambda *_: None)
     alone = study_of(tmp_path / "alone", *words, *FEW_STEPS)
     np.testing.assert_equal(probe(both, "gradient_series"), probe(alone, "gradient_series"))
     assert probe(both, "noise_series")["series"].std() > 0
