@@ -29,10 +29,10 @@ from ..engine.threads import Workers
 from ..probes import probe_class
 from ..probes.base import Probe
 from ..probes.driver import ProbeSet, device_name, raise_failures
-from ..store.arrays import progress_entry, read_about
+from ..store.arrays import read_about
 from ..store.job import Job
 from ..store.layout import RunFolder
-from ..store.record import mismatch, read_fingerprints, write_fingerprints
+from ..store.record import mismatch, progress_entry, read_fingerprints, write_fingerprints
 from ..store.tensors import read_tensors, write_tensors
 from ..support.errors import UserError
 from ..support.files import FORMAT, DamagedFile, replacing, write_json

@@ -28,10 +28,11 @@ from ..engine.state import State
 from ..jobs.execute import Unattended, probe_final_state, write_record
 from ..jobs.plan import probes_of
 from ..probes.driver import ProbeSet
-from ..store.arrays import progress_of, read_about, read_arrays, verify
+from ..store.arrays import read_about, read_arrays, verify
 from ..store.guards import check_out
 from ..store.job import Job
 from ..store.layout import RunFolder, StudyFolder
+from ..store.record import progress_of
 from ..store.study import add_to_study, open_study
 from ..store.tensors import read_tensors, write_tensors
 from ..support.errors import UserError

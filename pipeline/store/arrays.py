@@ -1,4 +1,4 @@
-"""The record's files as NumPy arrays, for the analysis, which needs no torch, and their checksums.
+"""A record's safetensors files as NumPy arrays, which need no torch, and the files' checksums.
 
 A file's metadata holds the CRC-32 of the whole file, taken with the checksum's own digits as zeros,
 and the run and name that it was written for. Files of release 0.2.0 have neither.
@@ -12,18 +12,16 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 from safetensors import safe_open
 
 from ...analysis.arrays import Array
-from ...analysis.record import SHARED, Outcome
-from ..support.files import DamagedFile, read_versioned, reading, state_of
+from ...analysis.record import SHARED
+from ..support.files import DamagedFile, reading, state_of
 from .layout import RunFolder
 
 _CHECKSUM = re.compile(rb'"crc32:([^"]{8})"')
 _ZEROS = b"0" * 8
 _CHUNK_BYTES = 2**20
-_PROGRESS = ("step", "outcome")
 
 
 class MissingArray(DamagedFile, KeyError):
@@ -71,25 +69,6 @@ def read_about(path: Path) -> dict[str, Any]:
     """What a file says about itself. Opening it also checks that it is not cut short."""
     with reading(path), safe_open(path, "numpy") as file:
         return dict(json.loads((file.metadata() or {})["about"]))
-
-
-def progress_of(folder: RunFolder, path: Path) -> dict[str, Array]:
-    """Each seed's `step` and `outcome`, from `path`: the folder's manifest or final state."""
-    with reading(path):
-        if path == folder.final:
-            check_header(path)  # its checksum would mean reading all the weights
-            found = read_arrays(path, "progress.")
-        else:
-            found = read_versioned(path)["progress"]
-        progress = {name: np.array(found[name], dtype=np.int64) for name in _PROGRESS}
-        if (progress["step"] < 0).any() or not np.isin(progress["outcome"], list(Outcome)).all():
-            raise DamagedFile(path, "its seeds' progress is out of range")
-    return progress
-
-
-def progress_entry(folder: RunFolder) -> dict[str, list[int]]:
-    """The manifest's `progress`, which lets a report do without the weights' files."""
-    return {name: values.tolist() for name, values in progress_of(folder, folder.final).items()}
 
 
 class SeedArrays(Mapping[str, Array]):

@@ -24,7 +24,7 @@ from ..support.files import (
     state_of,
     write_json,
 )
-from .arrays import check_header, progress_of, read_about, read_arrays, read_shapes, verify
+from .arrays import check_header, read_about, read_arrays, read_shapes, verify
 from .job import STEP_COUNTER, Job
 from .layout import RunFolder
 
@@ -33,6 +33,42 @@ Fingerprints = dict[str, Any]
 
 # Room for another machine's rounding, as a share of the norm.
 _TOLERANCE = 2e-4
+
+
+def read_progress(job: Job) -> dict[str, Array]:
+    """Each seed's `step` and `outcome`, for a job that is trained."""
+    folder = job.folder
+    manifest = read_versioned(folder.manifest)
+    if manifest.get("id") != job.id:
+        raise DamagedFile(folder.manifest, f"it is not the manifest of run {job.id}")
+    check_model(job)
+    # A manifest of release 0.2.0 has no progress.
+    path = folder.manifest if "progress" in manifest else folder.final
+    if not path.exists():
+        return _progress_from_probes(job)
+    progress = progress_of(folder, path)
+    if any(values.shape != (job.config.seeds,) for values in progress.values()):
+        raise DamagedFile(path, f"it does not hold {job.config.seeds} seeds")
+    return progress
+
+
+def progress_of(folder: RunFolder, path: Path) -> dict[str, Array]:
+    """Each seed's `step` and `outcome`, from `path`: the folder's manifest or final state."""
+    with reading(path):
+        if path == folder.final:
+            check_header(path)  # its checksum would mean reading all the weights
+            found = read_arrays(path, "progress.")
+        else:
+            found = read_versioned(path)["progress"]
+        progress = {name: np.array(found[name], dtype=np.int64) for name in ("step", "outcome")}
+        if (progress["step"] < 0).any() or not np.isin(progress["outcome"], list(Outcome)).all():
+            raise DamagedFile(path, "its seeds' progress is out of range")
+    return progress
+
+
+def progress_entry(folder: RunFolder) -> dict[str, list[int]]:
+    """The manifest's `progress`, which lets a report do without the weights' files."""
+    return {name: values.tolist() for name, values in progress_of(folder, folder.final).items()}
 
 
 def read_fingerprints(folder: RunFolder) -> Fingerprints:
@@ -57,23 +93,6 @@ def agree(first: str | list[float], second: str | list[float]) -> bool:
     if isinstance(first, str) or isinstance(second, str):
         return first == second
     return bool(np.allclose(first, second, 0, _TOLERANCE * first[0]))
-
-
-def read_progress(job: Job) -> dict[str, Array]:
-    """Each seed's `step` and `outcome`, for a job that is trained."""
-    folder = job.folder
-    manifest = read_versioned(folder.manifest)
-    if manifest.get("id") != job.id:
-        raise DamagedFile(folder.manifest, f"it is not the manifest of run {job.id}")
-    check_model(job)
-    # A manifest of release 0.2.0 has no progress.
-    path = folder.manifest if "progress" in manifest else folder.final
-    if not path.exists():
-        return _progress_from_probes(job)
-    progress = progress_of(folder, path)
-    if any(values.shape != (job.config.seeds,) for values in progress.values()):
-        raise DamagedFile(path, f"it does not hold {job.config.seeds} seeds")
-    return progress
 
 
 def check_model(job: Job) -> None:

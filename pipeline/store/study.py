@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from ...analysis.families import ALWAYS, NAMES, AnalysisSettings
 from ...analysis.wording import listed
@@ -210,6 +211,7 @@ def _check_content(study: StudyIndex) -> None:
 
 
 def _check_types(value: Any) -> None:
+    """Types only: a value that an earlier release allowed may be out of today's range."""
     for item in fields(value):
         found = getattr(value, item.name)
         if is_dataclass(found):
@@ -220,7 +222,9 @@ def _check_types(value: Any) -> None:
 
 def _fits(value: Any, annotation: Any) -> bool:
     kind = get_origin(annotation) or annotation
-    if kind is type(int | str):
+    if kind is Annotated:
+        return _fits(value, get_args(annotation)[0])
+    if kind in (Union, UnionType):
         return any(_fits(value, option) for option in get_args(annotation))
     if kind in _JSON_TYPES or kind in (str, list, dict, type(None)):
         return isinstance(value, _JSON_TYPES.get(kind, kind))

@@ -35,7 +35,7 @@ class DamagedFile(UserError):
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """A temporary name that becomes `path` if the block succeeds."""
+    """A temporary name that becomes `path` if the block succeeds, after an fsync if `durable`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".tmp{uuid.uuid4().hex[:8]}-{path.name}")
     try:

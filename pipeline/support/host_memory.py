@@ -1,4 +1,4 @@
-"""How much main memory this process may use. Imports no torch, so that checking data stays quick."""
+"""How much main memory this process may use. It imports no torch, so checking data is quick."""
 
 import os
 import re

@@ -19,12 +19,15 @@ from pathlib import Path
 
 import psutil
 
-HEARTBEAT_SECONDS = 15.0
+_HEARTBEAT_SECONDS = 15.0
 # Long enough for a slow file server, and for the clocks of two nodes to differ.
-SILENCE_SECONDS = 180.0
+_SILENCE_SECONDS = 180.0
+# How long a new holder may take to write its name into its file.
 _NAMING_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
+# How far this machine's clock may have been set since a process started.
 _CLOCK_STEP_SECONDS = 60.0
+# A wait that takes longer is explained to the user.
 _QUIET_SECONDS = 3.0
 # So that a listing made while the lock changes hands still sees a recent claim.
 _CLAIMS_KEPT = 4
@@ -72,7 +75,7 @@ class Claim:
             os.utime(self._path, (0, 0))
 
     def _beat(self) -> None:
-        while not self._released.wait(HEARTBEAT_SECONDS):
+        while not self._released.wait(_HEARTBEAT_SECONDS):
             with suppress(OSError):
                 self.lost = _highest(self._path.parent) > int(self._path.name)
                 os.utime(self._path)
@@ -128,7 +131,7 @@ def _describe(holder: Holder) -> str:
     job = f", in SLURM job {holder.job}" if holder.job else ""
     text = f"Process {holder.pid} on {holder.host} holds it{job}."
     if not holder.is_local():
-        text += f" If that has died, the lock is free within {SILENCE_SECONDS / 60:.0f} minutes."
+        text += f" If that has died, the lock is free within {_SILENCE_SECONDS / 60:.0f} minutes."
     return text
 
 
@@ -141,6 +144,7 @@ def _highest(lock: Path) -> int:
 
 
 def _living(path: Path) -> Holder | None:
+    """The holder that the file names, unless it has released the lock or died."""
     try:
         # Opening the file makes NFS fetch its time afresh.
         with path.open("rb") as file:
@@ -156,7 +160,7 @@ def _living(path: Path) -> Holder | None:
         return Holder() if silence < _NAMING_SECONDS else None
     if holder.is_local():
         return holder if _is_running(holder) else None
-    return holder if silence < SILENCE_SECONDS else None
+    return holder if silence < _SILENCE_SECONDS else None
 
 
 def _is_running(holder: Holder) -> bool:

@@ -108,6 +108,7 @@ def test_a_foreign_or_malformed_index_is_named_and_left_alone(mine, sweep, capsy
     edits += [_edited("commands", to=7), _edited("analysis", to={"tau": "x"})]
     edits += [_edited("runs", 0, "id", to="../x"), _edited("runs", 0, "facts", to={})]
     edits += [_edited("runs", 0, "config", key, to=None) for key in ("seeds", "model", "store")]
+    edits += [_edited("runs", 0, "config", "train", "stop_loss", to="x")]
     texts = ["", "[1]", '{"title": "Mice"}', '{"format": 1}']
     for text in texts + [edit(json.loads(sound)) for edit in edits]:
         path.write_text(text)

@@ -166,7 +166,7 @@ def test_an_output_serves_until_its_new_version_exists(mine, sweep, monkeypatch)
     before, probe = numbers(), probe_class("norms")
     monkeypatch.setattr(probe, "version", probe.version + 1)
     with monkeypatch.context() as patch:
-        patch.setattr(probe, "finish", fail)
+        patch.setattr(probe, "measure", fail)
         with pytest.raises(RunsFailed, match="out of luck"):
             run(sweep)
     assert numbers() == before

@@ -69,7 +69,7 @@ def test_a_requeued_job_takes_over_from_itself_alone():
 
 
 def test_the_heart_beats_and_learns_of_a_successor(monkeypatch):
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.01)
     with try_claim(LOCK) as held:
         os.utime(LOCK / "1", (5, 5))
         until(lambda: (LOCK / "1").stat().st_mtime > 5)
