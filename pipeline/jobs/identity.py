@@ -1,4 +1,9 @@
-"""Whether a stored run is the run of the user's model and loss as they are built now."""
+"""A run's id, which names its folder in the store, and whether a stored run can be reused.
+
+The id hashes all that changes training, including the user's data and source code. One source can
+still build different models, as when it reads an environment variable. Fingerprints of the model
+and the loss as built tell these apart, and each further one gets a suffix: `RUNv2`, `RUNv3`, ...
+"""
 
 from dataclasses import asdict
 from itertools import count
@@ -74,7 +79,7 @@ def source_id(stored: str) -> str:
 
 
 def has_recorded_loss(folder: RunFolder, setup: Setup, flat: Tensors) -> bool:
-    """Whether the first sound seed of a state has the training loss that the record ends with."""
+    """Whether the state `flat` has the record's last training loss, for its first measured seed."""
     files = sorted(folder.probe("gap").parent.glob("gap-*"), key=lambda path: path.stat().st_mtime)
     if not files:
         return False
@@ -95,6 +100,7 @@ def has_recorded_loss(folder: RunFolder, setup: Setup, flat: Tensors) -> bool:
 
 
 def _serves(folder: RunFolder, setup: Setup) -> bool:
+    """Whether the folder is unused, or holds a run of the model and loss as they are built now."""
     try:
         if recorded := read_fingerprints(folder):
             return not mismatch(setup.fingerprints, recorded)
@@ -106,7 +112,10 @@ def _serves(folder: RunFolder, setup: Setup) -> bool:
 
 
 def _was_trained_plainly(folder: RunFolder, setup: Setup) -> bool:
-    """For a record without fingerprints, whose engine had no plain path and checked nothing."""
+    """Whether a record from before fingerprints holds what today's engine would train.
+
+    The engine that wrote it ran every module on the fast path, and did not check the result.
+    """
     config, network = setup.config, setup.network
     if setup.traits.plain or not (folder.initial.exists() and folder.final.exists()):
         return False

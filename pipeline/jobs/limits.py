@@ -91,6 +91,7 @@ def check_model_size(config: Config, dataset: Dataset) -> None:
 
 
 def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
+    """Refuse a run that would not fit in memory or on disk, and name the keys to lower."""
     config, facts, memory = setup.config, setup.facts, job_memory(setup.config.launcher)
     outputs = {probe.name: probe.size() for probe in probes}
     largest = max(outputs, key=lambda name: outputs[name])

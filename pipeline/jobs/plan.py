@@ -125,6 +125,7 @@ def _checked_setup(config: Config, surveys: Surveys) -> Setup:
 
 
 def _asked(config: Config) -> str:
+    """A hash of the training keys as they were given. See `Job.asked`."""
     path = config.data.path and str(absolute(config.data.path))
     return settings_digest(replace(config, data=replace(config.data, path=path)))
 
@@ -154,6 +155,7 @@ def _notices(setup: Setup, job: Job, probes: list[Probe]) -> list[str]:
 
 
 def _study_folder(sweep: Sweep) -> Path:
+    """`out`, or else a folder named after the experiment, or after the data and the model."""
     first = sweep.configs[0]
     if first.out is not None:
         return Path(first.out).expanduser()

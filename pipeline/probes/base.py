@@ -172,7 +172,8 @@ class FinalProbe(Probe):
 class ScheduledProbe(Probe):
     """A probe of the weights at some steps of training. Its arrays are (seeds, steps, ...).
 
-    A seed that stops early keeps its last value at the later steps.
+    A seed that stops early keeps its last value at the later steps. A subclass that reads the
+    weights at other steps as well must say so in `reads_weights_before`.
     """
 
     def __init__(self, setup: Setup, steps: list[int]) -> None:

@@ -1,4 +1,11 @@
-"""MERGED: write this module's docstring."""
+"""The examples that a user's data source yields, read once into tensors, and hashes of them.
+
+The user's loader is never iterated. Copies of its samplers are, and every random generator that
+reading may draw from is put back afterwards.
+
+An example has up to three hashes: of its values, of the data set and index that it came from, and,
+if the data set augments it, of its values as the data set stores them.
+"""
 
 import copy
 import inspect
@@ -21,99 +28,14 @@ from torch.utils import data
 from ..support.errors import UserError
 from ..support.importing import explain
 
-# MERGED: Hashes that identify examples: by their values, their index, or what their data set stores.
-
-_MOST_VALUES = 2**20
-_COMPARED = 256
-
-
-def keys_of(x: Tensor, y: Tensor) -> np.ndarray:
-    """(examples,) 64-bit hashes: sums of the values' bits times fixed odd numbers, wrapping."""
-    sizes = [math.prod(part.shape[1:]) for part in (x, y)]
-    factors = np.random.default_rng(0).integers(2**63, size=sum(sizes)) | 1
-    keys = torch.zeros(len(x), dtype=torch.int64, device=x.device)
-    for part, own in zip((x, y), torch.from_numpy(factors).split(sizes), strict=True):
-        rows, own = max(1, _MOST_VALUES // len(own)), own.to(x.device)
-        for values, total in zip(part.split(rows), keys.split(rows), strict=True):
-            bits = values.detach().reshape(len(values), -1).to(x.device)
-            if bits.is_floating_point():
-                bits = bits.float().contiguous().view(torch.int32)
-            total += (bits * own).sum(1)
-    return keys.cpu().numpy()
-
-
-def origins_of(dataset: Any, rows: list[Any]) -> np.ndarray:
-    """(rows,) hashes of the data set and the index that each row leads to."""
-    places = (_located(dataset, row) for row in rows)
-    return np.array([hash((id(source), row)) for source, row in places], np.int64)
-
-
-def stored_keys(dataset: Any, rows: list[Any], x: Tensor, y: Tensor) -> np.ndarray | None:
-    """The keys of the augmented examples (x, y) with their inputs as stored, if those are found."""
-    sources: dict[int, tuple[Any, list[int], list[Any]]] = {}
-    for place, (source, row) in enumerate(_located(dataset, row) for row in rows):
-        _, places, own = sources.setdefault(id(source), (source, [], []))
-        places.append(place)
-        own.append(row)
-    keys = np.zeros(len(x), np.int64)
-    for source, places, own in sources.values():
-        if not all(isinstance(row, int) for row in own):
-            return None
-        arrays = (each for each in _arrays(source, x.shape[1:]) if len(each) == len(source))
-        stored = (torch.as_tensor(each[own]).detach().cpu() for each in arrays)
-        found = next((each for each in stored if _goes_with(each, x, places)), None)
-        if found is None:
-            return None
-        keys[places] = keys_of(found, y[places])
-    return keys
-
-
-def _located(dataset: Any, row: Any) -> tuple[Any, Any]:
-    """Through every Subset and ConcatDataset."""
-    fetch = getattr(type(dataset), "__getitem__", None)
-    if not hasattr(row, "__index__"):
-        return dataset, row
-    row = int(row) + (len(dataset) if row < 0 else 0)
-    if fetch is data.Subset.__getitem__:
-        return _located(dataset.dataset, dataset.indices[row])
-    if fetch is data.ConcatDataset.__getitem__:
-        place = bisect_right(ends := dataset.cumulative_sizes, row)
-        return _located(dataset.datasets[place], row - (ends[place - 1] if place else 0))
-    return dataset, row
-
-
-def _arrays(holder: Any, shape: torch.Size, depth: int = 3) -> Iterator[Tensor | np.ndarray]:
-    """Those with examples of `shape`, among a data set's attributes and those of what it wraps."""
-    if isinstance(holder, Tensor | np.ndarray):
-        numeric = isinstance(holder, Tensor) or holder.dtype.kind in "fiub"
-        if numeric and holder.ndim and holder.shape[1:] == shape:
-            yield holder
-    elif depth and isinstance(holder, tuple | data.Dataset):
-        for part in holder[:8] if isinstance(holder, tuple) else vars(holder).values():
-            yield from _arrays(part, shape, depth - 1)
-
-
-def _goes_with(stored: Tensor, x: Tensor, places: list[int]) -> bool:
-    """Whether the inputs at `places` are mostly nearer to their stored row than to another."""
-    rows = torch.randperm(len(stored), generator=torch.Generator().manual_seed(0))[:_COMPARED]
-    drawn, own = x[torch.tensor(places)[rows]], stored[rows]
-    near, far = (
-        (drawn.double() - each.double()).reshape(len(rows), -1).norm(dim=1)
-        for each in (own, own.roll(1, 0))
-    )
-    return bool((far - near).sign().sum() > 3.5 * math.sqrt(len(rows)))
-
-
-# MERGED: The examples that a user's data source yields, read once into tensors.
-# MERGED: A loader itself is never iterated: copies of its samplers are, and every random generator that
-# MERGED: reading may draw from is put back.
-
-# A sampler of the user's own is tried until each example has come about this often,
-_DRAWS_EACH = 14
-# or else for this many draws.
-_MOST_DRAWS = 4 * 10**6
+# A sampler of the user's own is tried until each example has come about `_DRAWS_EACH` times, or
+# else for `_MOST_DRAWS` draws.
+_DRAWS_EACH, _MOST_DRAWS = 14, 4 * 10**6
 # About so many examples are read twice, to see what augmentation does.
 _READ_AGAIN = 256
+# So many augmented examples are compared with an array that may hold their originals.
+_COMPARED = 256
+_HASHED_AT_ONCE = 2**20
 _AS_SUBSET = "Give the examples as a torch.utils.data.Subset, with batch_size and steps_per_epoch."
 
 
@@ -131,11 +53,11 @@ class LoopExamples:
     draws: tuple[tuple[Tensor, Tensor], ...] = ()
     # (examples,) hashes of the data set and the index that each came from, where these are known.
     origins: np.ndarray | None = None
-    # The same of augmented examples as their data set stores them.
+    # (examples,) hashes of augmented examples as their data set stores them, where that is found.
     stored: np.ndarray | None = None
     # The entries of the source that only repeat an example.
     repeats: int = 0
-    # It counts the examples that the loader gives by now and did not give at first.
+    # A function that counts the examples which the loader gives now and did not give at first.
     added: Callable[[], int] = int
 
     def __len__(self) -> int:
@@ -193,7 +115,7 @@ def read_examples(source: Any, part: str, epochs: int = 1) -> LoopExamples:
         size = loader.batch_size or draws.batch_size
         batches = list(_batches(loader, draws, size, part))
         x, y = _joined(batches, part)
-        twice = () if streamed else _two_draws(loader, draws, size, batches, part)
+        twice = () if streamed else _two_readings(loader, draws, size, batches, part)
     examples = LoopExamples(x, y, draws=twice)
     if is_loader:
         size = size or max(len(_as_batch(*pair)[0]) for pair in batches)
@@ -201,15 +123,15 @@ def read_examples(source: Any, part: str, epochs: int = 1) -> LoopExamples:
         examples = replace(examples, batch_size=size, batches=length, uneven=draws.uneven)
     if len(draws.rows) != len(x):  # a stream, or a collate_fn that drops or adds examples
         return examples
-    origins = origins_of(dataset, draws.rows)
+    origins = _origins_of(dataset, draws.rows)
     stored = (
-        stored_keys(dataset, draws.rows, x, y) if twice and isinstance(dataset, Sized) else None
+        _stored_keys(dataset, draws.rows, x, y) if twice and isinstance(dataset, Sized) else None
     )
     added = partial(_added, loader, part, epochs, origins)
     return replace(examples, origins=origins, stored=stored, added=added).once(origins)
 
 
-def plain(values: Any) -> Tensor:
+def detached(values: Any) -> Tensor:
     """A tensor outside autograd, in float32 unless it holds whole numbers."""
     tensor = torch.as_tensor(values).detach()
     return tensor.float() if tensor.is_floating_point() else tensor
@@ -224,11 +146,11 @@ def is_uneven(counts: np.ndarray, shares: np.ndarray | None = None) -> bool:
 
 
 def _favours_some(counts: np.ndarray, batch_size: int | None) -> bool:
-    """Of an epoch's exact `counts`. A few examples may come twice, to fill the last batch."""
+    """Whether one epoch's `counts` differ by more than the repeats that fill a last batch."""
     return bool((counts - counts.min()).sum() > min(batch_size or 8, len(counts) / 10))
 
 
-def _two_draws(
+def _two_readings(
     loader: data.DataLoader, draws: _Draws, size: int | None, batches: list[Any], part: str
 ) -> tuple[tuple[Tensor, Tensor], ...]:
     """Some of `batches` from all over the set, and a second reading of them, if that differs."""
@@ -246,7 +168,7 @@ def _two_draws(
 def _added(loader: data.DataLoader, part: str, epochs: int, origins: np.ndarray) -> int:
     try:
         with _generators_restored(loader):
-            now = origins_of(loader.dataset, _draws(loader, part, epochs).rows)
+            now = _origins_of(loader.dataset, _draws(loader, part, epochs).rows)
     except Exception:  # training has used the sampler up
         return 0
     return len(np.setdiff1d(now, origins))
@@ -275,7 +197,7 @@ def _joined(batches: list[Any], part: str) -> tuple[Tensor, Tensor]:
 
 def _as_batch(inputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
     """A loader with `batch_size=None` may give single examples."""
-    x, y = plain(inputs).cpu(), plain(targets).cpu()
+    x, y = detached(inputs).cpu(), detached(targets).cpu()
     return (x, y) if y.dim() else (x[None], y[None])
 
 
@@ -297,12 +219,12 @@ def _draws(loader: data.DataLoader, part: str, epochs: int) -> _Draws:
     outer: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     batched = type(outer) is data.BatchSampler
     sampler = outer.sampler if batched else outer
-    if (known := _of_torch(sampler, part)) is not None:
+    if (known := _declared_draws(sampler, part)) is not None:
         return replace(known, batch_size=outer.batch_size if batched else None)
-    fixed = _tried(outer, loader.dataset, part, set_epoch=False)
-    if epochs == 1 or not _told_of_epochs(outer):
+    fixed = _observed_draws(outer, loader.dataset, part, set_epoch=False)
+    if epochs == 1 or not _with_set_epoch(outer):
         return fixed
-    moving = _tried(outer, loader.dataset, part, set_epoch=True)
+    moving = _observed_draws(outer, loader.dataset, part, set_epoch=True)
     if len(fixed.rows) < 0.9 * len(moving.rows):
         raise UserError(
             f"The {part} loader's sampler, a {type(sampler).__name__}, gives {len(fixed.rows):,} "
@@ -311,8 +233,8 @@ def _draws(loader: data.DataLoader, part: str, epochs: int) -> _Draws:
     return moving
 
 
-def _of_torch(sampler: Any, part: str) -> _Draws | None:
-    """Torch's random samplers say what they can give."""
+def _declared_draws(sampler: Any, part: str) -> _Draws | None:
+    """What one of torch's random samplers can give, read from its attributes. None for others."""
     kind = type(sampler)
     if kind is data.RandomSampler:
         return _Draws(list(range(len(sampler.data_source))))
@@ -327,14 +249,14 @@ def _of_torch(sampler: Any, part: str) -> _Draws | None:
     return None
 
 
-def _tried(original: Any, dataset: Any, part: str, set_epoch: bool) -> _Draws:
+def _observed_draws(original: Any, dataset: Any, part: str, set_epoch: bool) -> _Draws:
     """What some epochs of a copy of the sampler give."""
     sampler = _copied(original, dataset, part)
     counts: Counter[Any] = Counter()
     lengths: list[int] = []
     sizes: set[int] = set()
     while (draws := counts.total()) < _MOST_DRAWS:
-        for each in _told_of_epochs(sampler) if set_epoch else ():
+        for each in _with_set_epoch(sampler) if set_epoch else ():
             each.set_epoch(len(lengths))
         rows, length = _epoch(sampler, dataset, part, sizes)
         lengths.append(length)
@@ -387,7 +309,7 @@ def _has_length(sampler: Any) -> bool:
     return isinstance(sampler, Sized) and isinstance(getattr(sampler, "sampler", ()), Sized)
 
 
-def _told_of_epochs(sampler: Any) -> list[Any]:
+def _with_set_epoch(sampler: Any) -> list[Any]:
     return [s for s in (sampler, getattr(sampler, "sampler", None)) if hasattr(s, "set_epoch")]
 
 
@@ -417,11 +339,12 @@ def _generators_restored(loader: data.DataLoader) -> Iterator[None]:
                     stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
                 elif type(each) is random.Random:
                     stack.callback(each.setstate, each.getstate())
-            level = [part for each in level for part in _parts(each)]
+            level = [part for each in level for part in _referents(each)]
         yield
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _referents(value: Any) -> Iterable[Any]:
+    """The objects that `value` holds, or that its code names."""
     if isinstance(value, list | tuple | dict):  # a long one holds data
         return islice(value.values() if isinstance(value, dict) else value, 32)
     if inspect.ismethod(value):
@@ -434,3 +357,80 @@ def _parts(value: Any) -> Iterable[Any]:
         return ()
     methods = (getattr(type(value), name, None) for name in ("__iter__", "__getitem__", "__call__"))
     return [*getattr(value, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]
+
+
+def keys_of(x: Tensor, y: Tensor) -> np.ndarray:
+    """(examples,) 64-bit hashes: sums of the values' bits times fixed odd numbers, wrapping."""
+    sizes = [math.prod(part.shape[1:]) for part in (x, y)]
+    factors = np.random.default_rng(0).integers(2**63, size=sum(sizes)) | 1
+    keys = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+    for part, factor in zip((x, y), torch.from_numpy(factors).split(sizes), strict=True):
+        rows, factor = max(1, _HASHED_AT_ONCE // len(factor)), factor.to(x.device)
+        for values, total in zip(part.split(rows), keys.split(rows), strict=True):
+            bits = values.detach().reshape(len(values), -1).to(x.device)
+            if bits.is_floating_point():
+                bits = bits.float().contiguous().view(torch.int32)
+            total += (bits * factor).sum(1)
+    return keys.cpu().numpy()
+
+
+def _origins_of(dataset: Any, rows: list[Any]) -> np.ndarray:
+    """(rows,) hashes of the data set and the index that each row leads to."""
+    places = (_located(dataset, row) for row in rows)
+    return np.array([hash((id(source), row)) for source, row in places], np.int64)
+
+
+def _stored_keys(dataset: Any, rows: list[Any], x: Tensor, y: Tensor) -> np.ndarray | None:
+    """The keys of the augmented examples (x, y) with their inputs as stored, if those are found."""
+    sources: dict[int, tuple[Any, list[int], list[Any]]] = {}
+    for place, (source, row) in enumerate(_located(dataset, row) for row in rows):
+        _, places, indices = sources.setdefault(id(source), (source, [], []))
+        places.append(place)
+        indices.append(row)
+    keys = np.zeros(len(x), np.int64)
+    for source, places, indices in sources.values():
+        if not all(isinstance(row, int) for row in indices):
+            return None
+        arrays = (each for each in _arrays(source, x.shape[1:]) if len(each) == len(source))
+        stored = (torch.as_tensor(each[indices]).detach().cpu() for each in arrays)
+        found = next((each for each in stored if _goes_with(each, x, places)), None)
+        if found is None:
+            return None
+        keys[places] = keys_of(found, y[places])
+    return keys
+
+
+def _located(dataset: Any, row: Any) -> tuple[Any, Any]:
+    """The data set and index that `row` leads to, through every Subset and ConcatDataset."""
+    fetch = getattr(type(dataset), "__getitem__", None)
+    if not hasattr(row, "__index__"):
+        return dataset, row
+    row = int(row) + (len(dataset) if row < 0 else 0)
+    if fetch is data.Subset.__getitem__:
+        return _located(dataset.dataset, dataset.indices[row])
+    if fetch is data.ConcatDataset.__getitem__:
+        place = bisect_right(ends := dataset.cumulative_sizes, row)
+        return _located(dataset.datasets[place], row - (ends[place - 1] if place else 0))
+    return dataset, row
+
+
+def _arrays(holder: Any, shape: torch.Size, depth: int = 3) -> Iterator[Tensor | np.ndarray]:
+    """The arrays of examples of `shape` among the attributes of a data set or of what it wraps."""
+    if isinstance(holder, Tensor | np.ndarray):
+        numeric = isinstance(holder, Tensor) or holder.dtype.kind in "fiub"
+        if numeric and holder.ndim and holder.shape[1:] == shape:
+            yield holder
+    elif depth and isinstance(holder, tuple | data.Dataset):
+        for part in holder[:8] if isinstance(holder, tuple) else vars(holder).values():
+            yield from _arrays(part, shape, depth - 1)
+
+
+def _goes_with(stored: Tensor, x: Tensor, places: list[int]) -> bool:
+    """Whether the inputs at `places` are mostly nearer to their stored row than to another."""
+    rows = torch.randperm(len(stored), generator=torch.Generator().manual_seed(0))[:_COMPARED]
+    drawn, originals = x[torch.tensor(places)[rows]], stored[rows]
+    near, far = (
+        (drawn.double() - each.double()).reshape(len(rows), -1).norm(dim=1)
+        for each in (originals, originals.roll(1, 0))
+    )
+    return bool((far - near).sign().sum() > 3.5 * math.sqrt(len(rows)))

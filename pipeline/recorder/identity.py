@@ -22,7 +22,8 @@ from torch import Tensor, nn
 from ..support.files import digest
 from ..support.sources import Source, is_installed, read_code
 
-_OWN_ARGUMENTS = ("seed", "settings", "measures", "overrides")
+# The arguments of a Recorder that cannot change training.
+_RECORDER_ARGUMENTS = ("seed", "settings", "measures", "overrides")
 _SEEDS = re.compile(r"(--)?((n|num|first)[_-])?seeds?([_-]list)?", re.IGNORECASE)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 # A variable's name, with the function that it is local to.
@@ -30,6 +31,7 @@ _Variable = tuple[ast.AST | None, str]
 
 
 def contents(tensors: Iterable[Tensor]) -> str:
+    """A hash of the tensors' bytes."""
     hasher = hashlib.sha256()
     for tensor in tensors:
         hasher.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -77,7 +79,10 @@ def _callers() -> Iterator[tuple[Path, str]]:
 
 
 def _is_setting(attribute: tuple[str, Any]) -> bool:
-    """Such as a dropout rate. A seed kept on the model would split a run into single seeds."""
+    """Whether a layer's attribute is a setting, such as a dropout rate.
+
+    A seed that is kept on the model is not, or it would split a run into single seeds.
+    """
     name, value = attribute
     parts = value if isinstance(value, tuple) else (value,)
     plain = all(isinstance(part, bool | int | float | str) for part in parts)
@@ -145,23 +150,23 @@ class _Pruner(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = _callee(node)
-        own = {k.arg for k in node.keywords if k.arg and _SEEDS.fullmatch(k.arg)}
+        dropped = {k.arg for k in node.keywords if k.arg and _SEEDS.fullmatch(k.arg)}
         if name in self.recorders:
-            own.update(_OWN_ARGUMENTS)
+            dropped.update(_RECORDER_ARGUMENTS)
         if name in ("manual_seed", "manual_seed_all", "seed", "seed_everything"):
             node.args = [each for each in node.args if not isinstance(each, ast.Constant)]
         if function := self.functions.get(name):
             order = [each.arg for each in function.args.posonlyargs + function.args.args]
             order = order[order[:1] == ["self"] :]
             every = order + [each.arg for each in function.args.kwonlyargs]
-            own.update(each for each in every if self._is_free((function, each)))
+            dropped.update(each for each in every if self._is_free((function, each)))
             for place, (each, value) in enumerate(zip(order, node.args, strict=False)):
-                if each in own:
+                if each in dropped:
                     node.args[place] = self._freed(value)
         for keyword in node.keywords:
-            if keyword.arg in own:
+            if keyword.arg in dropped:
                 self._freed(keyword.value)
-        node.keywords = [keyword for keyword in node.keywords if keyword.arg not in own]
+        node.keywords = [keyword for keyword in node.keywords if keyword.arg not in dropped]
         return self.generic_visit(node)
 
     def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:

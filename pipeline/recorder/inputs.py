@@ -88,7 +88,7 @@ class LoopSetup(Setup):
         if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
             classes = tuple(map(str, range(outputs.shape[1])))
             dataset = replace(dataset, task="classification", classes=classes)
-        module = as_built(plain_copy(model, optimizer), x)
+        module = as_built(trainable_copy(model, optimizer), x)
         trial_outputs(copy_module(module), x, name)
         network = checked_network(lambda seed: copy_module(module), example_loss, x, y, name)
 
@@ -225,7 +225,7 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.zeros(())).device
 
 
-def plain_copy(model: nn.Module, optimizer: Optimizer | None) -> nn.Module:
+def trainable_copy(model: nn.Module, optimizer: Optimizer | None) -> nn.Module:
     """A copy of the live `model`, in which what `optimizer` does not hold is frozen."""
     module = copy_module(model)
     if optimizer is not None:

@@ -25,7 +25,7 @@ from ..engine.stack import Stack
 from ..engine.state import State, in_layout
 from ..probes.driver import ProbeSet
 from ..support.errors import UserError
-from .examples import plain
+from .examples import detached
 from .inputs import LoopSetup
 
 # The backlog holds no more steps than this, and no more values unless one step has more.
@@ -51,7 +51,7 @@ class Step:
 
     @classmethod
     def of(cls, setup: LoopSetup, number: int, lr: float, x: Tensor, y: Tensor) -> "Step":
-        inputs, targets = plain(x), y
+        inputs, targets = detached(x), y
         if not setup.loss.is_plain:
             counted = setup.loss.counted(y)
             inputs, targets = inputs[counted], y[counted]

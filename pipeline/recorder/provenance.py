@@ -1,4 +1,9 @@
-"""MERGED: write this module's docstring."""
+"""Whether a loop trains on the training set that it gave, and keeps off its test set.
+
+Examples are compared by a hash of their input and target. One that is in neither set is called
+unknown: it is an augmentation of a training example, or it is other data. Where the data set itself
+augments at random, no hash finds an example again, so they are compared by distance too.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,147 +15,20 @@ import torch
 from torch import Tensor
 
 from ..support.errors import UserError
-from .examples import LoopExamples, is_uneven, keys_of, plain
+from .examples import LoopExamples, detached, is_uneven, keys_of
 
-# MERGED: Recognizing examples that random augmentation has changed, so that no hash finds them.
-# MERGED: Two draws of one example show how far augmentation reaches. Whatever lies that close to an example
-# MERGED: is a draw of it, provided that distinct examples seldom do.
-
-SAMPLE = 256
-_COORDINATES = 128
-_MOST_VALUES = 2**22
-# Chance is judged at a longer distance, since examples lie closer together before augmentation.
-_MARGIN = 1.5
-_MOST_COPIES = 10
-
-
-def beyond_chance(count: float, chance: float) -> bool:
-    """Whether `count` is far above the number that chance gives on average."""
-    return bool(count > 2 * chance + 3 * math.sqrt(chance + 1))
-
-
-class Likeness:
-    """Distances between the examples of two sets, of which one at least is augmented.
-
-    With `moved`, the order and the signs of an input's entries do not count, as flips require.
-    """
-
-    def __init__(self, train: LoopExamples, test: LoopExamples, moved: bool) -> None:
-        self._moved, self._sets = moved, (train, test)
-        size = train.x[0].numel() + train.y[0].numel()
-        self._projection = None
-        if size > _COORDINATES:
-            generator = torch.Generator().manual_seed(0)
-            self._projection = torch.randn(size, _COORDINATES, generator=generator)
-        self._train, self._test = self._points(train.x, train.y), self._points(test.x, test.y)
-        self._rounding = 1e-4 * float((self._train - self._train.mean(0)).norm(dim=1).mean())
-
-    def in_both(self, suspected: bool) -> Tensor | None:
-        """(test examples,) which are draws of training examples, or None if some are, but distinct
-        examples come as close. `suspected` says that some are known to be."""
-        near = _nearest(_some(self._test), self._train)
-        if not suspected and not self._stand_out(near, self._apart):
-            return torch.zeros(len(self._test), dtype=torch.bool)
-        if not self._tells_apart(self._apart):
-            return None
-        return _nearest(self._test, self._train) <= self._most
-
-    def originals(self) -> np.ndarray | None:
-        """For each training example the first that it is a draw of, if many are another's draws."""
-        apart = _nearest(_some(self._test), self._train)
-        if not (self._stand_out(self._apart, apart) and self._tells_apart(apart)):
-            return None
-        # Plain test examples may be far from all augmented ones, which lie close together.
-        others = _nearest(_some(self._train), self._train, rank=min(len(self._train), _MOST_COPIES))
-        if not self._tells_apart(others / _MARGIN):
-            return None
-        close = (each <= self._most for each in _distances(self._train, self._train))
-        first = torch.cat([each.byte().argmax(1) for each in close])
-        return first[first].numpy()
-
-    def has_test_examples(self, x: Tensor, y: Tensor) -> bool:
-        """Whether some of a loop's examples are draws of test examples."""
-        apart = _nearest(_some(self._train), self._test)
-        return self._stand_out(_nearest(self._points(x, y), self._test), apart)
-
-    def strangers(self, x: Tensor, y: Tensor) -> Tensor:
-        """(examples,) which are no draws of training examples, if there are too many for chance."""
-        reach = self._reaches[0]
-        far = _nearest(self._points(x, y), self._train) > _MARGIN * reach.max()
-        return far & beyond_chance(int(far.sum()), 3 * len(x) / len(reach))
-
-    def _stand_out(self, distances: Tensor, apart: Tensor) -> bool:
-        """Whether more of `distances` are in reach than those of distinct examples explain."""
-        shares = torch.tensor([0.5, 0.9], dtype=torch.float64)
-        reaches = torch.stack([each.quantile(shares) for each in self._reaches if len(each)]).amax(
-            0
-        )
-        for reach in reaches:
-            chance = (int((apart <= _MARGIN * reach).sum()) + 1) / len(apart)
-            if beyond_chance(int((distances <= reach).sum()), chance * len(distances)):
-                return True
-        return False
-
-    def _tells_apart(self, apart: Tensor) -> bool:
-        return bool((apart <= self._most).double().mean() < 0.2)
-
-    @cached_property
-    def _most(self) -> float:
-        return 1.1 * float(torch.cat(self._reaches).max())
-
-    @cached_property
-    def _apart(self) -> Tensor:
-        """From some training examples to the nearest other one."""
-        return _nearest(_some(self._train), self._train, rank=2)
-
-    @cached_property
-    def _reaches(self) -> list[Tensor]:
-        """For each set, the distances between two draws of an example. A plain set has none."""
-        found = []
-        for examples in self._sets:
-            first, second = [self._points(*draw) for draw in examples.draws] or [self._test[:0]] * 2
-            found.append((first - second).norm(dim=1) + self._rounding)
-        return found
-
-    def _points(self, x: Tensor, y: Tensor) -> Tensor:
-        """Long examples are projected at random, which roughly keeps their distances."""
-        rows, points = max(1, _MOST_VALUES // x[0].numel()), []
-        for inputs, targets in zip(x.split(rows), y.split(rows), strict=True):
-            part = inputs.reshape(len(inputs), -1).float().nan_to_num(0, 0, 0)
-            if self._moved:
-                part = torch.from_numpy(np.sort(part.abs().numpy()))
-            part = torch.cat([part, targets.reshape(len(part), -1).float().nan_to_num(0, 0, 0)], 1)
-            points.append(part if self._projection is None else part @ self._projection)
-        return torch.cat(points).double()
-
-
-def likenesses(train: LoopExamples, test: LoopExamples) -> list[Likeness]:
-    """Both ways to compare the sets, or none if hashes are enough."""
-    augmented = train.augmented or test.augmented
-    return [Likeness(train, test, moved) for moved in (False, True) if augmented]
-
-
-def _some(points: Tensor) -> Tensor:
-    return points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:SAMPLE]]
-
-
-def _nearest(points: Tensor, others: Tensor, rank: int = 1) -> Tensor:
-    return torch.cat([d.topk(rank, largest=False)[0][:, -1] for d in _distances(points, others)])
-
-
-def _distances(points: Tensor, others: Tensor) -> Iterator[Tensor]:
-    return (torch.cdist(part, others) for part in points.split(max(1, _MOST_VALUES // len(others))))
-
-
-# MERGED: Whether a loop trains on the training set that it gave, and keeps off its test set.
-# MERGED: Examples are compared by a hash of their input and target. One that is in neither set is called
-# MERGED: unknown: it is an augmentation of a training example, or it is other data. Where the data
-# MERGED: set itself augments, they are compared by their `Likeness` too.
-
-_HELD_BATCHES = 64
-_HELD_VALUES = 2**20
+# The size of the samples of examples that stand for a whole set.
+_SAMPLE = 256
 # The unknown examples that are compared with every training example in full.
 _COMPARED = 64
+# A loop's batches are hashed together once this many of them, or of their values, are waiting.
+_HELD_BATCHES, _HELD_VALUES = 64, 2**20
+# `_Likeness` projects examples onto this many coordinates, and takes this many values at a time.
+_COORDINATES, _MOST_VALUES = 128, 2**22
+# Chance is judged at a longer distance, since examples lie closer together before augmentation.
+_MARGIN = 1.5
+# The most copies of one augmented example that are told from a cluster of distinct examples.
+_MOST_COPIES = 10
 _GIVE_THE_SET = "Give the Recorder the examples that the loop trains on, as the model gets them."
 
 
@@ -169,14 +47,15 @@ class Provenance:
 def without_copies(train: LoopExamples, test: LoopExamples) -> LoopExamples:
     """`train` with equal examples once, if it has far more of them than the test set explains."""
     if train.augmented and train.stored is None:
-        found = (each.originals() for each in likenesses(train, test))
+        found = (each.originals() for each in _likenesses(train, test))
         return next((train.once(keys) for keys in found if keys is not None), train)
-    own, others = train.keys(), test.keys()
-    copies, counts = len(own) - len(np.unique(own)), np.unique(others, return_counts=True)[1]
+    keys, others = train.keys(), test.keys()
+    copies, counts = len(keys) - len(np.unique(keys)), np.unique(others, return_counts=True)[1]
     # The most that the test set allows for the chance of two examples to be equal.
     equal = ((counts * (counts - 1)).sum() + 4) / (len(others) * max(1, len(others) - 1))
-    chance = len(own) * max(equal * len(own) / 2, np.isin(others, own).mean())
-    return train.once(own) if copies > len(own) / 20 and beyond_chance(copies, chance) else train
+    chance = len(keys) * max(equal * len(keys) / 2, np.isin(others, keys).mean())
+    many = copies > len(keys) / 20 and _beyond_chance(copies, chance)
+    return train.once(keys) if many else train
 
 
 def in_both(train: LoopExamples, test: LoopExamples) -> Tensor:
@@ -190,7 +69,7 @@ def in_both(train: LoopExamples, test: LoopExamples) -> Tensor:
         each.stored is not None or not each.augmented for each in (train, test)
     ):
         return shared
-    found = [each.in_both(bool(shared.any())) for each in likenesses(train, test)]
+    found = [each.in_both(bool(shared.any())) for each in _likenesses(train, test)]
     for alike in found:
         if alike is not None and alike.any():
             return shared | alike
@@ -204,13 +83,13 @@ def in_both(train: LoopExamples, test: LoopExamples) -> Tensor:
 
 
 def _equal_in_both(train: LoopExamples, test: LoopExamples) -> Tensor:
-    own, others = train.keys(), test.keys()
-    shared = np.isin(others, own)
+    keys, others = train.keys(), test.keys()
+    shared = np.isin(others, keys)
     # A fresh example equals some training example about as often as those equal one another.
-    counts = np.unique(own, return_counts=True)[1]
-    chance = len(others) * counts[counts > 1].sum() / len(own)
-    beyond = beyond_chance(shared.sum(), chance)
-    is_train = len(own) == len(others) and bool((own == others).all())
+    counts = np.unique(keys, return_counts=True)[1]
+    chance = len(others) * counts[counts > 1].sum() / len(keys)
+    beyond = _beyond_chance(shared.sum(), chance)
+    is_train = len(keys) == len(others) and bool((keys == others).all())
     return torch.from_numpy(shared & (beyond or is_train or (shared.all() and not chance)))
 
 
@@ -307,7 +186,7 @@ class Tally:
         self._unknown += len(rows)
 
     def _share_by_chance(self) -> float:
-        """Of the data set's own augmentations, those that are test examples and no others."""
+        """The share of the data set's augmentations that equal a test example and no other."""
         if not (self._leaked and self._train.augmented):
             return 0.0
         (x, y), (train, _, test) = self._train.draws[1], self._known
@@ -315,14 +194,16 @@ class Tally:
         return float((np.isin(keys, test) & ~np.isin(keys, train)).mean())
 
     def _add_to_sample(self, x: Tensor, y: Tensor, keys: np.ndarray, rows: np.ndarray) -> None:
-        if len(self._sample_keys) == SAMPLE:
+        if len(self._sample_keys) == _SAMPLE:
             rows = rows[keys[rows] < self._sample_keys[-1]]
         if len(rows):
             both = np.concatenate([self._sample_keys, keys[rows]])
-            self._sample_keys, kept = (part[:SAMPLE] for part in np.unique(both, return_index=True))
+            self._sample_keys, kept = (
+                part[:_SAMPLE] for part in np.unique(both, return_index=True)
+            )
             inputs, targets = self._sampled
             self._sampled = (
-                torch.cat([inputs, plain(x[rows]).cpu()])[kept],
+                torch.cat([inputs, detached(x[rows]).cpu()])[kept],
                 torch.cat([targets, y[rows].cpu()])[kept],
             )
 
@@ -343,8 +224,8 @@ class Tally:
         return self._counts[: len(self._known[0])]
 
     @cached_property
-    def _likenesses(self) -> list[Likeness]:
-        return likenesses(self._train, self._test)
+    def _likenesses(self) -> list["_Likeness"]:
+        return _likenesses(self._train, self._test)
 
     @cached_property
     def _strange(self) -> tuple[Tensor, Tensor]:
@@ -356,14 +237,17 @@ class Tally:
         return x[far], y[far]
 
     def _strange_share(self) -> float:
-        """Of the unknown examples. They may be training examples, up to the order of sums."""
+        """The share of the unknown examples that are strange. Rounding alone does not count."""
         x, y = self._strange
         if not len(x) or (self._distances(x, y) < 1e-2 * self._spacing).all():
             return 0.0
         return len(x) / len(self._sample_keys)
 
     def _is_other_data(self) -> bool:
-        """Other data comes again and again, and augmentation does so only if it moves entries."""
+        """Whether the unknown examples are another data set, and not augmentations.
+
+        Other data recurs in every epoch. Augmentation recurs only if it permutes or flips entries.
+        """
         if len(self._distinct) <= min(4 * len(self._train), self._unknown / 2):
             return bool(self._distances(*self._strange, moved=True).median() > 1e-2 * self._spacing)
         if self._train.x.dim() > 2:  # a crop can be as far from its image as another image is
@@ -387,6 +271,127 @@ class Tally:
             x = x.abs().sort(1).values if moved else x
             return torch.cat([x, y.reshape(len(y), -1).double()], 1)
 
-        own, rows = points(x[:_COMPARED], y[:_COMPARED]), max(1, _HELD_VALUES // x[0].numel())
+        some, rows = points(x[:_COMPARED], y[:_COMPARED]), max(1, _HELD_VALUES // x[0].numel())
         parts = zip(self._train.x.split(rows), self._train.y.split(rows), strict=True)
-        return torch.stack([torch.cdist(own, points(*part)).amin(1) for part in parts]).amin(0)
+        return torch.stack([torch.cdist(some, points(*part)).amin(1) for part in parts]).amin(0)
+
+
+def _beyond_chance(count: float, chance: float) -> bool:
+    """Whether `count` is far above the number that chance gives on average."""
+    return bool(count > 2 * chance + 3 * math.sqrt(chance + 1))
+
+
+class _Likeness:
+    """Distances between the examples of two sets, of which one at least is augmented.
+
+    Two draws of one example show how far augmentation reaches. Whatever lies that close to an
+    example is a draw of it, provided that distinct examples seldom do.
+
+    With `moved`, the order and the signs of an input's entries do not count, as flips require.
+    """
+
+    def __init__(self, train: LoopExamples, test: LoopExamples, moved: bool) -> None:
+        self._moved, self._sets = moved, (train, test)
+        size = train.x[0].numel() + train.y[0].numel()
+        self._projection = None
+        if size > _COORDINATES:
+            generator = torch.Generator().manual_seed(0)
+            self._projection = torch.randn(size, _COORDINATES, generator=generator)
+        self._train, self._test = self._points(train.x, train.y), self._points(test.x, test.y)
+        self._rounding = 1e-4 * float((self._train - self._train.mean(0)).norm(dim=1).mean())
+
+    def in_both(self, suspected: bool) -> Tensor | None:
+        """(test examples,) which are draws of training examples, or None if some are, but distinct
+        examples come as close. `suspected` says that some are known to be."""
+        near = _nearest(_some(self._test), self._train)
+        if not suspected and not self._stand_out(near, self._neighbour_distances):
+            return torch.zeros(len(self._test), dtype=torch.bool)
+        if not self._separates(self._neighbour_distances):
+            return None
+        return _nearest(self._test, self._train) <= self._radius
+
+    def originals(self) -> np.ndarray | None:
+        """For each training example the first that it is a draw of, if many are another's draws."""
+        distinct = _nearest(_some(self._test), self._train)
+        if not (self._stand_out(self._neighbour_distances, distinct) and self._separates(distinct)):
+            return None
+        # Plain test examples may be far from all augmented ones, which lie close together.
+        others = _nearest(_some(self._train), self._train, rank=min(len(self._train), _MOST_COPIES))
+        if not self._separates(others / _MARGIN):
+            return None
+        close = (each <= self._radius for each in _distances(self._train, self._train))
+        first = torch.cat([each.byte().argmax(1) for each in close])
+        return first[first].numpy()
+
+    def has_test_examples(self, x: Tensor, y: Tensor) -> bool:
+        """Whether some of a loop's examples are draws of test examples."""
+        distinct = _nearest(_some(self._train), self._test)
+        return self._stand_out(_nearest(self._points(x, y), self._test), distinct)
+
+    def strangers(self, x: Tensor, y: Tensor) -> Tensor:
+        """(examples,) which are no draws of training examples, if there are too many for chance."""
+        reach = self._reaches[0]
+        far = _nearest(self._points(x, y), self._train) > _MARGIN * reach.max()
+        return far & _beyond_chance(int(far.sum()), 3 * len(x) / len(reach))
+
+    def _stand_out(self, distances: Tensor, distinct: Tensor) -> bool:
+        """Whether more of `distances` are in reach than those of distinct examples explain."""
+        shares = torch.tensor([0.5, 0.9], dtype=torch.float64)
+        reaches = torch.stack([each.quantile(shares) for each in self._reaches if len(each)])
+        for reach in reaches.amax(0):
+            chance = (int((distinct <= _MARGIN * reach).sum()) + 1) / len(distinct)
+            if _beyond_chance(int((distances <= reach).sum()), chance * len(distances)):
+                return True
+        return False
+
+    def _separates(self, distinct: Tensor) -> bool:
+        """Whether these distances between distinct examples are mostly beyond `_radius`."""
+        return bool((distinct <= self._radius).double().mean() < 0.2)
+
+    @cached_property
+    def _radius(self) -> float:
+        """The distance within which an example counts as a draw of another."""
+        return 1.1 * float(torch.cat(self._reaches).max())
+
+    @cached_property
+    def _neighbour_distances(self) -> Tensor:
+        """From some training examples to the nearest other one."""
+        return _nearest(_some(self._train), self._train, rank=2)
+
+    @cached_property
+    def _reaches(self) -> list[Tensor]:
+        """For each set, the distances between two draws of an example. A plain set has none."""
+        found = []
+        for examples in self._sets:
+            first, second = [self._points(*draw) for draw in examples.draws] or [self._test[:0]] * 2
+            found.append((first - second).norm(dim=1) + self._rounding)
+        return found
+
+    def _points(self, x: Tensor, y: Tensor) -> Tensor:
+        """Long examples are projected at random, which roughly keeps their distances."""
+        rows, points = max(1, _MOST_VALUES // x[0].numel()), []
+        for inputs, targets in zip(x.split(rows), y.split(rows), strict=True):
+            part = inputs.reshape(len(inputs), -1).float().nan_to_num(0, 0, 0)
+            if self._moved:
+                part = torch.from_numpy(np.sort(part.abs().numpy()))
+            part = torch.cat([part, targets.reshape(len(part), -1).float().nan_to_num(0, 0, 0)], 1)
+            points.append(part if self._projection is None else part @ self._projection)
+        return torch.cat(points).double()
+
+
+def _likenesses(train: LoopExamples, test: LoopExamples) -> list[_Likeness]:
+    """Both ways to compare the sets, or none if hashes are enough."""
+    augmented = train.augmented or test.augmented
+    return [_Likeness(train, test, moved) for moved in (False, True) if augmented]
+
+
+def _some(points: Tensor) -> Tensor:
+    return points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:_SAMPLE]]
+
+
+def _nearest(points: Tensor, others: Tensor, rank: int = 1) -> Tensor:
+    return torch.cat([d.topk(rank, largest=False)[0][:, -1] for d in _distances(points, others)])
+
+
+def _distances(points: Tensor, others: Tensor) -> Iterator[Tensor]:
+    return (torch.cdist(part, others) for part in points.split(max(1, _MOST_VALUES // len(others))))

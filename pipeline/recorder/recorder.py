@@ -34,7 +34,7 @@ from ..support.errors import UserError
 from ..support.files import digest
 from ..support.importing import explain
 from ..support.terminal import say
-from .examples import plain, read_examples
+from .examples import detached, read_examples
 from .identity import layers_of, loop_code
 from .inputs import (
     LoopSetup,
@@ -143,7 +143,7 @@ class Recorder:
         # Why it has not seen all of training, and whether that went on after the last planned step.
         self._unseen, self._overran = "", False
         # The latest step until its update, and its weights if its batch may have further parts.
-        self._coming: Step | None = None
+        self._open_step: Step | None = None
         self._part_weights: list[Tensor] | None = None
         # The highest rate so far, and the first sign that the steps are not plain.
         self._peak_rate, self._finding = 0.0, ""
@@ -159,7 +159,7 @@ class Recorder:
             raise UserError("This Recorder has finished. Make a new one for each seed.")
         # Copies, since a loop may overwrite its batch.
         x = torch.as_tensor(x).detach().to(setup.device, copy=True)
-        y = plain(y).to(setup.device, copy=True)
+        y = detached(y).to(setup.device, copy=True)
         if fault := batch_fault(x, y, setup.dataset, self._batch_size):
             self._note_unseen(fault)
             if has_shape_of(setup.dataset, x, y):
@@ -171,7 +171,7 @@ class Recorder:
         self._count(step)
         if not is_watched:
             return
-        self._coming, self._part_weights = step, None
+        self._open_step, self._part_weights = step, None
         if len(x) < self._batch_size:
             self._part_weights = [weight.detach().clone() for weight in self._model.parameters()]
         if self._check is not None:
@@ -213,8 +213,8 @@ class Recorder:
         return digest([rules, sizes, bool(self._initial), hyperparameters(self._optimizer), code])
 
     def _extend(self, part: Step) -> bool:
-        """Add `part` to the coming step's batch, if the loop is accumulating their gradients."""
-        step, weights = self._coming, self._part_weights
+        """Add `part` to the open step's batch, if the loop is accumulating their gradients."""
+        step, weights = self._open_step, self._part_weights
         if step is None or weights is None or len(step.x) + len(part.x) > self._batch_size:
             return False
         if not all(map(torch.equal, weights, self._model.parameters())):  # updated by hand
@@ -225,8 +225,11 @@ class Recorder:
 
     def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
         self._updates += 1
-        if (step := self._coming) is not None:
-            step.lr, self._coming = current_rate(optimizer), None  # it may be set after `observe`
+        if (step := self._open_step) is not None:
+            step.lr, self._open_step = (
+                current_rate(optimizer),
+                None,
+            )  # it may be set after `observe`
             self._peak_rate = max(self._peak_rate, step.lr)
         if self._check is not None:
             self._check.after_update()
@@ -263,7 +266,7 @@ class Recorder:
         """
         if not (self._steps or self._updates):
             raise UserError(reason)
-        self._unseen, self._coming = self._unseen or reason, None
+        self._unseen, self._open_step = self._unseen or reason, None
         self._rule_out(reason)
 
     def _has_moved(self) -> bool:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..engine.attributes import load_tensors
 from ..engine.network import Tensors
 from ..engine.rng import own_randomness
-from .inputs import LoopSetup, plain_copy
+from .inputs import LoopSetup, trainable_copy
 from .observer import LiveTensors, Step
 
 # A gradient's largest relative error, in float32 or float64 and in a 16-bit type.
@@ -41,7 +41,10 @@ class Pass:
 
 @dataclass
 class Update:
-    """The weights are flat. The optimizer's `state` and `gradient` are kept at sampled steps."""
+    """What was seen of one step. `before` and `after` are all the weights as one vector.
+
+    The optimizer's `state` and the `gradient` that it got are kept only at `sampled` steps.
+    """
 
     step: Step
     before: Tensor
@@ -60,11 +63,11 @@ class Update:
 
 
 @dataclass
-class _Draws:
+class _SignTests:
     """Sign tests for a model whose random draws cannot be repeated.
 
-    The loop's gradient is then one draw among our own: as often the longer of two, and as often
-    the further from a third.
+    If the loop's gradient has the distribution of the replays', then in half of the steps it is
+    longer than a replay's, and in half it is further than that replay's from another replay's.
     """
 
     count: int = 0
@@ -78,8 +81,10 @@ class _Draws:
 
 
 class Replay:
-    """`multiple` is the loop's gradient over that of the loss on the whole batch. It is 1 unless
-    the loop accumulates parts in another way. `groups` has the places of each parameter group's
+    """Repeats steps with a copy of the model and a new optimizer of the loop's class.
+
+    `multiple` is the loop's gradient over that of the loss on the whole batch. It is 1 unless the
+    loop accumulates parts in another way. `groups` has the places of each parameter group's
     tensors, and `skipped` is the number of the latest step that had no update.
     """
 
@@ -89,19 +94,19 @@ class Replay:
         # What a pass may change, unlike frozen weights.
         changing = setup.template[1].keys() - dict(model.named_parameters()).keys()
         self._buffers = LiveTensors(model, setup.network, changing)
-        self._copy = plain_copy(model, optimizer)
+        self._copy = trainable_copy(model, optimizer)
         self._copy.train()
-        self._own = LiveTensors(self._copy, setup.network, names).read()
+        self._weights = LiveTensors(self._copy, setup.network, names).read()
         live = LiveTensors(model, setup.network, names).read()
         places = {id(weight): place for place, weight in enumerate(live)}
         self.groups = [
             [places[id(each)] for each in group["params"] if id(each) in places]
             for group in optimizer.param_groups
         ]
-        groups = [{"params": [self._own[place] for place in group]} for group in self.groups]
+        groups = [{"params": [self._weights[place] for place in group]} for group in self.groups]
         self._rule = type(optimizer)(groups, lr=1.0)  # type: ignore[call-arg]
-        self._largest, self._replays, self._has_matched, self._draws = 0.0, 0, False, _Draws()
-        self._most_parts = 1
+        self._largest, self._replays, self._has_matched, self._most_parts = 0.0, 0, False, 1
+        self._sign_tests = _SignTests()
 
     def pass_on(self, x: Tensor) -> Pass:
         """The loop's call of its model on `x`, which is about to begin."""
@@ -156,15 +161,15 @@ class Replay:
             return (_SHORT_TOLERANCE if short else TOLERANCE) * size + rounding
 
         x = update.step.x
-        whole = [Pass(len(x), self._own[0].dtype if x.is_floating_point() else x.dtype)]
-        runs = list(_runs(update.passes, len(x)))[:4]
-        for passes in runs or [whole]:
+        whole = [Pass(len(x), self._weights[0].dtype if x.is_floating_point() else x.dtype)]
+        spans = list(_spans(update.passes, len(x)))[:4]
+        for passes in spans or [whole]:
             expected = replayed(passes)
             limit = allowed(expected, passes[0].autocast is not None or seen.itemsize < 4)
             if not norm(seen - expected) > limit:  # a replay that overflows shows nothing
                 self._has_matched, self._most_parts = True, max(self._most_parts, len(passes))
                 return ""
-        for parts in runs:
+        for parts in spans:
             most, short = max(self._most_parts, len(parts)), parts[0].autocast is not None
             for share in dict.fromkeys([1 / len(parts), 1 / most, 1.0] if most > 1 else []):
                 other = replayed(parts, share)
@@ -174,10 +179,10 @@ class Replay:
                     return ""
         for _ in range(16):
             if norm((other := replayed(passes)) - expected) > limit:
-                if not self._draws.stand_out(seen, expected, other):
+                if not self._sign_tests.stand_out(seen, expected, other):
                     return ""
                 return "was, as at most steps before, unlike the loss's under other random draws."
-        if not runs and not self._has_matched:  # passes that cannot be seen may be in 16 bits
+        if not spans and not self._has_matched:  # passes that cannot be seen may be in 16 bits
             other = replayed([replace(whole[0], autocast=torch.bfloat16)])
             if norm(seen - expected) <= 4 * norm(other - expected) + allowed(expected, True):
                 return ""
@@ -199,13 +204,13 @@ class Replay:
     def _gradient(
         self, update: Update, passes: list[Pass], share: float | None
     ) -> list[Tensor | None]:
-        """Of the batch's loss, or else of `share` of each part's own, in the loop's parts."""
+        """The gradient of the batch's loss or, with `share`, of that share of each pass's loss."""
         step, device, loss = update.step, self._setup.device, self._setup.loss
         self._load(update.before)
         if self._buffers.names:
             load_tensors(self._copy, passes[0].buffers or self._copied_buffers())
         # Small gradients underflow in float16, so the loop scales its loss too.
-        scale = 256.0 if torch.float16 in (passes[0].autocast, self._own[0].dtype) else 1.0
+        scale = 256.0 if torch.float16 in (passes[0].autocast, self._weights[0].dtype) else 1.0
         rows = [each.rows for each in passes]
         self._copy.zero_grad()
         for each, x, y in zip(passes, step.x.split(rows), step.y.split(rows), strict=True):
@@ -216,36 +221,36 @@ class Replay:
                 with torch.autocast(device.type, each.autocast, each.autocast is not None, False):
                     outputs = self._copy(x.to(each.dtype, copy=True))
                 (scale * factor * loss(outputs.float(), y).sum()).backward()
-        return [None if own.grad is None else own.grad / scale for own in self._own]
+        return [None if weight.grad is None else weight.grad / scale for weight in self._weights]
 
     def _stepped(self, update: Update, gradient: list[Tensor | None]) -> Tensor:
         """The change of the weights that the optimizer's rule makes of `gradient`."""
         self._load(update.before)
         for group, settings in zip(self._rule.param_groups, update.groups, strict=False):
             group.update(settings, lr=update.step.lr, capturable=False)
-        states = update.state or [{}] * len(self._own)
-        for own, value, state in zip(self._own, gradient, states, strict=True):
-            own.grad, self._rule.state[own] = value, {k: cloned(v) for k, v in state.items()}
+        states = update.state or [{}] * len(self._weights)
+        for weight, value, state in zip(self._weights, gradient, states, strict=True):
+            weight.grad, self._rule.state[weight] = value, {k: cloned(v) for k, v in state.items()}
         self._rule.step()
-        return self._flat(self._own) - update.before
+        return self._flat(self._weights) - update.before
 
     def _copied_buffers(self) -> Tensors:
         return dict(zip(self._buffers.names, map(cloned, self._buffers.read()), strict=True))
 
     @torch.no_grad()
     def _flat(self, tensors: Sequence[Tensor | None]) -> Tensor:
-        pairs = zip(tensors, self._own, strict=True)
+        pairs = zip(tensors, self._weights, strict=True)
         parts = (torch.zeros_like(like) if each is None else each for each, like in pairs)
         return torch.cat([(p.to_dense() if p.is_sparse else p).reshape(-1) for p in parts])
 
     @torch.no_grad()
     def _load(self, weights: Tensor) -> None:
-        parts = weights.split([own.numel() for own in self._own])
-        for own, part in zip(self._own, parts, strict=True):
-            own.copy_(part.view(own.shape))
+        parts = weights.split([weight.numel() for weight in self._weights])
+        for weight, part in zip(self._weights, parts, strict=True):
+            weight.copy_(part.view(weight.shape))
 
 
-def _runs(passes: list[Pass], rows: int) -> Iterator[list[Pass]]:
+def _spans(passes: list[Pass], rows: int) -> Iterator[list[Pass]]:
     """Successive passes that have a batch's rows between them, latest first."""
     for end in range(len(passes), 0, -1):
         start, total = end, 0

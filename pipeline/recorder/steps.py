@@ -27,8 +27,8 @@ from .replay import TOLERANCE, Pass, Replay, Update, cloned, norm
 
 log = logging.getLogger("gapscope")
 
-# The steps that are all replayed, and the least share of the later ones: with the probes' own
-# gradients at hand, and without.
+# By whether every step is screened with the probes' gradients: the number of first steps that are
+# all replayed, and the least share of the later steps that are.
 _SAMPLED = {True: (2, 1 / 128), False: (32, 1 / 32)}
 _MOST_PASSES = 256
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -70,7 +70,7 @@ class StepCheck:
         return self._replay.multiple
 
     def open(self, step: Step) -> None:
-        """At the weights before the step. It closes the step before."""
+        """Begin to check a step, before its update. That ends the check of the previous step."""
         if self.finding:
             return
         with self._guarded():
@@ -149,7 +149,7 @@ class StepCheck:
             self._unhook()
 
     def _is_sampled(self, number: int) -> bool:
-        """Ever fewer steps, spread so that no period of the loop can slip between them."""
+        """Whether to replay a step. The golden ratio keeps the choice from having any period."""
         first, share = _SAMPLED[self._screened]
         return number * _GOLDEN_RATIO % 1 < max(share, first / (number + 1))
 
@@ -196,7 +196,7 @@ class StepCheck:
         return (error.norm(dim=1) <= allowed).tolist()
 
     def _thawed(self) -> str:
-        """Tensors that were frozen at the start are not measured."""
+        """Name a tensor that the loop now trains, and that the probes took for frozen."""
         held = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
         held -= set(map(id, self._live()))
         for name, weight in self._model.named_parameters():
