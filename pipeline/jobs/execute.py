@@ -22,7 +22,6 @@ from ..builders.setup import Setup, Surveys, choose_device
 from ..config.schema import TRAINING_KEYS
 from ..engine.hardware import keep_freed_memory, numerics
 from ..engine.loop import Control, Loop, PassFailed, Phase
-from ..engine.network import Tensors
 from ..engine.optimizers import moments_of
 from ..engine.state import State
 from ..engine.threads import Workers
@@ -88,7 +87,7 @@ def _train(job: Job, setup: Setup, probes: ProbeSet, control: Control) -> None:
     folder, state = job.folder, setup.initial_state()
     if not folder.initial.exists():
         _write_config(job)
-        write_tensors(folder.initial, State(state.weights, state.buffers, {}, {}).flat())
+        write_tensors(folder.initial, State(state.weights, state.buffers).flat())
     if job.is_trained() and folder.final.exists() and not probes.probes:
         return
     runner = PhaseRunner(folder, setup, setup.training, state, probes)
@@ -96,7 +95,7 @@ def _train(job: Job, setup: Setup, probes: ProbeSet, control: Control) -> None:
     if folder.final.exists():
         drifted = not _ends_as_recorded(folder, state)
     else:
-        drifted = job.is_trained() and not has_recorded_loss(folder, setup, state.flat())
+        drifted = job.is_trained() and not has_recorded_loss(folder, setup, state)
     write_record(job, setup.device, state, probes, runner.seconds, _DRIFTED if drifted else "")
     runner.discard()
 
@@ -250,28 +249,22 @@ def _by_phase(probes: Sequence[Probe]) -> dict[Phase, ProbeSet]:
 
 def _final_state(folder: RunFolder, setup: Setup, phase: Phase) -> State:
     """A copy of the recorded final state, ready for `phase`."""
-    flat = read_tensors(folder.final)
+    final = State.from_flat(read_tensors(folder.final))
     with_moments = phase.optimizer is not None and bool(moments_of(phase.optimizer))
-
-    def group(prefix: str) -> Tensors:
-        names = [name for name in flat if name.startswith(prefix)]
-        return {name.removeprefix(prefix): setup.allocator.keep(flat[name]) for name in names}
-
-    weights = group("weights.")
-    weights = {name: weights[name] for name in setup.traits.shapes}
-    state = State.at_start(weights, group("buffers."), group("optimizer.") if with_moments else {})
-    state.outcome[flat["progress.outcome"] == Outcome.DIVERGED] = Outcome.DIVERGED
-    state.progress["loss_limit"].copy_(flat["progress.loss_limit"])
+    weights = {name: final.weights[name] for name in setup.traits.shapes}  # in the module's order
+    groups = weights, final.buffers, final.optimizer if with_moments else {}
+    state = State.at_start(*({k: setup.allocator.keep(v) for k, v in g.items()} for g in groups))
+    state.outcome[final.outcome == Outcome.DIVERGED] = Outcome.DIVERGED
+    state.progress["loss_limit"].copy_(final.progress["loss_limit"])
     return state
 
 
 def _ends_as_recorded(folder: RunFolder, state: State) -> bool:
-    recorded = read_tensors(folder.final)
-    kept = recorded["progress.outcome"] != Outcome.DIVERGED
-    return torch.equal(recorded["progress.outcome"], state.outcome) and all(
-        torch.allclose(recorded[f"weights.{name}"][row], value[row].cpu(), 1e-2, 1e-3)
+    recorded = State.from_flat(read_tensors(folder.final))
+    return torch.equal(recorded.outcome, state.outcome) and all(
+        torch.allclose(recorded.weights[name][row], value[row].cpu(), 1e-2, 1e-3)
         for name, value in state.weights.items()
-        for row in kept.nonzero()[:, 0]
+        for row in (recorded.outcome != Outcome.DIVERGED).nonzero()[:, 0]
     )
 
 

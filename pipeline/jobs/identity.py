@@ -20,8 +20,8 @@ from ..builders.setup import Setup
 from ..config.schema import Config
 from ..data import loading
 from ..engine.hardware import numerics
-from ..engine.network import Tensors
 from ..engine.stack import Stack
+from ..engine.state import State
 from ..engine.survey import stacked
 from ..store.arrays import read_about, read_arrays
 from ..store.layout import RunFolder
@@ -78,18 +78,16 @@ def source_id(stored: str) -> str:
     return stored.partition(_BUILD)[0]
 
 
-def has_recorded_loss(folder: RunFolder, setup: Setup, flat: Tensors) -> bool:
-    """Whether the state `flat` has the record's last training loss, for its first measured seed."""
+def has_recorded_loss(folder: RunFolder, setup: Setup, state: State) -> bool:
+    """Whether `state` has the record's last training loss, for its first measured seed."""
     files = sorted(folder.probe("gap").parent.glob("gap-*"), key=lambda path: path.stat().st_mtime)
     if not files:
         return False
     gap = read_arrays(files[0])
     for row in np.flatnonzero(gap["measured"])[:1].tolist():
-        weights, buffers = (
-            {name: flat[f"{group}.{name}"][row].to(setup.device) for name in names}
-            for group, names in zip(("weights", "buffers"), setup.template, strict=True)
-        )
-        rows, step = torch.tensor([row]), int(flat["progress.step"][row])
+        found = state.model_tensors(row)
+        weights, buffers = ({n: found[n].to(setup.device) for n in each} for each in setup.template)
+        rows, step = torch.tensor([row]), int(state.step[row])
         seeds, samples = [setup.config.seed_numbers[row]], setup.samples.of_seeds(rows)
         tensors = stacked(weights, buffers, setup.traits)
         stack = Stack(rows, seeds, step, *tensors, samples, setup.network.copy())
@@ -128,8 +126,7 @@ def _was_trained_plainly(folder: RunFolder, setup: Setup) -> bool:
         return False
     initial = read_tensors(folder.initial)
     weights, buffers = network.tensors_of(build_module(config, setup.dataset, config.first_seed))
-    built = {f"weights.{name}": v for name, v in weights.items()}
-    built |= {f"buffers.{name}": v for name, v in buffers.items()}
+    built = State(weights, buffers).flat()
     if built.keys() != initial.keys() or not all(
         value.shape == initial[name].shape[1:]
         and torch.allclose(value, initial[name][0], 1e-4, 1e-6)
@@ -143,4 +140,4 @@ def _was_trained_plainly(folder: RunFolder, setup: Setup) -> bool:
             tensors = stacked(weights, buffers, setup.traits)
             if network.copy().gradients(*tensors, x, y, examples=False).unused:
                 return False
-    return has_recorded_loss(folder, setup, read_tensors(folder.final))
+    return has_recorded_loss(folder, setup, State.from_flat(read_tensors(folder.final)))

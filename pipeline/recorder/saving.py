@@ -70,7 +70,7 @@ class FinishedLoop:
 def save_loop(loop: FinishedLoop) -> Job:
     """Write the weights and all that is known so far. The other probes count as interrupted."""
     setup, probes = loop.setup, loop.probes
-    first = State(*loop.initial, {}, {}).flat() if loop.initial else {}
+    first = State(*loop.initial).flat() if loop.initial else {}
     keys = {probe.name: probe.key for probe in probes.probes}
     job = Job(_name(loop, first), setup.config, setup.facts, keys, loop.view)
     write_tensors(job.folder.initial, first)
@@ -230,7 +230,7 @@ class _RunWriter:
         timed = parts if self.is_new else parts[-1:] if self.has_earlier else self.loops
         seconds = sum(read_json(part.folder.manifest)["training_seconds"] for part in timed)
         write_tensors(run.folder.initial, {})
-        write_tensors(run.folder.final, {f"progress.{k}": v for k, v in progress.items()})
+        write_tensors(run.folder.final, State({}, {}, {}, progress).flat())
         manifest = read_json(self.new_loop.folder.manifest) | {
             "id": run.id,
             "loops": _config(run).loops,
