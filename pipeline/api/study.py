@@ -68,6 +68,7 @@ class Study:
         from ..builders.setup import fingerprints_of
         from ..data.loading import load_dataset
         from ..engine.attributes import load_tensors
+        from ..engine.state import State
         from ..store.tensors import read_tensors
 
         job = self._unchanged_job(run, seed)
@@ -76,12 +77,7 @@ class Study:
                 f"The weights of run {run} are gone: there is no {path}. Restore the file, or "
                 "delete the run's folder and repeat its command to train it again."
             )
-        flat = read_tensors(path)
-        tensors = {
-            name.partition(".")[2]: value[seed - job.config.first_seed]
-            for name, value in flat.items()
-            if name.startswith(("weights.", "buffers."))
-        }
+        tensors = State.from_flat(read_tensors(path)).model_tensors(seed - job.config.first_seed)
         dataset = load_dataset(job.config.data)
         build = builder(job.config, dataset)
         if part := mismatch(fingerprints_of(job.config, dataset, build), job.fingerprints):

@@ -1,7 +1,6 @@
 """The probes of the family `flatness`: the Hessian, and noise that the accuracy tolerates."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -15,7 +14,7 @@ from ...analysis.estimators.pac_bayes import EPSILON, Ending, search_sigma
 from ...analysis.families.flatness import EigenvalueSettings, HessianSettings, PerturbationSettings
 from ..builders.model import is_built_in
 from ..builders.setup import Setup
-from ..engine.hardware import numerics, total_memory
+from ..engine.hardware import PERTURBATION_BUDGET, trial_numerics
 from ..engine.network import Network, Tensors
 from ..engine.rng import signs, stream
 from ..engine.sampling import Split, random_part
@@ -58,8 +57,7 @@ class _CurvatureProbe(FinalProbe):
         if is_built_in(setup.config):
             return None
         if network not in _FAULTS:
-            with warnings.catch_warnings(), numerics(setup.device, network.module, exact=True):
-                warnings.simplefilter("ignore")
+            with trial_numerics(setup.device, network.module):
                 _FAULTS[network] = second_derivative_fault(setup.trial_stack())
         return _FAULTS[network]
 
@@ -239,4 +237,4 @@ def _search(
 
 def _fits(values: int, stack: Stack) -> bool:
     """Whether so many values are few enough to keep between passes."""
-    return values < total_memory(stack.device) // 256
+    return values < PERTURBATION_BUDGET.values(stack.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...analysis.estimators.geometry import subset_edges, tree_sizes
 from ...analysis.families.topology import METRICS, IterateSettings
 from ..builders.setup import Setup
-from ..engine.hardware import total_memory
+from ..engine.hardware import STATE_BUDGET
 from ..engine.network import Tensors
 from ..engine.per_example import product
 from ..engine.rng import signs, stream
@@ -60,7 +60,7 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, spill: Path | None) -> Te
     """In memory where they fit, and otherwise in a file under `spill`."""
     cpu = torch.device("cpu")
     size = math.prod(shape) * dtype.itemsize
-    if size > total_memory(cpu) / 8:
+    if size > STATE_BUDGET.bytes(cpu):
         return StateAllocator(cpu, spill).zeros(shape, dtype)
     # NumPy's zeros take no memory until they are written.
     return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape)

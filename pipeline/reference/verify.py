@@ -25,6 +25,7 @@ from ..engine.hardware import numerics
 from ..engine.optimizers import learning_rate
 from ..engine.rng import GaussianNoise
 from ..engine.sampling import epoch_order
+from ..engine.state import State
 from ..jobs.execute import Unattended, complete
 from ..jobs.plan import plan_sweep
 from ..probes.trajectory import SECOND
@@ -123,7 +124,7 @@ class _CheckedSeed:
     def module(self, step: int | None = None) -> nn.Module:
         """The seed's network as it was before `step`, or at the end of training."""
         final = read_arrays(self.job.folder.final)
-        tensors = {n: v[1] for n, v in final.items() if n.startswith(("weights.", "buffers."))}
+        tensors = State.from_flat(final).model_tensors(1)
         if step is not None:
             tensors |= {n: v[step] for n, v in self.probe("snapshots").items() if n in tensors}
         named = {name.partition(".")[2]: torch.tensor(value) for name, value in tensors.items()}

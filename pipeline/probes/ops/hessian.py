@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...engine.hardware import total_memory
+from ...engine.hardware import HESSIAN_GRAPH_BUDGET
 from ...engine.network import Tensors
 from ...engine.sampling import Split
 from ...engine.stack import Stack
@@ -55,7 +55,8 @@ def hessian_product(stack: Stack, split: Split) -> Callable[[Tensor], Tensor]:
         _GRAPH_FACTOR * traits.activations * len(split) + parts * traits.size
     )
     # Up to eight workers may each hold a graph of 4-byte values.
-    kept = list(_graphs(stack, split)) if values < total_memory(stack.device) // 128 else None
+    fits = values < HESSIAN_GRAPH_BUDGET.values(stack.device)
+    kept = list(_graphs(stack, split)) if fits else None
 
     def product(vector: Tensor) -> Tensor:
         total = torch.zeros_like(vector)

@@ -20,7 +20,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from ...engine.hardware import total_memory
+from ...engine.hardware import SET_GRADIENTS_BUDGET
 from ...engine.per_example import Block, cholesky_diagonal, concatenate, log1p, product
 from ...engine.rng import signs, stream
 from ...engine.sampling import Split
@@ -301,7 +301,7 @@ class SetGradients:
     def __init__(self, stack: Stack, split: Split, keep: bool = True) -> None:
         self.stack, self.split = stack, split
         values = len(stack.seeds) * len(split) * stack.network.traits.gradient_size
-        fits = 4 * values < total_memory(stack.device) / 10
+        fits = values < SET_GRADIENTS_BUDGET.values(stack.device)
         self._kept = list(self._compute()) if keep and fits else None
 
     def __iter__(self) -> Iterator[tuple[list[Block], int]]:

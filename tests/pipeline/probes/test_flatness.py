@@ -6,6 +6,7 @@ import torch
 from gapscope.analysis.estimators.pac_bayes import Ending, search_sigma
 from gapscope.analysis.families.flatness import FAMILY, pac_bayes_results
 from gapscope.pipeline import load, run
+from gapscope.pipeline.engine.hardware import Budget
 from gapscope.pipeline.probes import flatness
 from gapscope.pipeline.probes.flatness import Perturbation, part_size, weight_sums
 from gapscope.pipeline.reference.curvature import dense_hessian
@@ -94,7 +95,7 @@ def test_a_seed_depends_on_neither_its_neighbours_nor_memory(bench, monkeypatch)
         net.weight.data, net.bias.data = scale * teacher, torch.zeros(3)
     together = bench(nets, x, y).arrays("perturbation")
     assert len(set(together["sigma"])) == 3
-    monkeypatch.setattr(flatness, "total_memory", lambda device: 0)
+    monkeypatch.setattr(flatness, "PERTURBATION_BUDGET", Budget(0))
     for seed, net in enumerate(nets):
         alone = bench([net], x, y, first_seed=seed).arrays("perturbation")
         for name in ("sigma", "magnitude_sigma", "squared_norm"):

@@ -6,6 +6,7 @@ import torch
 from gapscope.pipeline import load, run
 from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import loop
+from gapscope.pipeline.engine.hardware import Budget
 from gapscope.pipeline.engine.sampling import epoch_order
 from gapscope.pipeline.jobs import execute as runner
 from gapscope.pipeline.probes import topology, trajectory
@@ -229,7 +230,7 @@ def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, 
                 stops.append(stage.phase.name)
 
     monkeypatch.setattr(runner.Stage, "run", run_in_pieces)
-    monkeypatch.setattr(topology, "total_memory", lambda device: 0)
+    monkeypatch.setattr(topology, "STATE_BUDGET", Budget(0))
     resumed = study_of(tmp_path, *SMALL_NIN, ALL)
     assert "further steps" in stops
     for name in (*STEPS, "noise_series"):

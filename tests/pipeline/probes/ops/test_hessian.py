@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline.engine import stack
+from gapscope.pipeline.engine.hardware import Budget
 from gapscope.pipeline.probes.ops import hessian as curvature
 from gapscope.pipeline.probes.ops import hessian as lanczos
 from gapscope.pipeline.reference.curvature import dense_hessian, hessian_trace, top_eigenvalue
@@ -23,7 +24,7 @@ def problem(bench):
 @pytest.mark.parametrize("scarce", [False, True])
 def test_products_equal_the_dense_hessians(bench, problem, monkeypatch, scarce):
     if scarce:
-        monkeypatch.setattr(curvature, "total_memory", lambda device: 0)
+        monkeypatch.setattr(curvature, "HESSIAN_GRAPH_BUDGET", Budget(0))
         monkeypatch.setattr(stack, "pass_values", lambda device: 0)
     nets, x, y = problem
     seeds, dense = (
