@@ -119,11 +119,12 @@ def _read_csv(body: Iterator[Row], names: list[str], separator: str, config: Dat
         frame.index, frame.columns = index, wanted
         return frame
 
-    def has_cell(place: int, *marks: str) -> bool:
-        return any(marks_that_read(row.cells[place]) in marks for row in sample)
+    def has_cell(place: int, marks: str) -> bool:
+        return any(marks_that_read(row.cells[place]) == marks for row in sample)
 
     categorical = set(map(folded, config.categorical))
-    likely = [p for p in places if folded(names[p]) not in categorical and has_cell(p, ".", ".,")]
+    likely = [p for p in places if has_cell(p, ".") or (has_cell(p, ".,") and not has_cell(p, ","))]
+    likely = [p for p in likely if folded(names[p]) not in categorical]
     parsed = read(likely, na_values=[""], **_EXACT)
     whole = list(parsed.select_dtypes("int64"))
     if whole and re.search(rb"-0+(?![\d.])", data):

@@ -32,9 +32,9 @@ def typed_columns(
     All are float64 with NaN for an empty cell. A text column holds places in its categories.
     """
     # Each text cell becomes a place in `words`, the distinct texts of the whole table.
-    places, written = pd.factorize(cells.text.to_numpy(object).ravel())
-    codes, words = pd.factorize(pd.Series(written, dtype=TEXT).str.strip())
-    words, codes = pd.Series(words), codes[places].reshape(cells.text.shape)
+    written = pd.Series(cells.text.to_numpy(object).ravel(), dtype=TEXT)
+    codes, words = pd.factorize(written.str.strip())
+    codes, words = codes.reshape(cells.text.shape), pd.Series(words)
     values = np.empty((len(codes), len(cells.names)), order="F")
     values[:, list(cells.numbers)] = cells.numbers
     values[:, list(cells.text)] = np.where((words == "").to_numpy(bool)[codes], np.nan, codes)
