@@ -45,7 +45,8 @@ GPU_STACK_BUDGET = Budget(1 / 8)
 CUDA_GRAPH_BUDGET = Budget(1 / 16)
 GPU_PASS_BUDGET = Budget(1 / 32)
 # What a probe may keep for each stack, in place of computing it again: the per-example gradients
-# of a training set, the autograd graph behind Hessian products, and draws of weight noise.
+# of a training set, the autograd graph behind Hessian products, and the noise and inputs of
+# perturbed passes.
 SET_GRADIENTS_BUDGET = Budget(1 / 10)
 HESSIAN_GRAPH_BUDGET = Budget(1 / 32)
 PERTURBATION_BUDGET = Budget(1 / 64)

@@ -31,6 +31,7 @@ from ..jobs.plan import plan_sweep
 from ..probes.trajectory import SECOND
 from ..store.arrays import read_arrays
 from ..store.job import Job
+from ..store.tensors import read_tensors
 from . import curvature, gradients, trajectory
 
 # The short run's sizes.
@@ -123,12 +124,11 @@ class _CheckedSeed:
 
     def module(self, step: int | None = None) -> nn.Module:
         """The seed's network as it was before `step`, or at the end of training."""
-        final = read_arrays(self.job.folder.final)
-        tensors = State.from_flat(final).model_tensors(1)
+        tensors = State.from_flat(read_tensors(self.job.folder.final)).model_tensors(1)
         if step is not None:
-            tensors |= {n: v[step] for n, v in self.probe("snapshots").items() if n in tensors}
-        named = {name.partition(".")[2]: torch.tensor(value) for name, value in tensors.items()}
-        return self.setup.network.module_with(named)
+            snapshots = {name: torch.tensor(v) for name, v in self.probe("snapshots").items()}
+            tensors |= State.from_flat(snapshots).model_tensors(step)
+        return self.setup.network.module_with(tensors)
 
 
 def _gradient_checks(seed: _CheckedSeed, lanczos: Job) -> Iterator[Check]:
