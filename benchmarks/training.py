@@ -59,7 +59,7 @@ def compare(overrides: Sequence[str], repeats: int) -> None:
     for name, seconds in theirs.items():
         ratios = [baseline / taken for baseline, taken in zip(seconds, ours, strict=True)]
         print(f"  {name} loop: {spread(seconds, ' s')}; gapscope is {spread(ratios, 'x')} as fast")
-    work = _operations(job, setup)
+    work = operations(job, setup)
     share = work / statistics.median(ours) / product_rate(setup.device)
     print(f"  {work / 1e12:.1f} TFLOP in products: {share:.0%} of the machine's rate")
 
@@ -123,7 +123,7 @@ def _family_seconds(run: int) -> dict[str, float]:
     return costs | {"all together": work_seconds(config) - costs["training"]}
 
 
-def _operations(job: Job, setup: Setup) -> float:
+def operations(job: Job, setup: Setup) -> float:
     """The floating-point operations in a run's matrix products and convolutions.
 
     torch counts them in one seed's first step and each probe's first point, which are scaled up.
