@@ -87,7 +87,7 @@ def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study
         runs[str(key)] = values.to_numpy()
     unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
     footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
-    method = index.analysis_of(chosen[-1][1]).hurst_method
+    method = vars(index.analysis_of(chosen[-1][1]))["hurst_method"]  # a family declares this key
     return StudyView(runs, tables, footer, unit, partial(_gradient_series, jobs), method)
 
 
