@@ -8,7 +8,7 @@ all the families, so they import SciPy and pandas only inside functions.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ..results import CommonSettings, Family
 
@@ -76,3 +76,7 @@ class ProbeSettings:
 )
 class AnalysisSettings(CommonSettings):
     """The `analysis.` keys: the common ones and every family's. Its docs page describes them."""
+
+    def of(self, kind: type[T]) -> T:
+        """These settings as one family's `analysis_settings`, whose fields a type checker knows."""
+        return cast(T, self)

@@ -113,7 +113,7 @@ class NoisedLossSettings:
 
 
 @dataclass
-class _Analysis(CommonSettings):
+class InformationAnalysis(CommonSettings):
     delta: Fraction = 0.05
 
 
@@ -136,7 +136,7 @@ def _probes(facts: Facts) -> tuple[str, ...]:
     return "batch_gradients", "covariance", "loss_range", "gap", *flatness
 
 
-def compute(record: Record, settings: _Analysis) -> list[Result]:
+def compute(record: Record, settings: InformationAnalysis) -> list[Result]:
     results = []
     if record.facts.optimizer == "sgd":
         results += hessian_trace_results(record)
@@ -500,5 +500,5 @@ FAMILY = Family(
         "noised_losses": NoisedLossSettings,
         "loss_range": None,
     },
-    analysis_settings=_Analysis,
+    analysis_settings=InformationAnalysis,
 )

@@ -82,7 +82,7 @@ class SeedDistanceSettings:
 
 
 @dataclass
-class _Analysis(CommonSettings):
+class KernelAnalysis(CommonSettings):
     kernel_percentile: Annotated[float, Range(above=0, most=100)] = 15.0
     renyi_order: Positive = 1.0
     published_widths: Annotated[str, OneOf(*_PUBLISHED_WIDTHS)] | None = None
@@ -162,7 +162,7 @@ class _StandardRecipe:
     """Matrix-based Rényi information, with each width a percentile of that variable's distances."""
 
     distances: _Distances
-    settings: _Analysis
+    settings: KernelAnalysis
 
     def weights(self, name: str, *place: Array) -> Statistic:
         """I(W; S)"""
@@ -195,7 +195,7 @@ def obstacle(facts: Facts) -> str | None:
     return join_notes(*reasons) or None
 
 
-def compute(record: Record, settings: _Analysis) -> list[Result]:
+def compute(record: Record, settings: KernelAnalysis) -> list[Result]:
     probe, kept = record.probes["seed_distances"], np.flatnonzero(record.kept)
     if len(kept) < _MIN_SEEDS:
         reason = f"Only {len(kept)} seeds did not diverge, and it needs {_MIN_SEEDS}."
@@ -212,7 +212,7 @@ def compute(record: Record, settings: _Analysis) -> list[Result]:
     return [*standard, *published, *(not_applicable(name, _NO_BOUND) for name in names), *bounds]
 
 
-def _published(record: Record, settings: _Analysis) -> list[Result]:
+def _published(record: Record, settings: KernelAnalysis) -> list[Result]:
     task = settings.published_widths
     given = None if task is None else _PUBLISHED_WIDTHS[task]
     if given and len(given.tensors) != len(record.probes["seed_distances"]["shared.final"]):
@@ -229,7 +229,7 @@ def _published(record: Record, settings: _Analysis) -> list[Result]:
 
 
 def _informations(
-    record: Record, settings: _Analysis, variant: str, recipe: _Recipe
+    record: Record, settings: KernelAnalysis, variant: str, recipe: _Recipe
 ) -> list[Result]:
     """I(W_t; S) and the sum of the steps' terms along training, each with its final test."""
     facts, probe = record.facts, record.probes["seed_distances"]
@@ -340,5 +340,5 @@ FAMILY = Family(
     compute=compute,
     obstacle=obstacle,
     probe_settings={"seed_distances": SeedDistanceSettings},
-    analysis_settings=_Analysis,
+    analysis_settings=KernelAnalysis,
 )

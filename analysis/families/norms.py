@@ -77,7 +77,7 @@ _RAW = {
 
 
 @dataclass
-class _Analysis(CommonSettings):
+class NormsAnalysis(CommonSettings):
     margin_level: Fraction = 0.1
     conv_spectral_norm: Annotated[str, OneOf("fft", "reshaped")] = "fft"
 
@@ -98,7 +98,7 @@ def _measures() -> dict[Measure, str]:
 _NEEDS = _measures()
 
 
-def compute(record: Record, settings: _Analysis) -> list[Result]:
+def compute(record: Record, settings: NormsAnalysis) -> list[Result]:
     probe = record.probes["norms"]
     obstacles = obstacles_of(probe) | {"margin": "" if "margins" in probe else _NO_CLASSES}
     net = _net_norms(record, settings)
@@ -125,7 +125,7 @@ def compute(record: Record, settings: _Analysis) -> list[Result]:
     return results
 
 
-def _net_norms(record: Record, settings: _Analysis) -> NetNorms:
+def _net_norms(record: Record, settings: NormsAnalysis) -> NetNorms:
     """The margin is NaN where it is not positive."""
     probe = record.probes["norms"]
     margin = np.full(len(record.seeds), np.nan)
@@ -190,5 +190,5 @@ FAMILY = Family(
     probes=lambda facts: ("norms",),
     compute=compute,
     probe_settings={"norms": None},
-    analysis_settings=_Analysis,
+    analysis_settings=NormsAnalysis,
 )

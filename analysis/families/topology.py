@@ -26,11 +26,11 @@ class IterateSettings:
 
 
 @dataclass
-class _Analysis(CommonSettings):
+class TopologyAnalysis(CommonSettings):
     lifetime_power: Positive = 1.0
 
 
-def compute(record: Record, settings: _Analysis) -> list[Result]:
+def compute(record: Record, settings: TopologyAnalysis) -> list[Result]:
     probe, power = record.probes["iterates"], settings.lifetime_power
     sizes = probe["shared.sizes"].tolist()
     short = f"It needs {_MIN_ITERATES} iterates, and has {sizes[-1]}. Raise probes.iterates.steps."
@@ -68,5 +68,5 @@ FAMILY = Family(
     probes=lambda facts: ("iterates",),
     compute=compute,
     probe_settings={"iterates": IterateSettings},
-    analysis_settings=_Analysis,
+    analysis_settings=TopologyAnalysis,
 )

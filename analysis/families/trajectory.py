@@ -76,7 +76,7 @@ class FrozenSeriesSettings:
 
 
 @dataclass
-class _Analysis(CommonSettings):
+class TrajectoryAnalysis(CommonSettings):
     hurst_method: Annotated[str, OneOf("whittle", "rescaled_range")] = "whittle"
     zeta: Positive | None = None
     beta: NotNegative | None = None
@@ -119,7 +119,7 @@ READINGS = {
 HURST_PROBES = {r.variant: name for name, r in READINGS.items() if r.measure == "hurst"}
 
 
-def compute(record: Record, settings: _Analysis) -> list[Result]:
+def compute(record: Record, settings: TrajectoryAnalysis) -> list[Result]:
     diameter = cache(partial(_diameter, record))
     exponent = cache(partial(_hurst, record, settings))
 
@@ -153,7 +153,7 @@ def _diameter(record: Record, variant: str) -> Result:
     return Result("diameter", values, variant, steps, undefined=_NOT_FINITE)
 
 
-def _hurst(record: Record, settings: _Analysis, name: str) -> Result:
+def _hurst(record: Record, settings: TrajectoryAnalysis, name: str) -> Result:
     """The median exponent of the probe `name`, tested against that of its surrogates."""
     probe, reading = record.probes[name], READINGS[name].with_method(settings.hurst_method)
     if reason := _unreadable(probe, reading, record.facts):
@@ -221,7 +221,7 @@ def _from_exponent_and_diameter(
 
 
 def _theorem_13(
-    record: Record, settings: _Analysis, bound_from: Callable[[_Formula], Result]
+    record: Record, settings: TrajectoryAnalysis, bound_from: Callable[[_Formula], Result]
 ) -> Result:
     """`bound_from` applies a formula to the standard diameter, n and exponent."""
     facts = record.facts
@@ -287,5 +287,5 @@ FAMILY = Family(
         "noise_series": NoiseSeriesSettings,
         "frozen_series": FrozenSeriesSettings,
     },
-    analysis_settings=_Analysis,
+    analysis_settings=TrajectoryAnalysis,
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from ...analysis.arrays import Array
+from ...analysis.families.trajectory import TrajectoryAnalysis
 from ...analysis.figures import papers, sweep
 from ...analysis.figures.chart import DATA_SETS, Chart
 from ...analysis.figures.study import StudyView
@@ -87,7 +88,7 @@ def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study
         runs[str(key)] = values.to_numpy()
     unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
     footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
-    method = vars(index.analysis_of(chosen[-1][1]))["hurst_method"]  # a family declares this key
+    method = index.analysis_of(chosen[-1][1]).of(TrajectoryAnalysis).hurst_method
     return StudyView(runs, tables, footer, unit, partial(_gradient_series, jobs), method)
 
 

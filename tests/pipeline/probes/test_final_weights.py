@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gapscope.analysis.families import flatness, norms
 from gapscope.pipeline import load, run
-from gapscope.pipeline.jobs import execute as runner
+from gapscope.pipeline.jobs import execute
 from gapscope.pipeline.reference.curvature import top_eigenvalue
 from torch import nn
 
@@ -33,7 +33,7 @@ def test_each_measure_has_a_number_or_a_reason(model):
 def test_a_finished_run_gains_the_families_and_new_settings_without_training(monkeypatch):
     model = ["model=cnn", "model.width=4", *TINY]
     run([*model, "measures=[]"])
-    monkeypatch.setattr(runner, "_train", lambda *_: pytest.fail("It trained again."))
+    monkeypatch.setattr(execute, "_train", lambda *_: pytest.fail("It trained again."))
     before = rows(run([*model, *BOTH]))["mean"]
     files = {path: path.stat().st_mtime_ns for path in Path("outputs/runs").rglob("*.safetensors")}
     changed = [*BOTH[:-1], "analysis.margin_level=0.97", "analysis.conv_spectral_norm=reshaped"]

@@ -8,7 +8,7 @@ from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import loop
 from gapscope.pipeline.engine.hardware import Budget
 from gapscope.pipeline.engine.sampling import epoch_order
-from gapscope.pipeline.jobs import execute as runner
+from gapscope.pipeline.jobs.execute import PhaseRunner
 from gapscope.pipeline.probes import topology, trajectory
 from gapscope.pipeline.probes.tails import directions
 from gapscope.pipeline.reference.gradients import batch_gradient
@@ -220,7 +220,7 @@ def test_a_seed_does_not_depend_on_its_neighbours(shared, tmp_path):
 
 
 def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, monkeypatch):
-    original, stops = runner.Stage.run, []
+    original, stops = PhaseRunner.run, []
 
     def run_in_pieces(stage, control):
         while True:
@@ -229,7 +229,7 @@ def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, 
             except InterruptedError:
                 stops.append(stage.phase.name)
 
-    monkeypatch.setattr(runner.Stage, "run", run_in_pieces)
+    monkeypatch.setattr(PhaseRunner, "run", run_in_pieces)
     monkeypatch.setattr(topology, "STATE_BUDGET", Budget(0))
     resumed = study_of(tmp_path, *SMALL_NIN, ALL)
     assert "further steps" in stops
