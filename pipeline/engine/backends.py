@@ -4,7 +4,6 @@ From the most general to the fastest: `MappedNetwork`, `CapturedNetwork` and `Fu
 survey takes the fastest one that gives the loop's results.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,9 @@ from .capture import Call, LayerCapture, blocks_of_calls
 from .network import Gradients, Loss, Network, Tensors, Traits, or_zeros, over_seeds
 from .per_example import Block, Dense, Factored, product
 from .rng import kept_randomness
+
+# Added to each captured call's output, so that autograd gives the gradient there.
+_Zeros = list[Tensor]
 
 
 class _CapturingNetwork(Network):
@@ -41,36 +43,22 @@ class _CapturingNetwork(Network):
         leaves = {name: value.detach() for name, value in leaves.items()}
         variables = [value.requires_grad_() for value in (*leaves.values(), *zeros)]
         others = {name: value for name, value in tensors.items() if name not in leaves}
+        forward = over_seeds(partial(self._capture, watched), len(x))
         self._set_mode(True)
         with torch.enable_grad():
-            outputs, inputs = self._run(partial(self._capture, watched), others, leaves, zeros, x)
+            outputs, inputs = forward(others, leaves, zeros, x)
             losses = self.losses(outputs, y)
             found = torch.autograd.grad(losses.sum(), variables, allow_unused=True)
         gradients = or_zeros(found, variables)
         blocks = blocks_of_calls(calls, [v.detach() for v in inputs], gradients[len(leaves) :])
         return losses.detach(), dict(zip(leaves, gradients, strict=False)), blocks
 
-    def _run(
-        self,
-        forward: Callable[..., Any],
-        others: Tensors,
-        leaves: Tensors,
-        zeros: list[Tensor],
-        x: Tensor,
-    ) -> tuple[Tensor, list[Tensor]]:
-        return over_seeds(forward, len(x))(others, leaves, zeros, x)
-
     def _example_shape(self, call: Call) -> tuple[int, ...]:
         """One example's part of the call's output."""
         return call.output_shape[1:]
 
     def _capture(
-        self,
-        watched: frozenset[str],
-        others: Tensors,
-        leaves: Tensors,
-        zeros: list[Tensor],
-        x: Tensor,
+        self, watched: frozenset[str], others: Tensors, leaves: Tensors, zeros: _Zeros, x: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """One seed's outputs, and the input of each call that uses a watched tensor."""
         tensors = others | leaves
@@ -107,17 +95,12 @@ class MappedNetwork(_CapturingNetwork):
         blocks |= {name: Dense(value.reshape(*y.shape[:2], -1)) for name, value in rows.items()}
         return {name: blocks[name] for name in self.traits.shapes}
 
-    def _run(
-        self,
-        forward: Callable[..., Any],
-        others: Tensors,
-        leaves: Tensors,
-        zeros: list[Tensor],
-        x: Tensor,
+    def _capture(
+        self, watched: frozenset[str], others: Tensors, leaves: Tensors, zeros: _Zeros, x: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        each = vmap(forward, in_dims=(None, 0, 0, 0), randomness="different")
-        outputs, inputs = super()._run(each, others, leaves, zeros, x[:, :, None])
-        return outputs[:, :, 0], inputs
+        each = vmap(partial(super()._capture, watched), (None, 0, 0, 0), randomness="different")
+        outputs, inputs = each(others, leaves, zeros, x[:, None])
+        return outputs[:, 0], inputs
 
     def _example_shape(self, call: Call) -> tuple[int, ...]:
         return call.output_shape

@@ -170,7 +170,9 @@ class Loop:
         stack = self._stack(network, rows)
         moments = {name: value[rows].to(stack.device) for name, value in state.optimizer.items()}
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
-        optimizer = config and Optimizer(config, stack.weights, moments, phase.name, stack.seeds)
+        optimizer = None
+        if config is not None:
+            optimizer = Optimizer(config, stack.weights, moments, phase.name, stack.seeds)
         train, size, ordered = stack.samples.train, phase.batch_size, None
 
         while stack.step < until:
