@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..engine.attributes import load_tensors, outline, stable_part
 from ..engine.hardware import trial_numerics
 from ..engine.network import Loss, tensors_of
-from ..engine.rng import own_randomness
+from ..engine.rng import fixed_seed
 from ..engine.survey import without_zeros
 from ..store.record import Fingerprints, agree
 from ..support.files import digest
@@ -33,7 +33,7 @@ def model_fingerprints(build: Build, x: Tensor) -> Fingerprints:
     shapes = [{name: list(v.shape) for name, v in each.items()} for each in tensors_of(modules[0])]
     structure = digest([shapes, stable_part(*(outline(each, contents=False) for each in modules))])
     # Made-up inputs give one model the same fingerprints in every run of a sweep over the data.
-    with own_randomness(0):
+    with fixed_seed(0):
         made_up = torch.randn(x.shape) if x.is_floating_point() else torch.randint(2, x.shape)
     for inputs in (made_up, x):
         with suppress(Exception):  # the model may take only some values, such as a category's
@@ -48,7 +48,7 @@ def loss_fingerprints(loss: Loss, shape: tuple[int, ...], y: Tensor) -> Fingerpr
     """For outputs of one example's `shape`, and a few real labels."""
 
     def once() -> Fingerprints:
-        with own_randomness(0), torch.no_grad():
+        with fixed_seed(0), torch.no_grad():
             if y.is_floating_point():
                 labels = torch.randn(32, *y.shape[1:])
             else:
@@ -80,7 +80,7 @@ def _behaviour(module: nn.Module, x: Tensor) -> Fingerprints:
     weights, buffers = tensors_of(module)
     found = {"model weights": _summary([*weights.values(), *buffers.values()])}
     load_tensors(module, without_zeros(weights))
-    with trial_numerics(x.device, module), own_randomness(0), torch.enable_grad():
+    with trial_numerics(x.device, module), fixed_seed(0), torch.enable_grad():
         module.train(False)
         found[OUTPUTS] = _summary([module(x.clone())])
         module.train(True)

@@ -330,7 +330,7 @@ def _close(first: Tensor, second: Tensor) -> bool:
 
 def _weighed_loss(config: Config) -> ExampleLoss:
     name, dataset = config.train.loss, load_dataset(config.data)
-    loss = ExampleLoss(_own_loss(name), name)
+    loss = ExampleLoss(_user_loss(name), name)
     if dataset.task == "classification":
         classes = torch.arange(dataset.num_outputs)
         loss.weigh(torch.zeros(dataset.num_outputs), dataset.y, classes)
@@ -343,7 +343,7 @@ def _weighed_loss(config: Config) -> ExampleLoss:
     return loss
 
 
-def _own_loss(name: str) -> Callable[..., Any]:
+def _user_loss(name: str) -> Callable[..., Any]:
     function = own_object(name, "train.loss")
     if inspect.isclass(function):
         try:

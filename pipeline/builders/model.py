@@ -17,7 +17,7 @@ from ..config.schema import RECORDED, Config
 from ..data.dataset import Dataset
 from ..engine.attributes import copy_module, has_pre_hooks
 from ..engine.network import Loss, Network
-from ..engine.rng import own_randomness, torch_seed
+from ..engine.rng import fixed_seed, torch_seed
 from ..support.errors import UserError, nearest
 from ..support.importing import explain, own_digest, own_object
 from .loss import ExampleLoss
@@ -44,10 +44,10 @@ def model_name(config: Config) -> str:
 
 def code_identity(config: Config) -> dict[str, str]:
     """A hash of the source of the user's own model and loss, where the config names them."""
-    return {key: own_digest(target, key) for key, target in own_targets(config).items()}
+    return {key: own_digest(target, key) for key, target in user_targets(config).items()}
 
 
-def own_targets(config: Config) -> dict[str, str]:
+def user_targets(config: Config) -> dict[str, str]:
     """By key, the dotted names of the user's own model and loss."""
     targets = {"model._target_": _target(config)} if is_custom(config) else {}
     return targets | ({"train.loss": config.train.loss} if "." in config.train.loss else {})
@@ -68,7 +68,7 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(draws)
                 return constructor(**arguments)
-        with own_randomness(draws):
+        with fixed_seed(draws):
             module = constructor(**arguments)
             if not isinstance(module, nn.Module):
                 raise UserError(
@@ -110,7 +110,7 @@ def check_fit(config: Config, dataset: Dataset, module: nn.Module, loss: Loss) -
             f"The inputs are integer tokens, and {name} takes numbers. Use model=custom with an "
             "embedding, or add data.standardize=true to read them as numbers."
         )
-    with own_randomness(0), torch.enable_grad():
+    with fixed_seed(0), torch.enable_grad():
         outputs = trial_outputs(module, x, name)
         wanted = (len(x), dataset.num_outputs)
         free = dataset.task == "regression" and (

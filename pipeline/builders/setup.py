@@ -37,8 +37,8 @@ from .model import (
     code_identity,
     is_custom,
     model_name,
-    own_targets,
     trial_examples,
+    user_targets,
 )
 from .samples import draw_samples
 
@@ -195,7 +195,7 @@ def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerpri
     found = model_fingerprints(build, x) if is_custom(config) else {}
     if "." in config.train.loss:
         found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
-    for key, target in own_targets(config).items():
+    for key, target in user_targets(config).items():
         owner = "loss" if key == "train.loss" else "model"
         found[f"{owner} files and variables"] = digest(own_inputs(target, key))
     return found

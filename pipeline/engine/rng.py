@@ -71,7 +71,7 @@ def kept_randomness(device: torch.device = _CPU) -> Iterator[None]:
 
 
 @contextmanager
-def own_randomness(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+def fixed_seed(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Seed the generators for a block, and put them back after it."""
     with kept_randomness(device):
         seed_generators(seed, device)

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from ..config.measures import PROBE_PREFIX
 from ..engine.network import Tensors
-from ..engine.rng import own_randomness, torch_seed
+from ..engine.rng import fixed_seed, torch_seed
 from ..engine.sampling import SeedData
 from ..engine.stack import Stack
 from ..store.arrays import read_arrays
@@ -122,7 +122,7 @@ class PluginProbe(FinalProbe):
         indirect = not _test_set_memos.keys().isdisjoint(memos)
         try:
             seed = torch_seed("plugin", stack.seeds[0])
-            with own_randomness(seed, stack.device), torch.enable_grad():
+            with fixed_seed(seed, stack.device), torch.enable_grad():
                 value = function(model, data)
         except (Exception, SystemExit) as error:
             log.exception("The plugin %s failed for seed %d", self.target, stack.seeds[0])

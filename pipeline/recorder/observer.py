@@ -20,7 +20,7 @@ from ..engine.attributes import ATTRIBUTE, changed, copy_module, outline
 from ..engine.hardware import numerics, stack_size
 from ..engine.network import ExampleGradientsFailed, Gradients, Network, Tensors
 from ..engine.per_example import Block, Dense, Factored
-from ..engine.rng import own_randomness
+from ..engine.rng import fixed_seed
 from ..engine.stack import Stack
 from ..engine.state import State, in_layout
 from ..probes.driver import ProbeSet
@@ -113,7 +113,7 @@ class Observer:
 def isolated(setup: Setup) -> Iterator[None]:
     """The engine's settings, with the caller's random state and modes restored afterwards."""
     with (
-        own_randomness(setup.config.first_seed, setup.device),
+        fixed_seed(setup.config.first_seed, setup.device),
         numerics(setup.device, setup.network.module, exact=not setup.traits.coupled),
         torch.autocast(setup.device.type, enabled=False),
         torch.inference_mode(False),

@@ -23,7 +23,7 @@ from ..config.measures import PROBE_PREFIX, families_of
 from ..config.schema import RecordedConfig, TrainConfig, absolute
 from ..engine.attributes import outline
 from ..engine.loop import has_diverged, loss_limit
-from ..engine.rng import own_randomness
+from ..engine.rng import fixed_seed
 from ..engine.stack import Stack
 from ..engine.state import State
 from ..jobs.plan import obstacle_notices, probes_of
@@ -100,7 +100,7 @@ class Recorder:
         check_study(self._out)
         self._view, seed = columns(settings or {}), int(seed)
         with (
-            own_randomness(seed, device_of(model)),
+            fixed_seed(seed, device_of(model)),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..engine.attributes import load_tensors
 from ..engine.network import Tensors
-from ..engine.rng import own_randomness
+from ..engine.rng import fixed_seed
 from .inputs import LoopSetup, trainable_copy
 from .observer import LiveTensors, Step
 
@@ -131,7 +131,7 @@ class Replay:
             return ""  # it has diverged, or a gradient scaler has skipped the step
         rounding = torch.finfo(moved.dtype).eps * norm(update.before)
         self._replays += 1
-        with own_randomness(self._replays, self._setup.device):
+        with fixed_seed(self._replays, self._setup.device):
             if update.gradient is None:
                 fault = self._compare(update, seen, rounding)
                 return fault and f"{at} the weights' change {fault}"

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gapscope.pipeline.builders.model import builder
 from gapscope.pipeline.data.loading import load_dataset
-from gapscope.pipeline.engine.rng import own_randomness, torch_seed
+from gapscope.pipeline.engine.rng import fixed_seed, torch_seed
 from gapscope.pipeline.engine.sampling import epoch_order
 from gapscope.pipeline.support.errors import UserError
 from torch.nn import functional
@@ -115,7 +115,7 @@ def plainly_trained(study, seed, optimizer):
         for rows in epoch_order("training", config.train.sampling, [seed], epoch, 60)[0].split(20)
     ]
     for step, rows in enumerate(batches):
-        with own_randomness(torch_seed("training dropout", seed, step)):
+        with fixed_seed(torch_seed("training dropout", seed, step)):
             optimizer.zero_grad()
             functional.cross_entropy(module(data.x_train[rows]), data.y_train[rows]).backward()
             optimizer.step()
