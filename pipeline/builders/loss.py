@@ -24,7 +24,7 @@ from ..config.schema import Config
 from ..data.loading import load_dataset
 from ..engine.network import Loss
 from ..support.errors import UserError, nearest
-from ..support.importing import explain, own_object
+from ..support.importing import explain, user_object
 
 Function = Callable[..., Any]
 # Float targets with no more values than this may be classes, as the 0 and 1 of a single logit are.
@@ -344,7 +344,7 @@ def _weighed_loss(config: Config) -> ExampleLoss:
 
 
 def _user_loss(name: str) -> Callable[..., Any]:
-    function = own_object(name, "train.loss")
+    function = user_object(name, "train.loss")
     if inspect.isclass(function):
         try:
             function = function()

@@ -19,7 +19,7 @@ from ..engine.attributes import copy_module, has_pre_hooks
 from ..engine.network import Loss, Network
 from ..engine.rng import fixed_seed, torch_seed
 from ..support.errors import UserError, nearest
-from ..support.importing import explain, own_digest, own_object
+from ..support.importing import explain, user_code, user_object
 from .loss import ExampleLoss
 
 # Gives the module of a seed, with its initial weights.
@@ -44,7 +44,7 @@ def model_name(config: Config) -> str:
 
 def code_identity(config: Config) -> dict[str, str]:
     """A hash of the source of the user's own model and loss, where the config names them."""
-    return {key: own_digest(target, key) for key, target in user_targets(config).items()}
+    return {key: user_code(target, key).digest() for key, target in user_targets(config).items()}
 
 
 def user_targets(config: Config) -> dict[str, str]:
@@ -225,7 +225,7 @@ def _target(config: Config) -> str:
 def _constructor(config: Config) -> Callable[..., Any]:
     target = _target(config)
     if is_custom(config):
-        return own_object(target, "model._target_")
+        return user_object(target, "model._target_")
     if not target.startswith("gapscope.models."):
         raise UserError(f"model._target_={target} is a model of your own. Add model=custom.")
     return get_object(target)

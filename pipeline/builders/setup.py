@@ -25,7 +25,7 @@ from ..store.record import Fingerprints
 from ..store.tensors import read_tensors
 from ..support.errors import UserError
 from ..support.files import digest
-from ..support.importing import own_inputs
+from ..support.importing import user_code
 from .fidelity import checked_network
 from .fingerprints import loss_fingerprints, model_fingerprints
 from .loss import build_loss, loss_identity
@@ -197,7 +197,7 @@ def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerpri
         found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
     for key, target in user_targets(config).items():
         owner = "loss" if key == "train.loss" else "model"
-        found[f"{owner} files and variables"] = digest(own_inputs(target, key))
+        found[f"{owner} files and variables"] = digest(user_code(target, key).inputs())
     return found
 
 

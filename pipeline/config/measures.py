@@ -13,7 +13,7 @@ from ...analysis.record import Record
 from ...analysis.results import Family, Measure, Result, join_notes
 from ...analysis.status import Status
 from ..support.errors import UserError
-from ..support.importing import own_module
+from ..support.importing import user_module
 from .schema import Config, RecordedConfig
 
 PROBE_PREFIX = "plugin-"
@@ -86,7 +86,7 @@ def resolve_plugins(modules: Iterable[str]) -> list[str]:
             )
         marked = [
             PluginMeasure(name, key, vars(value)[_MARK])
-            for key, value in vars(own_module(name, "plugins")).items()
+            for key, value in vars(user_module(name, "plugins")).items()
             if callable(value) and _MARK in getattr(value, "__dict__", ())
         ]
         if not marked:

@@ -28,7 +28,7 @@ from ..engine.sampling import SeedData
 from ..engine.stack import Stack
 from ..store.arrays import read_arrays
 from ..store.layout import RunFolder
-from ..support.importing import explain, own_digest, own_inputs, own_object
+from ..support.importing import explain, user_code, user_object
 from ..support.sources import is_installed
 from .base import ArraySpec, FinalProbe
 
@@ -71,8 +71,8 @@ class PluginProbe(FinalProbe):
         return self.name.removeprefix(PROBE_PREFIX)
 
     def settings(self) -> dict[str, Any]:
-        inputs = own_inputs(self.target, "plugins")
-        return {"source": own_digest(self.target, "plugins")} | (
+        inputs = user_code(self.target, "plugins").inputs()
+        return {"source": user_code(self.target, "plugins").digest()} | (
             {"inputs": inputs} if inputs else {}
         )
 
@@ -117,7 +117,7 @@ class PluginProbe(FinalProbe):
         data = _watched(reads.append)(
             train.inputs()[0], train.labels[0].clone(), test.inputs()[0], test.labels[0].clone()
         )
-        function = own_object(self.target, "plugins")
+        function = user_object(self.target, "plugins")
         memos = _memos_of(function)
         indirect = not _test_set_memos.keys().isdisjoint(memos)
         try:

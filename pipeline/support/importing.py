@@ -28,23 +28,18 @@ def refresh() -> None:
     forget_sources()
 
 
-def own_module(name: str, key: str) -> ModuleType:
-    return _load(name, key)[0]
-
-
-def own_object(target: str, key: str) -> Any:
+def user_object(target: str, key: str) -> Any:
     """The class or function that a dotted name such as `my_nets.Net` stands for."""
     return _locate(target, key)[0]
 
 
-def own_digest(target: str, key: str) -> str:
-    """A hash of the source behind `target`, and of all the local source that it imports."""
-    return _locate(target, key)[1].digest()
+def user_code(target: str, key: str) -> Code:
+    """The source behind `target`, with all the local source that it imports."""
+    return _locate(target, key)[1]
 
 
-def own_inputs(target: str, key: str) -> dict[str, str]:
-    """A hash of each environment variable and file that this source names and reads."""
-    return _locate(target, key)[1].inputs()
+def user_module(name: str, key: str) -> ModuleType:
+    return _load(name, key)[0]
 
 
 def explain(error: BaseException) -> str:

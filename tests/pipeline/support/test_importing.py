@@ -58,7 +58,7 @@ def nets(write, monkeypatch):
 
 def ours(name="their_nets"):
     importing.refresh()
-    return importing.own_module(name, "model._target_")
+    return importing.user_module(name, "model._target_")
 
 
 def test_trained_models_are_of_the_users_own_class(nets, train):
@@ -98,9 +98,9 @@ def test_a_file_older_than_the_process_is_not_run_twice(write):
     write("noisy.py", "import random\nprint('imported')\nDRAW = random.random()")
     script = """if True:
         import time, psutil, noisy
-        from gapscope.pipeline.support.importing import own_module
+        from gapscope.pipeline.support.importing import user_module
         psutil.Process.create_time = lambda self: time.time()  # the clock's step is a second
-        assert own_module("noisy", "key") is noisy
+        assert user_module("noisy", "key") is noisy
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "imported\n"
 
