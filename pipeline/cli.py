@@ -67,6 +67,7 @@ def _study_argument(parser: ArgumentParser) -> None:
 def _run_arguments(parser: ArgumentParser) -> None:
     _sweep_arguments(parser)
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
+    parser.add_argument("--resolve", action="store_true", help="accepted: --cfg always resolves")
     parser.add_argument("-h", "--help", action="store_true", help="show the groups and the keys")
     parser.set_defaults(usage=parser.format_help)
 

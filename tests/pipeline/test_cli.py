@@ -37,8 +37,9 @@ def test_bad_input_gets_one_paragraph_with_the_remedy_before_any_training(words,
     assert not Path("outputs").exists()
 
 
-def test_cfg_prints_the_composed_config_and_runs_nothing(capsys):
-    assert cli.main(["run", "optimizer=adam", "train.epochs=7", "--cfg", "job"]) == 0
+@pytest.mark.parametrize("flags", [[], ["--resolve"]])
+def test_cfg_prints_the_composed_config_and_runs_nothing(flags, capsys):
+    assert cli.main(["run", "optimizer=adam", "train.epochs=7", "--cfg", "job", *flags]) == 0
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["optimizer"]["lr"], config["train"]["epochs"]) == (0.001, 7)
     assert not Path("outputs").exists()

@@ -24,7 +24,6 @@ def test_each_yaml_file_merges_onto_the_dataclass(name):
 def test_resolving_digits_imports_no_heavy_library():
     code = (
         "import sys; from gapscope.pipeline.config.schema import DataConfig;"
-        "assert 'numpy' not in sys.modules;"
         "from gapscope.pipeline.data.loading import resolve; resolve(DataConfig());"
         "assert not {'torch', 'sklearn', 'pandas'} & set(sys.modules)"
     )

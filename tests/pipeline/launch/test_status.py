@@ -56,25 +56,25 @@ def test_an_unfinished_study_is_analysed_with_what_is_missing_and_why(lab):
 
 
 def test_a_truncated_record_is_named_and_harms_no_other_run(lab, capsys):
-    study, (cut, sound) = lab.plan("first_seed=0,2")
-    dispatch.launch(study, [cut, sound])
+    study, (cut, intact) = lab.plan("first_seed=0,2")
+    dispatch.launch(study, [cut, intact])
     cut.folder.manifest.write_bytes(cut.folder.manifest.read_bytes()[:-9])
-    sound.folder.status.write_text("{")
+    intact.folder.status.write_text("{")
     assert cli.main(["status"]) == 1
     shown = capsys.readouterr().out
     assert f"Failed: {cut.id}" in shown
     assert "1 done, 1 failed" in shown
     tables, problems = analyse(open_study("study"))
     assert [problem.run for problem in problems] == [cut.id]
-    assert set(tables.summary.dropna(subset="mean").run) == {sound.id}
+    assert set(tables.summary.dropna(subset="mean").run) == {intact.id}
     cut.folder.manifest.unlink()
-    dispatch.launch(study, [cut, sound])
+    dispatch.launch(study, [cut, intact])
     assert cli.main(["status"]) == 0
 
 
 def test_a_done_run_says_how_many_of_its_seeds_diverged(lab, capsys):
-    study, (sound, mixed, lost) = lab.plan("optimizer.lr=0.125,0.25,1e30")
-    dispatch.launch(study, [sound, mixed, lost])
+    study, (intact, mixed, lost) = lab.plan("optimizer.lr=0.125,0.25,1e30")
+    dispatch.launch(study, [intact, mixed, lost])
     manifest = json.loads(mixed.folder.manifest.read_text())
     manifest["progress"]["outcome"][0] = Outcome.DIVERGED
     mixed.folder.manifest.write_text(json.dumps(manifest))
