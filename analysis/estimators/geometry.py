@@ -7,28 +7,19 @@ Its functions take condensed distances, as `scipy.spatial.distance.pdist` gives 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..arrays import Array, as_float64
 
 
-class Offsets(NamedTuple):
-    """The points are `origin + scale * values`, and `norms` the squared lengths of `values`."""
-
-    origin: Array
-    values: Array
-    norms: Array
-    scale: float
-
-
 @np.errstate(all="ignore")
-def offsets_of(points: Any) -> Offsets:
-    """(points, dimensions) as offsets from the first point.
+def offsets_of(points: Any) -> tuple[Array, Array, Array, float]:
+    """(points, dimensions) as origin + scale · offsets: (origin, offsets, ‖offsets‖², scale).
 
-    Distances computed from the offsets' inner products stay accurate for points that lie close
-    together and far from the origin, as the first steps of a trajectory do.
+    The origin is the first point. Distances computed from the offsets' inner products then stay
+    accurate for points that lie close together and far from 0, as a trajectory's first steps do.
     """
     points = as_float64(points)
     if points.ndim != 2 or points.size == 0:
@@ -38,7 +29,7 @@ def offsets_of(points: Any) -> Offsets:
     values = points - points[0]
     norms = np.einsum("ij,ij->i", values, values)
     if 1e-100 < norms.max() < 1e100:  # no square overflows, or vanishes if it matters
-        return Offsets(points[0], values, norms, 1.0)
+        return points[0], values, norms, 1.0
     scale = float(np.abs(values).max())
     if not math.isfinite(scale):
         raise ValueError(
@@ -46,7 +37,7 @@ def offsets_of(points: Any) -> Offsets:
             "undefined. Leave those points out."
         )
     values /= scale or 1
-    return Offsets(points[0], values, np.einsum("ij,ij->i", values, values), scale)
+    return points[0], values, np.einsum("ij,ij->i", values, values), scale
 
 
 def diameter(points: Any) -> float:

@@ -5,7 +5,6 @@ The test compares the median with that of surrogates: copies of the series witho
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,34 +18,30 @@ from .fbm import noise_autocovariance
 KINDS = ("increments", "path")
 MIN_LENGTH = {"whittle": 64, "rescaled_range": rescaled_range.MIN_LENGTH}
 
-
 # The range in which Whittle's estimate is sought.
 _LOWEST, _HIGHEST = 0.01, 0.99
-
 # The candidates are H = ½ + ½·sin(angle) at even angles. They crowd towards 0 and 1, where the
 # likelihood changes fastest.
 _ANGLES = np.linspace(np.arcsin(2 * _LOWEST - 1), np.arcsin(2 * _HIGHEST - 1), 64)
-
 # Series go through in chunks of this many values, so that the work stays in the cache.
 _CHUNK_VALUES = 2**18
 # How many standard errors from 0 a mean of increments must lie to count as a drift.
 _DRIFT = 3
+_DRIFTS = (
+    "the increments have a mean other than 0, which the rescaled range takes for memory: "
+    "subtract it, or use whittle"
+)
+_NO_ESTIMATE = {
+    "whittle": f"the best fit is at the edge of the search range [{_LOWEST}, {_HIGHEST}]: "
+    "the series has a trend, or is not of the given kind",
+    "rescaled_range": "at some window size, the series is constant in every window",
+}
 
 # The significance level of the test against surrogates.
 LEVEL = 0.01
 
 # From series (time, series) and one random draw (time,), to series with no memory.
 Surrogate = Callable[[Array, Array], Array]
-
-
-class _Outcome(IntEnum):
-    OK = 0
-    SHORT = 1
-    CONSTANT = 2
-    NON_FINITE = 3
-    NO_ESTIMATE = 4
-    OUT_OF_RANGE = 5
-    DRIFT = 6
 
 
 @dataclass(frozen=True)
@@ -99,8 +94,8 @@ def hurst(series: Any, kind: str = "increments", method: str = "whittle") -> Hur
         raise ValueError(f"series must have shape (time, series) or (time,), not {values.shape}.")
     columns = values if values.ndim == 2 else values[:, None]
     length, count = columns.shape
-    value, outcome = np.full(count, np.nan), np.full(count, _Outcome.SHORT)
-    if length >= MIN_LENGTH[method]:
+    value, flags, least = np.full(count, np.nan), np.zeros((3, count), bool), MIN_LENGTH[method]
+    if length >= least:
         width = max(1, _CHUNK_VALUES // length // 16 * 16)
         # glibc hands each chunk's scratch arrays back to the system, and faults them in again,
         # until it has seen a larger block freed. That would take up to three times as long.
@@ -109,8 +104,22 @@ def hurst(series: Any, kind: str = "increments", method: str = "whittle") -> Hur
         with np.errstate(all="ignore"):
             for start in range(0, count, width):
                 part = slice(start, start + width)
-                value[part], outcome[part] = _estimate(columns[:, part], kind, method)
-    fields = (value, *_explain(outcome, length, method), outcome == _Outcome.CONSTANT)
+                value[part], flags[:, part] = _estimate(columns[:, part], kind, method)
+    non_finite, constant, drifts = flags
+    short = f"the series has {length} values, and {method} needs {least}"
+    # A series gets the status and the reason of the first case that holds for it.
+    holds, statuses, reasons = zip(
+        (np.full(count, length < least), Status.NOT_APPLICABLE, short),
+        (non_finite, Status.DIVERGED, "the series has non-finite values"),
+        (constant, Status.NOT_APPLICABLE, "the series has constant increments"),
+        (~np.isfinite(value), Status.FAILED, _NO_ESTIMATE[method]),
+        ((value <= 0) | (value >= 1), Status.FAILED, "the estimate lies outside (0, 1)"),
+        (drifts, Status.NOT_APPLICABLE, _DRIFTS),
+        (np.full(count, True), Status.OK, ""),
+        strict=True,
+    )
+    case = np.argmax(holds, axis=0)
+    fields = value, np.array(statuses, str)[case], np.array(reasons, object)[case], constant
     return HurstEstimate(*(field.reshape(values.shape[1:]) for field in fields))
 
 
@@ -185,7 +194,7 @@ def _as_array(series: Any) -> Array:
 
 
 def _estimate(chunk: Array, kind: str, method: str) -> tuple[Array, Array]:
-    """The value and the outcome for each column of `chunk` (time, series)."""
+    """H for each column of `chunk` (time, series), and three flags: non-finite, constant, drift."""
     chunk = np.array(chunk, np.float32 if chunk.dtype == np.float32 else np.float64, order="C")
     precision = np.finfo(chunk.dtype)
     low, high = chunk.min(axis=0), chunk.max(axis=0)
@@ -206,14 +215,7 @@ def _estimate(chunk: Array, kind: str, method: str) -> tuple[Array, Array]:
         value, drifts = rescaled_range.rescaled_range(steps, path), _drifts(steps)
     non_finite = ~np.isfinite(size)
     value[non_finite | constant] = np.nan
-    faults = {
-        _Outcome.NON_FINITE: non_finite,
-        _Outcome.CONSTANT: constant,
-        _Outcome.NO_ESTIMATE: ~np.isfinite(value),
-        _Outcome.OUT_OF_RANGE: (value <= 0) | (value >= 1),
-        _Outcome.DRIFT: drifts,
-    }
-    return value, np.select(list(faults.values()), list(faults), _Outcome.OK)
+    return value, np.stack([non_finite, constant & ~non_finite, drifts])
 
 
 def _whittle(steps: Array) -> Array:
@@ -273,32 +275,3 @@ def _drifts(steps: Array, blocks: int = 16) -> Array:
         variance = suspects.var(0, dtype=np.float64) * share / (1 - share)
         drifts[drifts] = np.abs(suspects.mean(0, dtype=np.float64)) > _DRIFT * np.sqrt(variance)
     return drifts
-
-
-def _explain(outcome: Array, length: int, method: str) -> tuple[Array, Array]:
-    """The status and the reason for each outcome."""
-    no_estimate = {
-        "whittle": (
-            f"the best fit is at the edge of the search range [{_LOWEST}, {_HIGHEST}]"
-            ": the series has a trend, or is not of the given kind"
-        ),
-        "rescaled_range": "at some window size, the series is constant in every window",
-    }
-    meaning = {
-        _Outcome.OK: (Status.OK, ""),
-        _Outcome.SHORT: (
-            Status.NOT_APPLICABLE,
-            f"the series has {length} values, and {method} needs {MIN_LENGTH[method]}",
-        ),
-        _Outcome.CONSTANT: (Status.NOT_APPLICABLE, "the series has constant increments"),
-        _Outcome.NON_FINITE: (Status.DIVERGED, "the series has non-finite values"),
-        _Outcome.NO_ESTIMATE: (Status.FAILED, no_estimate[method]),
-        _Outcome.OUT_OF_RANGE: (Status.FAILED, "the estimate lies outside (0, 1)"),
-        _Outcome.DRIFT: (
-            Status.NOT_APPLICABLE,
-            "the increments have a mean other than 0, which the rescaled range takes for memory: "
-            "subtract it, or use whittle",
-        ),
-    }
-    statuses, reasons = zip(*(meaning[each] for each in _Outcome), strict=True)
-    return np.array(statuses, dtype=str)[outcome], np.array(reasons, dtype=object)[outcome]

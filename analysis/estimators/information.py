@@ -182,9 +182,9 @@ class GradientInformation:
     def published(self) -> dict[str, Sum]:
         """The sums with V = C of each step's own batch, as in the paper's figures."""
         total, batch = self.points.binned.total, self._batch
-        shifts = self._shifts_of("shift")
-        sums = self._trace_sums(total(batch["trace"]), total(batch["variance"]), shifts)
-        return self._with_stopping_time(_with_logdets(sums, self.batch_logdet_sum))
+        trace, variance = total(batch["trace"]), total(batch["variance"])
+        sums = self._sums(trace, variance, self._shifts_of("shift"), self.batch_logdet_sum)
+        return self._with_stopping_time(sums)
 
     def with_shift(self) -> dict[str, Sum]:
         """The information that enters each standard `bound_NAME`.
@@ -204,19 +204,25 @@ class GradientInformation:
         total, batch = self.points.binned.total, self._batch
         scaled = self._variance(self._factors * batch["batch_trace"], batch["steps"])
         variance = np.where(self._factors == 1, batch["batch_variance"], scaled)
-        sums = self._trace_sums(total(batch["batch_trace"]), total(variance), self._shifts)
-        return _with_logdets(sums, self.logdet_sum)
+        trace = total(batch["batch_trace"])
+        return self._sums(trace, total(variance), self._shifts, self.logdet_sum)
 
-    def _trace_sums(self, trace: Array, variance: Array, shifts: _Shifts) -> dict[str, Sum]:
-        """The sums that need no log-det, from running totals of c·tr V and the variance term."""
+    def _sums(
+        self, trace: Array, variance: Array, shifts: _Shifts, logdet_sum: Callable[[str], Sum]
+    ) -> dict[str, Sum]:
+        """`trace` and `variance` are the running totals of c·tr V and of the variance term."""
         trace = self._factors * trace
         variances = Sum.exact(np.broadcast_to(variance, trace.shape))
-        return {
+        sums = {
             "variance": variances,
             "trace": Sum.exact(trace / 2),
             "lipschitz": self.lipschitz_sum(),
             "dispersion": variances + self._shift_term(np.diff(trace), shifts),
         }
+        looser = variances
+        for name, array in LOGDETS.items():
+            looser = sums[name] = logdet_sum(array).at_most(looser)
+        return sums
 
     def _with_stopping_time(self, sums: dict[str, Sum]) -> dict[str, Sum]:
         return {name: replace(s, totals=s.totals + self._stopping) for name, s in sums.items()}
@@ -260,11 +266,3 @@ class GradientInformation:
     def _variance(self, traces: Array, lengths: Array) -> Array:
         """The variance term summed over stretches of `lengths` steps, from their sums of c·tr V."""
         return lengths * variance_term(traces / np.maximum(lengths, 1), self._parameters)
-
-
-def _with_logdets(sums: dict[str, Sum], logdet_sum: Callable[[str], Sum]) -> dict[str, Sum]:
-    """`sums` and the three log-det sums, each kept at or below the next looser one."""
-    looser = sums["variance"]
-    for name, array in LOGDETS.items():
-        looser = sums[name] = logdet_sum(array).at_most(looser)
-    return sums

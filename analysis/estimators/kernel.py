@@ -22,8 +22,7 @@ from .geometry import offsets_of
 LEVEL = 0.01
 _ROUND = 25  # shuffles between two checks of the stopping rule
 _ENOUGH = 10  # shuffles that reach the value, after which the test ends
-_CACHED_VALUES = 2**17
-
+_CACHED_VALUES = 2**17  # kernel entries that are shuffled at once
 _AT_NULL = f"No dependence is detected at the {LEVEL:.0%} level."
 # With more features, inner products give the distances sooner than differences do.
 _FEW_FEATURES = 64
@@ -99,14 +98,15 @@ def kernel_mi(
         raise ValueError(f"The null needs at least one shuffle, not {shuffles}.")
     kernels = [_kernel(each, percentile)[0] for each in samples]
     if given is None:
-        of_y = _information_of_shuffles(kernels[0], kernels[1], order)
+        # No shuffle changes S(Y), which spares each of them one of its two spectra.
+        marginals = entropy(kernels[0], order) + entropy(kernels[1], order)
+        statistic = Statistic(lambda y: marginals - entropy(kernels[0] * y, order), kernels[1])
     else:
-        of_y = information_with(kernels[0], kernels[2], order)
-    value = float(of_y(kernels[1]))
-    null, p = shuffle_test(Statistic(of_y, kernels[1]), shuffles, seed)
+        statistic = Statistic(information_with(kernels[0], kernels[2], order), kernels[1])
+    null, p = shuffle_test(statistic, shuffles, seed)
     status, reason = (Status.OK, "") if p <= LEVEL else (Status.AT_NULL, _AT_NULL)
     radius = _radius(len(kernels[0]), order, confidence, len(kernels) + 1)
-    return KernelInformation(value, null, status, reason, radius, p)
+    return KernelInformation(float(statistic.value), null, status, reason, radius, p)
 
 
 def kernel_cmi(x: Any, y: Any, z: Any, **settings: Any) -> KernelInformation:
@@ -192,15 +192,13 @@ def shuffle_test(statistic: Statistic, shuffles: int, seed: int) -> tuple[float,
     """
     generator, kernel = np.random.default_rng(seed), statistic.kernel
     value = float(np.mean(statistic.of(kernel)))
-    at_once = max(1, _CACHED_VALUES // kernel.size)
+    samples, at_once = kernel.shape[-1], max(1, _CACHED_VALUES // kernel.size)
     nulls: list[float] = []
     reached = np.empty(0, int)
     while len(nulls) < shuffles and len(reached) < _ENOUGH:
         count = min(_ROUND, shuffles - len(nulls))
         for start in range(0, count, at_once):
-            orders = [
-                generator.permutation(kernel.shape[-1]) for _ in range(min(at_once, count - start))
-            ]
+            orders = [generator.permutation(samples) for _ in range(min(at_once, count - start))]
             shuffled = np.stack([kernel.take(order, -2).take(order, -1) for order in orders])
             nulls.extend(statistic.of(shuffled).reshape(len(orders), -1).mean(1))
         reached = np.flatnonzero(np.array(nulls) >= value - 1e-12 * max(1, abs(value)))
@@ -208,12 +206,6 @@ def shuffle_test(statistic: Statistic, shuffles: int, seed: int) -> tuple[float,
     if len(reached) >= _ENOUGH:
         return null, _ENOUGH / (int(reached[_ENOUGH - 1]) + 1)
     return null, (len(reached) + 1) / (shuffles + 1)
-
-
-def _information_of_shuffles(x: Array, y: Array, order: float) -> Callable[[Array], Array]:
-    """I(X;Y) as a function of Y's shuffled kernel. No shuffle changes S(Y)."""
-    marginals = entropy(x, order) + entropy(y, order)
-    return lambda shuffled: marginals - entropy(x * shuffled, order)
 
 
 def _samples(values: Any, name: str) -> Array:

@@ -102,9 +102,8 @@ def bound_neyshabur_2019(net: NetNorms) -> Array:
     """3√2 (√(2K) + 1)(F₂ + 1)(A + D₁B₂ + 1)/(γ√m) + 3 √((5H + ln(max(1, γ√m)/δ))/m)"""
     factor = 3 * np.sqrt(2) * (np.sqrt(2 * net.classes) + 1) * (net.frobenius[1] + 1)
     union = 5 * net.rows[0] + np.log(np.maximum(1, net.margin * np.sqrt(net.examples)) / _DELTA)
-    return _over_margin_sqrt_n(net, factor, _hidden_term(net) + 1) + 3 * np.sqrt(
-        union / net.examples
-    )
+    main = _over_margin_sqrt_n(net, factor, _hidden_term(net) + 1)
+    return main + 3 * np.sqrt(union / net.examples)
 
 
 def _over_margin_sqrt_n(net: NetNorms, *factors: Array) -> Array:

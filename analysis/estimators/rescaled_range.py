@@ -52,7 +52,6 @@ def rescaled_range(steps: Array, path: Array | None = None) -> Array:
     return plan.slope @ np.log(totals / (plan.by_size @ (ratio > 0).astype(np.float64)))
 
 
-@dataclass(frozen=True)
 class Windows:
     """Windows of time, each written as the few aligned power-of-two blocks that tile it.
 
@@ -61,17 +60,10 @@ class Windows:
     Each group of windows has an array (blocks, windows) of rows in the tree.
     """
 
-    groups: tuple[Array, ...]
-
-    @classmethod
-    def tile(cls, length: int, starts: Sequence[Array], sizes: Sequence[int]) -> "Windows":
+    def __init__(self, length: int, starts: Sequence[Array], sizes: Sequence[int]) -> None:
         """For series of this length, a group of windows [start, start + size) for each size."""
-        return cls(
-            tuple(
-                _blocks(length, start, start + size)
-                for start, size in zip(starts, sizes, strict=True)
-            )
-        )
+        pairs = zip(starts, sizes, strict=True)
+        self.groups = [_blocks(length, start, start + size) for start, size in pairs]
 
     def reduce(self, operation: np.ufunc, neutral: float, tree: Array) -> Array:
         """`operation` over each window, shaped (windows, series), group after group.
@@ -149,8 +141,8 @@ def _plan(steps: int, is_path: bool) -> _Plan:
         span=np.repeat(spans, counts),
         by_size=np.repeat(np.eye(len(sizes)), counts, axis=1),
         slope=log_sizes / (log_sizes @ log_sizes),
-        points=Windows.tile(steps + 1, starts, [span + 1 for span in spans]),
-        steps=Windows.tile(steps, starts, spans),
+        points=Windows(steps + 1, starts, [span + 1 for span in spans]),
+        steps=Windows(steps, starts, spans),
     )
 
 

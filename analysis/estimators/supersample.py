@@ -57,12 +57,12 @@ def binary_js(p: float, q: float) -> float:
 
 def binary_kl_bound(error: float, information: float) -> float:
     """max{R ≤ 1: kl(L_n ‖ (L_n + R)/2) ≤ I} − L_n (Hellström and Durisi 2022)."""
-    return _invert_divergence(lambda risk: binary_kl(error, (error + risk) / 2), error, information)
+    return _invert(lambda risk: binary_kl(error, (error + risk) / 2), error, information)
 
 
 def binary_js_bound(error: float, information: float) -> float:
     """max{R ≤ 1: js(L_n, R) ≤ I} − L_n (Dong et al. 2025, Theorem 3.6)."""
-    return _invert_divergence(lambda risk: binary_js(error, risk), error, information)
+    return _invert(lambda risk: binary_js(error, risk), error, information)
 
 
 def fast_rate_bound(error: float, information: float) -> float:
@@ -82,9 +82,7 @@ def fast_rate_bound(error: float, information: float) -> float:
     return float(minimize_scalar(bound, bounds=(0, limit), options={"xatol": 1e-10}).fun)
 
 
-def _invert_divergence(
-    divergence: Callable[[float], float], error: float, information: float
-) -> float:
+def _invert(divergence: Callable[[float], float], error: float, information: float) -> float:
     """How far the risk may rise above `error` before `divergence` exceeds `information`."""
     from scipy.optimize import brentq
 

@@ -80,8 +80,15 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
 
 
 def pac_bayes_results(probe: Mapping[str, Array], examples: int) -> list[Result]:
-    raw, obstacles = _raw_values(probe, examples), obstacles_of(probe)
-    results = []
+    sigma, magnitude_sigma = probe["sigma"], probe["magnitude_sigma"]
+    weights = int(probe["shared.rows"] @ probe["shared.columns"])
+    raw = {"pacbayes_flatness": sigma**-2, "pacbayes_mag_flatness": magnitude_sigma**-2}
+    for origin, square in (("init", probe["squared_distance"]), ("orig", probe["squared_norm"])):
+        raw[f"pacbayes_{origin}"] = isotropic(square, sigma, examples)
+        raw[f"pacbayes_mag_{origin}"] = magnitude_aware(
+            square, probe["log_variances"], weights, magnitude_sigma, examples
+        )
+    results, obstacles = [], obstacles_of(probe)
     for name, (_, scale, needs) in _PAC_BAYES.items():
         if reason := first_obstacle(needs, obstacles):
             results.append(not_applicable(name, reason))
@@ -93,18 +100,6 @@ def pac_bayes_results(probe: Mapping[str, Array], examples: int) -> list[Result]
         note = _JUMPED.format(jumped, len(endings)) if jumped else ""
         results.append(Result(name, values, note=note, undefined=reasons))
     return results
-
-
-def _raw_values(probe: Mapping[str, Array], examples: int) -> dict[str, Array]:
-    sigma, magnitude_sigma = probe["sigma"], probe["magnitude_sigma"]
-    weights = int(probe["shared.rows"] @ probe["shared.columns"])
-    raw = {"pacbayes_flatness": sigma**-2, "pacbayes_mag_flatness": magnitude_sigma**-2}
-    for origin, square in (("init", probe["squared_distance"]), ("orig", probe["squared_norm"])):
-        raw[f"pacbayes_{origin}"] = isotropic(square, sigma, examples)
-        raw[f"pacbayes_mag_{origin}"] = magnitude_aware(
-            square, probe["log_variances"], weights, magnitude_sigma, examples
-        )
-    return raw
 
 
 def _top_eigenvalue(record: Record) -> Result:

@@ -1,6 +1,7 @@
 """The true generalization gaps, which every run measures."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -17,8 +18,6 @@ from ..results import (
     Result,
 )
 from ..sampling_error import errors_beyond_seeds
-
-_DEFINITION = "definition"
 
 
 @dataclass
@@ -76,25 +75,22 @@ def _omitted(facts: Facts) -> list[str]:
     return [*errors, "epochs_trained"] if facts.stop_loss is None else errors
 
 
+_of_training = partial(Measure, source="definition")
+_of_test = partial(_of_training, held_out=True)
+_LARGEST = "the largest loss_gap at the recorded points of training"
+
 FAMILY = Family(
     "gap",
     (
-        Measure("train_loss", "mean loss on the labels that were trained on", _DEFINITION),
-        Measure("test_loss", "mean loss on the test set", _DEFINITION, held_out=True),
-        Measure("loss_gap", "test_loss − train_loss", _DEFINITION, held_out=True, label="loss gap"),
-        Measure(
-            LARGEST_GAP,
-            "the largest loss_gap at the recorded points of training",
-            "Tan et al., Section 4",
-            held_out=True,
-        ),
-        Measure("train_error", "share of training examples misclassified", _DEFINITION),
-        Measure("test_error", "share of test examples misclassified", _DEFINITION, held_out=True),
-        Measure(
-            "error_gap", "test_error − train_error", _DEFINITION, held_out=True, label="error gap"
-        ),
-        Measure(BASELINE, "1/√n, what knowing n alone earns", _DEFINITION),
-        Measure("epochs_trained", "epochs until train.stop_loss or the cap", _DEFINITION),
+        _of_training("train_loss", "mean loss on the labels that were trained on"),
+        _of_test("test_loss", "mean loss on the test set"),
+        _of_test("loss_gap", "test_loss − train_loss", label="loss gap"),
+        _of_test(LARGEST_GAP, _LARGEST, source="Tan et al., Section 4"),
+        _of_training("train_error", "share of training examples misclassified"),
+        _of_test("test_error", "share of test examples misclassified"),
+        _of_test("error_gap", "test_error − train_error", label="error gap"),
+        _of_training(BASELINE, "1/√n, what knowing n alone earns"),
+        _of_training("epochs_trained", "epochs until train.stop_loss or the cap"),
     ),
     probes=lambda facts: ("gap",),
     compute=compute,

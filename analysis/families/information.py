@@ -5,7 +5,7 @@ theorems' formulas and the sums that bound I. This module adds R and the flatnes
 each row its errors and notes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Annotated
@@ -50,27 +50,22 @@ from .shared import (
 # A bound as a function of the information and of R.
 _Formula = Callable[[Array, Array], Array]
 
-# For each `info_NAME`: its term at one step, its source, and the label of `bound_NAME`.
+# For each `info_NAME`: its term at one step, and its source.
 _TERMS = {
-    "logdet": ("½ log det(I + cV)", "Theorems 2 and 3", "log-det bound"),
-    "logdet_layers": (
-        "½ log det(I + cV), one block for each tensor",
-        "Proposition 5",
-        "log-det bound, by layer",
-    ),
-    "logdet_diagonal": ("½ Σ_j log(1 + cV_jj)", "Remark 3", "log-det bound, diagonal"),
-    "variance": ("(d/2) log(1 + c·tr V/d)", "Lemma 3", "variance bound"),
-    "trace": ("c·tr V/2", "Lemma 2", "trace bound"),
-    "lipschitz": (
-        "(d/2) log(1 + cL/d), L the largest squared gradient norm",
-        "Lemma 1",
-        "Lipschitz bound",
-    ),
-    "dispersion": (
-        "(d/2) log(1 + c(tr V + ‖ḡ_train − ḡ_test‖²)/d)",
-        "Wang and Mao 2021",
-        "dispersion bound",
-    ),
+    "logdet": ("½ log det(I + cV)", "Theorems 2 and 3"),
+    "logdet_layers": ("½ log det(I + cV), one block for each tensor", "Proposition 5"),
+    "logdet_diagonal": ("½ Σ_j log(1 + cV_jj)", "Remark 3"),
+    "variance": ("(d/2) log(1 + c·tr V/d)", "Lemma 3"),
+    "trace": ("c·tr V/2", "Lemma 2"),
+    "lipschitz": ("(d/2) log(1 + cL/d), L the largest squared gradient norm", "Lemma 1"),
+    "dispersion": ("(d/2) log(1 + c(tr V + ‖ḡ_train − ḡ_test‖²)/d)", "Wang and Mao 2021"),
+}
+# The label of `bound_NAME`, where it is not "NAME bound".
+_LABELS = {
+    "logdet": "log-det bound",
+    "logdet_layers": "log-det bound, by layer",
+    "logdet_diagonal": "log-det bound, diagonal",
+    "lipschitz": "Lipschitz bound",
 }
 _PAPER = "Dong et al. 2023"
 _ERROR_LIMIT = 0.02
@@ -137,9 +132,7 @@ def _probes(facts: Facts) -> tuple[str, ...]:
 
 
 def compute(record: Record, settings: InformationAnalysis) -> list[Result]:
-    results = []
-    if record.facts.optimizer == "sgd":
-        results += hessian_trace_results(record)
+    results = hessian_trace_results(record) if record.facts.optimizer == "sgd" else []
     information = cache(partial(_gradient_information, record))
     for variant in (STANDARD, PUBLISHED):
         for measure, row in _Rows(record, information, variant, settings.delta).all().items():
@@ -149,11 +142,8 @@ def compute(record: Record, settings: InformationAnalysis) -> list[Result]:
 
 def _gradient_information(record: Record, noise_vars: Array | None = None) -> GradientInformation:
     """The sums at each of `noise_vars`, or else at the run's own noise variance."""
-    facts, batch, whole = (
-        record.facts,
-        record.probes["batch_gradients"],
-        record.probes["covariance"],
-    )
+    facts, probes = record.facts, record.probes
+    batch, whole = probes["batch_gradients"], probes["covariance"]
     factors = np.ones(1) if noise_vars is None else facts.noise_var / noise_vars
     if "first_scale" not in whole and (factors != 1).any():
         raise Unavailable(Status.NOT_APPLICABLE, _ONE_SCALE)
@@ -185,10 +175,6 @@ class _Term:
     value: Array
     error: Array | float = 0.0
     shared_error: Array | float = 0.0
-
-    @classmethod
-    def mean(cls, seeds: Array) -> "_Term":
-        return cls(seeds, mean_and_stderr(seeds)[0])
 
     @classmethod
     def largest(cls, seeds: Array) -> "_Term":
@@ -285,7 +271,6 @@ class _Rows:
         self.record, self.facts, self.variant = record, record.facts, variant
         self.information, self.delta = information, delta
         self.standard, self.sgd = variant == STANDARD, self.facts.optimizer == "sgd"
-        self._known_terms: dict[str, _BoundTerms] = {}
 
     def all(self) -> dict[str, Callable[[str], Result]]:
         """For each measure, the function that gives its result from its name."""
@@ -303,7 +288,7 @@ class _Rows:
 
     def _r(self, measure: str) -> Result:
         if self.sgd and self.standard:
-            terms = self._terms("logdet")
+            terms = self._terms["logdet"]
             steps, r, note = terms.steps, terms.r, terms.note
         else:
             steps, r, note = self.information().steps, self._path_r, ""
@@ -314,12 +299,12 @@ class _Rows:
         return Result(measure, r.seeds, STANDARD, steps, r.value, stderr, note=note, held_out=True)
 
     def _flatness(self, measure: str) -> Result:
-        terms = self._terms("logdet")
+        terms = self._terms["logdet"]
         nothing = Sum.exact(np.zeros_like(terms.information.totals))
         return self._result(measure, replace(terms, information=nothing), lambda i, r: i)
 
     def _noise_var(self, measure: str) -> Result:
-        terms = self._terms("logdet")
+        terms = self._terms["logdet"]
         values = np.broadcast_to(np.asarray(terms.noise_vars), terms.r.seeds.shape)
         stderr = np.zeros(len(terms.steps))
         return Result(measure, values, STANDARD, terms.steps, stderr=stderr, note=terms.note)
@@ -332,25 +317,25 @@ class _Rows:
 
     def _total(self, measure: str) -> Result:
         if self.sgd:
-            terms = replace(self._terms("logdet"), flatness=None)
+            terms = replace(self._terms["logdet"], flatness=None)
         else:
             terms = self._without_r(self._bounding_sums["logdet"])
         return self._result(measure, terms, lambda i, r: i)
 
     def _expected_gap(self, measure: str) -> Result:
         formula = partial(expected_gap_bound, n=self.facts.n_train)
-        return self._bound(measure, self._terms(measure.removeprefix("bound_")), formula)
+        return self._bound(measure, self._terms[measure.removeprefix("bound_")], formula)
 
     def _langevin_bound(self, measure: str) -> Result:
         n = self.facts.n_train
         if self.sgd:
             return not_applicable(measure, _NEEDS_NOISE, self.variant)
         if measure == "bound_second_moment":
-            return self._bound(measure, self._terms("logdet"), partial(second_moment_bound, n=n))
+            return self._bound(measure, self._terms["logdet"], partial(second_moment_bound, n=n))
         if measure == "bound_high_probability":
             formula = partial(high_probability_bound, n=n, delta=self.delta)
             note = f"A single run's gap is below it with probability {1 - self.delta:g} or more."
-            return self._bound(measure, replace(self._terms("logdet"), note=note), formula)
+            return self._bound(measure, replace(self._terms["logdet"], note=note), formula)
         if self.facts.task != "classification":
             return not_applicable(measure, "Regression has no error rate.", self.variant)
         terms = self._without_r(self._bounding_sums["logdet"])
@@ -397,22 +382,19 @@ class _Rows:
             shared_error=shared if shared.any() else None,
         )
 
-    def _terms(self, name: str) -> _BoundTerms:
-        """The terms of `bound_NAME`."""
-        if name not in self._known_terms:
-            if self.sgd and self.standard:
-                terms = self._virtual_noise.best(name)
-            else:
-                steps, information = self.information().steps, self._bounding_sums[name].at()
-                flatness = self._hessian_flatness if self.sgd else None
-                terms = _BoundTerms(steps, information, self._path_r, flatness)
-            self._known_terms[name] = terms
-        return self._known_terms[name]
-
     def _without_r(self, information: Sum) -> _BoundTerms:
-        return _BoundTerms(
-            self.information().steps, information.at(), _Term(np.ones(()), np.ones(()))
-        )
+        unit = _Term(np.ones(()), np.ones(()))
+        return _BoundTerms(self.information().steps, information.at(), unit)
+
+    @cached_property
+    def _terms(self) -> dict[str, _BoundTerms]:
+        """The terms of each `bound_NAME`."""
+        if self.sgd and self.standard:
+            noise = _VirtualNoise(self.record)
+            return {name: noise.best(name) for name in _TERMS}
+        steps, sums = self.information().steps, self._bounding_sums
+        flatness = self._hessian_flatness() if self.sgd else None
+        return {name: _BoundTerms(steps, sums[name].at(), self._path_r, flatness) for name in sums}
 
     @cached_property
     def _sums(self) -> dict[str, Sum]:
@@ -428,9 +410,8 @@ class _Rows:
     def _path_r(self) -> _Term:
         """R at the weights that training passed through. The theorem needs one R for all seeds."""
         seeds = subgaussian_r(self.record, self.information().steps, self.variant)
-        return _Term.largest(seeds) if self.standard else _Term.mean(seeds)
+        return _Term.largest(seeds) if self.standard else _Term(seeds, mean_and_stderr(seeds)[0])
 
-    @cached_property
     def _hessian_flatness(self) -> _Term:
         """The paper's ½·t·σ²·tr H at each point t, with the Hessian of the last weights."""
         steps = self.information().points.steps
@@ -442,55 +423,37 @@ class _Rows:
         mean = flatness_term(steps.mean(0), noise_var, mean_and_stderr(trace)[0])
         return _Term(flatness_term(steps, noise_var, trace[:, None]), mean)
 
-    @cached_property
-    def _virtual_noise(self) -> _VirtualNoise:
-        return _VirtualNoise(self.record)
 
-
-def _measures() -> tuple[Measure, ...]:
+def _measures() -> Iterator[Measure]:
     theorem, lemma = f"{_PAPER}, Theorem 1", f"{_PAPER}, Lemma 3"
+    yield Measure("subgaussian_r", "R, half the range of the losses seen", theorem)
+    yield HESSIAN_TRACE
     rise = "the rise in training loss under SGD's virtual noise, plus any fall in test loss"
-    measures = [
-        Measure("subgaussian_r", "R, half the range of the losses seen", theorem),
-        HESSIAN_TRACE,
-        Measure("flatness_term", rise, lemma, held_out=True),
-        Measure("virtual_noise_var", "the σ² of bound_logdet (SGD)", lemma, held_out=True),
-    ]
-    for name, (term, place, label) in _TERMS.items():
+    yield Measure("flatness_term", rise, lemma, held_out=True)
+    yield Measure("virtual_noise_var", "the σ² of bound_logdet (SGD)", lemma, held_out=True)
+    for name, (term, place) in _TERMS.items():
         held_out, headline = name == "dispersion", name in ("logdet", "variance")
         source = place if held_out else f"{_PAPER}, {place}"
+        yield Measure(f"info_{name}", f"Σ_t {term}", source, held_out=held_out)
         shift = "" if held_out or name == "lipschitz" else " with the shift"
         bound = f"√(2R²I/n), I being info_{name}{shift}, plus the flatness term for SGD"
-        measures += [
-            Measure(f"info_{name}", f"Σ_t {term}", source, held_out=held_out),
-            Measure(
-                f"bound_{name}", bound, theorem, "loss", held_out, label=label, headline=headline
-            ),
-        ]
+        label = _LABELS.get(name, f"{name} bound")
+        yield Measure(
+            f"bound_{name}", bound, theorem, "loss", held_out, label=label, headline=headline
+        )
     shift = "Σ_t (d/2) log(1 + c‖ḡ_train − ḡ_test‖²/d)"
+    yield Measure("info_shift", shift, f"{_PAPER}, Lemma 8", held_out=True)
     total = "the information in bound_logdet: info_logdet + info_shift, at that bound's σ²"
-    return (
-        *measures,
-        Measure("info_shift", shift, f"{_PAPER}, Lemma 8", held_out=True),
-        Measure("info_total", total, f"{_PAPER}, Theorems 2 and 3", held_out=True),
-        Measure("bound_second_moment", "4R²(info_total + log 3)/n", theorem, "squared_loss"),
-        Measure(
-            "bound_high_probability", "√(bound_second_moment/δ)", f"{_PAPER}, Remark 1", "loss"
-        ),
-        Measure(
-            "bound_error",
-            "√(info_total/2n)",
-            theorem,
-            "error",
-            label="log-det bound on the error",
-            headline=True,
-        ),
-    )
+    yield Measure("info_total", total, f"{_PAPER}, Theorems 2 and 3", held_out=True)
+    yield Measure("bound_second_moment", "4R²(info_total + log 3)/n", theorem, "squared_loss")
+    remark, label = f"{_PAPER}, Remark 1", "log-det bound on the error"
+    yield Measure("bound_high_probability", "√(bound_second_moment/δ)", remark, "loss")
+    yield Measure("bound_error", "√(info_total/2n)", theorem, "error", label=label, headline=True)
 
 
 FAMILY = Family(
     "information",
-    _measures(),
+    tuple(_measures()),
     probes=_probes,
     compute=compute,
     obstacle=obstacle,

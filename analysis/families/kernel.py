@@ -4,7 +4,7 @@ Independent variables read nearly as high as dependent ones, so every estimate i
 shuffles. Only the `published` recipe makes bounds of them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
@@ -44,11 +44,17 @@ from .shared import NO_RANGE, stopping_information, subgaussian_r
 _MIN_SEEDS = 10
 _TESTED_STEPS = 4
 _JACKKNIFE_GROUPS = 10
-_NAMES = ("kernel_weights", "kernel_steps")
+_ESTIMATES = ("info_kernel_weights", "info_kernel_steps")
+_BOUNDS = ("bound_kernel_weights", "bound_kernel_steps")
 _PAPER = "Dong et al. 2023"
 _NO_BOUND = (
     "The estimate is mostly its estimator's floor, so it bounds nothing. Read the information "
     "against its null. The published variant has the paper's recipe."
+)
+_ABOVE_NULL = "The information exceeds its null by {:.2g}. The rest is the estimator's floor."
+_AT_NULL = (
+    "No dependence on the data is detected with {} seeds (p = {:.2g}), so the value is the "
+    "estimator's floor."
 )
 _OUT_OF_RANGE = "The recipe divides by the product of all tensors' widths, which underflows."
 
@@ -161,8 +167,8 @@ class _Distances:
 class _StandardRecipe:
     """Matrix-based Rényi information, with each width a percentile of that variable's distances."""
 
-    distances: _Distances
     settings: KernelAnalysis
+    distances: _Distances
 
     def weights(self, name: str, *place: Array) -> Statistic:
         """I(W; S)"""
@@ -203,13 +209,10 @@ def compute(record: Record, settings: KernelAnalysis) -> list[Result]:
     if not np.isfinite(_Distances(probe, record.facts.seeds, kept)("final")).all():
         reason = "The distances between the seeds' weights overflow. Lower optimizer.lr."
         return [Result(m.name, None, status=Status.DIVERGED, note=reason) for m in FAMILY.measures]
-    standard = _informations(
-        record, settings, STANDARD, partial(_StandardRecipe, settings=settings)
-    )
+    standard = _informations(record, settings, STANDARD, partial(_StandardRecipe, settings))
     published = _published(record, settings)
-    names = [f"bound_{name}" for name in _NAMES]
-    bounds = where_available(lambda: [_bound(each, record) for each in published], names, PUBLISHED)
-    return [*standard, *published, *(not_applicable(name, _NO_BOUND) for name in names), *bounds]
+    bounds = where_available(lambda: [_bound(i, record) for i in published], _BOUNDS, PUBLISHED)
+    return [*standard, *published, *(not_applicable(name, _NO_BOUND) for name in _BOUNDS), *bounds]
 
 
 def _published(record: Record, settings: KernelAnalysis) -> list[Result]:
@@ -220,7 +223,7 @@ def _published(record: Record, settings: KernelAnalysis) -> list[Result]:
             f"The {task} widths are for a model with other layers. Set "
             "analysis.published_widths=null for the paper's percentile rule."
         )
-        return [not_applicable(f"info_{name}", reason, PUBLISHED) for name in _NAMES]
+        return [not_applicable(name, reason, PUBLISHED) for name in _ESTIMATES]
 
     def recipe(some: _Distances) -> PublishedRecipe:
         return PublishedRecipe(some, given or percentile_widths(some, settings.kernel_percentile))
@@ -254,18 +257,16 @@ def _informations(
     groups = np.arange(len(kept)) % _JACKKNIFE_GROUPS
     subsets = [recipe(_Distances(probe, facts.seeds, kept[groups != g])) for g in np.unique(groups)]
     again = np.array([(s.weights("final").value, s.steps(tested).value.mean()) for s in subsets])
-    errors = jackknife_error(again)
 
     results = []
-    for name, curve, final, error, times in zip(
-        _NAMES, curves, finals, errors, (1, last), strict=True
-    ):
+    rows = zip(_ESTIMATES, curves, finals, jackknife_error(again), (1, last), strict=True)
+    for name, curve, final, error, times in rows:
         if not np.isfinite(curve[-1]) and variant == PUBLISHED:
-            results.append(not_applicable(f"info_{name}", _OUT_OF_RANGE, variant))
+            results.append(not_applicable(name, _OUT_OF_RANGE, variant))
             continue
         stderr = np.append(np.full(len(places), np.nan), times * error)
         values = np.tile(curve, (len(kept), 1))
-        result = Result(f"info_{name}", values, variant, steps, curve, stderr)
+        result = Result(name, values, variant, steps, curve, stderr)
         results.append(_with_null(result, final, times, settings.shuffles))
     return results
 
@@ -276,15 +277,8 @@ def _with_null(result: Result, tested: Statistic, times: int, shuffles: int) -> 
     excess, seeds = times * (tested.value.mean() - null), tested.kernel.shape[-1]
     result = replace(result, null=float(result.statistics()[0][-1] - excess), p_value=p)
     if p <= LEVEL:
-        note = (
-            f"The information exceeds its null by {excess:.2g}. The rest is the estimator's floor."
-        )
-        return replace(result, note=note)
-    note = (
-        f"No dependence on the data is detected with {seeds} seeds (p = {p:.2g}), so the value is "
-        "the estimator's floor."
-    )
-    return replace(result, status=Status.AT_NULL, note=note)
+        return replace(result, note=_ABOVE_NULL.format(excess))
+    return replace(result, status=Status.AT_NULL, note=_AT_NULL.format(seeds, p))
 
 
 def _bound(information: Result, record: Record) -> Result:
@@ -311,31 +305,19 @@ def _bound(information: Result, record: Record) -> Result:
     )
 
 
+def _measures() -> Iterator[Measure]:
+    weights, steps = _ESTIMATES
+    label = "kernel information I(W; S)"
+    yield Measure(weights, "I(W_T; S), the paper's IWS", f"{_PAPER}, Section 3", label=label)
+    yield Measure(steps, "Σ_t I(W_t; B_t | W_(t−1)), the paper's IWB|W", f"{_PAPER}, Theorem 2")
+    for name, estimate, kind in zip(_BOUNDS, _ESTIMATES, ("weights", "steps"), strict=True):
+        formula = f"√(2R²·{estimate}/n), published only"
+        yield Measure(name, formula, _PAPER, "loss", label=f"kernel bound, {kind}")
+
+
 FAMILY = Family(
     "kernel",
-    (
-        Measure(
-            "info_kernel_weights",
-            "I(W_T; S), the paper's IWS",
-            f"{_PAPER}, Section 3",
-            label="kernel information I(W; S)",
-        ),
-        Measure(
-            "info_kernel_steps",
-            "Σ_t I(W_t; B_t | W_(t−1)), the paper's IWB|W",
-            f"{_PAPER}, Theorem 2",
-        ),
-        *(
-            Measure(
-                f"bound_kernel_{name}",
-                f"√(2R²·info_kernel_{name}/n), published only",
-                _PAPER,
-                "loss",
-                label=f"kernel bound, {name}",
-            )
-            for name in ("weights", "steps")
-        ),
-    ),
+    tuple(_measures()),
     probes=lambda facts: ("seed_distances", "loss_range"),
     compute=compute,
     obstacle=obstacle,

@@ -1,6 +1,6 @@
 """Norm-based bounds, and the norm, margin and path measures of Dziugaite et al. 2020."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -27,30 +27,13 @@ _NO_BIAS_NORMS = (
 # What a measure needs of the net, as space-separated names. `Anatomy`, in
 # `pipeline/probes/ops/layers.py`, defines them, but for "margin", "initial" and "biases".
 _CHAIN = "layers chain"
-_RELU_CHAIN = "margin layers chain relu"
-_TWO_LAYERS = f"{_RELU_CHAIN} two_layers"
 
-# Each bound's leading term, its source, and the needs of its leading term and of its full form.
+# Each bound's leading term, its source, and what that term needs besides a margin and a ReLU chain.
 _BOUNDS = {
-    "bartlett_2002": ("B_∞·Π a_i", "Bartlett and Mendelson 2002", _RELU_CHAIN, _TWO_LAYERS),
-    "bartlett_2017": (
-        "B₂·Π s_i·(Σ (r_i/s_i)^(2/3))^(3/2)",
-        "Bartlett et al. 2017",
-        f"{_RELU_CHAIN} initial",
-        f"{_TWO_LAYERS} initial",
-    ),
-    "neyshabur_2018": (
-        "B_max·d·Π s_i·√(Σ h_i·‖Δ_i‖_F²/s_i²)",
-        "Neyshabur et al. 2018",
-        f"{_RELU_CHAIN} initial",
-        f"{_TWO_LAYERS} initial",
-    ),
-    "neyshabur_2019": (
-        "√K·‖W₂‖_F·(‖Δ₁‖_F·B₂ + A)",
-        "Neyshabur et al. 2019",
-        f"{_TWO_LAYERS} initial",
-        f"{_TWO_LAYERS} initial",
-    ),
+    "bartlett_2002": ("B_∞·Π a_i", "Bartlett and Mendelson 2002", ""),
+    "bartlett_2017": ("B₂·Π s_i·(Σ (r_i/s_i)^(2/3))^(3/2)", "Bartlett et al. 2017", "initial"),
+    "neyshabur_2018": ("B_max·d·Π s_i·√(Σ h_i·‖Δ_i‖_F²/s_i²)", "Neyshabur et al. 2018", "initial"),
+    "neyshabur_2019": ("√K·‖W₂‖_F·(‖Δ₁‖_F·B₂ + A)", "Neyshabur et al. 2019", "two_layers initial"),
 }
 
 # Each measure's raw value x, and its needs.
@@ -85,10 +68,12 @@ class NormsAnalysis(CommonSettings):
 def _measures() -> dict[Measure, str]:
     """Every measure, with its needs."""
     leading, full, others = {}, {}, {}
-    for name, (term, source, needs, full_needs) in _BOUNDS.items():
-        leading[Measure(name, f"{term}/(γ√n)", source, label=source)] = needs
+    relu_chain = f"margin {_CHAIN} relu"
+    for name, (term, source, needs) in _BOUNDS.items():
+        leading[Measure(name, f"{term}/(γ√n)", source, label=source)] = f"{relu_chain} {needs}"
         formula = f"margin loss − training error + {name} with its constants, at δ = 0.01"
-        full[Measure(f"bound_{name}", formula, source, bounds="error")] = f"{full_needs} biases"
+        bound = Measure(f"bound_{name}", formula, source, bounds="error")
+        full[bound] = f"{relu_chain} two_layers {needs} biases"
     for name, (raw, needs) in _RAW.items():
         form = "ln √(x/n)" if name.startswith("log_") else "√(x/n)"
         others[Measure(name, f"{form}, x = {raw}", DZIUGAITE)] = needs
@@ -114,14 +99,12 @@ def compute(record: Record, settings: NormsAnalysis) -> list[Result]:
             continue
         if name in raw:
             values = reported(name, raw[name], net.examples)
+        elif measure.bounds and bias_free:
+            values = getattr(norm_bounds, name)(bias_free)
+            values = values + margin_excess(probe["margins"], net.margin)
         else:
-            bound: Callable[[NetNorms], Array] = getattr(norm_bounds, name)
-            if measure.bounds and bias_free:
-                values = bound(bias_free) + margin_excess(probe["margins"], net.margin)
-            else:
-                values = bound(net)
-        result = Result(name, values)
-        results.append(replace(result, undefined=list(no_margin)) if "margin" in needs else result)
+            values = getattr(norm_bounds, name)(net)
+        results.append(Result(name, values, undefined=[*no_margin] if "margin" in needs else None))
     return results
 
 

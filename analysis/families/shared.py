@@ -7,14 +7,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..record import Facts, Record, Unavailable
-from ..results import (
-    DIVERGED,
-    PUBLISHED,
-    Measure,
-    Result,
-    mean_and_stderr,
-    where_available,
-)
+from ..results import DIVERGED, PUBLISHED, Measure, Result, mean_and_stderr, where_available
 from ..status import Status
 from .gap import splits_tested
 
@@ -70,12 +63,8 @@ def _hessian_trace(draws: Array, variant: str) -> Result:
     traces, errors = mean_and_stderr(np.where(finite[:, None], draws, np.nan).T)
     # The spread between seeds holds the Hutchinson error already, but few seeds can understate it.
     hutchinson = np.linalg.norm(errors[finite]) / finite.sum() if finite.any() else np.nan
-    return Result(
-        HESSIAN_TRACE.name,
-        traces,
-        variant,
-        stderr=float(np.fmax(mean_and_stderr(traces)[1], hutchinson)),
-    )
+    stderr = float(np.fmax(mean_and_stderr(traces)[1], hutchinson))
+    return Result(HESSIAN_TRACE.name, traces, variant, stderr=stderr)
 
 
 def stopping_information(facts: Facts) -> float:

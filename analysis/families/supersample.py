@@ -1,7 +1,7 @@
 """Conditional-mutual-information bounds on the error gap, from seeds that share paired examples."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
@@ -32,58 +32,16 @@ _FEW = (
 )
 _ONE = "One supersample gives no standard error: train.supersample_seeds draws several."
 
-
-class _Bound(NamedTuple):
-    # The variable whose information I about the membership bits it reads.
-    variable: str
-    # Its value, from the training error, ⟨I⟩ and ⟨√(2I)⟩. ⟨·⟩ is the mean over pairs.
-    value: Callable[[float, float, float], float]
-    formula: str
-    source: str
-    label: str
-    headline: bool = False
-
-
-def _mean_root(error: float, mean: float, root: float) -> float:
-    return root
-
-
-_HELLSTROM, _WANG = "Hellström and Durisi 2022", "Wang and Mao 2023"
-_BOUNDS = {
-    "bound_fcmi": _Bound(
-        "predictions", _mean_root, "⟨√(2·I^f)⟩", "Harutyunyan et al. 2021", "f-CMI bound"
-    ),
-    "bound_ecmi": _Bound(
-        "losses", _mean_root, "⟨√(2·I^e)⟩", _HELLSTROM, "e-CMI bound", headline=True
-    ),
-    "bound_loss_difference": _Bound(
-        "difference", _mean_root, "⟨√(2·I^Δ)⟩", _WANG, "loss-difference bound"
-    ),
-    "bound_single_loss": _Bound(
-        "single", lambda error, mean, root: 2 * root, "2·⟨√(2·I^s)⟩", _WANG, "single-loss bound"
-    ),
-    "bound_binary_kl": _Bound(
-        "losses",
-        lambda error, mean, root: binary_kl_bound(error, mean),
-        "max{R: kl(L_n ‖ (L_n + R)/2) ≤ ⟨I^e⟩} − L_n",
-        _HELLSTROM,
-        "binary KL bound",
-    ),
-    "bound_fast_rate": _Bound(
-        "single",
-        lambda error, mean, root: fast_rate_bound(error, mean),
-        "min of C₁·L_n + ⟨I^s⟩/C₂",
-        _WANG,
-        "fast-rate bound",
-    ),
-    "bound_binary_js": _Bound(
-        "single",
-        lambda error, mean, root: binary_js_bound(error, mean),
-        "max{R: js(L_n, R) ≤ ⟨I^s⟩} − L_n",
-        "Dong et al. 2025, Theorem 3.6",
-        "binary JS bound",
-        headline=True,
-    ),
+# For each bound: the variable whose information I about the membership bits it reads, and its
+# value from the training error, ⟨I⟩ and ⟨√(2I)⟩. ⟨·⟩ is the mean over pairs.
+_BOUNDS: dict[str, tuple[str, Callable[[float, float, float], float]]] = {
+    "bound_fcmi": ("predictions", lambda error, mean, root: root),
+    "bound_ecmi": ("losses", lambda error, mean, root: root),
+    "bound_loss_difference": ("difference", lambda error, mean, root: root),
+    "bound_single_loss": ("single", lambda error, mean, root: 2 * root),
+    "bound_binary_kl": ("losses", lambda error, mean, root: binary_kl_bound(error, mean)),
+    "bound_fast_rate": ("single", lambda error, mean, root: fast_rate_bound(error, mean)),
+    "bound_binary_js": ("single", lambda error, mean, root: binary_js_bound(error, mean)),
 }
 
 
@@ -106,34 +64,30 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
         *(_supersample(probe, group, settings.shuffles, generator) for group in groups), strict=True
     )
     error, results = float(np.mean(errors)), []
+    note = join_notes("Uses held-out data.", _ONE if len(groups) == 1 else None)
     # A bound is vacuous once it allows the test error of a random guess. The usual limit of 1
     # would not do, since two of the bounds never pass it.
     chance = 1 - 1 / max(2, record.facts.num_outputs)
-    for name, bound in _BOUNDS.items():
-        information = np.array([each[bound.variable] for each in found])
-        by_group = [bound.value(e, *each[0]) for e, each in zip(errors, information, strict=True)]
+    for name, (variable, bound) in _BOUNDS.items():
+        information = np.array([each[variable] for each in found])
+        by_group = [bound(e, *each[0]) for e, each in zip(errors, information, strict=True)]
         pooled = information.mean(0)
         p = float(np.mean(pooled[:, 0] >= pooled[0, 0] - 1e-12))
-        mean = bound.value(error, *pooled[0])
-        verdict = f"The information does not exceed that of shuffled masks (p = {p:.2f})."
-        results.append(
-            Result(
-                name,
-                np.select(groups, by_group, np.nan),
-                mean=mean,
-                stderr=mean_and_stderr(np.array(by_group))[1] if len(by_group) > 1 else np.nan,
-                null=bound.value(error, *pooled[1:].mean(0)),
-                status=Status.AT_NULL if p > _LEVEL else Status.OK,
-                note=join_notes(
-                    verdict if p > _LEVEL else None,
-                    "Uses held-out data.",
-                    _ONE if len(by_group) == 1 else None,
-                ),
-                undefined=_FEW,
-                p_value=p,
-                vacuous=bool(error + mean >= chance),
-            )
+        mean = bound(error, *pooled[0])
+        at_null = f"The information does not exceed that of shuffled masks (p = {p:.2f})."
+        result = Result(
+            name,
+            np.select(groups, by_group, np.nan),
+            mean=mean,
+            stderr=mean_and_stderr(np.array(by_group))[1] if len(groups) > 1 else np.nan,
+            null=bound(error, *pooled[1:].mean(0)),
+            status=Status.AT_NULL if p > _LEVEL else Status.OK,
+            note=join_notes(at_null if p > _LEVEL else None, note),
+            undefined=_FEW,
+            p_value=p,
+            vacuous=bool(error + mean >= chance),
         )
+        results.append(result)
     return results
 
 
@@ -144,10 +98,8 @@ def _supersample(
 
     The first row is for the true membership bits of `seeds`, and the others for shuffled ones.
     """
-    predictions, membership = (
-        probe["predictions"][seeds].astype(np.int64),
-        probe["membership"][seeds],
-    )
+    predictions = probe["predictions"][seeds].astype(np.int64)
+    membership = probe["membership"][seeds]
     first, second = np.moveaxis(predictions != probe["labels"][seeds], 2, 0).astype(np.int64)
     orders = np.tile(np.arange(len(membership)), (1 + shuffles, 1))
     orders[1:] = generator.permuted(orders[1:], axis=1)
@@ -164,19 +116,21 @@ def _supersample(
     return float(np.where(membership, second, first).mean()), found
 
 
+_bound = partial(Measure, bounds="error", held_out=True)
+_HELLSTROM, _WANG = "Hellström and Durisi 2022", "Wang and Mao 2023"
+_DONG = "Dong et al. 2025, Theorem 3.6"
+_KL, _JS = "max{R: kl(L_n ‖ (L_n + R)/2) ≤ ⟨I^e⟩} − L_n", "max{R: js(L_n, R) ≤ ⟨I^s⟩} − L_n"
+
 FAMILY = Family(
     "supersample",
-    tuple(
-        Measure(
-            name,
-            bound.formula,
-            bound.source,
-            bounds="error",
-            held_out=True,
-            label=bound.label,
-            headline=bound.headline,
-        )
-        for name, bound in _BOUNDS.items()
+    (
+        _bound("bound_fcmi", "⟨√(2·I^f)⟩", "Harutyunyan et al. 2021", label="f-CMI bound"),
+        _bound("bound_ecmi", "⟨√(2·I^e)⟩", _HELLSTROM, label="e-CMI bound", headline=True),
+        _bound("bound_loss_difference", "⟨√(2·I^Δ)⟩", _WANG, label="loss-difference bound"),
+        _bound("bound_single_loss", "2·⟨√(2·I^s)⟩", _WANG, label="single-loss bound"),
+        _bound("bound_binary_kl", _KL, _HELLSTROM, label="binary KL bound"),
+        _bound("bound_fast_rate", "min of C₁·L_n + ⟨I^s⟩/C₂", _WANG, label="fast-rate bound"),
+        _bound("bound_binary_js", _JS, _DONG, label="binary JS bound", headline=True),
     ),
     probes=lambda facts: ("pair_predictions",),
     compute=compute,

@@ -90,22 +90,15 @@ def _left_out(values: Array, what: str) -> str:
     return f"{count} of {values.shape[1]} {what} and are left out." if count else ""
 
 
+_INDEX, _SIMSEKLI = "stability index α of SGD's projected steps", "Simsekli et al. 2020"
+_EXPONENT, _MARTIN = "mean power-law exponent α of the spectra", "Martin and Mahoney 2019"
+
 FAMILY = Family(
     "tails",
     (
-        Measure(
-            "bg_index",
-            "stability index α of SGD's projected steps",
-            "Simsekli et al. 2020",
-            label="Blumenthal-Getoor index",
-        ),
-        Measure(
-            "pl_alpha",
-            "mean power-law exponent α of the spectra",
-            "Martin and Mahoney 2019",
-            label="power-law index",
-        ),
-        Measure("pl_alpha_hat", "mean of α·log₁₀ λ_max over layers", "Martin and Mahoney 2019"),
+        Measure("bg_index", _INDEX, _SIMSEKLI, label="Blumenthal-Getoor index"),
+        Measure("pl_alpha", _EXPONENT, _MARTIN, label="power-law index"),
+        Measure("pl_alpha_hat", "mean of α·log₁₀ λ_max over layers", _MARTIN),
     ),
     probes=lambda facts: ("projections", "spectra"),
     compute=compute,

@@ -124,21 +124,25 @@ def compute(record: Record, settings: TrajectoryAnalysis) -> list[Result]:
     exponent = cache(partial(_hurst, record, settings))
 
     def of_both(name: str, variant: str, formula: _Formula) -> Result:
-        parts = exponent(HURST_PROBES[variant]), diameter(variant)
-        return _from_exponent_and_diameter(*parts, record.facts.n_train, name, formula)
+        """`formula` for each seed. An exponent with the status `at_null` is used like any other."""
+        hurst, size = exponent(HURST_PROBES[variant]), diameter(variant).final_values()
+        if hurst.values is None:
+            return replace(hurst, measure=name)
+        values = formula(size, record.facts.n_train, hurst.values)
+        reasons = np.where(np.isnan(size), _NOT_FINITE, np.asarray(hurst.undefined))
+        diverged = ~np.isnan(size) & np.asarray(hurst.diverged)
+        return Result(name, values, variant, undefined=reasons.tolist(), diverged=diverged)
 
-    rows: dict[tuple[str, str], Callable[[], Result]] = {}
-    for variant in (STANDARD, PUBLISHED):
-        rows["diameter", variant] = partial(diameter, variant)
-    for name, reading in READINGS.items():
-        rows[reading.measure, reading.variant] = partial(exponent, name)
-    for variant in (STANDARD, PUBLISHED):
-        rows["rademacher_fbm", variant] = partial(
-            of_both, "rademacher_fbm", variant, rademacher_fbm
-        )
     bound_from = partial(of_both, "bound_fbm", STANDARD)
-    rows["bound_fbm", STANDARD] = partial(_theorem_13, record, settings, bound_from)
-    rows["bound_fbm", PUBLISHED] = partial(of_both, "bound_fbm", PUBLISHED, plotted_bound)
+    rows: dict[tuple[str, str], Callable[[], Result]] = {
+        ("diameter", STANDARD): lambda: diameter(STANDARD),
+        ("diameter", PUBLISHED): lambda: diameter(PUBLISHED),
+        **{(r.measure, r.variant): partial(exponent, name) for name, r in READINGS.items()},
+        ("rademacher_fbm", STANDARD): lambda: of_both("rademacher_fbm", STANDARD, rademacher_fbm),
+        ("rademacher_fbm", PUBLISHED): lambda: of_both("rademacher_fbm", PUBLISHED, rademacher_fbm),
+        ("bound_fbm", STANDARD): lambda: _theorem_13(record, settings, bound_from),
+        ("bound_fbm", PUBLISHED): lambda: of_both("bound_fbm", PUBLISHED, plotted_bound),
+    }
     return [result_or_reason(row, *names) for names, row in rows.items()]
 
 
@@ -190,10 +194,8 @@ def _unreadable(probe: Mapping[str, Array], reading: Reading, facts: Facts) -> s
             return _ONE_BATCH
     steps, least = probe[reading.draws].shape[2], MIN_LENGTH[reading.method]
     if steps < least:
-        return (
-            f"The series have {steps} values, and {reading.method} needs {least}. "
-            f"Raise {reading.steps_key}."
-        )
+        short = f"The series have {steps} values, and {reading.method} needs {least}."
+        return f"{short} Raise {reading.steps_key}."
     return None
 
 
@@ -204,20 +206,6 @@ def _left_out(found: MedianHurst, measured: Array, count: int) -> str:
         f"{constant:,} of {total:,} coordinates are constant and left out." if constant else None,
         f"{others:,} of {total:,} coordinates give no exponent." if others else None,
     )
-
-
-def _from_exponent_and_diameter(
-    exponent: Result, diameter: Result, n: int, name: str, formula: _Formula
-) -> Result:
-    """`formula` for each seed. An exponent with the status `at_null` is used like any other."""
-    if exponent.values is None:
-        return replace(exponent, measure=name)
-    assert diameter.values is not None
-    final = diameter.values if diameter.steps is None else diameter.values[:, -1]
-    reasons = np.where(np.isnan(final), _NOT_FINITE, np.asarray(exponent.undefined))
-    values = formula(final, n, exponent.values)
-    diverged = ~np.isnan(final) & np.asarray(exponent.diverged)
-    return Result(name, values, exponent.variant, undefined=reasons.tolist(), diverged=diverged)
 
 
 def _theorem_13(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...analysis.estimators.pac_bayes import EPSILON, Ending, search_sigma
 from ...analysis.families.flatness import EigenvalueSettings, HessianSettings, PerturbationSettings
+from ...analysis.families.gap import splits_tested
 from ..builders.model import is_built_in
 from ..builders.setup import Setup
 from ..engine.hardware import PERTURBATION_BUDGET, trial_numerics
@@ -74,7 +75,7 @@ class Hessian(_CurvatureProbe):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.vectors = setup.config.probes.of(HessianSettings).vectors
-        self.splits = ["test"] + (["clean_test"] if setup.facts.label_noise else [])
+        self.splits = list(splits_tested(setup.facts).values())
 
     def array_specs(self) -> dict[str, ArraySpec]:
         return {name: ArraySpec((self.vectors,)) for name in self.splits}
@@ -118,7 +119,7 @@ class TopEigenvalue(_CurvatureProbe):
         split = random_part(stack.samples.train, settings.examples, "curvature", stack.seeds)
         draws = [stream(self.name, seed).standard_normal(size, np.float32) for seed in stack.seeds]
         start = torch.from_numpy(np.stack(draws)).to(next(iter(stack.weights.values())))
-        return vars(top_eigenvalues(hessian_product(stack, split), start, settings.tolerance))
+        return top_eigenvalues(hessian_product(stack, split), start, settings.tolerance)
 
 
 class Perturbation(LayeredProbe):
@@ -144,14 +145,11 @@ class Perturbation(LayeredProbe):
             values = stream(self.name, seed, draw).standard_normal(size, np.float32)
             return torch.from_numpy(values).to(nets.values)
 
-        draws: _Noise = noise
-        if _fits(settings.draws * nets.values.numel(), stack):
-            draws = cache(noise)
+        draws = cache(noise) if _fits(settings.draws * nets.values.numel(), stack) else noise
         accuracies, values = nets.accuracies(nets.values), {}
         for name, noise_std in _NOISE_STDS.items():
-            sigmas, endings = zip(
-                *_search(nets, accuracies, noise_std, draws, settings.draws), strict=True
-            )
+            found = _search(nets, accuracies, noise_std, draws, settings.draws)
+            sigmas, endings = zip(*found, strict=True)
             values[name] = torch.tensor(sigmas, dtype=torch.float64)
             values[f"{name}_ending"] = torch.tensor(endings)
         if self.anatomy.obstacles["layers"]:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ...analysis.arrays import Array
-from ...analysis.families.gap import GapSettings, SnapshotSettings
+from ...analysis.families.gap import GapSettings, SnapshotSettings, splits_tested
 from ..builders.setup import Setup
 from ..engine.network import Tensors
 from ..engine.stack import Stack
@@ -40,7 +40,7 @@ class Gap(ScheduledProbe):
     def __init__(self, setup: Setup) -> None:
         facts, points = setup.facts, setup.config.probes.of(GapSettings).points
         super().__init__(setup, spaced_steps(facts.steps, points, 3 if facts.stop_loss else 2))
-        self.splits = [*_SETS] + (["clean_test"] if facts.label_noise else [])
+        self.splits = ["train", *splits_tested(facts).values()]
         self.kinds = ["loss"] + (["error"] if facts.task == "classification" else [])
 
     def array_specs(self) -> dict[str, ArraySpec]:

@@ -282,8 +282,8 @@ class Covariance(ScheduledProbe):
         self.side = min(facts.n_train, facts.parameters)
         self.exact = self.side <= settings.exact_up_to
         optimizer = setup.config.optimizer
-        own_loop = optimizer.schedule == "own"
-        self.by_scale = facts.optimizer == "sgd" and (own_loop or not facts.noise_var_fixed)
+        user_loop = optimizer.schedule == "own"
+        self.by_scale = facts.optimizer == "sgd" and (user_loop or not facts.noise_var_fixed)
         constant = optimizer.schedule == "constant" and not optimizer.warmup
         # At a constant rate the sums need only one scale exactly, and the others serve the choice
         # of σ². Lanczos then gives those, corrected by its error at the exact one, the anchor.
@@ -476,22 +476,17 @@ class LossRange(Probe):
         self._pending: dict[int, dict[int, Tensor]] = {}
 
     def array_specs(self) -> dict[str, ArraySpec]:
-        shape = (len(self.edges) - 1, 2)
-        return {
-            "lowest": ArraySpec(shape, fill=math.inf),
-            "highest": ArraySpec(shape, fill=-math.inf),
-        }
+        spec = partial(ArraySpec, (len(self.edges) - 1, 2))
+        return {"lowest": spec(fill=math.inf), "highest": spec(fill=-math.inf)}
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
         return {"edges": torch.tensor(self.edges)}
 
     def on_gradients(self, stack: Stack, gradients: Gradients, lr: float) -> None:
-        held = self._pending.get(stack.seeds[0])
-        if held and (
-            len(held) == _MOST_PENDING or next(iter(held.values())).shape != gradients.losses.shape
-        ):
+        held, losses = self._pending.get(stack.seeds[0]), gradients.losses
+        if held and (len(held) == _MOST_PENDING or next(iter(held.values())).shape != losses.shape):
             self.flush(stack)
-        self._pending.setdefault(stack.seeds[0], {})[stack.step] = gradients.losses
+        self._pending.setdefault(stack.seeds[0], {})[stack.step] = losses
 
     @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
     def flush(self, stack: Stack) -> None:

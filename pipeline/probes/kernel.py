@@ -50,12 +50,10 @@ class SeedDistances(Probe):
 
     def start(self) -> None:
         super().start()
-        setup = self.setup
-        for name, shape in setup.traits.shapes.items():
-            stacked = (setup.facts.seeds, *shape)
-            self.scratch[name] = setup.allocator.weight_zeros(
-                name, stacked, setup.traits, torch.float32
-            )
+        allocator, traits = self.setup.allocator, self.setup.traits
+        for name, shape in traits.shapes.items():
+            stacked = (self.setup.facts.seeds, *shape)
+            self.scratch[name] = allocator.weight_zeros(name, stacked, traits, torch.float32)
 
     def sync_steps(self) -> list[int]:
         return [*self.steps, *(step + 1 for step in self.steps)]

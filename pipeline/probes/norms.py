@@ -16,7 +16,7 @@ from .ops.layers import Anatomy, Layer, anatomy_of
 from .ops.weights import Folded, circular_norm, fold, in_float64, spectral_norm
 
 _NORMS = ("frobenius", "spectral_fft", "spectral_reshaped", "largest_row_l1", "row_l2_sum")
-_DATA = ("input_rms", "input_max", "input_max_entry")
+_DATA = ("input_rms", "input_max", "input_max_entry", "initial_hidden_rms")
 _NO_START = "It needs the initial weights, and the record has none."
 
 # Kept, since a sweep's runs share a few networks.
@@ -72,9 +72,7 @@ class Norms(LayeredProbe):
         facts, by_layer = self.setup.facts, ArraySpec((len(self.anatomy.layers),))
         kinds = ("weight", "change", "augmented.weight", "augmented.change")
         specs = {f"{kind}.{norm}": by_layer for kind in kinds for norm in _NORMS}
-        specs |= dict.fromkeys(
-            (*_DATA, "initial_hidden_rms", "path_norm", "parameters"), ArraySpec()
-        )
+        specs |= dict.fromkeys((*_DATA, "path_norm", "parameters"), ArraySpec())
         if facts.task == "classification":
             specs["margins"] = ArraySpec((facts.n_train,), torch.float32)
         return specs

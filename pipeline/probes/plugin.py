@@ -113,24 +113,22 @@ class PluginProbe(FinalProbe):
     def _of_seed(self, stack: Stack) -> _Value:
         """The function gets copies, so that it may change them."""
         model, train, test = stack.module(0), stack.samples.train, stack.samples.test
-        reads: list[str] = []
+        reads: list[str | _Place] = []  # its ways to the test set, by name or through a memo
         data = _watched(reads.append)(
             train.inputs()[0], train.labels[0].clone(), test.inputs()[0], test.labels[0].clone()
         )
         function = user_object(self.target, "plugins")
         memos = _memos_of(function)
-        indirect = not _test_set_memos.keys().isdisjoint(memos)
+        reads += _test_set_memos.keys() & memos.keys()
         try:
             seed = torch_seed("plugin", stack.seeds[0])
             with fixed_seed(seed, stack.device), torch.enable_grad():
                 value = function(model, data)
         except (Exception, SystemExit) as error:
             log.exception("The plugin %s failed for seed %d", self.target, stack.seeds[0])
-            return _Value(
-                math.nan, f"{self.target} raised {explain(error)}", indirect or bool(reads)
-            )
+            return _Value(math.nan, f"{self.target} raised {explain(error)}", bool(reads))
         finally:
-            if reads or indirect:
+            if reads:
                 _mark_changed(memos, _memos_of(function))
         if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
             value = value.item()
@@ -139,9 +137,9 @@ class PluginProbe(FinalProbe):
         elif not math.isfinite(value):
             reason = f"{self.target} returned {value}."
         else:
-            return _Value(float(value), "", indirect or bool(reads))
+            return _Value(float(value), "", bool(reads))
         log.info("Seed %d: %s", stack.seeds[0], reason)
-        return _Value(math.nan, reason, indirect or bool(reads))
+        return _Value(math.nan, reason, bool(reads))
 
 
 def _watched(on_read: Callable[[str], None]) -> type[SeedData]:

@@ -39,9 +39,7 @@ class PairPredictions(FinalProbe):
 
         each = self.setup.config.train.supersample_seeds
         return {
-            "predictions": by_member(
-                *(stack.outputs(part).argmax(2) for part in (train, held_out))
-            ),
+            "predictions": by_member(*(stack.outputs(s).argmax(2) for s in (train, held_out))),
             "labels": by_member(train.labels, held_out.labels),
             "membership": member,
             "supersample": torch.tensor([supersample_of(seed, each) for seed in stack.seeds]),

@@ -78,20 +78,16 @@ class Iterates(MoveProbe):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         settings, n = setup.config.probes.of(IterateSettings), setup.facts.n_train
-        self.examples = min(
-            n, settings.examples or min(max(n // 10, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-        )
+        default = min(max(n // 10, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+        self.examples = min(n, settings.examples or default)
         self.width = min(setup.traits.size, settings.dimensions)
         self.sizes = tree_sizes(self.steps)
 
     def array_specs(self) -> dict[str, ArraySpec]:
-        lengths = {
-            "distances": math.comb(self.steps, 2),
-            "edges": sum(self.sizes) - len(self.sizes),
-        }
+        pairs, edges = math.comb(self.steps, 2), sum(self.sizes) - len(self.sizes)
         return {
             f"{kind}_{metric}": ArraySpec((length,), torch.float32)
-            for kind, length in lengths.items()
+            for kind, length in (("distances", pairs), ("edges", edges))
             for metric in METRICS
         }
 

@@ -1,6 +1,7 @@
 """The probes of the family `trajectory`: loss vectors, and series of gradient coordinates."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from ...analysis.families.trajectory import (
 from ..builders.setup import Setup
 from ..engine.loop import Phase
 from ..engine.network import Gradients, Tensors
+from ..engine.per_example import Factored
 from ..engine.rng import stream
 from ..engine.sampling import Split, epoch_order
 from ..engine.stack import Stack
 from .base import ArraySpec, Reader, ScheduledProbe, SeriesProbe, spaced_steps
-from .ops.coordinates import CoordinateReader, nested_subset
 
 # The fewest coordinates that a seed records.
 _LEAST_SERIES = 64
@@ -31,6 +32,8 @@ _FREEDOM = 8
 SECOND = "second"
 # By default `NoiseSeries` records one coordinate for this many of `GradientSeries`.
 _SHARE = 4
+# A matrix product computes about this many entries in the time that it takes to gather one.
+_GATHER_COST = 24
 
 
 class LossVectors(ScheduledProbe):
@@ -103,7 +106,7 @@ class GradientSeries(SeriesProbe):
 
     def reader(self, stack: Stack) -> Reader:
         coordinates = self.arrays["coordinates"][stack.rows]
-        read = CoordinateReader(coordinates, self.setup.traits.shapes, stack.device)
+        read = _CoordinateReader(coordinates, self.setup.traits.shapes, stack.device)
         return lambda gradients: {"series": read(gradients)}
 
     def on_seed_end(self, stack: Stack) -> None:
@@ -112,6 +115,60 @@ class GradientSeries(SeriesProbe):
         arrays = {name: self.arrays[name][stack.rows].numpy() for name in ("series", reading.draws)}
         for name, values in reading.estimate(arrays)._asdict().items():
             self.write(name, stack.rows, torch.from_numpy(values))
+
+
+def nested_subset(generator: np.random.Generator, size: int, count: int) -> Array:
+    """`count` distinct numbers below `size`. A smaller count gives a prefix of a larger one."""
+    found, block = np.empty(0, np.int64), 1024
+    while len(found) < count:
+        draws = np.concatenate([found, generator.integers(size, size=block)])
+        found, block = draws[np.sort(np.unique(draws, return_index=True)[1])], 2 * block
+    return found[:count]
+
+
+class _CoordinateReader:
+    """Reads some coordinates of a batch's mean gradient.
+
+    `coordinates`, (seeds, count), index the tensors of `shapes`, flattened and joined. A linear
+    layer's summed gradient is G = Σ_i δ_i x_iᵀ, with x its inputs and δ its outputs' gradients. If
+    few of its entries are wanted, each is computed as G_rc = Σ_i δ_ir x_ic, and G is not formed.
+    """
+
+    def __init__(
+        self, coordinates: Tensor, shapes: Mapping[str, tuple[int, ...]], device: torch.device
+    ) -> None:
+        self._indices: dict[str, tuple[Tensor, ...]] = {}
+        seeds = torch.arange(len(coordinates))[:, None].expand_as(coordinates).flatten()
+        flat, start, places = coordinates.flatten(), 0, []
+        for name, shape in shapes.items():
+            size = math.prod(shape)
+            inside = ((flat >= start) & (flat < start + size)).nonzero()[:, 0]
+            if len(inside):
+                seed, entry = seeds[inside], flat[inside] - start
+                indices = [seed * size + entry]
+                if len(shape) == 2 and len(coordinates) * size > _GATHER_COST * len(inside):
+                    rows, columns = shape
+                    indices += [seed * columns + entry % columns, seed * rows + entry // columns]
+                self._indices[name] = tuple(index.to(device) for index in indices)
+                places.append(inside)
+            start += size
+        self._order = torch.cat(places).argsort().to(device)
+
+    def __call__(self, gradients: Gradients) -> Tensor:
+        """The mean gradient at the coordinates, (seeds, count)."""
+        parts = []
+        for name, (entries, *factors) in self._indices.items():
+            total = gradients.sums[name]
+            if factors and isinstance(total, Factored):
+                sides = zip((total.inputs, total.outputs.values), factors, strict=True)
+                inputs, outputs = (
+                    side.mT.flatten(0, 1).contiguous().index_select(0, at) for side, at in sides
+                )
+                parts.append(inputs.mul_(outputs).sum(1))
+            else:
+                parts.append(gradients.sum(name).take(entries))
+        seeds, batch = gradients.losses.shape
+        return torch.cat(parts).index_select(0, self._order).div_(batch).view(seeds, -1)
 
 
 class _Difference:
@@ -152,10 +209,9 @@ class NoiseSeries(GradientSeries):
 
     def settings(self) -> dict[str, Any]:
         probes = self.setup.config.probes
-        series = probes.of(NoiseSeriesSettings).series or math.ceil(
-            probes.of(GradientSeriesSettings).series / _SHARE
-        )
-        return {"steps": probes.of(GradientSeriesSettings).steps, "series": series}
+        gradient, noise = probes.of(GradientSeriesSettings), probes.of(NoiseSeriesSettings)
+        series = noise.series or math.ceil(gradient.series / _SHARE)
+        return {"steps": gradient.steps, "series": series}
 
     def draw(self, generator: np.random.Generator) -> Array:
         return generator.choice([-1, 1], self.steps)

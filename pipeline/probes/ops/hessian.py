@@ -10,7 +10,7 @@ trainable tensors, flattened and joined in the stack's order.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,11 +51,8 @@ def hessian_product(stack: Stack, split: Split) -> Callable[[Tensor], Tensor]:
     """The map v ↦ Hv on `split`. It keeps the gradient's graph between calls if memory allows."""
     traits = stack.network.traits
     parts = len(list(_parts(stack, split)))
-    values = len(stack.seeds) * (
-        _GRAPH_FACTOR * traits.activations * len(split) + parts * traits.size
-    )
-    # Up to eight workers may each hold a graph of 4-byte values.
-    fits = values < HESSIAN_GRAPH_BUDGET.values(stack.device)
+    values = _GRAPH_FACTOR * traits.activations * len(split) + parts * traits.size
+    fits = len(stack.seeds) * values < HESSIAN_GRAPH_BUDGET.values(stack.device)
     kept = list(_graphs(stack, split)) if fits else None
 
     def product(vector: Tensor) -> Tensor:
@@ -81,29 +78,17 @@ def quadratic_forms(stack: Stack, splits: list[Split], vector: Tensor) -> Tensor
     return forms
 
 
-@dataclass(frozen=True)
-class Eigenvalues:
-    """Each seed's top eigenvalue. All fields are (seeds,).
-
-    value: the top Ritz value θ, or NaN on overflow.
-    residual: ‖Hy − θy‖ for its Ritz vector y. An eigenvalue lies within this distance of θ.
-    products: how many products with H it took.
-    """
-
-    value: Tensor
-    residual: Tensor
-    products: Tensor
-    converged: Tensor
-
-
 def top_eigenvalues(
     product: Callable[[Tensor], Tensor], start: Tensor, tolerance: float
-) -> Eigenvalues:
+) -> Tensors:
     """The largest eigenvalue of each seed's symmetric operator `product`, by Lanczos steps.
 
     They begin at `start`, (seeds, parameters), and end when the residual is `tolerance` times the
     value. Each seed keeps the value of the step at which it converged, whatever the others need.
     Lost orthogonality only repeats converged values (Paige 1980), so no basis is kept.
+
+    Each result is (seeds,). `value` is the top Ritz value θ, or NaN on overflow. An eigenvalue lies
+    within the `residual` ‖Hy − θy‖ of it, y being its Ritz vector. `products` counts the steps.
     """
     seeds = len(start)
     tridiagonal = torch.zeros(seeds, _MOST_STEPS + 1, _MOST_STEPS + 1, dtype=torch.float64)
@@ -132,7 +117,7 @@ def top_eigenvalues(
         running &= ~converged
         if not running.any():
             break
-    return Eigenvalues(value, residual, products, converged)
+    return {"value": value, "residual": residual, "products": products, "converged": converged}
 
 
 def second_derivative_fault(stack: Stack) -> str | None:
@@ -158,9 +143,7 @@ def second_derivative_fault(stack: Stack) -> str | None:
 
     def gradient(weights: Tensors) -> Tensor:
         found = _gradients(replace(precise, weights=weights), [split], len(split))[1][0]
-        parts = (
-            found[n].detach().reshape(w.shape) if n in found else 0 * w for n, w in weights.items()
-        )
+        parts = (found.get(n, 0 * w).detach().reshape(w.shape) for n, w in weights.items())
         return join_vector(parts)
 
     def difference(step: float) -> Tensor:

@@ -96,7 +96,7 @@ def anatomy_of(module: nn.Module, x: Tensor) -> Anatomy:
     if is_scripted(module):
         return _unknown("TorchScript hides the net's layers. Give the module without scripting it.")
     try:
-        flow = _trace(module, x)
+        flow = _Dataflow(module, x)
     except Exception as error:
         return _unknown(f"Tracing the net's layers raised {explain(error)}")
     shapes = {name: tuple(value.shape) for name, value in module.named_parameters()}
@@ -130,37 +130,25 @@ class _Operation:
     arguments: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class _Dataflow:
-    """The operations in call order. `output` is the index of the one that made the output."""
+class _Dataflow(TorchFunctionMode):
+    """One pass over `x` (batch, ...), by a copy of `module` in evaluation mode.
 
-    operations: list[_Operation]
-    output: int | None
-    uses: dict[str, int]  # how many calls read each of the module's tensors
+    `operations` are in call order, and `output` is the index of the one that made the output.
+    `uses` counts the calls that read each of the module's tensors.
+    """
 
-
-def _trace(module: nn.Module, x: Tensor) -> _Dataflow:
-    """One pass over `x` (batch, ...), by a copy of `module` in evaluation mode."""
-    module, x = copy_module(module), x.clone()
-    module.train(False)
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    with (
-        kept_randomness(x.device),
-        torch.no_grad(),
-        _Tracer({id(value): name for name, value in tensors.items()}, x) as tracer,
-    ):
-        output = module(x)
-    return _Dataflow(tracer.operations, tracer.producers.get(id(output)), tracer.uses)
-
-
-class _Tracer(TorchFunctionMode):
-    def __init__(self, names: dict[int, str], x: Tensor) -> None:
+    def __init__(self, module: nn.Module, x: Tensor) -> None:
         super().__init__()
-        self.names = names
+        module, x = copy_module(module), x.clone()
+        module.train(False)
+        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        self.names = {id(value): name for name, value in tensors.items()}
         self.operations: list[_Operation] = []
-        self.uses: dict[str, int] = {}
+        self.uses: Counter[str] = Counter()
         self.producers = {id(x): _INPUT}
         self.alive = [x]  # so that no id is used twice
+        with kept_randomness(x.device), torch.no_grad(), self:
+            self.output = self.producers.get(id(module(x)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -170,8 +158,7 @@ class _Tracer(TorchFunctionMode):
         if not made:
             return output
         given = list(_tensors([args, list(kwargs.values())]))
-        for name in (self.names[id(value)] for value in given if id(value) in self.names):
-            self.uses[name] = self.uses.get(name, 0) + 1
+        self.uses.update(self.names[id(value)] for value in given if id(value) in self.names)
         if flowing := [value for value in given if id(value) in self.producers]:
             named = dict(zip(_SIGNATURES.get(function, ()), args, strict=False)) | kwargs
             arguments = {
@@ -180,9 +167,8 @@ class _Tracer(TorchFunctionMode):
             }
             sources = tuple(self.producers[id(value)] for value in flowing)
             self.producers |= {id(value): len(self.operations) for value in made}
-            self.operations.append(
-                _Operation(function, sources, tuple(flowing[0].shape), arguments)
-            )
+            shape = tuple(flowing[0].shape)
+            self.operations.append(_Operation(function, sources, shape, arguments))
             self.alive += made
         return output
 
@@ -241,7 +227,7 @@ def _folds(operation: _Operation, layer: Layer, flow: _Dataflow) -> bool:
     if operation.function != "batch_norm" or arguments.get("training"):
         return False
     names = [arguments.get(key) for key in ("running_mean", "running_var", "weight", "bias")]
-    unshared = all(flow.uses.get(name) == 1 for name in (*names, layer.weight, layer.bias) if name)
+    unshared = all(flow.uses[name] == 1 for name in (*names, layer.weight, layer.bias) if name)
     return unshared and len(operation.shape) == len(layer.shape)
 
 

@@ -139,14 +139,11 @@ def mean_and_diagonal(batches: Iterable[tuple[Sequence[Block], int]]) -> tuple[T
 
     Each of the `batches` is the blocks of some examples, and the number of those examples.
     """
-    total: Tensor | int = 0
-    squares: Tensor | int = 0
-    count = 0
+    total, squares, count = torch.zeros(()), torch.zeros(()), 0
     for blocks, examples in batches:
         total = torch.cat([block.total() for block in blocks], 1).add_(total)
         squares = torch.cat([block.squares() for block in blocks], 1).add_(squares)
         count += examples
-    assert isinstance(total, Tensor) and isinstance(squares, Tensor)
     return total / count, squares.addcmul_(total, total, value=-1 / count).clamp_(min=0)
 
 
@@ -195,10 +192,8 @@ class Bracket:
         bias = ((upper - exact) / width).nan_to_num(0).clamp(0, 1)
         chance = ((upper - exact - bias * width) / deviation).nan_to_num(0).clamp(-3, 3)
         upper = (self.upper - bias * self.width - chance * self.deviation).clamp(min=0)
-        upper = exact.where(known, upper)
-        return Bracket(
-            upper, self.width.masked_fill(known, 0), self.deviation.masked_fill(known, 0)
-        )
+        width, deviation = self.width.masked_fill(known, 0), self.deviation.masked_fill(known, 0)
+        return Bracket(exact.where(known, upper), width, deviation)
 
 
 def half_logdet_bracket(
@@ -294,15 +289,15 @@ def _gauss(diagonal: Tensor, off_diagonal: Tensor) -> tuple[Tensor, Tensor, Tens
 class SetGradients:
     """The per-example gradients of a data set at a stack's weights.
 
-    Iterating gives the blocks of each chunk of examples, and the number of those examples. With
-    `keep`, the chunks are kept if they fit in memory. Otherwise each pass computes them again.
+    Iterating gives the blocks of each chunk of examples, and the number of those examples. The
+    chunks are kept if they fit in memory. Otherwise each pass computes them again.
     """
 
-    def __init__(self, stack: Stack, split: Split, keep: bool = True) -> None:
+    def __init__(self, stack: Stack, split: Split) -> None:
         self.stack, self.split = stack, split
         values = len(stack.seeds) * len(split) * stack.network.traits.gradient_size
         fits = values < SET_GRADIENTS_BUDGET.values(stack.device)
-        self._kept = list(self._compute()) if keep and fits else None
+        self._kept = list(self._compute()) if fits else None
 
     def __iter__(self) -> Iterator[tuple[list[Block], int]]:
         return self._compute() if self._kept is None else iter(self._kept)
@@ -349,17 +344,12 @@ class SetGradients:
         return torch.stack([whole, torch.stack(layers).sum(0)], 2)
 
     def lanczos_half_logdets(
-        self,
-        scale: float,
-        factors: Tensor,
-        diagonal: Tensor,
-        tolerance: float,
-        target_rel_std: float,
+        self, scale: float, factors: Tensor, diagonal: Tensor, tolerance: float, target: float
     ) -> Bracket:
         """Estimates of `exact_half_logdets` at `scale` times the (seeds, factors) `factors`.
 
         `diagonal` is that of S, (seeds, parameters). Each seed averages as many random vectors as
-        bring the relative standard deviation at its first factor under `target_rel_std`. The
+        bring the relative standard deviation at its first factor under `target`. The
         quadrature runs on AAᵀ, whose heavy diagonal adds no variance with Rademacher vectors.
         """
         stack, sizes = self.stack, [value[0].numel() for value in self.stack.weights.values()]
@@ -379,7 +369,7 @@ class SetGradients:
 
         first = draw()
         rel_std = first.deviation[:, :1, :1] / first.upper[:, :1, :1]
-        needed = (rel_std / target_rel_std).square().ceil()
+        needed = (rel_std / target).square().ceil()
         needed = needed.nan_to_num(1).clamp(1, _MOST_VECTORS)
         upper, width, variance = first.upper, first.width, first.deviation.square()
         for number in range(1, int(needed.max())):

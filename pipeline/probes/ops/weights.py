@@ -34,9 +34,9 @@ class Folded:
         name = layer.bias if layer.norm is None else layer.norm.mean
         return None if name is None else self.parameters[name]
 
-    def tensors(self, parameters: Tensors | None = None) -> Tensors:
-        """What the module takes to compute the folded net, at these `parameters` if given."""
-        tensors = self.fixed | (parameters or self.parameters)
+    def tensors(self, parameters: Tensors) -> Tensors:
+        """What the module takes to compute the folded net at these `parameters`."""
+        tensors = self.fixed | parameters
         means = [layer.norm.mean for layer in self.layers if layer.norm is not None]
         return tensors | {name: -tensors[name] for name in means}
 

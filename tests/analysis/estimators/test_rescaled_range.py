@@ -103,7 +103,7 @@ def test_a_series_that_moves_only_between_windows_has_no_estimate():
 def test_every_window_reduces_as_its_slice_does(length, operation, neutral):
     values = np.random.default_rng(0).normal(size=(length, 3))
     sizes = range(1, length + 1)
-    windows = Windows.tile(length, [np.arange(length - size + 1) for size in sizes], sizes)
+    windows = Windows(length, [np.arange(length - size + 1) for size in sizes], sizes)
     expected = [
         operation.reduce(values[start : start + size])
         for size in sizes

@@ -14,6 +14,8 @@ from gapscope.pipeline.probes.tails import directions
 from gapscope.pipeline.reference.gradients import batch_gradient
 from gapscope.pipeline.reference.training import train
 from gapscope.pipeline.store.tensors import read_tensors
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial.distance import pdist, squareform
 from tiny_runs import PauseAfter, example_losses
@@ -111,8 +113,8 @@ def test_series_are_coordinates_of_a_plain_loops_gradients(shared, batch_norm, n
 def test_the_noise_is_the_difference_of_two_batches_at_the_same_weights(shared, batch_norm):
     for study, rate in ((shared, 0.05), (batch_norm, 0.01)):
         found = probe(study, "noise_series")
-        own, *_, second = plain_loop(study, 1, "further steps", found["series"].shape[1], rate)
-        expected = (own - second)[:, found["coordinates"][1]] / np.sqrt(2)
+        first, *_, second = plain_loop(study, 1, "further steps", found["series"].shape[1], rate)
+        expected = (first - second)[:, found["coordinates"][1]] / np.sqrt(2)
         np.testing.assert_allclose(found["series"][1], expected, atol=1e-4)
 
 
@@ -141,6 +143,15 @@ def test_the_second_batch_leaves_a_net_with_dropout_undisturbed(tmp_path, monkey
     alone = study_of(tmp_path / "alone", *words, *FEW_STEPS)
     np.testing.assert_equal(probe(both, "gradient_series"), probe(alone, "gradient_series"))
     assert probe(both, "noise_series")["series"].std() > 0
+
+
+@settings(max_examples=30)
+@given(st.sampled_from([1, 50, 3000, 10**12]), st.integers(1, 5000), st.integers(1, 5000))
+def test_subsets_are_distinct_and_nested_at_any_size(size, first, second):
+    counts = sorted(min(size, count) for count in (first, second))
+    small, large = (trajectory.nested_subset(np.random.default_rng(0), size, n) for n in counts)
+    assert len(set(large)) == counts[1] and 0 <= large.min() <= large.max() < size
+    assert small.tolist() == large[: counts[0]].tolist()
 
 
 def test_only_the_frozen_series_leaves_biases_out(shared):
@@ -222,12 +233,12 @@ def test_a_seed_does_not_depend_on_its_neighbours(shared, tmp_path):
 def test_checkpoints_and_files_for_scratch_change_nothing(batch_norm, tmp_path, monkeypatch):
     original, stops = PhaseRunner.run, []
 
-    def run_in_pieces(stage, control):
+    def run_in_pieces(runner, control):
         while True:
             try:
-                return original(stage, PauseAfter(7))
+                return original(runner, PauseAfter(7))
             except InterruptedError:
-                stops.append(stage.phase.name)
+                stops.append(runner.phase.name)
 
     monkeypatch.setattr(PhaseRunner, "run", run_in_pieces)
     monkeypatch.setattr(topology, "STATE_BUDGET", Budget(0))

@@ -211,7 +211,8 @@ def test_folding_leaves_the_logits_unchanged(bench, make):
     stack = bench([make(), make()], x, torch.arange(6) % 3).stack
     net = fold(anatomy_of(stack.network.module, x).layers, stack.weights, stack.buffers)
     assert len(net.parameters) == 2 * len(net.layers)
-    folded = stack.network.outputs(net.tensors(), {}, stack.samples.train.inputs(), False)
+    tensors = net.tensors(net.parameters)
+    folded = stack.network.outputs(tensors, {}, stack.samples.train.inputs(), False)
     torch.testing.assert_close(folded, stack.outputs(stack.samples.train), rtol=0, atol=1e-5)
 
 

@@ -3,8 +3,7 @@ import pytest
 import torch
 from gapscope.pipeline.engine import stack
 from gapscope.pipeline.engine.hardware import Budget
-from gapscope.pipeline.probes.ops import hessian as curvature
-from gapscope.pipeline.probes.ops import hessian as lanczos
+from gapscope.pipeline.probes.ops import hessian
 from gapscope.pipeline.reference.curvature import dense_hessian, hessian_trace, top_eigenvalue
 from tiny_runs import example_losses
 from torch import nn
@@ -24,18 +23,18 @@ def problem(bench):
 @pytest.mark.parametrize("scarce", [False, True])
 def test_products_equal_the_dense_hessians(bench, problem, monkeypatch, scarce):
     if scarce:
-        monkeypatch.setattr(curvature, "HESSIAN_GRAPH_BUDGET", Budget(0))
+        monkeypatch.setattr(hessian, "HESSIAN_GRAPH_BUDGET", Budget(0))
         monkeypatch.setattr(stack, "pass_values", lambda device: 0)
     nets, x, y = problem
     seeds, dense = (
         bench(*problem).stack,
         torch.stack([dense_hessian(net, example_losses, x, y) for net in nets]),
     )
-    product = curvature.hessian_product(seeds, seeds.samples.train)
+    product = hessian.hessian_product(seeds, seeds.samples.train)
     for vector in torch.randn(2, 2, dense.shape[1]):
         expected = (dense @ vector.double()[..., None])[..., 0]
         np.testing.assert_allclose(product(vector), expected, atol=1e-5)
-        forms = curvature.quadratic_forms(seeds, [seeds.samples.train], vector)
+        forms = hessian.quadratic_forms(seeds, [seeds.samples.train], vector)
         np.testing.assert_allclose(forms[0], (expected * vector).sum(1), atol=1e-4)
 
 
@@ -44,7 +43,7 @@ def test_the_probes_agree_with_dense_float64_and_pyhessian(bench, problem):
     case = bench(*problem)
     tops, draws = case.arrays("top_eigenvalue"), case.arrays("hessian")["test"]
     assert tops["converged"].all()
-    for net, top, own in zip(nets, tops["value"], draws, strict=True):
+    for net, top, forms in zip(nets, tops["value"], draws, strict=True):
         dense = dense_hessian(net, example_losses, x, y)
         exact = torch.linalg.eigvalsh(dense)[-1].item()
         assert top == pytest.approx(exact, rel=1e-4)
@@ -53,7 +52,9 @@ def test_the_probes_agree_with_dense_float64_and_pyhessian(bench, problem):
         mean, stderr = hessian_trace(net, example_losses, x, y, 200)
         assert stderr == pytest.approx(error / 200**0.5, rel=0.3)
         assert mean == pytest.approx(dense.trace().item(), abs=4 * stderr)
-        assert own.mean() == pytest.approx(dense.trace().item(), abs=4 * error / len(own) ** 0.5)
+        assert forms.mean() == pytest.approx(
+            dense.trace().item(), abs=4 * error / len(forms) ** 0.5
+        )
 
 
 def test_the_references_handle_negative_curvature_and_leave_no_trace(bench):
@@ -74,9 +75,9 @@ def test_lanczos_finds_each_algebraic_top_whatever_the_other_operators(bench):
     line = torch.linspace(0, 1, 300)
     spectra = torch.stack([line, 6 * line**9 - 5, line - 2, 0 * line, line / 0])
     start = torch.randn(5, 300)
-    found = lanczos.top_eigenvalues(lambda v: spectra * v, start, 1e-3)
-    assert found.converged.tolist() == [True] * 4 + [False]
-    np.testing.assert_allclose(found.value, [1, 1, -1, 0, np.nan], rtol=1e-3)
-    alone = lanczos.top_eigenvalues(lambda v: spectra[1] * v, start[1:2], 1e-3)
-    assert alone.products == found.products[1] < found.products[0]
-    assert alone.value.item() == pytest.approx(found.value[1].item(), rel=1e-6)
+    found = hessian.top_eigenvalues(lambda v: spectra * v, start, 1e-3)
+    assert found["converged"].tolist() == [True] * 4 + [False]
+    np.testing.assert_allclose(found["value"], [1, 1, -1, 0, np.nan], rtol=1e-3)
+    alone = hessian.top_eigenvalues(lambda v: spectra[1] * v, start[1:2], 1e-3)
+    assert alone["products"] == found["products"][1] < found["products"][0]
+    assert alone["value"].item() == pytest.approx(found["value"][1].item(), rel=1e-6)
