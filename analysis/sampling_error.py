@@ -133,14 +133,6 @@ def overlaps_of(record: Record) -> Overlaps:
     return Overlaps(train=facts.n_train / _POOLS.get(record.data, facts.n_train))
 
 
-def set_hashes(record: Record) -> list[Array]:
-    """(seeds,) numbers for the training and the test set: equal for equal inputs, 0 if unknown."""
-    probe = record.probes["gap"]
-    if "train_examples" not in probe:
-        return [np.zeros(len(record.seeds), np.int64)] * 2
-    return [np.bitwise_xor.reduce(probe[f"{name}_examples"], 1) for name in ("train", "test")]
-
-
 def _overlap(first: Array, second: Array) -> float:
     """The share of a seed's `first` set that lies in another seed's `second` set.
 

@@ -16,18 +16,7 @@ from .arrays import Array
 from .bound_kinds import BOUND_KINDS, BoundKind
 from .families import MEASURES, AnalysisSettings
 from .record import Record, Unavailable
-from .results import (
-    DIVERGED,
-    GAPS,
-    STANDARD,
-    Family,
-    Measure,
-    Result,
-    join_notes,
-    not_applicable,
-    where_available,
-)
-from .sampling_error import set_hashes
+from .results import DIVERGED, GAPS, STANDARD, Family, Measure, Result, join_notes, where_available
 from .status import Status
 from .verdicts import judged
 from .wording import seeds_named
@@ -58,7 +47,7 @@ class Tables:
 
     def networks(self) -> pd.DataFrame:
         """One row for each seed of each trained run: `run`, `diverged` and `missed_stop`."""
-        rows = self.seeds[(self.seeds.measure == "loss_gap") & (self.seeds.variant == STANDARD)]
+        rows = standard_rows(self.seeds, "loss_gap")
         diverged = rows.status == Status.DIVERGED
         missed = ~diverged & ~rows.reached_stop.astype(bool)
         return rows[["run"]].assign(diverged=diverged, missed_stop=missed)
@@ -90,10 +79,15 @@ class Tables:
             if measure.headline and measure.bounds == kind and name in applying
         ]
         names = self.seeds.measure[self.seeds.bounds == kind].unique()
-        rows = rows[rows.measure.isin(names) & (rows.variant == STANDARD) & rows["mean"].notna()]
+        rows = standard_rows(rows, *names).dropna(subset="mean")
         rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(headlines))
         tightest = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
         return list(dict.fromkeys([*headlines, *tightest.mode()[:1]]))
+
+
+def standard_rows(table: pd.DataFrame, *measures: str) -> pd.DataFrame:
+    """The rows of `table` that hold the standard variant of one of `measures`."""
+    return table[table["measure"].isin(measures) & (table["variant"] == STANDARD)]
 
 
 @dataclass(frozen=True)
@@ -111,7 +105,7 @@ class RunInput:
     families: Sequence[Family]
     settings: AnalysisSettings
     probe_notes: Mapping[str, str]
-    on_error: Callable[[str, Exception], str] | None = None
+    on_error: Callable[[str, Exception], str]
 
 
 @dataclass(frozen=True)
@@ -160,26 +154,32 @@ def results_of(run: RunInput) -> list[tuple[Measure, Result]]:
     found: dict[tuple[str, str], tuple[Measure, Result]] = {}
     for family in run.families:
         measures = {measure.name: measure for measure in family.measures}
-        for result in _guarded_results(family, run):
+        for result in _family_results(family, run):
             key = result.measure, result.variant
             if key not in found or found[key][1].values is None:
                 found[key] = measures[result.measure], result
     return list(found.values())
 
 
-def _guarded_results(family: Family, run: RunInput) -> list[Result]:
+def _family_results(family: Family, run: RunInput) -> list[Result]:
     """An exception in one family costs only its own rows."""
+    record, names = run.record, family.measure_names(run.record.facts)
     try:
-        results = _family_results(family, run)
-        for result in results:
-            _check(result, family, int(run.record.kept.sum()))
+        if obstacle := family.obstacle(record.facts):
+            status, note = Status.NOT_APPLICABLE, obstacle
+        elif not record.kept.any():
+            status, note = Status.DIVERGED, "Every seed diverged. Lower optimizer.lr."
+        else:
+            note = join_notes(*map(run.probe_notes.get, family.probes(record.facts)))
+            with np.errstate(all="ignore"):  # what is not finite gets a status in `_by_seed`
+                results = where_available(lambda: family.compute(record, run.settings), names)
+            results = [replace(result, note=join_notes(result.note, note)) for result in results]
+            for result in results:
+                _check(result, family, len(record.seeds))
+            return results
     except Exception as error:
-        if run.on_error is None:
-            raise
-        note = run.on_error(family.name, error)
-        names = family.measure_names(run.record.facts)
-        return [Result(name, None, status=Status.FAILED, note=note) for name in names]
-    return results
+        status, note = Status.FAILED, run.on_error(family.name, error)
+    return [Result(name, None, status=status, note=note) for name in names]
 
 
 def _check(result: Result, family: Family, seeds: int) -> None:
@@ -189,20 +189,6 @@ def _check(result: Result, family: Family, seeds: int) -> None:
     shape = (seeds,) if result.steps is None else (seeds, len(result.steps))
     if result.values is not None and np.shape(result.values) not in (shape, ()):
         raise ValueError(f"{result.measure} has the shape {np.shape(result.values)}, not {shape}")
-
-
-def _family_results(family: Family, run: RunInput) -> list[Result]:
-    record, names = run.record, family.measure_names(run.record.facts)
-    if obstacle := family.obstacle(record.facts):
-        return [not_applicable(name, obstacle) for name in names]
-    if not record.kept.any():
-        note = "Every seed diverged. Lower optimizer.lr."
-        return [Result(name, None, status=Status.DIVERGED, note=note) for name in names]
-    probes = family.probes(record.facts)
-    note = join_notes(*(run.probe_notes.get(probe) for probe in probes))
-    with np.errstate(all="ignore"):  # what is not finite gets a status below
-        results = where_available(lambda: family.compute(record, run.settings), names)
-    return [replace(result, note=join_notes(result.note, note)) for result in results]
 
 
 def _rows(run: RunInput, measure: Measure, result: Result, sets: Array, at_null: bool) -> Rows:
@@ -215,14 +201,14 @@ def _rows(run: RunInput, measure: Measure, result: Result, sets: Array, at_null:
     final = dict.fromkeys(_STATISTICS, np.nan)
     if result.values is not None:
         note = join_notes(note, _left_out(run, np.isnan(values), notes))
-    if result.values is not None and count == 0:
-        status = statuses[kept][0]
-    elif count:
+        status = status if count else statuses[kept][0]
+    if count:
         means, over_seeds = result.statistics()
         columns = np.broadcast_arrays(means, result.total_error(), over_seeds)
         statistics = dict(zip(_STATISTICS, columns, strict=True))
         final = {key: float(column.flat[-1]) for key, column in statistics.items()}
-        note = join_notes(note, _missed_stop(run))
+        if missed := int((kept & ~run.reached_stop).sum()):
+            note = join_notes(note, f"{missed} of {len(kept)} seeds never reached train.stop_loss.")
         if count == 1 and np.isnan(final["stderr_seeds"]):
             note = join_notes(note, _ONE_SEED if np.isnan(final["stderr"]) else _DATA_ONLY)
         if result.steps is not None:
@@ -257,7 +243,9 @@ def _sets(record: Record) -> Array:
     """(2, all seeds) hashes of the training and test sets, which are 0 where unknown."""
     sets = np.zeros((2, len(record.kept)), np.int64)
     with suppress(Unavailable):
-        sets[:, record.kept] = set_hashes(record)
+        if "train_examples" in (probe := record.probes["gap"]):
+            for row, name in enumerate(("train_examples", "test_examples")):
+                sets[row, record.kept] = np.bitwise_xor.reduce(probe[name], 1)
     return sets
 
 
@@ -298,11 +286,6 @@ def _left_out(run: RunInput, absent: Array, reasons: Array) -> str:
         count = f"{undefined.sum()} of {len(absent)} seeds"
         sentences.append(f"No value for {count}{named(undefined)}: {reasons[undefined][0]}")
     return join_notes(*sentences)
-
-
-def _missed_stop(run: RunInput) -> str | None:
-    missed = int((run.record.kept & ~run.reached_stop).sum())
-    return f"{missed} of {len(run.seeds)} seeds never reached train.stop_loss." if missed else None
 
 
 def _steps_taken(steps: Array, last: int) -> tuple[Array, Array]:

@@ -114,8 +114,8 @@ def key_name(key: str) -> str:
 
 
 def key_axis(key: str) -> str:
-    unit = _KEYS.get(key, (key, ""))[1]
-    return f"{key_name(key)} ({unit})" if unit else key_name(key)
+    name, unit = _KEYS.get(key, (key, ""))
+    return f"{name} ({unit})" if unit else name
 
 
 def value_name(key: str, value: Any) -> str:

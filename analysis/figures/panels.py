@@ -1,6 +1,7 @@
 """Drawing each kind of panel on its axes, and the colours, markers and legend that they share."""
 
 import textwrap
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ RC: dict[Any, Any] = {
 }
 _MARKERS = "os^DPX<>"
 _MOST_ENTRIES = 24
+_sample = partial(Line2D, [], [], color=GREY)  # a line for the legend
 
 # Values that span this factor get a logarithmic axis.
 _WIDE = 15
@@ -80,27 +82,22 @@ def legend_entries(
     entries = []
     for name, look in list(series.items())[:_MOST_ENTRIES]:
         line = ":" if name == VACUOUS else "none" if kinds == {"correlations"} else "-"
-        entries.append((name, _line(color=look.colour, marker=look.marker, linestyle=line)))
+        entries.append((name, _sample(color=look.colour, marker=look.marker, linestyle=line)))
     if len(series) > _MOST_ENTRIES:
-        entries.append((f"and {len(series) - _MOST_ENTRIES} more", _line(linestyle="none")))
+        entries.append((f"and {len(series) - _MOST_ENTRIES} more", _sample(linestyle="none")))
     drawn = chart.numbers[chart.numbers.y.notna()]
     for variant, dashes in _DASHES.items():
         # A panel of correlations names the variant beside each measure.
         if (drawn.variant == variant).any() and kinds != {"correlations"}:
-            entries.append((f"{variant} variant", _line(linestyle=dashes)))
+            entries.append((f"{variant} variant", _sample(linestyle=dashes)))
     if (drawn.status == Status.AT_NULL).any():
-        hollow = _line(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
+        hollow = _sample(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
         entries.append(("hollow: at its null (chance)", hollow))
     if (drawn.status == Status.VIOLATED).any():
-        entries.append((f"{VIOLATED_MARK} violated: below its gap", _line(linestyle="none")))
+        entries.append((f"{VIOLATED_MARK} violated: below its gap", _sample(linestyle="none")))
     if clipped:
-        entries.append(("below the axis", _line(**_BELOW_AXIS)))
+        entries.append(("below the axis", _sample(**_BELOW_AXIS)))
     return entries
-
-
-def _line(**style: Any) -> Line2D:
-    style.setdefault("color", GREY)
-    return Line2D([], [], **style)
 
 
 def log_range(rows: pd.DataFrame) -> tuple[float, float] | None:
@@ -129,6 +126,7 @@ def draw_lines(
 ) -> None:
     """A panel of points or curves. `ends` is the range of a logarithmic y axis, if it has one."""
     rows = panel.rows[panel.rows.x.notna()]
+    axes.set_ylabel(panel.ylabel.replace(" (", "\n(") if len(panel.ylabel) > 34 else panel.ylabel)
     axes.grid(axis="y")
     if ends is not None:
         axes.set_yscale("log")
@@ -144,18 +142,15 @@ def draw_lines(
     for (name, variant), line in lines.groupby(["series", "variant"], sort=False):
         look = looks[str(name)]
         x, y = line.x.to_numpy(float), line.y.where(~line.off).to_numpy(float)
-        alone = not joined or len(x) == 1
-        if alone:  # with no line to join them, a stub carries the variant's dashes
+        drawn = x, y
+        if not joined or len(x) == 1:  # with no line to join them, a stub carries the dashes
             half = 0.0 if joined else 0.5 if name == VACUOUS else 0.2
-            stubs = x[:, None] + [-half, half, np.nan], np.repeat(y, 3)
+            drawn = (x[:, None] + [-half, half, np.nan]).ravel(), np.repeat(y, 3)
             axes.vlines(x, line.low, line.high, color=look.colour, linewidth=1)
         elif name != VACUOUS:
             axes.fill_between(x, line.low, line.high, color=look.colour, alpha=0.18, linewidth=0)
-        axes.plot(
-            *((stubs[0].ravel(), stubs[1]) if alone else (x, y)),
-            color=look.colour,
-            linestyle=":" if name == VACUOUS else _DASHES[str(variant)],
-        )
+        dashes = ":" if name == VACUOUS else _DASHES[str(variant)]
+        axes.plot(*drawn, color=look.colour, linestyle=dashes)
         every = max(1, len(x) // (4 if panel.kind == "curves" else 24))
         marked = (np.arange(len(x))[::-1] % every) == 0
         _markers(axes, x[marked], y[marked], line.status[marked], look, variant == PUBLISHED)
@@ -184,10 +179,8 @@ def draw_correlations(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
     stripes = range(0, len(names), 2)
     axes.barh(stripes, 2.2, 1, -1.1, color="#F3F3F3", zorder=0)
     axes.axvline(0, color=GREY, linewidth=0.8)
-    axes.set(
-        xlim=(-1.08, 1.08), ylim=(max(len(names), 1) - 0.5, -0.5), xticks=[-1, -0.5, 0, 0.5, 1]
-    )
-    axes.set_yticks([])
+    axes.set(xlim=(-1.08, 1.08), xticks=[-1, -0.5, 0, 0.5, 1])
+    axes.set(ylim=(max(len(names), 1) - 0.5, -0.5), yticks=[])
 
 
 def draw_heatmap(axes: Axes, panel: Panel) -> None:
@@ -216,7 +209,7 @@ def draw_path(axes: Any, panel: Panel) -> None:
     line = Line3DCollection(segments, array=panel.rows.step[1:], cmap="viridis", linewidth=0.8)
     axes.add_collection(line)
     axes.auto_scale_xyz(*points.T)
-    axes.set_zlabel("z")
+    axes.set(ylabel=panel.ylabel, zlabel="z")
     axes.locator_params(nbins=3)
     axes.tick_params(pad=0, labelsize=7)
 
@@ -256,7 +249,7 @@ def _place_x(axes: Axes, x: pd.Series, tick_each: bool) -> pd.Series:
 
 
 def _plain_log_ticks(axis: Any, span: float) -> None:
-    """Matplotlib's present labels are mathtext, and its minor ticks double the time to draw."""
+    """Matplotlib's own labels are mathtext, and its minor ticks double the time to draw."""
     axis.set_major_locator(ticker.LogLocator(subs=(1,) if span > 300 else (1, 3), numticks=8))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axis.set_minor_locator(ticker.NullLocator())

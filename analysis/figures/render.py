@@ -16,7 +16,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from ..status import NULL_MARK, VIOLATED_MARK, Status
+from ..status import STATUS_MARKS
 from . import panels
 from .chart import Chart, Panel
 from .panels import GREY, RC, Look, legend_entries, looks
@@ -101,12 +101,8 @@ def _draw(
     elif panel.kind in _LISTS:
         panels.draw_heatmap(axes, panel)
     elif panel.kind == "path":
-        axes.set_ylabel(panel.ylabel)
         panels.draw_path(axes, panel)
     else:
-        axes.set_ylabel(
-            panel.ylabel.replace(" (", "\n(") if len(panel.ylabel) > 34 else panel.ylabel
-        )
         panels.draw_lines(axes, panel, series, ends)
     if panel.rows.y.isna().all() and panel.kind not in _HEAT_MAPS:
         axes.text(0.5, 0.5, "no values", transform=axes.transAxes, ha="center", color=GREY)
@@ -114,30 +110,24 @@ def _draw(
 
 def _log_ranges(chart: Chart) -> dict[str, tuple[float, float] | None]:
     """Panels of one quantity share their axis, which is logarithmic if any of them needs it."""
-    lines = [panel for panel in chart.panels if panel.kind in _LINES]
-    wide = {panel.ylabel for panel in lines if panels.log_range(panel.rows)}
+    parts: dict[str, list[pd.DataFrame]] = {}
+    for place, panel in enumerate(chart.panels):
+        if panel.kind in _LINES and len(rows := panel.rows):
+            parts.setdefault(panel.ylabel, []).append(rows.assign(series=rows.series + str(place)))
     return {
-        ylabel: panels.log_range(
-            pd.concat(
-                p.rows.assign(series=p.rows.series + str(i))
-                for i, p in enumerate(lines)
-                if p.ylabel == ylabel and len(p.rows)
-            )
-        )
-        for ylabel in wide
+        ylabel: panels.log_range(pd.concat(frames))
+        for ylabel, frames in parts.items()
+        if any(map(panels.log_range, frames))
     }
 
 
 def _name_rows(axes: Axes, panel: Panel) -> None:
     """Write the measures' names beside a panel. Tick labels would be slower to draw."""
-    marks = {Status.AT_NULL: NULL_MARK, Status.VIOLATED: VIOLATED_MARK}
-    is_map = panel.kind != "correlations"
+    is_map, beside = panel.kind in _HEAT_MAPS, axes.get_yaxis_transform()
     for place, (name, statuses) in enumerate(panel.rows.groupby("x", sort=False).status):
-        earned = "".join(mark for status, mark in marks.items() if (statuses == status).any())
+        earned = "".join(mark for status, mark in STATUS_MARKS.items() if status in set(statuses))
         text, y = (f"{name} {earned}".rstrip(), place + 0.5) if is_map else (str(name), place)
-        axes.text(
-            -0.02, y, text, transform=axes.get_yaxis_transform(), size=8, ha="right", va="center"
-        )
+        axes.text(-0.02, y, text, transform=beside, size=8, ha="right", va="center")
 
 
 def _colour_bar(axes: Axes, panel: Panel) -> None:

@@ -1,6 +1,6 @@
 """A study as the figures see it, and its tables as a panel's rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -30,7 +30,6 @@ class StudyView:
     hurst_method: str = "whittle"
 
     def axis_label(self, kind: BoundKind) -> str:
-        """The label of an axis that has bounds of this kind."""
         return f"{kind.words} ({kind.unit or self.loss_unit})"
 
 
@@ -50,16 +49,13 @@ def swept(runs: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
 def described(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     """Each run's values of `keys` in words, or its data's name if there are no keys."""
     shown = list(keys) or ["data"]
-    rows = zip(*(runs[key] for key in shown), strict=True)
-    return pd.Series(
-        [", ".join(map(setting_name, shown, row)) for row in rows], runs.index, dtype=str
-    )
+    texts = [", ".join(map(setting_name, shown, row)) for row in runs[shown].itertuples(False)]
+    return pd.Series(texts, runs.index, dtype=str)
 
 
-def run_groups(runs: pd.DataFrame, keys: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
+def run_groups(runs: pd.DataFrame, keys: Sequence[str]) -> list[tuple[str, pd.DataFrame]]:
     """The groups of runs that agree on `keys`, each with its description."""
-    for title, part in runs.groupby(described(runs, keys), sort=False):
-        yield str(title), part
+    return [(str(title), part) for title, part in runs.groupby(described(runs, keys), sort=False)]
 
 
 def is_numeric(values: pd.Series) -> bool:
@@ -84,15 +80,9 @@ def curve_rows(study: StudyView, runs: pd.DataFrame, measures: Sequence[str]) ->
     return rows[[*COLUMNS, "run", "step"]].astype({"x": float, "step": float})
 
 
-def by_run(rows: pd.DataFrame, runs: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
-    """`rows` with one series for each choice of `keys`."""
-    return rows.assign(series=rows.run.map(described(runs, keys)))
-
-
 def _rows(table: pd.DataFrame, runs: pd.DataFrame, measures: Sequence[str]) -> pd.DataFrame:
     rows = table[table.measure.isin(measures) & table.run.isin(runs.index)]
-    place = {measure: index for index, measure in enumerate(measures)}
-    rows = rows.sort_values("measure", key=lambda names: names.map(place), kind="stable")
+    rows = rows.sort_values("measure", key=lambda names: names.map(measures.index), kind="stable")
     mean, stderr = rows["mean"].astype(float), rows["stderr"].astype(float)
     series = rows.measure.map(measure_name)
     return rows.assign(series=series, y=mean, low=mean - stderr, high=mean + stderr)

@@ -9,7 +9,7 @@ import pandas as pd
 from ..bound_kinds import BOUND_KINDS, BoundKind
 from ..results import BASELINE, PUBLISHED, STANDARD
 from ..status import NULL_MARK, NUMBERED, VIOLATED_MARK, Status
-from ..tables import GROUPS
+from ..tables import GROUPS, standard_rows
 from .chart import COLUMNS, VACUOUS, Chart, Panel, key_axis, key_name, measure_name
 from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, run_groups, swept
 
@@ -33,8 +33,7 @@ def gap_and_bounds(study: StudyView) -> Chart:
     """A small sweep shows every run. A large one shows medians along each key."""
     runs, keys = study.runs, swept(study.runs)
     key = max(keys, key=lambda k: (is_numeric(runs[k]), runs[k].nunique()), default="data")
-    others = swept(runs, [key])
-    facets = [(title, part, key) for title, part in run_groups(runs, others)]
+    facets = [(title, part, key) for title, part in run_groups(runs, swept(runs, [key]))]
     caption = f"The final gap and the main bounds of each run. {BANDS}"
     pooled = len(facets) > _MOST_FACETS
     if pooled:
@@ -108,8 +107,7 @@ def _with_limit(study: StudyView, rows: pd.DataFrame, kind: BoundKind) -> pd.Dat
         return rows
     limit = rows[is_target & rows.y.notna()].assign(series=VACUOUS, low=np.nan, high=np.nan)
     if isinstance(kind.vacuous_above, str):
-        table = study.tables.curves
-        curve = table[(table.measure == kind.vacuous_above) & (table.variant == STANDARD)]
+        curve = standard_rows(study.tables.curves, kind.vacuous_above)
         untrained = curve.drop_duplicates("run").set_index("run")["mean"]
         limit = limit.assign(measure=kind.vacuous_above, y=limit.run.map(untrained))
     else:
@@ -127,31 +125,20 @@ def _medians(rows: pd.DataFrame) -> pd.DataFrame:
         rows = rows.assign(x=rows.x.groupby(ranges, observed=True).transform("median"))
     name = ["series", "measure", "variant", "x"]
     found = rows[rows.y.notna()]
-    groups = found.assign(doubt=found.status.map(NUMBERED.index)).groupby(name, sort=False)
-    pooled = pd.DataFrame(
-        {
-            "y": groups.y.median(),
-            "low": groups.y.quantile(0.25),
-            "high": groups.y.quantile(0.75),
-            "status": groups.doubt.max().map(lambda worst: str(NUMBERED[worst])),
-        }
-    ).reset_index()
+    groups = found.assign(severity=found.status.map(NUMBERED.index)).groupby(name, sort=False)
+    worst = groups.severity.max().map(lambda place: str(NUMBERED[place]))
+    band = {"low": groups.y.quantile(0.25), "high": groups.y.quantile(0.75)}
+    pooled = pd.DataFrame({"y": groups.y.median(), **band, "status": worst}).reset_index()
     return pd.concat([pooled, rows[rows.y.isna()].drop_duplicates([*name, "status"])])[COLUMNS]
 
 
 def _ranking(ranked: pd.DataFrame, footer: str) -> Chart:
     panels = []
     for title, gap, part in _comparable(ranked):
-        rows = part.assign(
-            series=np.where(
-                part.measure == BASELINE, "baseline 1/√n", part.tracks_gap.map(_VERDICTS)
-            ),
-            y=part.kendall,
-            low=part.kendall_low,
-            high=part.kendall_high,
-        )
+        series = part.tracks_gap.map(_VERDICTS).mask(part.measure == BASELINE, "baseline 1/√n")
+        rows = part.assign(y=part.kendall, low=part.kendall_low, high=part.kendall_high)
         xlabel = f"Kendall τ with the {gap}, over runs"
-        panels.append(Panel("correlations", title, xlabel, "", rows[COLUMNS]))
+        panels.append(Panel("correlations", title, xlabel, "", rows.assign(series=series)[COLUMNS]))
     caption = (
         "Each measure's rank correlation with the gap under its panel. Lines are 95% bootstrap "
         "intervals over seeds. A measure at its null, or on too few runs, has no verdict and comes "

@@ -6,11 +6,12 @@ length 1 on an axis, to stand for every position on it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Array, ratio
+from ..results import mean_and_stderr
 from .inputs import TRAINING_SIZE, Axis, RankingData
 
 # Means that differ by less than this share are equal but for the order of their sums.
@@ -65,13 +66,12 @@ def _blocks(
         along = {axis.name: _count_pairs_along(axis, c, g) for axis in sweep.axes}
         by_axis = {f"kendall[{name}]": _axis_kendall(groups) for name, groups in along.items()}
         kendall = overall.tau_b
+        stacked = np.reshape([*by_axis.values()], (-1, *kendall.shape))
         found = {
             "pearson": np.where(np.isnan(kendall), np.nan, _pearson(measure, gap)),
             "spearman": _pearson(c, g),
             "kendall": kendall,
-            "granulated_kendall": finite_mean(
-                np.reshape([*by_axis.values()], (-1, *kendall.shape))
-            ),
+            "granulated_kendall": mean_and_stderr(stacked)[0],
             "baseline_kendall": rival.tau_b,
             "baseline_margin": ratio(overall.net - rival.net, pairs),
             "baseline_margin_along_n": np.full(kendall.shape, np.nan),
@@ -164,8 +164,7 @@ def _centred(values: Array) -> Array:
     return (scaled - scaled.sum(axis=0) / np.maximum(finite.sum(axis=0), 1)) * finite
 
 
-@dataclass(frozen=True)
-class PairCounts:
+class PairCounts(NamedTuple):
     """Over all pairs of runs: concordant minus discordant, and those not tied on each side."""
 
     net: Array
@@ -242,12 +241,7 @@ def signs(first: Array, second: Array) -> Array:
 def _count_pairs_along(axis: Axis, measure: Array, gap: Array) -> PairCounts:
     """`count_pairs` within each group of `axis`. The groups make the first axis of the result."""
     parts = [count_pairs(measure[members], gap[members]) for members in axis.groups]
-    none = np.empty((0, *measure.shape[1:]))
-    return PairCounts(
-        np.concatenate([none, *(part.net for part in parts)]),
-        np.concatenate([none, *(part.untied_measure for part in parts)]),
-        np.concatenate([none, *(part.untied_gap for part in parts)]),
-    )
+    return PairCounts(*np.concatenate([np.empty((3, 0, *measure.shape[1:])), *parts], axis=1))
 
 
 def _axis_kendall(groups: PairCounts) -> Array:
@@ -257,11 +251,6 @@ def _axis_kendall(groups: PairCounts) -> Array:
     """
     scores = groups.net / np.sqrt(np.maximum(groups.untied_measure * groups.untied_gap, 1))
     return ratio(scores.sum(axis=0), (groups.untied_gap > 0).sum(axis=0))
-
-
-def finite_mean(values: Array) -> Array:
-    """The mean down the first axis without NaNs; NaN if none is left."""
-    return ratio(np.nansum(values, axis=0), np.isfinite(values).sum(axis=0))
 
 
 def gap_means(sweep: RankingData, columns: Array, weights: Array) -> Array:

@@ -15,7 +15,7 @@ from ..bound_kinds import BOUND_KINDS
 from ..families import MEASURES
 from ..results import BASELINE, GAPS, LARGEST_GAP, STANDARD
 from ..status import NUMBERED, Status
-from ..tables import GROUPS
+from ..tables import GROUPS, standard_rows
 from ..wording import listed
 
 TRAINING_SIZE = "data.n_train"
@@ -71,6 +71,11 @@ class Axis:
         return pairs[self.levels[pairs[:, 0]] != self.levels[pairs[:, 1]]]
 
 
+def varies(values: Array) -> Array:
+    """Whether the values differ down the first axis, NaN aside."""
+    return np.fmax.reduce(values, initial=-np.inf) > np.fmin.reduce(values, initial=np.inf)
+
+
 def joint_levels(levels: list[Array], runs: int) -> Array:
     """(runs,) a number from 0 for each combination of the (runs,) `levels`."""
     joint = np.zeros(runs, dtype=np.intp)
@@ -111,28 +116,25 @@ def _groups(level: Array, others: list[Array]) -> tuple[Array, ...]:
 
 @dataclass(frozen=True)
 class RankingData:
-    """One gap, and the measures ranked against it. Runs with fewer seeds are padded with NaN."""
+    """One gap, and the measures ranked against it. NaN marks a network that is dropped or absent.
+
+    `measures` has a row for each measure and variant, with counts of what was used and dropped.
+    """
 
     measures: pd.DataFrame
-    """One row per measure and variant: measure, variant, held_out, runs, and what was dropped."""
-    values: Array
-    """(runs, seeds, measures), NaN for a network that is dropped or absent."""
-    gaps: Array
-    """(runs, seeds), NaN likewise. Wherever a gap is NaN, all values are."""
+    values: Array  # (runs, seeds, measures), NaN wherever the gap is
+    gaps: Array  # (runs, seeds)
     gap: str
-    seed_ids: Array
-    """(runs, seeds), equal where the seed number is, and -1 in an empty slot."""
-    n_test: Array
-    """(runs,) held-out sizes, NaN where unknown."""
-    baseline: Array
-    """(runs,) 1/√n, NaN where unknown."""
+    seed_ids: Array  # (runs, seeds), equal where the seed number is, and -1 in an empty slot
+    n_test: Array  # (runs,) held-out sizes, NaN where unknown
+    baseline: Array  # (runs,) 1/√n, NaN where unknown
     axes: tuple[Axis, ...]
 
     @property
     def has_baseline(self) -> bool:
         """Whether the training size is known for every run that has a gap, and varies."""
         baseline = self.baseline[np.isfinite(self.gaps).any(axis=1)]
-        return bool(np.isfinite(baseline).all() and np.unique(baseline).size > 1)
+        return bool(np.isfinite(baseline).all() and varies(baseline))
 
     def alike(self) -> list[Array]:
         """The measures' columns, in sets that have values for the same networks."""
@@ -154,7 +156,7 @@ def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[RankingData]:
     usual = _choose_gap(rows, gap)
     configs = seeds.drop_duplicates("run").reset_index(drop=True)
     baseline = _baseline(rows, configs)
-    if np.unique(baseline[np.isfinite(baseline)]).size > 1:
+    if varies(baseline) and BASELINE not in rows["measure"].unique():
         rows = _with_baseline(rows, baseline)
     follows = dict.fromkeys(rows["measure"].unique(), usual)
     if gap == "auto":
@@ -270,8 +272,8 @@ def _each_network_once(seeds: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     Networks are the same if both their losses are, to the last digit, whatever their seeds. The
     copy in the largest run is kept, and takes over the measures that only other copies have.
     """
-    found = rows[rows["measure"].isin(_LOSSES) & (rows["variant"] == STANDARD) & rows["usable"]]
-    losses = found.pivot(index=_NETWORK, columns="measure", values="value")
+    found = standard_rows(rows, *_LOSSES)
+    losses = found[found["usable"]].pivot(index=_NETWORK, columns="measure", values="value")
     losses = losses.reindex(columns=_LOSSES).dropna()
     # Rounded losses may agree by chance, and so do those of networks that only guess.
     guessing = losses["train_loss"] == losses["test_loss"]
@@ -298,7 +300,7 @@ def _each_network_once(seeds: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
 
 def _choose_gap(rows: pd.DataFrame, gap: str) -> str:
     names = ["error_gap", "loss_gap"] if gap == "auto" else [gap]
-    found = rows[rows["measure"].isin(names) & (rows["variant"] == STANDARD)]
+    found = standard_rows(rows, *names)
     if found.empty:
         raise ValueError(
             f"The table has no rows of the measure {' or '.join(names)} to rank against. "
@@ -321,8 +323,6 @@ def _baseline(rows: pd.DataFrame, configs: pd.DataFrame) -> Array:
 
 
 def _with_baseline(rows: pd.DataFrame, baseline: Array) -> pd.DataFrame:
-    if (rows["measure"] == BASELINE).any():
-        return rows
     added = rows.drop_duplicates(["run", "seed"])
     value = baseline[added["run"]]
     plain = {name: _DEFAULTS[name] for name in ("variant", "status", "note", "held_out", "bounds")}

@@ -7,11 +7,13 @@ gets a test, and a measure must pass all: its p-value is the largest (intersecti
 The `concordance` tests are one-sided. They take (units, measures) measures, (units,) gaps and
 (units,) `blocks`, where a unit is a run or a value of a key. They compare only units of one block,
 under the null hypothesis that every order of a block's measures is equally likely.
+
+`ranks` are (runs, measures + 1) midranks. Their last column is the gap itself, whose p-value is the
+best that these runs allow. `keys` has the (runs,) levels of each key with a value that repeats.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,7 +21,7 @@ import numpy as np
 
 from ..arrays import Array, ratio
 from .correlation import PairCounts, count_pairs, gap_means, midranks, run_means
-from .inputs import TRAINING_SIZE, RankingData, joint_levels
+from .inputs import TRAINING_SIZE, RankingData, joint_levels, varies
 
 _EXACT_PAIRS = 500
 _SMALLEST = 1e-150  # so that a product of two p-values is not rounded to 0
@@ -48,22 +50,6 @@ class Evidence:
 NO_EVIDENCE = Evidence(1.0, np.ones(1))
 
 
-@dataclass(frozen=True)
-class _Runs:
-    """Measures that rest on the same networks, and the runs that have them.
-
-    `measure` is (runs, measures + 1) midranks. The gap itself is last, to show the best p-value
-    that these runs allow. `keys` has the (runs,) levels of each key with a value that repeats.
-    """
-
-    measure: Array
-    keys: dict[str, Array]
-
-    @property
-    def gap(self) -> Array:
-        return self.measure[:, -1]
-
-
 def significance(sweep: RankingData) -> dict[str, Array]:
     """(measures,) values by column name. Numbers are NaN and keys empty where τ is undefined."""
     count = len(sweep.measures)
@@ -75,20 +61,22 @@ def significance(sweep: RankingData) -> dict[str, Array]:
         measure = midranks(run_means(sweep.values[..., columns], weights)[:, 0])
         gap = midranks(gap_means(sweep, columns, weights)[:, 0])
         kept = np.isfinite(gap[:, 0])
-        if not _varies(gap):
+        if not varies(gap):
             continue
         found["gap_varies"][columns] = True
-        varies = _varies(measure)
-        runs = _Runs(np.hstack([measure[:, varies], gap])[kept], dict(_keys(sweep, kept)))
-        tests = _against_luck(runs)
-        if sweep.has_baseline and _varies(baseline := midranks(sweep.baseline[kept])):
-            tests |= _against_size(runs, baseline)
+        tested = varies(measure)
+        ranks = np.hstack([measure[:, tested], gap])[kept]
+        levels = {axis.name: joint_levels([axis.levels[kept]], len(ranks)) for axis in sweep.axes}
+        keys = {name: each for name, each in levels.items() if 0 < each.max() < len(each) - 1}
+        tests = _against_luck(ranks, keys)
+        if sweep.has_baseline and varies(baseline := midranks(sweep.baseline[kept])):
+            tests |= _against_size(ranks, keys, baseline)
             others = [axis.levels[kept] for axis in sweep.axes if TRAINING_SIZE not in axis.keys]
             lines = joint_levels(others, len(baseline))
-            along_n = concordance_beyond(runs.measure, runs.gap, baseline, lines)
+            along_n = concordance_beyond(ranks, ranks[:, -1], baseline, lines)
             tests["baseline_p_along_n"] = _p(along_n)
         for name, values in tests.items():
-            found[name][columns[varies]] = values[:-1]
+            found[name][columns[tested]] = values[:-1]
     return found
 
 
@@ -161,10 +149,8 @@ def _by_block(values: Array, blocks: Array) -> Array:
 
 def _count(measure: Array, gap: Array, blocks: Array) -> PairCounts:
     """`count_pairs` within blocks, of `_by_block` ranks: pairs across blocks are concordant."""
-    counts, across = count_pairs(measure, gap), math.comb(len(blocks), 2) - _pairs_within(blocks)
-    return PairCounts(
-        counts.net - across, counts.untied_measure - across, counts.untied_gap - across
-    )
+    across = math.comb(len(blocks), 2) - _pairs_within(blocks)
+    return PairCounts(*(count - across for count in count_pairs(measure, gap)))
 
 
 def _sizes(values: Array) -> tuple[int, ...]:
@@ -175,10 +161,8 @@ def _kendall_tail(
     net: float, pairs: int, blocks: tuple[int, ...], ties: tuple[int, ...]
 ) -> Evidence:
     if pairs > _EXACT_PAIRS:
-        spread = [
-            np.polyval([2, 3, -5, 0], np.array(sizes, float)).sum() for sizes in (blocks, ties)
-        ]
-        return _normal_tail(net - 1, (spread[0] - spread[1]) / 18)
+        whole, tied = (sum(m * (m - 1) * (2 * m + 5) for m in sizes) for sizes in (blocks, ties))
+        return _normal_tail(net - 1, (whole - tied) / 18)
     chances = _discordant_at_most(pairs, blocks, ties)
     return Evidence(float(chances[math.ceil((pairs - net) / 2)]), chances)
 
@@ -207,28 +191,17 @@ def _discordant_at_most(pairs: int, blocks: tuple[int, ...], ties: tuple[int, ..
     return np.asarray(np.cumsum(counts) / counts.sum(), dtype=float)
 
 
-def _varies(ranks: Array) -> Array:
-    return np.asarray(np.fmax.reduce(ranks) > np.fmin.reduce(ranks))
-
-
-def _keys(sweep: RankingData, kept: Array) -> Iterator[tuple[str, Array]]:
-    for axis in sweep.axes:
-        levels = joint_levels([axis.levels[kept]], kept.sum())
-        if 0 < levels.max() < len(levels) - 1:
-            yield axis.name, levels
-
-
-def _against_luck(runs: _Runs) -> dict[str, Array]:
+def _against_luck(ranks: Array, keys: dict[str, Array]) -> dict[str, Array]:
     """Two-sided p-values: twice the one-sided one in the direction of τ.
 
     If a measure is noise drawn once for each value of a key, the order of those values and the
     order of the runs at each value are random and independent. The key's test combines the two.
     """
-    overall = count_pairs(runs.measure, runs.gap[:, None])
-    c, g = runs.measure * np.where(overall.net < 0, -1, 1), runs.gap
+    overall = count_pairs(ranks, ranks[:, -1:])
+    c, g = ranks * np.where(overall.net < 0, -1, 1), ranks[:, -1]
     by_run = p = _p(concordance(c, g, _one_block(g)))
     carried_by, least = np.full(len(p), "", dtype=object), np.abs(overall.tau_b) / 2
-    for key, levels in runs.keys.items():
+    for key, levels in keys.items():
         within = concordance(c, g, levels)
         means = _means(c, levels)
         p = np.maximum(p, _joined(within, concordance(means, means[:, -1], _one_block(means))))
@@ -242,7 +215,7 @@ def _against_luck(runs: _Runs) -> dict[str, Array]:
     return {"kendall_p": p, "kendall_p_best": np.full(len(p), p[-1]), "carried_by": carried_by}
 
 
-def _against_size(runs: _Runs, baseline: Array) -> dict[str, Array]:
+def _against_size(ranks: Array, keys: dict[str, Array], baseline: Array) -> dict[str, Array]:
     """One-sided p-values under the null hypothesis that a measure is 1/√n times noise.
 
     `baseline_p` is the largest over the keys for whose values the noise may be drawn, and
@@ -250,16 +223,15 @@ def _against_size(runs: _Runs, baseline: Array) -> dict[str, Array]:
     `baseline_p_resolved` skips each key that the measure orders as well as the gap itself does.
     """
     sizes = joint_levels([np.unique(baseline, return_inverse=True)[1]], len(baseline))
-    p = resolved = by_run = _key_test(runs, baseline, sizes, sizes)
+    p = resolved = by_run = _key_test(ranks, baseline, sizes, sizes)
     weakest = np.full(len(p), "", dtype=object)
-    for key, levels in runs.keys.items():
+    for key, levels in keys.items():
         if not np.array_equal(levels, sizes):
-            of_key = _key_test(runs, baseline, sizes, levels)
+            of_key = _key_test(ranks, baseline, sizes, levels)
             weakest[of_key > p] = key
             p = np.maximum(p, of_key)
-            resolved = np.where(
-                of_key > of_key[-1] * (1 + 1e-9), np.maximum(resolved, of_key), resolved
-            )
+            worse_than_gap = of_key > of_key[-1] * (1 + 1e-9)
+            resolved = np.where(worse_than_gap, np.maximum(resolved, of_key), resolved)
     return {
         "baseline_p": p,
         "baseline_p_resolved": resolved,
@@ -268,13 +240,13 @@ def _against_size(runs: _Runs, baseline: Array) -> dict[str, Array]:
     }
 
 
-def _key_test(runs: _Runs, baseline: Array, sizes: Array, levels: Array) -> Array:
+def _key_test(ranks: Array, baseline: Array, sizes: Array, levels: Array) -> Array:
     """The p-value from within a key's values and between them, controlling for the training size.
 
     Each part compares at equal size where the sweep allows it. Otherwise, as in a random search
     over the size, it reads the pairs that 1/√n does not get right.
     """
-    c, g = runs.measure, runs.gap
+    c, g = ranks, ranks[:, -1]
     cells = joint_levels([sizes, levels], len(g))
     if _mostly_shared(cells):
         within = concordance(c, g, cells)

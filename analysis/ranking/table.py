@@ -8,19 +8,14 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
-from ..results import BASELINE
+from ..results import BASELINE, mean_and_stderr
 from ..status import Status
 from ..wording import share
-from .correlation import agreement, finite_mean, interval, quantiles, seed_weights
+from . import sign_error
+from .correlation import agreement, interval, quantiles, seed_weights
 from .independence import independence_score, is_exact, resampled_scores
-from .inputs import RankingData, read_sweeps
-from .sign_error import (
-    MIN_EFFECTIVE_PAIRS,
-    MOST_ENVIRONMENTS,
-    environment_errors,
-    is_weighted,
-    resampled_maximum,
-)
+from .inputs import RankingData, read_sweeps, varies
+from .sign_error import MIN_EFFECTIVE_PAIRS, MOST_ENVIRONMENTS
 from .significance import BASELINE_TESTS, LEVEL, holm, significance
 
 # The fewest seeds for a verdict against the baseline.
@@ -34,14 +29,8 @@ _ROUNDING = 1e-12
 
 # With fewer seeds, bootstrap intervals are too narrow.
 _STEADY_SEEDS = 5
-_RANGES = {
-    "pearson": (-1, 1),
-    "spearman": (-1, 1),
-    "kendall": (-1, 1),
-    "granulated_kendall": (-1, 1),
-    "conditional_independence": (0, 1),
-    "sign_error": (0, 1),
-}
+_RANGES = dict.fromkeys(["pearson", "spearman", "kendall", "granulated_kendall"], (-1, 1))
+_RANGES |= dict.fromkeys(["conditional_independence", "sign_error"], (0, 1))
 
 
 def rank_measures(
@@ -68,16 +57,13 @@ def rank_measures(
     parts = [_rows(sweep, bootstrap, seed) for sweep in by_gap.values()]
     table = _with_verdicts(pd.concat(parts, ignore_index=True))
     rows = table.to_dict("records")
-    table["note"] = [_note(row, by_gap[row["gap"]], bootstrap) for row in rows]
+    table["note"] = ["; ".join(_note(row, by_gap[row["gap"]], bootstrap)) for row in rows]
     return _in_order(table)[columns]
 
 
 def _rows(sweep: RankingData, bootstrap: int, seed: int) -> pd.DataFrame:
     found = {**sweep.measures.to_dict("series"), **_statistics(sweep, bootstrap, seed)}
-    sizes = np.unique(sweep.baseline[np.isfinite(sweep.baseline)])
-    table = pd.DataFrame(
-        {**found, "gap": sweep.gap, "weighted": is_weighted(sweep), "size_varies": len(sizes) > 1}
-    )
+    table = pd.DataFrame(found | {"gap": sweep.gap})
     return table.assign(status=[_status(row) for row in table.to_dict("records")])
 
 
@@ -131,15 +117,16 @@ def _sign_errors(
     """The sign error's summaries by column name, and the maximum followed by its resamples."""
     pairs = [axis.pairs(MOST_ENVIRONMENTS, rng) for axis in sweep.axes]
     environments = np.concatenate([np.empty((0, 2), dtype=np.intp), *pairs])
-    errors = environment_errors(sweep, environments)
-    found = {"sign_error_mean": finite_mean(errors), "sign_error_p90": quantiles(errors, [0.9])[0]}
+    errors = sign_error.environment_errors(sweep, environments)
+    mean, p90 = mean_and_stderr(errors)[0], quantiles(errors, [0.9])[0]
+    found = {"sign_error_mean": mean, "sign_error_p90": p90}
     parts = np.split(errors, np.cumsum([len(along) for along in pairs], dtype=int))[:-1]
     suffixes = [f"[{axis.name}]" for axis in sweep.axes]
     for suffix, part in [("", errors), *zip(suffixes, parts, strict=True)]:
         found[f"sign_error{suffix}"] = np.fmax.reduce(part, initial=np.nan)
         found[f"environments_kept{suffix}"] = np.isfinite(part).sum(axis=0)
         found[f"environments_dropped{suffix}"] = np.isnan(part).sum(axis=0)
-    resampled = resampled_maximum(sweep, environments, errors, weights)
+    resampled = sign_error.resampled_maximum(sweep, environments, errors, weights)
     return found, np.vstack([found["sign_error"], resampled])
 
 
@@ -219,35 +206,30 @@ def _status(row: dict[str, Any]) -> str:
     return (Status.VIOLATED if row["runs_violated"] else Status.OK).value
 
 
-def _note(row: dict[str, Any], sweep: RankingData, bootstrap: int) -> str:
-    """All that a reader of `row` should know, as clauses joined by semicolons."""
-    clauses = []
+def _note(row: dict[str, Any], sweep: RankingData, bootstrap: int) -> Iterator[str]:
+    """All that a reader of `row` should know, clause by clause."""
     if row["seeds_dropped"]:
-        clauses.append(f"seeds dropped: {row['reasons']}")
+        yield f"seeds dropped: {row['reasons']}"
     if row["at_null"]:
-        clauses.append(f"{row['at_null']} of the ranked values cannot be told from their null")
+        yield f"{row['at_null']} of the ranked values cannot be told from their null"
     if row["runs_violated"]:
-        clauses.append(
-            f"below the gap that it bounds in {share(row['runs_violated'], row['runs'])}"
-        )
+        yield f"below the gap that it bounds in {share(row['runs_violated'], row['runs'])}"
     if row["runs"] < 2:
-        clauses.append(f"ranking needs at least 2 runs, and this measure has {row['runs']}")
-    else:
-        clauses += [*_verdict(row), *_correlations(row, sweep), *_sign_error(row, sweep)]
-        clauses += [*_intervals(row, bootstrap), *_baseline(row)]
-    return "; ".join(clauses)
-
-
-def _verdict(row: dict[str, Any]) -> Iterator[str]:
+        yield f"ranking needs at least 2 runs, and this measure has {row['runs']}"
+        return
     if row["status"] == Status.AT_NULL:
         yield "no verdict: the measure is at its null"
     elif row["too_few"]:
         yield f"no verdict: on these {row['runs']} runs even a perfect order could be luck"
     if row["carried_by"]:
         yield f"{row['carried_by']} carries the correlation"
+    yield from _on_correlations(row, sweep)
+    yield from _on_sign_error(row, sweep)
+    yield from _on_intervals(row, bootstrap)
+    yield from _on_baseline(row, sweep)
 
 
-def _correlations(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
+def _on_correlations(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
     if isnan(row["kendall"]):
         constant = "measure" if row["gap_varies"] else "gap"
         yield f"no correlation: the {constant} is the same in every run"
@@ -267,7 +249,7 @@ def _correlations(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
         yield "conditional independence is estimated from a sample of the pairs"
 
 
-def _sign_error(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
+def _on_sign_error(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
     too_few = f"no environment has {MIN_EFFECTIVE_PAIRS} effective pairs with distinct gaps"
     if row["environments_kept"]:
         if empty := [axis.name for axis in sweep.axes if isnan(row[f"sign_error[{axis.name}]"])]:
@@ -277,7 +259,7 @@ def _sign_error(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
                 f"sign error along {', '.join(large)} reads {MOST_ENVIRONMENTS:,} random "
                 "environments, so the worst may be higher"
             )
-        if not row["weighted"]:
+        if not sign_error.is_weighted(sweep):
             yield "sign error is unweighted: Hoeffding weights need error_gap and n_test"
     elif not row["environments_dropped"]:
         yield "no sign error: no two runs differ in one key alone"
@@ -287,7 +269,7 @@ def _sign_error(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
         yield f"no sign error: {too_few}; add seeds or held-out examples"
 
 
-def _intervals(row: dict[str, Any], bootstrap: int) -> Iterator[str]:
+def _on_intervals(row: dict[str, Any], bootstrap: int) -> Iterator[str]:
     if row["seeds"] < 2:
         yield "no intervals: they need at least 2 seeds a run"
     elif not bootstrap:
@@ -299,8 +281,8 @@ def _intervals(row: dict[str, Any], bootstrap: int) -> Iterator[str]:
             yield "no interval for conditional independence: too many cells to resample"
 
 
-def _baseline(row: dict[str, Any]) -> Iterator[str]:
-    if row["measure"] == BASELINE or not row["size_varies"]:
+def _on_baseline(row: dict[str, Any], sweep: RankingData) -> Iterator[str]:
+    if row["measure"] == BASELINE or not varies(sweep.baseline):
         return
     if isnan(row["baseline_margin"]):
         yield "no baseline comparison: it needs known training sizes and gaps that both vary"

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import isfinite, nan
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -14,18 +15,15 @@ import pandas as pd
 from ..bound_kinds import BOUND_KINDS
 from ..ranking.inputs import Axis, find_axes
 from ..results import GAPS, STANDARD, Measure
-from ..status import NULL_MARK, VACUOUS_MARK, VIOLATED_MARK, Status
+from ..status import NULL_MARK, STATUS_MARKS, VACUOUS_MARK, VIOLATED_MARK, Status
 from ..tables import Tables
 from ..wording import with_error
-
-MISSING_COLUMNS = ("run", "state", "reason")
 
 MARKS = {
     VIOLATED_MARK: "violated (clearly below the gap that it should bound)",
     VACUOUS_MARK: "vacuous (too large to say anything)",
     NULL_MARK: "at its null (no more than chance)",
 }
-_STATUS_MARKS: dict[str, str] = {Status.AT_NULL: NULL_MARK, Status.VIOLATED: VIOLATED_MARK}
 _MARKED = ", ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items())
 LEGEND = (
     "Means over seeds ± standard error. That of a gap, a loss or an error rate covers the seeds, "
@@ -37,7 +35,7 @@ LEGEND = (
 class Picture:
     title: str
     caption: str
-    png: bytes
+    png: Path
 
 
 @dataclass(frozen=True)
@@ -147,7 +145,7 @@ def setting(value: Any) -> str:
 
 
 def cells_of(rows: pd.DataFrame) -> list[Cell]:
-    """A cell for each of `rows`, which are rows of the summary."""
+    """A cell for each of the summary's `rows`."""
     columns = (rows[name].tolist() for name in ("mean", "stderr", "status", "vacuous", "note"))
     return list(map(_cell, *columns))
 
@@ -155,7 +153,7 @@ def cells_of(rows: pd.DataFrame) -> list[Cell]:
 def _cell(mean: float, stderr: float, status: str, vacuous: bool, note: str) -> Cell:
     if not isfinite(mean):
         return Cell("n/a" if status == Status.NOT_APPLICABLE else status, note=note)
-    marks = (VACUOUS_MARK if vacuous else "") + _STATUS_MARKS.get(status, "")
+    marks = (VACUOUS_MARK if vacuous else "") + STATUS_MARKS.get(status, "")
     return Cell(*with_error(mean, stderr), marks, mean, note, stderr)
 
 

@@ -48,13 +48,8 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 
 def summary_grids(content: Content) -> list[Grid]:
     """Every measure that has a number, in tables that fit a page and hold one variant each."""
-    return [
-        part
-        for variant in variants(content)
-        for part in split_grid(
-            grid(content, variant, measured(content, variant), content.keys), _WIDTH
-        )
-    ]
+    wholes = (grid(content, v, measured(content, v), content.keys) for v in variants(content))
+    return [part for whole in wholes for part in split_grid(whole, _WIDTH)]
 
 
 def latex(content: Content, grids: Iterable[Grid]) -> str:
@@ -75,11 +70,9 @@ def latex(content: Content, grids: Iterable[Grid]) -> str:
 def markdown(content: Content, grids: Iterable[Grid]) -> str:
     """Pipe tables, under a heading for each variant."""
     lines = [_markdown_text(" ".join(_legend(content)))]
-    variant = None
     for part in grids:
-        if part.variant != variant:
-            variant = part.variant
-            lines += ["", f"## {_markdown_text(_title(part))}"]
+        if (heading := f"## {_markdown_text(_title(part))}") not in lines:
+            lines += ["", heading]
         frame = _frame(part, _markdown_text, lambda cell: str(cell).replace("*", r"\*"))
         align = ["left"] * len(part.keys) + ["right"] * len(part.measures)
         lines += ["", frame.to_markdown(index=False, colalign=align, disable_numparse=True)]

@@ -1,7 +1,6 @@
 """What a study found, in sentences: the gap, the tightest bounds and the ranking's verdicts."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
@@ -9,6 +8,7 @@ from ..bound_kinds import BOUND_KINDS, BoundKind
 from ..ranking.significance import LEVEL
 from ..results import GAPS, STANDARD
 from ..status import Status
+from ..tables import standard_rows
 from ..verdicts import CLEAR
 from ..wording import counted, listed, number, share
 from .content import Content
@@ -86,38 +86,29 @@ def violations(content: Content) -> list[str]:
 
 def _bounded(content: Content, kind: BoundKind) -> pd.DataFrame:
     """By run, the `gap` that `kind` bounds, and whether it is `positive` beyond its error."""
-
-    def of(table: pd.DataFrame) -> pd.DataFrame:
-        return table[(table["measure"] == kind.target) & (table["variant"] == STANDARD)]
-
-    gaps = of(content.numbers).set_index("run")
+    gaps = standard_rows(content.numbers, kind.target).set_index("run")
     found = {"gap": gaps["mean"], "positive": gaps["mean"] > CLEAR * gaps["stderr"].fillna(0)}
     if kind.squared:
-        seeds = of(content.tables.seeds)
+        seeds = standard_rows(content.tables.seeds, kind.target)
         found["gap"] = (seeds["value"] ** 2).groupby(seeds["run"]).mean().reindex(gaps.index)
     return pd.DataFrame(found)
 
 
 def _compare(rows: pd.DataFrame) -> str:
+    """Which of the bounds in `rows` is the tightest in how many runs. Equal ones share the win."""
     usable = rows[~rows["violated"] & ~rows["at_null"]]
     if usable.empty:
         return "no bound is both above the gap and off its null."
-    if nulls := int(rows["at_null"].sum()):
-        return f"{_winners(usable)} This leaves out {counted(nulls, 'value')} at the null."
-    return _winners(usable)
-
-
-def _winners(rows: pd.DataFrame) -> str:
-    runs, names = rows["run"].nunique(), rows["measure"].nunique()
-    # Equal bounds share the win.
-    best = rows[rows["mean"] <= rows.groupby("run")["mean"].transform("min")]
-    parts = [
+    runs, bounds = usable["run"].nunique(), usable["measure"].nunique()
+    best = usable[usable["mean"] <= usable.groupby("run")["mean"].transform("min")]
+    winners = [
         f"{name} in {share(count, runs)}{_slack(best[best['measure'] == name])}"
         for name, count in best["measure"].value_counts().items()
     ]
-    if names == 1:
-        return f"the only usable bound is {parts[0]}."
-    return f"the tightest of {names} bounds is {listed(parts)}."
+    subject = "the only usable bound" if bounds == 1 else f"the tightest of {bounds} bounds"
+    nulls = int(rows["at_null"].sum())
+    left_out = f" This leaves out {counted(nulls, 'value')} at the null." if nulls else ""
+    return f"{subject} is {listed(winners)}.{left_out}"
 
 
 def _slack(rows: pd.DataFrame) -> str:
@@ -232,15 +223,15 @@ def _named(rows: pd.DataFrame) -> str:
 
 
 def _scored(rows: pd.DataFrame) -> str:
-    def describe(row: dict[Any, Any]) -> str:
+    described = []
+    for row in rows.to_dict("records"):
         facts = [row["variant"], f"τ = {row['kendall']:.2f}"]
         if row["carried_by"]:
             facts.append(f"carried by {row['carried_by']}")
         if row["runs_violated"]:
             facts.append(f"violated as a bound in {share(row['runs_violated'], row['runs'])}")
-        return f"{row['measure']} ({', '.join(facts)})"
-
-    return listed([describe(row) for row in rows.to_dict("records")])
+        described.append(f"{row['measure']} ({', '.join(facts)})")
+    return listed(described)
 
 
 def _missing(content: Content) -> list[str]:
@@ -252,17 +243,15 @@ def _missing(content: Content) -> list[str]:
     ]
     failed = summary[summary["status"] == Status.FAILED]
     if len(failed := failed[~failed["run"].isin(content.missing["run"])]):
-        names = listed(list(failed["measure"].unique()))
-        sentences.append(
-            f"No value came out for {names} in {counted(failed['run'].nunique(), 'run')}."
-        )
+        names, runs = listed(list(failed["measure"].unique())), failed["run"].nunique()
+        sentences.append(f"No value came out for {names} in {counted(runs, 'run')}.")
     return sentences
 
 
 def _gaps(content: Content) -> list[str]:
-    numbers, sentences = content.numbers, []
+    sentences = []
     for gap in GAPS:
-        rows = numbers[(numbers["measure"] == gap) & (numbers["variant"] == STANDARD)]
+        rows = standard_rows(content.numbers, gap)
         name, means = gap.replace("_", " "), rows["mean"]
         if len(rows) > 1:
             span = f"from {number(means.min())} to {number(means.max())}"

@@ -51,7 +51,8 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    summary = content.tables.summary
+    summary, missing = content.tables.summary, content.missing.merge(content.runs, on="run")
+    names = [name for name in summary["measure"].unique() if name in content.measures]
     return environment.from_string(template).render(
         name=content.name,
         about=_about(content),
@@ -59,17 +60,15 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
         findings=findings(content),
-        pictures=[(picture, b64encode(picture.png).decode()) for picture in pictures],
+        pictures=[(picture, b64encode(picture.png.read_bytes()).decode()) for picture in pictures],
         legend=LEGEND,
         headlines=[table for v in variants(content) if (table := _gaps_and_bounds(content, v))],
         ranges=_ranges(content),
-        values=_values(content) if len(summary) <= _MOST_ROWS else None,
+        values=_all_values(content) if len(summary) <= _MOST_ROWS else None,
         value_count=f"{len(summary):,}",
         ranking=_ranking(content.ranking),
-        measures=[
-            content.measures[n] for n in summary["measure"].unique() if n in content.measures
-        ],
-        missing=_missing(content),
+        measures=[content.measures[name] for name in names],
+        missing=_Table(_columns(missing, ["run", *content.keys, "state", "reason"])),
         commands=content.commands,
         settings={key: setting(value) for key, value in content.settings.items()},
     )
@@ -96,22 +95,20 @@ def _columns(rows: pd.DataFrame, names: Iterable[str]) -> dict[str, list[Cell]]:
 
 
 def _gaps_and_bounds(content: Content, variant: str) -> _Table | None:
-    """The gaps and bounds of every run."""
     wanted = content.targets | content.bounds.keys()
     names = [name for name in measured(content, variant) if name in wanted]
     if not names:
         return None
     shown = names[: max(len(content.targets), _MOST_CELLS // len(content.runs) // 2)]
-    wide = grid(content, variant, shown, content.keys)
+    wide = grid(content, variant, shown, [*content.keys, "run"])
     caption = f"Gaps and bounds, {variant} variant"
     if len(shown) < len(names):
         caption += f" (tables/summary.csv has {counted(len(names) - len(shown), 'more bound')})"
     measures = wide.measures
     if len(content.tables.summary) > _MOST_ROWS:  # the notes would be most of the file
         measures = {name: [c._replace(note="") for c in cells] for name, cells in measures.items()}
-    columns = {key: _texts(texts) for key, texts in wide.keys.items()} | measures
-    if "run" not in columns:
-        columns["run"] = _texts(grid(content, variant, shown, ["run"]).keys["run"])
+    columns = {key: _texts(wide.keys[key]) for key in content.keys} | measures
+    columns.setdefault("run", _texts(wide.keys["run"]))
     return _Table(columns, shown, caption)
 
 
@@ -132,8 +129,7 @@ def _ranges(content: Content) -> _Table:
     return _Table(columns | _columns(rows, numeric[3:]), numeric)
 
 
-def _values(content: Content) -> _Table:
-    """Every row of the summary."""
+def _all_values(content: Content) -> _Table:
     rows = content.tables.summary
     columns = _columns(rows, ["measure", "variant", *content.keys])
     columns["mean"] = [mean._replace(note="") for mean in cells_of(rows)]
@@ -156,8 +152,3 @@ def _ranking(rows: pd.DataFrame) -> _Table:
         columns["beats 1/√n"] = _texts(rows["beats_baseline"])
     columns |= _columns(rows, ["status", "note"])
     return _Table(columns, list(_RANKING.values()), "Each row against its gap, standard variant")
-
-
-def _missing(content: Content) -> _Table:
-    rows = content.missing.merge(content.runs, on="run")
-    return _Table(_columns(rows, ["run", *content.keys, "state", "reason"]))

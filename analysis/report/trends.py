@@ -19,7 +19,8 @@ import pandas as pd
 
 from ..arrays import Array
 from ..ranking.inputs import Axis, joint_levels
-from ..results import GAPS, STANDARD, mean_and_stderr
+from ..results import GAPS, mean_and_stderr
+from ..tables import standard_rows
 from ..wording import listed, number, with_error
 from .content import Content, setting
 
@@ -50,16 +51,11 @@ _Compare = Callable[[Array, Array, int], _Change]
 
 @dataclass(frozen=True)
 class _Gaps:
-    """One gap of every run.
+    """One gap of every run."""
 
-    `values` is (runs, seeds), NaN where a run has no value for a seed number. `sets` is (runs,
-    seeds, 2) hashes of the training and test sets, or 0, and `shared` the (runs,) standard errors
-    that come from the test set and the pool.
-    """
-
-    values: Array
-    sets: Array
-    shared: Array
+    values: Array  # (runs, seeds), NaN where a run has no value for a seed number
+    sets: Array  # (runs, seeds, 2) hashes of the training and test sets, or 0
+    shared: Array  # (runs,) standard errors that come from the test set and the pool
 
 
 def trends(content: Content) -> list[str]:
@@ -74,10 +70,7 @@ def trends(content: Content) -> list[str]:
 
 
 def _gaps(content: Content, gap: str) -> _Gaps:
-    seeds, summary = (
-        table[(table["measure"] == gap) & (table["variant"] == STANDARD)]
-        for table in (content.tables.seeds, content.tables.summary)
-    )
+    seeds, summary = (standard_rows(t, gap) for t in (content.tables.seeds, content.tables.summary))
     runs = pd.Index(content.runs["run"])
     column, numbers = pd.factorize(seeds["seed"])
     values = np.full((len(runs), len(numbers)), nan)
@@ -93,7 +86,7 @@ def _trend(content: Content, axis: Axis, gap: str, gaps: _Gaps) -> str:
     key = axis.name
     if len(axis.keys) > 1:
         key += f" (which changes together with {listed(axis.keys[1:])})"
-    grid = _grid(content, axis, np.isfinite(gaps.values).sum(axis=1) > 0)
+    grid = _grid(content, axis, np.isfinite(gaps.values).any(axis=1))
     if grid.shape[1] < 2:
         return f"No two runs with a measured {gap} differ in {key} alone."
     levels = content.runs[axis.name].to_numpy(dtype=object)[grid[0]]
@@ -118,17 +111,13 @@ def _trend(content: Content, axis: Axis, gap: str, gaps: _Gaps) -> str:
         size += ", on different data"
     turn = _turn(compare, grid, means, names) if ordered else ""
     mixed = _mixed(compare, grid)
-    if change.direction and ordered:
-        verb = "rose" if change.direction > 0 else "fell"
-        text = f"The {gap} {verb} with {key}, from {ends[0]} to {ends[1]} ({size})."
-    elif change.direction:
-        text = f"The {gap} differs with {key}, from {ends[0]} to {ends[1]} ({size})."
-    else:
+    if not change.direction:
         where = " between the ends" if turn else " on average" if mixed else ""
-        text = (
-            f"The {gap} shows no clear change with {key}{where}: {ends[0]} and {ends[1]} ({size})."
-        )
-    return text + turn + mixed
+        claim = f"shows no clear change with {key}{where}: {ends[0]} and {ends[1]}"
+    else:
+        verb = ("rose" if change.direction > 0 else "fell") if ordered else "differs"
+        claim = f"{verb} with {key}, from {ends[0]} to {ends[1]}"
+    return f"The {gap} {claim} ({size}).{turn}{mixed}"
 
 
 def _grid(content: Content, axis: Axis, measured: Array) -> Array:
@@ -162,9 +151,7 @@ def _change(gaps: _Gaps, keys: set[str], before: Array, after: Array, comparison
         # One side's runs may all have the same data, so their errors are averaged, not shrunk.
         of_data = np.hypot(*((gaps.shared[side] * unpaired).mean() for side in (before, after)))
         margin = float(np.hypot(of_seeds, ndtri(level) * of_data))
-    return _Change(
-        float(np.nanmean(first)), float(np.nanmean(second)), margin, bool(unpaired.any())
-    )
+    return _Change(np.nanmean(first), np.nanmean(second), margin, bool(unpaired.any()))
 
 
 def _same_data(keys: set[str], first: Array, second: Array) -> Array:

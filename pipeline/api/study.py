@@ -11,8 +11,7 @@ from ...analysis.arrays import Array
 from ...analysis.record import SHARED
 from ...analysis.tables import Tables
 from ..config.schema import RecordedConfig
-from ..reporting.read import analyse, saved_tables
-from ..reporting.versions import with_versions
+from ..reporting.read import analyse, saved_tables, with_versions
 from ..store.arrays import read_arrays
 from ..store.guards import RecordsLost, check_records
 from ..store.job import Job
@@ -59,8 +58,7 @@ class Study:
         if name not in job.probes:
             raise UserError(f"Run {run} has no probe '{name}'. {nearest(name, job.probes)}")
         check_probe(job, path := job.output(name))
-        arrays = read_arrays(path)
-        return {key.removeprefix(SHARED): value for key, value in arrays.items()}
+        return {key.removeprefix(SHARED): value for key, value in read_arrays(path).items()}
 
     def model(self, run: str, seed: int, initial: bool = False) -> "nn.Module":
         """One seed's trained (or initial) model, on the CPU, in evaluation mode."""

@@ -30,10 +30,8 @@ class ReportCache:
         # The study has these two tables only as CSV, which would not give back the columns' types.
         self._copies = [folder.report_cache / f"{name}.parquet" for name in ("summary", "ranking")]
         self._source = _hash_files(_source())
-        asked = repr(
-            [study.jobs, study.commands, study.analysis, folder.path, folder.path.resolve()]
-        )
-        self._inputs = [asked, self._source, _hash_files(_records(study))]
+        request = study.jobs, study.commands, study.analysis, folder.path, folder.path.resolve()
+        self._inputs = [repr(request), self._source, _hash_files(_records(study))]
         self._saved = None
         self.figures: dict[str, str] = {}
         with suppress(DamagedFile), reading(self._stamp):
@@ -66,13 +64,8 @@ class ReportCache:
 
     def _report_key(self) -> str:
         folder = self._folder
-        outputs = [
-            folder.report,
-            *folder.tables.glob("*"),
-            *folder.figures.glob("*"),
-            *self._copies,
-        ]
-        return digest([self._inputs, _hash_files(outputs)], 32)
+        outputs = [folder.report, *folder.tables.glob("*"), *folder.figures.glob("*")]
+        return digest([self._inputs, _hash_files(outputs + self._copies)], 32)
 
     def _write(self, report: str | None) -> None:
         write_json(self._stamp, {"report": report, "figures": self.figures}, durable=False)

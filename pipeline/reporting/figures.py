@@ -2,8 +2,8 @@
 
 import re
 import shlex
-from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +13,7 @@ from ...analysis.families.trajectory import TrajectoryAnalysis
 from ...analysis.figures import papers, sweep
 from ...analysis.figures.chart import DATA_SETS, Chart
 from ...analysis.figures.study import StudyView
-from ...analysis.figures.sweep import ranking_charts
+from ...analysis.report.content import Picture
 from ...analysis.report.exports import write_csv
 from ...analysis.tables import Tables
 from ..config.schema import TRAINING_KEYS, Config, scales_of
@@ -27,21 +27,14 @@ from .cache import ReportCache
 # An override that makes an experiment's runs differ from the paper's.
 _CHANGES_RUNS = re.compile(rf"\+*(?!data\.(root|path))({'|'.join(TRAINING_KEYS)}|task|probes)\b")
 _SUFFIXES = (".pdf", ".png", ".csv")
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """The PDF and the CSV lie beside `png`."""
-
-    name: str
-    title: str
-    caption: str
-    png: Path
+# The keys that the papers' figures are drawn against, even if a study holds one value.
+_AXES = ["data.n_train", "optimizer.lr", "optimizer.momentum", "optimizer.weight_decay"]
+_AXES += ["train.batch_size"]
 
 
 def draw_figures(
     study: StudyIndex, tables: Tables, ranking: pd.DataFrame, cache: ReportCache
-) -> list[Drawn]:
+) -> list[Picture]:
     """Bring the study's figures up to date. A figure that would not change is not drawn again."""
     folder, charts = study.folder.figures, _charts(study, tables, ranking)
     keys = {chart.name: cache.key_of(chart) for chart in charts}
@@ -57,7 +50,7 @@ def draw_figures(
         if path.stem in cache.figures.keys() - keys.keys() and path.suffix in _SUFFIXES:
             path.unlink(missing_ok=True)
     cache.set_figures(keys)
-    return [Drawn(c.name, c.title, c.caption, folder / f"{c.name}.png") for c in charts]
+    return [Picture(c.title, c.caption, folder / f"{c.name}.png") for c in charts]
 
 
 def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:
@@ -70,7 +63,7 @@ def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Ch
         if view.tables.summary.run.isin(view.runs.index).any():
             charts.append(papers.paper_chart(name, view, _scale(index, scales[name])))
     charts += [sweep.gap_and_bounds(study), sweep.curves(study)]
-    charts += ranking_charts(ranking, study.footer)
+    charts += sweep.ranking_charts(ranking, study.footer)
     return [chart for chart in charts if chart.panels]
 
 
@@ -84,8 +77,8 @@ def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study
     jobs = {label["run"]: job for label, job in chosen}
     runs = pd.DataFrame(label for label, _ in chosen).set_index("run")
     runs["data"] = [_data_name(job.config) for job in jobs.values()]
-    for key, values in pd.DataFrame(_axis_values(job.config) for job in jobs.values()).items():
-        runs[str(key)] = values.to_numpy()
+    for key in _AXES:
+        runs[key] = [attrgetter(key)(job.config) for job in jobs.values()]
     unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
     footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
     method = index.analysis_of(chosen[-1][1]).of(TrajectoryAnalysis).hurst_method
@@ -98,17 +91,6 @@ def _loss_unit(job: Job) -> str:
     if job.facts.task == "classification":
         return "nats"
     return "target variances" if job.config.data.standardize else "squared target units"
-
-
-def _axis_values(config: Config) -> dict[str, object]:
-    """The keys that the papers' figures are drawn against, even if a study holds one value."""
-    return {
-        "data.n_train": config.data.n_train,
-        "optimizer.lr": config.optimizer.lr,
-        "optimizer.momentum": config.optimizer.momentum,
-        "optimizer.weight_decay": config.optimizer.weight_decay,
-        "train.batch_size": config.train.batch_size,
-    }
 
 
 def _gradient_series(jobs: dict[str, Job], run: str, probe: str) -> Array:

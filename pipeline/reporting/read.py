@@ -3,7 +3,7 @@
 import sys
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -22,6 +22,7 @@ from ..config.schema import RecordedConfig
 from ..launch.slurm.queue import Queue
 from ..store.arrays import SeedArrays, read_about, read_arrays
 from ..store.job import Job
+from ..store.labels import UNKNOWN, unknown_versions
 from ..store.layout import StudyFolder
 from ..store.record import check_probe, read_progress
 from ..store.status_file import JobState
@@ -44,8 +45,8 @@ class IncompleteRun:
     run: str
     failed: bool
     reason: str
-    seeds: str = ""
-    damage: tuple[DamagedFile, ...] = ()
+    seeds: str
+    damage: list[DamagedFile]
 
 
 @dataclass
@@ -100,8 +101,8 @@ def analyse(study: StudyIndex) -> tuple[Tables, list[IncompleteRun]]:
             rows.append(failure_rows(errors.add("the run", error)))
         if reason := join_notes(reason, *errors.reasons):
             failed |= bool(errors.reasons)
-            seeds, damage = seeds_named(job.config.seed_numbers), tuple(errors.damage)
-            incomplete.append(IncompleteRun(labels["run"], failed, reason, seeds, damage))
+            seeds = seeds_named(job.config.seed_numbers)
+            incomplete.append(IncompleteRun(labels["run"], failed, reason, seeds, errors.damage))
     return join_rows(study.labels, rows), incomplete
 
 
@@ -155,9 +156,7 @@ def _read(job: Job, settings: AnalysisSettings, failure: str, errors: _ErrorLog)
     probes = ProbeOutputs({name: SeedArrays(path, kept) for name, path in paths.items()}, absent)
     seeds = np.array(config.seed_numbers)
     reached = (progress["outcome"] == Outcome.REACHED_LOSS) | (config.train.stop_loss is None)
-    record = Record(
-        job.facts, kept, seeds[kept], progress["step"][kept], probes, data=config.data.name
-    )
+    record = Record(job.facts, kept, seeds[kept], progress["step"][kept], probes, config.data.name)
     return RunInput(record, seeds, reached, families, settings, notes, errors.add)
 
 
@@ -165,6 +164,30 @@ def _probes(family: Family, job: Job) -> tuple[str, ...]:
     with suppress(Exception):  # it is raised again, and reported, among the family's results
         return family.probes(job.facts)
     return ()
+
+
+def with_versions(study: StudyIndex) -> StudyIndex:
+    """The study, with the versions of data and code that release 0.2.0 did not record.
+
+    A run's id hashes its data and code, so today's versions are the run's if the id still fits.
+    That takes reading the data and importing the model's module, so it is done only if the tables
+    would otherwise show a version as unknown.
+    """
+    shown = (v for label in study.labels for key, v in label.items() if key.endswith(".version"))
+    if not any(str(version).startswith(UNKNOWN) for version in shown):
+        return study
+    from ..data import loading
+    from ..jobs.identity import run_id, versions_of
+    from ..support import importing
+
+    loading.refresh()
+    importing.refresh()
+    jobs = list(study.jobs)
+    for place, job in enumerate(jobs):
+        with suppress(UserError):  # the files are gone, or are not in this working folder
+            if unknown_versions(job) and run_id(job.config) == job.id:
+                jobs[place] = replace(job, versions=versions_of(job.config))
+    return replace(study, jobs=jobs)
 
 
 def saved_tables(folder: StudyFolder) -> Tables:

@@ -25,11 +25,8 @@ def show_status(out: str | None) -> int:
     study = open_study(out)
     queue = Queue(study.folder)
     statuses = [_with_record_checked(study, job, queue.status_of(job)) for job in study.jobs]
-    keys = [key for key in differing(study.labels) if key != "run"] or [
-        "data",
-        "model",
-        "optimizer",
-    ]
+    keys = [key for key in differing(study.labels) if key != "run"]
+    keys = keys or ["data", "model", "optimizer"]
     rows = [["run", *keys, "state", "progress", "job", "note"]]
     # The runs that ended badly, grouped by state and reason, so that each cause is told once.
     stopped: dict[tuple[JobState, str], dict[str, JobStatus]] = {}

@@ -1,5 +1,7 @@
 """The short table and the notices that end `gapscope run` and `gapscope report`."""
 
+from pathlib import Path
+
 from ...analysis.report.content import MARKS, Cell, Content, Grid, grid, split_grid
 from ...analysis.report.findings import seed_warnings, violations
 from ...analysis.results import STANDARD
@@ -30,7 +32,8 @@ def show_report(report: Report) -> int:
     if len(problems) > _MOST_PROBLEMS:
         say(f"missing.csv lists all {len(problems)} failed or unfinished runs.")
     say("Wrote" if report.fresh else "Up to date:")
-    for path in report.written:
+    folder = report.study.folder
+    for path in filter(Path.exists, (folder.tables, folder.figures, folder.report)):
         say(f"  {path}")
     return int(report.failed)
 

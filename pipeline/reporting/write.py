@@ -14,9 +14,8 @@ import pandas as pd
 
 from ...analysis.families import AnalysisSettings
 from ...analysis.ranking.table import rank_measures
-from ...analysis.report import exports as typeset
-from ...analysis.report.content import MISSING_COLUMNS, Content, Picture
-from ...analysis.report.exports import write_csv
+from ...analysis.report.content import Content
+from ...analysis.report.exports import latex, markdown, summary_grids, write_csv
 from ...analysis.results import Measure
 from ...analysis.status import Status
 from ...analysis.tables import Tables
@@ -31,8 +30,7 @@ from ..support.files import DamagedFile, read_json, reading, replacing
 from ..support.lock import wait_for
 from ..support.terminal import say
 from .cache import ReportCache
-from .read import IncompleteRun, analyse
-from .versions import with_versions
+from .read import IncompleteRun, analyse, with_versions
 
 _NO_RANKING = ("measure", "variant", "kendall", "runs", "status", "note")
 
@@ -51,11 +49,6 @@ class Report:
     def failed(self) -> bool:
         return any(run.failed for run in self.incomplete)
 
-    @property
-    def written(self) -> list[Path]:
-        folder = self.study.folder
-        return [path for path in (folder.tables, folder.figures, folder.report) if path.exists()]
-
     def content(self) -> Content:
         """What the page and the terminal show, less the formulas, which may import plugins."""
         study = self.study
@@ -67,7 +60,7 @@ class Report:
             pd.DataFrame(study.labels, dtype=object),
             self.tables,
             self.ranking,
-            pd.DataFrame(missing, columns=list(MISSING_COLUMNS), dtype=object),
+            pd.DataFrame(missing, columns=["run", "state", "reason"], dtype=object),
             commands=_commands(study),
             settings=_settings(study),
         )
@@ -160,13 +153,13 @@ def _rank(study: StudyIndex, tables: Tables) -> pd.DataFrame:
 
 def _write_tables(study: StudyIndex, content: Content) -> None:
     """No table takes its place before all have been written."""
-    tables, grids = content.tables, typeset.summary_grids(content)
+    tables, grids = content.tables, summary_grids(content)
     seeds = [seeds_named(job.config.seed_numbers) for job in study.jobs]
     missing = content.runs.assign(seeds=seeds).merge(content.missing, on="run")
     sheets = {"summary": tables.summary, "ranking": content.ranking, "missing": missing}
     texts = {
-        "summary.tex": typeset.latex(content, grids),
-        "summary.md": typeset.markdown(content, grids),
+        "summary.tex": latex(content, grids),
+        "summary.md": markdown(content, grids),
         "analysis.json": json.dumps(content.settings, indent=1) + "\n",
     }
     with ExitStack() as files:
@@ -186,8 +179,7 @@ def _write_page(study: StudyIndex, content: Content, cache: ReportCache) -> None
     from ...analysis.report.page import page
     from .figures import draw_figures
 
-    drawn = draw_figures(study, content.tables, content.ranking, cache)
-    pictures = [Picture(each.title, each.caption, each.png.read_bytes()) for each in drawn]
+    pictures = draw_figures(study, content.tables, content.ranking, cache)
     with replacing(study.folder.report, durable=False) as temporary:
         temporary.write_text(page(content, pictures), encoding="utf-8")
 

@@ -19,12 +19,14 @@ def record_of(losses, rows):
     (keys,) = example_keys(torch.arange(max(each.max() for each in rows) + 1.0))
     seeds = np.arange(len(losses[0]))
     probe = {"shared.steps": np.ones(1), "train_labels": seeds}
-    for name, values, own in zip(("train", "test"), losses, rows, strict=True):
+    for name, values, chosen in zip(("train", "test"), losses, rows, strict=True):
         probe[f"{name}_loss"] = values.mean(1)[:, None]
         probe[f"{name}_loss_deviation"] = values.std(1)[:, None]
-        probe[f"{name}_examples"] = np.sort(keys.numpy()[own])[:, :256]
+        probe[f"{name}_examples"] = np.sort(keys.numpy()[chosen])[:, :256]
     pairs = zip(torch.tensor(losses[1]), rows[1], strict=True)
-    probe["test_loss_sketch"] = np.stack([_sketch(each[None], keys[own]) for each, own in pairs])
+    probe["test_loss_sketch"] = np.stack(
+        [_sketch(each[None], keys[chosen]) for each, chosen in pairs]
+    )
     facts = replace(FACTS, seeds=len(seeds), n_train=rows[0].shape[1], n_test=rows[1].shape[1])
     return Record(facts, seeds >= 0, seeds, seeds, {"gap": probe})
 
@@ -46,13 +48,13 @@ def fresh(random, seeds, pool, n, m):
     return rows[:, :n], rows[:, n:]
 
 
-def simulated(random, rows, own_share, train_scale=1.0):
-    """Losses of variance 1, of which `own_share` is a seed's and the rest an example's."""
+def simulated(random, rows, seed_share, train_scale=1.0):
+    """Losses of variance 1, of which `seed_share` is a seed's and the rest an example's."""
     hardness = random.standard_normal(max(each.max() for each in rows) + 1)
     train, test = (
-        np.sqrt(1 - own_share) * hardness[own]
-        + np.sqrt(own_share) * random.standard_normal(own.shape)
-        for own in rows
+        np.sqrt(1 - seed_share) * hardness[chosen]
+        + np.sqrt(seed_share) * random.standard_normal(chosen.shape)
+        for chosen in rows
     )
     return record_of((train_scale * train, test), rows)
 
@@ -76,11 +78,11 @@ def test_the_keys_tell_how_many_examples_seeds_share(draw, pool, expected):
     assert astuple(overlaps_of(record)) == approx(expected, abs=0.03)
 
 
-@pytest.mark.parametrize("own_share", [0, 0.5, 0.9])
-def test_only_what_the_seeds_losses_have_in_common_is_shared(own_share):
+@pytest.mark.parametrize("seed_share", [0, 0.5, 0.9])
+def test_only_what_the_seeds_losses_have_in_common_is_shared(seed_share):
     random = np.random.default_rng(0)
-    record = simulated(random, subsets(random, 30, 4000, 1000, 2000), own_share)
-    found, common = shared_errors(record, "loss"), 1 - own_share
+    record = simulated(random, subsets(random, 30, 4000, 1000, 2000), seed_share)
+    found, common = shared_errors(record, "loss"), 1 - seed_share
     assert found.train**2 == approx(common / 4000, rel=0.25)
     assert found.test**2 == approx(common / 2000, rel=0.25)
     assert found.gap**2 == approx(common / 2000 + common / 4000, rel=0.25)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from gapscope.analysis.figures import dong, panels, papers, sweep
+from gapscope.analysis.figures import panels, papers, sweep
 from gapscope.analysis.figures.render import save
 from gapscope.analysis.figures.study import StudyView, swept
 from gapscope.analysis.tables import Tables
@@ -130,6 +130,6 @@ def test_a_papers_figure_names_its_scale_and_only_the_data_that_was_replaced():
 def test_per_step_terms_are_the_slopes_of_the_running_sum():
     steps = np.array([0.0, 2, 6, 16])
     rows = pd.DataFrame({"run": "r", "measure": "m", "variant": "v", "step": steps})
-    terms = dong.per_step(rows.assign(x=steps / 2, y=steps**2))
+    terms = papers.per_step(rows.assign(x=steps / 2, y=steps**2))
     assert list(terms.y) == [2, 8, 22]
     assert list(terms.x) == [0.5, 2, 5.5]

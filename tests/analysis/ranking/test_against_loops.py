@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from gapscope.analysis.ranking import correlation as agreement
-from gapscope.analysis.ranking import independence, sign_error
+from gapscope.analysis.ranking import correlation, independence, sign_error
 from gapscope.analysis.ranking.correlation import interval, seed_weights
 from gapscope.analysis.ranking.inputs import read_sweeps
 from gapscope.analysis.ranking.table import rank_measures
@@ -153,7 +152,7 @@ def test_a_resample_equals_the_loops_on_repeated_seeds(rough, seed):
     errors = sign_error.environment_errors(sweep, environments)
     maxima = sign_error.resampled_maximum(sweep, environments, errors, weights)
     scores = independence.resampled_scores(sweep, weights, rng)
-    draws = agreement.agreement(sweep, weights)
+    draws = correlation.agreement(sweep, weights)
     for measure in MEASURES:
         at = 2, list(sweep.measures.measure).index(measure)
         runs = networks(frame, measure, copies=weights[2, 0])
@@ -167,7 +166,7 @@ def test_a_resample_equals_the_loops_on_repeated_seeds(rough, seed):
 
 def test_block_sizes_do_not_change_the_table(rough, monkeypatch):
     expected = rank_measures(rough(0), bootstrap=10).select_dtypes("number")
-    for module in (agreement, independence, sign_error):
+    for module in (correlation, independence, sign_error):
         monkeypatch.setattr(module, "_BLOCK", 1)
     monkeypatch.setattr(independence, "_TABLE_BUDGET", 1)
     found = rank_measures(rough(0), bootstrap=10).select_dtypes("number")

@@ -78,7 +78,7 @@ def test_counting_by_sorting_equals_comparing_all_pairs(seed):
     gap[rng.random(gap.shape) < 0.2] = np.nan
     ranks = [correlation.midranks(each + 0 * gap) for each in (measure, gap)]
     found, expected = correlation._count_by_sorting(*ranks), correlation.count_pairs(*ranks)
-    np.testing.assert_equal(vars(found), vars(expected))
+    np.testing.assert_equal(found._asdict(), expected._asdict())
 
 
 def test_a_sample_of_environments_has_distinct_pairs_of_one_group():

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gapscope.analysis.ranking.table import rank_measures
-from gapscope.analysis.report.content import MISSING_COLUMNS, Content
+from gapscope.analysis.report.content import Content
 from gapscope.analysis.results import Measure, mean_and_stderr
 from gapscope.analysis.tables import Tables
 
@@ -42,7 +42,7 @@ def build(runs, marks=None, missing=(), bounds=None, held_out=(), shared=0.0):
         pd.DataFrame(labels, dtype=object),
         tables,
         rank_measures(tables.seeds, bootstrap=0),
-        pd.DataFrame(list(missing), columns=list(MISSING_COLUMNS), dtype=object),
+        pd.DataFrame(list(missing), columns=["run", "state", "reason"], dtype=object),
         {name: Measure(name, f"formula of {name}", "test", bounds.get(name)) for name in names},
         ["gapscope run"],
     )

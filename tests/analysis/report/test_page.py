@@ -1,6 +1,5 @@
 """report.html as a browser shows it."""
 
-import io
 import json
 import os
 import shutil
@@ -34,12 +33,12 @@ def browser():
 
 @pytest.fixture
 def opened(browser, awkward, awkward_texts, tmp_path):
-    png = io.BytesIO()
+    png = tmp_path / "figure.png"
     Image.new("RGB", (2000, 600)).save(png, "png")
     script = awkward_texts[0]
     content = replace(awkward, name=script, commands=[f"gapscope run {script}" + "x" * 300])
     path = tmp_path / "report.html"
-    path.write_text(page(content, [Picture(awkward_texts[3], script, png.getvalue())]), "utf-8")
+    path.write_text(page(content, [Picture(awkward_texts[3], script, png)]), "utf-8")
     browser.get_log("performance")
     browser.get(path.as_uri())
     return browser

@@ -34,7 +34,7 @@ def draw(study, tables, ranking):
 
 def test_a_sweep_gets_four_figures_whose_numbers_are_the_summarys(analysed):
     drawn = draw(analysed.study, analysed.tables, analysed.ranking)
-    assert [each.name for each in drawn] == ["gap_and_bounds", "curves", "ranking", "heatmap"]
+    assert [each.png.stem for each in drawn] == ["gap_and_bounds", "curves", "ranking", "heatmap"]
     assert all(each.png.with_suffix(".pdf").exists() for each in drawn)
     gaps = pd.read_csv(drawn[0].png.with_suffix(".csv")).query("measure == 'loss_gap'")
     summary = analysed.tables.summary.query("measure == 'loss_gap'")

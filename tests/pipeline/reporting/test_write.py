@@ -10,9 +10,7 @@ import pandas as pd
 import pytest
 from gapscope.pipeline import cli, run
 from gapscope.pipeline.reporting import cache, figures, write
-from gapscope.pipeline.reporting import terminal as printing
 from gapscope.pipeline.reporting.write import report
-from gapscope.pipeline.support import terminal
 from rich.console import Console
 
 TINY = ["model.width=8", "train.epochs=2", "seeds=3", "data.n_train=128", "out=study"]
@@ -142,8 +140,11 @@ def test_a_run_whose_seeds_all_diverge_has_a_report(capsys):
 
 
 def test_gaps_and_bounds_share_one_table_in_80_columns(study, capsys, monkeypatch):
-    for module in (terminal, printing):
-        monkeypatch.setattr(module, "console", lambda stderr=False: Console(width=80, markup=False))
+    for module in ("support", "reporting"):
+        monkeypatch.setattr(
+            f"gapscope.pipeline.{module}.terminal.console",
+            lambda stderr=False: Console(width=80, markup=False),
+        )
     cli.main(["report", "study"])
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines if line.startswith("sgld")]

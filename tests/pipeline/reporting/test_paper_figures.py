@@ -90,7 +90,7 @@ def test_a_figure_that_lacks_its_data_fails_without_stopping_the_next(capsys):
 @pytest.mark.skipif(shutil.which("make") is None, reason="make is not installed")
 def test_make_passes_paths_to_hydra_whole():
     out, data = "my out, 'a' \"b\"", "data (2); $x=1"
-    rules = Path(__file__).parents[2] / "figures.mk"
+    rules = Path(__file__).parents[3] / "figures.mk"
     variables = [f"OUT={out}", f"DATA={data}", "SCALE=paper", "ARGS=seeds=2 train.epochs=3"]
     command = ["make", "-s", "-f", rules, "dong-fig2", r"GAPSCOPE=printf '%s\n'", *variables]
     words = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-from gapscope.analysis import tables as rows
+from gapscope.analysis import tables
 from gapscope.pipeline import cli
 
 MEMORIZING = (
@@ -14,7 +14,7 @@ MEMORIZING = (
 
 
 def test_a_violated_bound_is_marked_in_every_output(monkeypatch, capsys):
-    true_results = rows.results_of
+    true_results = tables.results_of
 
     def shrunk(result, run):
         errors = dict.fromkeys(["mean", "stderr", "shared_error"])
@@ -26,13 +26,13 @@ def test_a_violated_bound_is_marked_in_every_output(monkeypatch, capsys):
             (m, shrunk(r, run) if m.name == "bound_logdet" else r) for m, r in true_results(run)
         ]
 
-    monkeypatch.setattr(rows, "results_of", with_a_false_bound)
+    monkeypatch.setattr(tables, "results_of", with_a_false_bound)
     assert cli.main(["run", "-m", *MEMORIZING.split()]) == 0
 
-    tables = ["summary.csv", "ranking.csv", "seeds.parquet", "curves.parquet"]
+    names = ["summary.csv", "ranking.csv", "seeds.parquet", "curves.parquet"]
     figures = ["gap_and_bounds.csv", "curves.csv"]
     for path in [
-        *map(Path("o/tables").joinpath, tables),
+        *map(Path("o/tables").joinpath, names),
         *map(Path("o/figures").joinpath, figures),
     ]:
         table = pd.read_csv(path) if path.suffix == ".csv" else pd.read_parquet(path)

@@ -1,14 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
-from gapscope.analysis.figures import tan
+from gapscope.analysis.figures import papers
 from gapscope.analysis.figures.study import StudyView
 from gapscope.analysis.tables import Tables
 from scipy import stats
 
 
 def test_figure_1_has_the_papers_exponents():
-    panels, _ = tan.brownian_paths(None)
+    panels, _ = papers.brownian_paths(None)
     assert [panel.title for panel in panels] == ["H = 0.3", "H = 0.5", "H = 0.7"]
 
 
@@ -24,7 +24,7 @@ def test_a_correlation_has_the_worst_status_of_its_runs(statuses, shown):
         for seed in range(2)
     ).assign(measure="bound_fbm", variant="published")
     study = StudyView(runs, Tables(seeds[:0], seeds, seeds[:0]), "", "nats", None)
-    row = tan.architecture_correlations(study)[0][0].rows.iloc[0]
+    row = papers.architecture_correlations(study)[0][0].rows.iloc[0]
     assert (row.y, row.status) == (pytest.approx(1), shown)
 
 
@@ -32,14 +32,16 @@ def test_pearson_reads_the_means_over_seeds_and_jackknifes_them():
     sizes, values = np.arange(5.0), np.random.default_rng(0).normal(size=(4, 5))
     without = [stats.pearsonr(sizes, np.delete(values, i, 0).mean(0)).statistic for i in range(4)]
     expected = stats.pearsonr(sizes, values.mean(0)).statistic, 3 * stats.sem(without)
-    assert tan.pearson(sizes, values) == pytest.approx(expected)
-    assert np.isnan(tan.pearson(sizes, np.ones((4, 5)))[0])
-    assert np.isnan(tan.pearson(sizes[:2], values[:, :2])[0])
+    assert papers.pearson(sizes, values) == pytest.approx(expected)
+    assert np.isnan(papers.pearson(sizes, np.ones((4, 5)))[0])
+    assert np.isnan(papers.pearson(sizes[:2], values[:, :2])[0])
 
 
 def test_white_noise_has_hurst_one_half_and_more_coordinates_narrow_the_band():
     noise = np.random.default_rng(0).normal(size=(8, 256, 256))
-    counts, means, stderrs = zip(*tan.prefix_medians(noise, "increments", "whittle"), strict=True)
+    counts, means, stderrs = zip(
+        *papers.prefix_medians(noise, "increments", "whittle"), strict=True
+    )
     assert counts == (4, 16, 64, 256)
     assert means[-1] == pytest.approx(0.5, abs=0.015)
     assert stderrs[-1] < stderrs[0] / 2
