@@ -1,6 +1,7 @@
 """Drawing each kind of panel on its axes, and the colours, markers and legend that they share."""
 
 import textwrap
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ RC: dict[Any, Any] = {
 }
 _MARKERS = "os^DPX<>"
 _MOST_ENTRIES = 24
-_sample = partial(Line2D, [], [], color=GREY)  # a line for the legend
+_sample: Callable[..., Line2D] = partial(Line2D, [], [], color=GREY)  # a line for the legend
 
 # Values that span this factor get a logarithmic axis.
 _WIDE = 15

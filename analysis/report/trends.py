@@ -86,7 +86,7 @@ def _trend(content: Content, axis: Axis, gap: str, gaps: _Gaps) -> str:
     key = axis.name
     if len(axis.keys) > 1:
         key += f" (which changes together with {listed(axis.keys[1:])})"
-    grid = _grid(content, axis, np.isfinite(gaps.values).any(axis=1))
+    grid = _grid(content, axis, np.isfinite(gaps.values).sum(axis=1) > 0)
     if grid.shape[1] < 2:
         return f"No two runs with a measured {gap} differ in {key} alone."
     levels = content.runs[axis.name].to_numpy(dtype=object)[grid[0]]
@@ -151,7 +151,8 @@ def _change(gaps: _Gaps, keys: set[str], before: Array, after: Array, comparison
         # One side's runs may all have the same data, so their errors are averaged, not shrunk.
         of_data = np.hypot(*((gaps.shared[side] * unpaired).mean() for side in (before, after)))
         margin = float(np.hypot(of_seeds, ndtri(level) * of_data))
-    return _Change(np.nanmean(first), np.nanmean(second), margin, bool(unpaired.any()))
+    means = float(np.nanmean(first)), float(np.nanmean(second))
+    return _Change(*means, margin, bool(unpaired.any()))
 
 
 def _same_data(keys: set[str], first: Array, second: Array) -> Array:
