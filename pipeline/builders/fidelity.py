@@ -23,17 +23,16 @@ from ..engine.attributes import (
     is_scripted,
     load_tensors,
     outline,
-    stable_part,
 )
 from ..engine.hardware import trial_numerics
-from ..engine.network import Loss, Network, Traits, tensors_of
+from ..engine.network import Loss, Network, Tensors, Traits, cloned, tensors_of
 from ..engine.plain import Blueprint, PlainNetwork
-from ..engine.rng import generator_states, seed_generators
+from ..engine.rng import libraries_that_drew, seed_generators
 from ..engine.survey import observe, survey, without_zeros
 from ..support.errors import UserError
 from ..support.importing import explain
 from .model import Build
-from .rehearsal import STEPS, Rehearsal, Trace, difference
+from .rehearsal import STEPS, Rehearsal, differing
 from .vmap_layers import with_stand_ins
 
 # Values that a counter passes through, early and late in a run.
@@ -42,6 +41,9 @@ _COMPARED_SEEDS = 8
 _CHANGES_WEIGHTS = "its forward pass changes its own weights"
 _REMEMBERS = "it learns from its inputs outside its weights, in a buffer or an attribute"
 _NONLINEAR = "its backward pass is not linear in the loss, as when a hook clips the gradient"
+
+# A number's name, its value, and the function that sets it.
+_Number = tuple[str, float, Callable[[Any], object]]
 
 
 class _NeedsPlainPath(Exception):
@@ -68,24 +70,19 @@ def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -
     with trial_numerics(x.device, template):
         rehearsal = Rehearsal(build, loss, x, y)
         habits = _habits(rehearsal, name)
-        network = _fastest_network(template, rehearsal, habits, name)
+        if not (reason := habits.reason):
+            try:
+                network = _fast_network(template, rehearsal, habits)
+            except _NeedsPlainPath as error:
+                reason = str(error)
+            except Exception as error:
+                reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
+        if reason:
+            network = _plain_network(rehearsal, replace(habits, reason=reason), name)
         traits = network.traits
         if not (traits.coupled or traits.departure) and _remembers(rehearsal):
             network.traits = replace(traits, departure=_REMEMBERS)
         return network
-
-
-def _fastest_network(
-    template: nn.Module, rehearsal: Rehearsal, habits: _Habits, name: str
-) -> Network:
-    if not (reason := habits.reason):
-        try:
-            return _fast_network(template, rehearsal, habits)
-        except _NeedsPlainPath as error:
-            reason = str(error)
-        except Exception as error:
-            reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
-    return _plain_network(rehearsal, replace(habits, reason=reason), name)
 
 
 def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) -> Network:
@@ -94,9 +91,7 @@ def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) ->
     network.traits = traits = replace(network.traits, custom=True, outline=habits.outline)
     looped = network.loops_over_examples and not traits.coupled
     if looped or not (traits.stackable or traits.stochastic):
-        raise _NeedsPlainPath(
-            "torch.vmap cannot run it"
-        )  # it may have branches that no trial takes
+        raise _NeedsPlainPath("torch.vmap cannot run it")  # it may have branches that no trial took
     # The layout decides which unit gets which of dropout's draws.
     layout = traits.channels_last and not traits.stochastic
     tried = type(network)(module, loss, replace(traits, channels_last=layout))
@@ -140,9 +135,7 @@ def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
     build, x = rehearsal.build, rehearsal.x
     module = build(0)
     built, hooked = outline(module), has_gradient_hooks(module)
-    storable = {
-        path for path, each in attributes_of(module).items() if each.as_tensor() is not None
-    }
+    storable = {path for path, v in attributes_of(module).items() if v.as_tensor() is not None}
     try:
         for step in range(STEPS):
             rehearsal.backward(module, step)
@@ -151,15 +144,12 @@ def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
             f"{name} fails when plain PyTorch trains it for a few steps on a batch of shape "
             f"{tuple(x.shape)}, with {explain(error)} Make it work in a plain loop first."
         ) from error
-    after = generator_states(x.device)
+    foreign = [each for each in libraries_that_drew(STEPS - 1, x.device) if each != "torch"]
     if counter := _shared_counter(rehearsal):
         raise UserError(
             f"{name} changes {counter} as it trains. That number belongs to a class or a file, so "
             "all seeds would share it. Make it an attribute that the constructor sets."
         )
-    seed_generators(STEPS - 1, x.device)
-    unused = generator_states(x.device)
-    foreign = [library for library in ("Python", "NumPy") if after[library] != unused[library]]
 
     # What a pass computes anew, as the hook of spectral_norm does its weight, is no state.
     computed = {path for path, each in attributes_of(module).items() if each.is_computed}
@@ -188,13 +178,13 @@ def _common_outline(
     build: Build, built: dict[str, str], computed: set[str]
 ) -> tuple[dict[str, str], str]:
     """What the first seeds share of seed 0's outline `built`, or {} and where they differ."""
-    rebuilt = outline(build(0))
-    ignored = computed.union(changed(built, rebuilt))
+    # What differs between two builds of one seed is such as a time stamp.
+    ignored = computed.union(changed(built, outline(build(0))))
     for seed in range(1, _COMPARED_SEEDS):
         for path in changed(built, outline(build(seed))):
             if path not in ignored:
                 return {}, path
-    return {path: v for path, v in stable_part(built, rebuilt).items() if path not in computed}, ""
+    return {path: value for path, value in built.items() if path not in ignored}, ""
 
 
 def _departure(rehearsal: Rehearsal) -> str:
@@ -209,15 +199,14 @@ def _departure(rehearsal: Rehearsal) -> str:
             if not all(torch.allclose(now[name], v, 0, 0, True) for name, v in start.items()):
                 return _CHANGES_WEIGHTS
 
-    def gradients(factors: Tensor) -> dict[tuple[str | int, ...], Tensor]:
-        found = rehearsal.backward(rehearsal.module_at_start(), 0, factors)
-        return {(name,): value for name, value in found.items()}
+    def gradients(factors: Tensor) -> Tensors:
+        return rehearsal.backward(rehearsal.module_at_start(), 0, factors)
 
     # A linear backward pass gives g(c·all) = c·(g(first example) + g(the rest)).
     first, scale = torch.arange(len(rehearsal.x), device=rehearsal.x.device) == 0, 2.0**12
     one, rest, whole = gradients(first), gradients(~first), gradients(scale * (first | ~first))
     summed = {key: scale * (one[key] + rest[key]) for key in one.keys() & rest.keys()}
-    return _NONLINEAR if difference({"": whole}, {"": summed}, 5e-2) else ""
+    return _NONLINEAR if differing(whole, summed, 5e-2) else ""
 
 
 @torch.enable_grad()
@@ -225,18 +214,17 @@ def _remembers(rehearsal: Rehearsal) -> bool:
     """Whether the inputs of a training pass change later outputs, at the same weights."""
     x = rehearsal.x
 
-    def outputs_after(seen: Tensor) -> Trace:
-        module = rehearsal.module_at_start()
-        found: Trace = {"": {}}
+    def outputs_after(seen: Tensor) -> dict[bool, Tensor]:
+        module, found = rehearsal.module_at_start(), {}
         for training, inputs in ((True, seen), (False, x), (True, x)):
             module.train(training)
             seed_generators(0, x.device)
-            found[""]["output", training] = module(inputs.clone()).detach()
+            found[training] = module(inputs.clone()).detach()
         return found
 
     usual = outputs_after(x)
-    differs = difference(outputs_after(x[:1].expand_as(x)), usual, 1e-6)
-    return bool(differs) and not difference(outputs_after(x), usual, 1e-6)
+    differs = differing(outputs_after(x[:1].expand_as(x)), usual, 1e-6)
+    return bool(differs) and not differing(outputs_after(x), usual, 1e-6)
 
 
 @torch.no_grad()
@@ -258,39 +246,30 @@ def _fails_alone(module: nn.Module, x: Tensor) -> bool:
         return True
 
 
-@dataclass(frozen=True)
-class _Shared:
-    """A number that all modules of a class share."""
-
-    value: float
-    assign: Callable[[Any], object]
-
-
 def _shared_counter(rehearsal: Rehearsal) -> str:
     """The name of a class attribute or global that a pass changes and that changes a pass, or "".
 
     Seeds train in one process, so each would advance such a counter for all the others.
     """
     module = rehearsal.build(0)
-    before = dict(_shared_numbers(module))
+    before = {name: value for name, value, _ in _shared_numbers(module)}
     rehearsal.backward(module, 0)
-    for name, now in dict(_shared_numbers(module)).items():
-        if name in before and now.value != before[name].value:
-            state, found = {key: v.clone() for key, v in module.state_dict().items()}, []
+    for name, value, assign in list(_shared_numbers(module)):
+        if name in before and value != before[name]:
+            state, found = cloned(module.state_dict()), []
             for count in _COUNTS:
-                now.assign(type(now.value)(count))
+                assign(type(value)(count))
                 module.load_state_dict(state)
                 with suppress(ArithmeticError):
-                    found.append(
-                        torch.cat([g.flatten() for g in rehearsal.backward(module, 0).values()])
-                    )
-            now.assign(before[name].value)
+                    gradients = rehearsal.backward(module, 0).values()
+                    found.append(torch.cat([each.flatten() for each in gradients]))
+            assign(before[name])
             if any(not torch.equal(each, found[0]) for each in found):
                 return name
     return ""
 
 
-def _shared_numbers(module: nn.Module) -> Iterator[tuple[str, _Shared]]:
+def _shared_numbers(module: nn.Module) -> Iterator[_Number]:
     classes = {kind for layer in module.modules() for kind in type(layer).__mro__}
     for kind in (each for each in classes if not is_library(each)):
         for name, value in vars(kind).items():
@@ -301,13 +280,11 @@ def _shared_numbers(module: nn.Module) -> Iterator[tuple[str, _Shared]]:
                     yield from _numbers(each, space[each], partial(space.__setitem__, each))
 
 
-def _numbers(
-    name: str, value: Any, assign: Callable[[Any], object]
-) -> Iterator[tuple[str, _Shared]]:
+def _numbers(name: str, value: Any, assign: Callable[[Any], object]) -> Iterator[_Number]:
     """The value itself, or the numbers in it if it is a dictionary or a list."""
     if isinstance(value, int | float):
-        yield name, _Shared(value, assign)
+        yield name, value, assign
     elif isinstance(value, dict | list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             if isinstance(value[key], int | float):
-                yield f"{name}[{key!r}]", _Shared(value[key], partial(value.__setitem__, key))
+                yield f"{name}[{key!r}]", value[key], partial(value.__setitem__, key)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..engine.attributes import load_tensors, outline, stable_part
+from ..engine.attributes import load_tensors, outline
 from ..engine.hardware import trial_numerics
 from ..engine.network import Loss, tensors_of
 from ..engine.rng import fixed_seed
@@ -31,7 +31,8 @@ def model_fingerprints(build: Build, x: Tensor) -> Fingerprints:
     """Those of seed 0's module, on the CPU. `x` (batch, ...) is a few real inputs."""
     modules = [build(0), build(0)]
     shapes = [{name: list(v.shape) for name, v in each.items()} for each in tensors_of(modules[0])]
-    structure = digest([shapes, stable_part(*(outline(each, contents=False) for each in modules))])
+    built, rebuilt = (outline(each, contents=False) for each in modules)
+    structure = digest([shapes, dict(built.items() & rebuilt.items())])  # without time stamps
     # Made-up inputs give one model the same fingerprints in every run of a sweep over the data.
     with fixed_seed(0):
         made_up = torch.randn(x.shape) if x.is_floating_point() else torch.randint(2, x.shape)
@@ -53,9 +54,8 @@ def loss_fingerprints(loss: Loss, shape: tuple[int, ...], y: Tensor) -> Fingerpr
                 labels = torch.randn(32, *y.shape[1:])
             else:
                 labels = torch.randint(shape[-1], (32,))
-            outputs = torch.randn(32, *shape) * torch.logspace(-1, 1, 32).view(
-                -1, *[1] * len(shape)
-            )
+            scales = torch.logspace(-1, 1, 32).view(-1, *[1] * len(shape))
+            outputs = torch.randn(32, *shape) * scales
             return {"loss values": _summary([loss(outputs, labels).nan_to_num(0, 0, 0)])}
 
     try:

@@ -295,10 +295,8 @@ class ExampleLoss:
         known = targets.where(counted.view(-1, *[1] * (targets.dim() - 1)), self._first_label)
         losses, divisors = each(outputs, known.to(targets.dtype)), self._divisors(targets)
         if self._has_weightless:
-            losses = losses * (divisors + 1) - each(
-                outputs, torch.full_like(targets, self._first_label)
-            )
-            return counted * losses / self._mean_divisor
+            of_first = each(outputs, torch.full_like(targets, self._first_label))
+            return counted * (losses * (divisors + 1) - of_first) / self._mean_divisor
         return losses * (counted * divisors / self._mean_divisor)
 
     def _one(self, output: Tensor, target: Tensor) -> Tensor:

@@ -34,8 +34,7 @@ def is_custom(config: Config) -> bool:
 
 def is_built_in(config: Config) -> bool:
     """Whether neither the model nor the loss is the user's."""
-    own_model = is_custom(config) or config.data.name == RECORDED
-    return not own_model and "." not in config.train.loss
+    return not (is_custom(config) or config.data.name == RECORDED or "." in config.train.loss)
 
 
 def model_name(config: Config) -> str:

@@ -1,13 +1,13 @@
 """A few steps on a few examples, by plain PyTorch and by the engine, and where they differ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
 from ..config.schema import OptimizerConfig
 from ..engine.attributes import load_tensors
@@ -87,7 +87,11 @@ class Rehearsal:
             for seed in seeds:  # a constructor that nothing seeds builds other weights each time
                 weights, buffers = tensors_of(theirs[seed])
                 load_tensors(ours[seed], weights | buffers)
-            return difference(found(ours), expected(theirs), tolerance)
+            trace = found(ours)
+            for kind, tensors in expected(theirs).items():
+                if keys := differing(trace[kind], tensors, tolerance):
+                    return f"{kind} {keys[0][0]}".strip()
+            return ""
 
         if not compare(torch.float32, 1e-3):
             return ""
@@ -100,7 +104,7 @@ class Rehearsal:
         trace: Trace = {}
         for seed, module in modules.items():
             shapes = {name: value.shape for name, value in tensors_of(module)[1].items()}
-            velocities: dict[str, Tensor | None] = {}
+            velocities: Tensors = {}
             for step in range(STEPS):
                 gradients = self.backward(module, step)
                 _note(trace, "gradient of", gradients, seed, step)
@@ -117,25 +121,13 @@ class Rehearsal:
         return trace
 
     @torch.no_grad()
-    def _descend(
-        self, module: nn.Module, gradients: Tensors, velocities: dict[str, Tensor | None]
-    ) -> None:
+    def _descend(self, module: nn.Module, gradients: Tensors, velocities: Tensors) -> None:
         """The step of `torch.optim.SGD`, whose class takes a second to import."""
-        weights = dict(module.named_parameters())
-        moving = [velocities.get(name) for name in gradients]
-        sgd(
-            [weights[name] for name in gradients],
-            list(gradients.values()),
-            moving,
-            foreach=False,
-            weight_decay=_OPTIMIZER.weight_decay,
-            momentum=_OPTIMIZER.momentum,
-            lr=self._rate,
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-        )
-        velocities |= dict(zip(gradients, moving, strict=True))
+        for name, weight in module.named_parameters():
+            if name in gradients:
+                decayed = gradients[name].add(weight, alpha=_OPTIMIZER.weight_decay)
+                velocities[name] = _OPTIMIZER.momentum * velocities.get(name, 0) + decayed
+                weight.add_(velocities[name], alpha=-self._rate)
 
     @torch.no_grad()
     def _engine_steps(self, network: Network, modules: Modules) -> Trace:
@@ -193,32 +185,25 @@ class Rehearsal:
         return _STRIDE * size / slope if slope > 0 else _STRIDE
 
 
-def difference(found: Trace, expected: Trace, tolerance: float) -> str:
-    """The first tensor of `expected` that is off by more than a share of its norm, or ""."""
-    for kind, tensors in expected.items():
-        norms = {
-            key: float(value.double().nan_to_num(0, 0, 0).norm()) for key, value in tensors.items()
-        }
-        floor = 1e-3 * max(norms.values(), default=0.0)  # some are zero but for rounding
-        for key, value in tensors.items():
-            ours = found[kind].get(key)
-            if ours is None or ours.shape != value.shape:
-                error = float("inf")
-            else:
-                error = float((ours.double() - value.double()).nan_to_num(0, 0, 0).norm())
-            if error > tolerance * (norms[key] + floor):
-                return f"{kind} {key[0]}".strip()
-    return ""
+def differing(found: Mapping[Any, Tensor], expected: Mapping[Any, Tensor], share: float) -> list:
+    """The keys whose tensor is missing, or off by more than a `share` of the expected norm."""
+
+    def norm(value: Tensor) -> float:
+        return float(value.double().nan_to_num(0, 0, 0).norm())
+
+    floor = 1e-3 * max(map(norm, expected.values()), default=0.0)  # some are zero but for rounding
+    return [
+        key
+        for key, value in expected.items()
+        if key not in found
+        or found[key].shape != value.shape
+        or norm(found[key].double() - value.double()) > share * (norm(value) + floor)
+    ]
 
 
 def _stack_of(network: Network, modules: Modules) -> tuple[Tensors, Tensors]:
     each = [network.tensors_of(module, seed) for seed, module in modules.items()]
-    weights, buffers = stacked(*each[0], network.traits, len(each))
-    together = weights | buffers
-    for place, (its_weights, its_buffers) in enumerate(each):
-        for name, value in (its_weights | its_buffers).items():
-            together[name][place] = value
-    return weights, buffers
+    return stacked(each, network.traits)
 
 
 def _note(trace: Trace, kind: str, tensors: Tensors, *occasion: int) -> None:

@@ -176,7 +176,7 @@ class Setup:
         """The template alone, with a few examples as all its data."""
         x, y = (part.to(self.device) for part in trial_examples(self.dataset))
         split = Split(x, torch.arange(len(x), device=self.device)[None], y[None])
-        tensors, samples = stacked(*self.template, self.traits), Samples(split, split, split)
+        tensors, samples = stacked([self.template], self.traits), Samples(split, split, split)
         return Stack(torch.arange(1), [0], 0, *tensors, samples, self.network.copy())
 
     def initial_tensors(self, rows: torch.Tensor) -> tuple[Tensors, Tensors]:

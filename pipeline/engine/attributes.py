@@ -29,6 +29,7 @@ _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", 
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _LIBRARIES = frozenset({"torch", "numpy", *sys.stdlib_module_names}) - {"__main__"}
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_NUMBERS: tuple[Any, ...] = (int, float, np.number, np.bool_)
 # A longer list or dictionary is data, such as a vocabulary, and is not looked into.
 _MOST_ITEMS = 256
 
@@ -47,10 +48,6 @@ class Attribute:
         return None
 
     @property
-    def is_number(self) -> bool:
-        return isinstance(self.value, bool | int | float | np.number | np.bool_)
-
-    @property
     def is_computed(self) -> bool:
         """Whether it is a tensor that a pass has made from the weights."""
         return isinstance(self.value, Tensor) and not self.value.is_leaf
@@ -66,7 +63,9 @@ class Attribute:
             return None if value.requires_grad else value.clone()
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return torch.tensor(value.copy())
-        return torch.tensor(float(value), dtype=torch.float64) if self.is_number else None
+        if isinstance(value, _NUMBERS):
+            return torch.tensor(float(value), dtype=torch.float64)
+        return None
 
     def restore(self, stored: Tensor) -> None:
         """The reverse of `as_tensor`."""
@@ -77,7 +76,7 @@ class Attribute:
             self._set(stored.to(value, copy=True))
         elif isinstance(value, np.ndarray):
             self._set(stored.cpu().numpy().astype(value.dtype))
-        elif self.is_number and (number := stored.item()) != float(value):
+        elif isinstance(value, _NUMBERS) and (number := stored.item()) != float(value):
             # A counter that starts as the integer 0 may go on in fractions.
             self._set(type(value)(number) if float(number).is_integer() else number)
 
@@ -186,11 +185,6 @@ def changed(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
     return [path for path in {**first, **second} if first.get(path) != second.get(path)]
 
 
-def stable_part(built: Mapping[str, str], rebuilt: Mapping[str, str]) -> dict[str, str]:
-    """What the outlines of two builds of one seed agree on. The rest is such as a time stamp."""
-    return {path: value for path, value in built.items() if rebuilt.get(path) == value}
-
-
 def load_tensors(
     module: nn.Module,
     tensors: Mapping[str, Tensor],
@@ -224,15 +218,11 @@ def copy_module(module: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
         elif isinstance(value, FunctionType) and value.__closure__ and not is_library(value):
-            closure = [
-                cells.setdefault(id(cell), (cell, CellType()))[1] for cell in value.__closure__
-            ]
+            for cell in value.__closure__:
+                cells.setdefault(id(cell), (cell, CellType()))
+            closure = tuple(cells[id(cell)][1] for cell in value.__closure__)
             memo[id(value)] = twin = FunctionType(
-                value.__code__,
-                value.__globals__,
-                value.__name__,
-                value.__defaults__,
-                tuple(closure),
+                value.__code__, value.__globals__, value.__name__, value.__defaults__, closure
             )
             twin.__kwdefaults__ = value.__kwdefaults__
         elif not isinstance(value, Tensor | nn.Module | np.ndarray) and not any(_entries(value)):

@@ -23,17 +23,10 @@ Pair = tuple[int, int]
 
 @dataclass(frozen=True)
 class ConvGeometry:
-    """The geometry of a 2-D convolution."""
-
     kernel: Pair
     stride: Pair
     padding: Pair
     dilation: Pair
-
-    @classmethod
-    def of(cls, *sizes: Any) -> "ConvGeometry":
-        """From sizes as torch takes them: one number for both axes, or one for each."""
-        return cls(*((s, s) if isinstance(s, int) else (s[0], s[-1]) for s in sizes))
 
     def patches(self, images: Tensor) -> Tensor:
         """(images, channels, height, width) to (images, positions, kernel·channels)."""
@@ -88,7 +81,9 @@ def _conv2d(
 ) -> Any:
     if groups != 1 or isinstance(padding, str):
         return None
-    return input, weight, bias, ConvGeometry.of(weight.shape[2:], stride, padding, dilation)
+    sizes = weight.shape[2:], stride, padding, dilation  # one number for both axes, or one each
+    pairs = [(size, size) if isinstance(size, int) else (size[0], size[-1]) for size in sizes]
+    return input, weight, bias, ConvGeometry(*pairs)
 
 
 # They take the arguments of torch's function, and give its input, weight, bias and geometry, or

@@ -84,15 +84,10 @@ class GraphedNetwork(Network):
 
 
 def _graph(plain: Replay, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> Replay:
-    static_weights, static_buffers, static_x, static_y = (
-        cloned(weights),
-        cloned(buffers),
-        x.clone(),
-        y.clone(),
-    )
-    result, launch = capture(
-        partial(plain, static_weights, static_buffers, static_x, static_y), x.device
-    )
+    static_weights, static_buffers = cloned(weights), cloned(buffers)
+    static_x, static_y = x.clone(), y.clone()
+    work = partial(plain, static_weights, static_buffers, static_x, static_y)
+    result, launch = capture(work, x.device)
 
     def replay(weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> Gradients:
         _copy(static_weights, weights)
@@ -137,12 +132,9 @@ def _without_grams(blocks: dict[str, Block]) -> dict[str, Block]:
     """New blocks on the same memory, since a block remembers its Gram matrix."""
     made: dict[int, Dense] = {}
 
-    def anew(block: Dense) -> Dense:
-        return made.setdefault(id(block), Dense(block.values))
+    def anew(block: Any) -> Any:
+        if isinstance(block, Dense):
+            return made.setdefault(id(block), Dense(block.values))
+        return replace(block, outputs=anew(block.outputs))
 
-    return {
-        name: anew(block)
-        if isinstance(block, Dense)
-        else replace(block, outputs=anew(block.outputs))
-        for name, block in blocks.items()
-    }
+    return {name: anew(block) for name, block in blocks.items()}

@@ -1,6 +1,6 @@
-"""The training loop. It steps all seeds of a run and calls callbacks, and knows no measure.
+"""The training loop. It steps all seeds of a run and calls a callback, and knows no measure.
 
-Each stack advances on its own to the next step at which all seeds must stand together: one that a
+Each stack advances on its own to the next step at which all seeds must stand together: one that the
 callback asks for, or a review, which ends the seeds that are done or have diverged.
 """
 
@@ -23,7 +23,7 @@ from .network import ExampleGradientsFailed, Gradients, Network
 from .optimizers import Optimizer, learning_rate
 from .sampling import Samples, Split, epoch_order
 from .stack import Stack
-from .state import State, as_stored, in_layout
+from .state import State, as_slice, as_stored
 from .threads import Workers
 
 TRAINING = "training"
@@ -127,7 +127,7 @@ class Loop:
     state: State
     seeds: Sequence[int]
     samples: Samples
-    callbacks: Sequence[Callback]
+    callback: Callback
     workers: Workers
     control: Control
     checkpoint: Callable[[], None]
@@ -135,23 +135,23 @@ class Loop:
     def run(self) -> None:
         """Take the phase's steps, from wherever `state` stands."""
         phase, state = self.phase, self.state
-        sync_steps = [(callback, set(callback.sync_steps())) for callback in self.callbacks]
+        sync_steps = set(self.callback.sync_steps())
         pace = _REVIEW_EVERY if phase.stop_loss is None else self._steps_per_epoch
-        stops = sorted({phase.steps}.union(*(steps for _, steps in sync_steps)))
+        stops = sorted(sync_steps | {phase.steps})
         self._close()
         while len(running := (state.outcome == Outcome.RUNNING).nonzero()[:, 0]):
             step = int(state.step[running].min())
-            if not state.step.any():
-                self._sync(sync_steps, 0)
+            if 0 in sync_steps and not state.step.any():
+                self._sync(0)
             if step < phase.steps:
                 step = min(stops[bisect.bisect_right(stops, step)], (step // pace + 1) * pace)
                 self._advance_all(running, step)
-                self._sync(sync_steps, step)
+                if step in sync_steps:
+                    self._sync(step)
             if step % pace == 0 or step == phase.steps:
                 self.workers.map(self._review, self.workers.partition(running))
                 self._close()
-        for callback in self.callbacks:
-            callback.on_run_end(state)
+        self.callback.on_run_end(state)
 
     def set_loss_limits(self) -> None:
         """Record each seed's `loss_limit`, before training."""
@@ -166,14 +166,14 @@ class Loop:
         """Step one stack to `until`, or until a pause is asked for."""
         if self.control.pausing():
             return
-        phase, config, state = self.phase, self.phase.optimizer, self.state
+        phase, config, state, callback = self.phase, self.phase.optimizer, self.state, self.callback
         stack = self._stack(network, rows)
         moments = {name: value[rows].to(stack.device) for name, value in state.optimizer.items()}
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
         optimizer = None
         if config is not None:
             optimizer = Optimizer(config, stack.weights, moments, phase.name, stack.seeds)
-        train, size, ordered = stack.samples.train, phase.batch_size, None
+        train, size, ordered, lr = stack.samples.train, phase.batch_size, None, 0.0
 
         while stack.step < until:
             epoch, place = divmod(stack.step, self._steps_per_epoch)
@@ -181,29 +181,25 @@ class Loop:
                 order = epoch_order(phase.name, phase.sampling, stack.seeds, epoch, len(train))
                 ordered = train.part(order)
             batch = ordered.part(slice(place * size, (place + 1) * size))
-            lr = 0.0
             if config is not None:
                 lr = learning_rate(config, stack.step, phase.steps, self._steps_per_epoch)
-            for callback in self.callbacks:
-                callback.before_step(stack, lr)
-            if network.traits.custom and stack.step == until - 1:
+            callback.before_step(stack, lr)
+            if network.traits.custom and stack.step == until - 1 and callback.per_example:
                 self._check_independence(stack, batch)
             stack.seed_randomness(phase.name, stack.step)
             gradients = self._gradients(stack, batch)
             peak_loss = torch.maximum(peak_loss, gradients.losses.mean(1).abs())
-            for callback in self.callbacks:
-                callback.on_gradients(stack, gradients, lr)
+            callback.on_gradients(stack, gradients, lr)
             if optimizer is not None:
                 optimizer.step(stack.step, lr, gradients)
             stack.step += 1
             if self.control.pausing():
                 break
 
-        for callback in self.callbacks:
-            callback.flush(stack)
+        callback.flush(stack)
         kept = state.weights, state.buffers, state.optimizer, state.progress
         new = stack.weights, stack.buffers, moments, {"peak_loss": peak_loss.float()}
-        index = _as_slice(rows)
+        index = as_slice(rows)
         for tensors, values in zip(kept, new, strict=True):
             for name, value in values.items():
                 tensors[name][index] = value.to(tensors[name].device)
@@ -211,15 +207,14 @@ class Loop:
 
     def _check_independence(self, stack: Stack, batch: Split) -> None:
         """A user's module may mix its examples only in large batches, or after a warm-up."""
-        if assuming := [callback for callback in self.callbacks if callback.per_example]:
-            with self._naming(stack):
-                mixes = stack.mixes_examples(batch)
-            for callback in assuming if mixes else ():
-                callback.fail(Obstacle(_MIXES.format(stack.step)), stack)
+        with self._naming(stack):
+            mixes = stack.mixes_examples(batch)
+        if mixes:
+            self.callback.fail(Obstacle(_MIXES.format(stack.step)), stack)
 
     def _gradients(self, stack: Stack, batch: Split) -> Gradients:
-        # Asked at every step, since a callback that has failed needs them no longer.
-        examples = any(callback.needs_examples for callback in self.callbacks)
+        # Asked at every step, since a probe that has failed needs them no longer.
+        examples = self.callback.needs_examples
         with self._naming(stack):
             try:
                 return stack.network.gradients(
@@ -227,9 +222,7 @@ class Loop:
                 )
             except ExampleGradientsFailed as error:
                 failure = error
-        for callback in self.callbacks:
-            if callback.needs_examples:
-                callback.fail(failure.__cause__ or failure, stack)
+        self.callback.fail(failure.__cause__ or failure, stack)
         return failure.gradients
 
     def _advance_all(self, running: Tensor, until: int) -> None:
@@ -266,7 +259,7 @@ class Loop:
         self.state.outcome[rows] = outcome
 
     def _close(self) -> None:
-        """Show the callbacks the last weights of the seeds that have just ended."""
+        """Show the callback the last weights of the seeds that have just ended."""
         state, closed = self.state, self.state.progress["closed"]
         ended = (state.outcome == Outcome.COMPLETED) | (state.outcome == Outcome.REACHED_LOSS)
         while (waiting := ended & ~closed).any():
@@ -280,15 +273,11 @@ class Loop:
 
     def _finish(self, network: Network, rows: Tensor) -> None:
         if not self.control.pausing():
-            stack = self._stack(network, rows)
-            for callback in self.callbacks:
-                callback.on_seed_end(stack)
+            self.callback.on_seed_end(self._stack(network, rows))
             self.state.progress["closed"][rows] = True
 
-    def _sync(self, sync_steps: list[tuple[Callback, set[int]]], step: int) -> None:
-        for callback, steps in sync_steps:
-            if step in steps:
-                self.workers.call(partial(callback.on_sync, self.state, step))
+    def _sync(self, step: int) -> None:
+        self.workers.call(partial(self.callback.on_sync, self.state, step))
 
     def _pause_if_asked(self) -> None:
         if self.control.pausing():
@@ -304,27 +293,13 @@ class Loop:
             raise PassFailed(self.phase, stack, error) from error
 
     def _stack(self, network: Network, rows: Tensor) -> Stack:
-        """A copy of some seeds' state, on the data's device."""
-        state, device = self.state, self.samples.train.pool.device
-        place = _as_slice(rows)
-        weights = {
-            name: in_layout(name, value[place].to(device), network.traits)
-            for name, value in state.weights.items()
-        }
-        buffers = {name: value[rows].to(device) for name, value in state.buffers.items()}
-        numbers, step = [self.seeds[row] for row in rows.tolist()], int(state.step[rows[0]])
-        samples = self.samples.of_seeds(rows)
-        return Stack(rows, numbers, step, weights, buffers, samples, network, self.workers.helpers)
+        stack = Stack.of(self.state, rows, self.seeds, self.samples, network)
+        stack.helpers = self.workers.helpers
+        return stack
 
     @property
     def _steps_per_epoch(self) -> int:
         return len(self.samples.train) // self.phase.batch_size
-
-
-def _as_slice(rows: Tensor) -> Tensor | slice:
-    """Rising rows as a slice where they have no gaps, since a slice needs no copy."""
-    first, last = int(rows[0]), int(rows[-1])
-    return slice(first, last + 1) if last - first + 1 == len(rows) else rows
 
 
 def _sample_loss(stack: Stack) -> Tensor:

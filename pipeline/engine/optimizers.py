@@ -43,9 +43,36 @@ class Optimizer:
 
     def step(self, number: int, lr: float, gradients: Gradients) -> None:
         """Make the update `number`, counted from 0."""
-        _update(self._config, lr, self._weights, self._moments, gradients)
+        self._follow(gradients, lr)
         if self._noise is not None:
             self._noise.add(number, self._flat, math.sqrt(self._config.noise_var))
+
+    def _follow(self, gradients: Gradients, lr: float) -> None:
+        config, weights, moments = self._config, self._weights, self._moments
+        if gradients.unused:
+            weights = {name: v for name, v in weights.items() if name not in gradients.unused}
+            for name in (f"skipped.{name}" for name in gradients.unused):
+                if name in moments:
+                    moments[name] += 1
+        batch, decay = gradients.losses.shape[1], config.weight_decay
+        values = list(weights.values())
+        if decay and (config.name == "adamw" or not moments_of(config)):
+            torch._foreach_mul_(values, 1 - lr * decay)
+        if not moments_of(config):
+            _descend(weights, gradients, -lr / batch)
+            return
+        means = torch._foreach_div([gradients.sum(name) for name in weights], batch)
+        if decay and config.name != "adamw":
+            torch._foreach_add_(means, values, alpha=decay)
+        if "count" in moments:
+            moments["count"] += 1
+            pairs = zip(weights, means, strict=True)
+            directions = [_adam_direction(mean, name, moments) for name, mean in pairs]
+        else:
+            directions = [moments[f"velocity.{name}"] for name in weights]
+            torch._foreach_mul_(directions, config.momentum)
+            torch._foreach_add_(directions, means)
+        torch._foreach_add_(values, directions, alpha=-lr)
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int, steps_per_epoch: int) -> float:
@@ -85,35 +112,6 @@ def initial_moments(
         for name in weights if may_skip else ():
             moments[f"skipped.{name}"] = allocator.keep(moments["count"])
     return moments
-
-
-def _update(
-    config: OptimizerConfig, lr: float, weights: Tensors, moments: Tensors, gradients: Gradients
-) -> None:
-    """The part of a step that follows the gradient."""
-    if gradients.unused:
-        weights = {name: value for name, value in weights.items() if name not in gradients.unused}
-        for name in (f"skipped.{name}" for name in gradients.unused):
-            if name in moments:
-                moments[name] += 1
-    batch, values, decay = gradients.losses.shape[1], list(weights.values()), config.weight_decay
-    if decay and (config.name == "adamw" or not moments_of(config)):
-        torch._foreach_mul_(values, 1 - lr * decay)
-    if not moments_of(config):
-        _descend(weights, gradients, -lr / batch)
-        return
-    means = torch._foreach_div([gradients.sum(name) for name in weights], batch)
-    if decay and config.name != "adamw":
-        torch._foreach_add_(means, values, alpha=decay)
-    if "count" in moments:
-        moments["count"] += 1
-        pairs = zip(weights, means, strict=True)
-        directions = [_adam_direction(mean, name, moments) for name, mean in pairs]
-    else:
-        directions = [moments[f"velocity.{name}"] for name in weights]
-        torch._foreach_mul_(directions, config.momentum)
-        torch._foreach_add_(directions, means)
-    torch._foreach_add_(values, directions, alpha=-lr)
 
 
 def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:

@@ -54,9 +54,13 @@ class Dense:
         """vectors Jᵀ: (seeds, vectors, size) to (seeds, vectors, batch)."""
         return product(vectors, self.values.mT)
 
+    @np.errstate(all="ignore")
     def squares(self) -> Tensor:
         """The sum over examples of each squared entry, (seeds, size)."""
-        return _column_squares(self.values)
+        if not _by_numpy(self.values):
+            return self.values.square().sum(1)
+        values = self.values.numpy()
+        return torch.from_numpy(np.einsum("sbc,sbc->sc", values, values))  # makes no squared copy
 
 
 @dataclass
@@ -190,11 +194,3 @@ def cholesky_diagonal(matrices: Tensor) -> Tensor:
 @np.errstate(all="ignore")
 def log1p(values: Tensor) -> Tensor:
     return torch.from_numpy(np.log1p(values.numpy())) if values.is_cpu else values.log1p()
-
-
-@np.errstate(all="ignore")
-def _column_squares(values: Tensor) -> Tensor:
-    """(seeds, rows, columns) to each column's sum of squares, with no squared copy."""
-    if _by_numpy(values):
-        return torch.from_numpy(np.einsum("src,src->sc", values.numpy(), values.numpy()))
-    return values.square().sum(1)

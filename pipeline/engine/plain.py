@@ -5,8 +5,7 @@ runs, such as gradient hooks, checkpointed blocks, TorchScript and layers that c
 """
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -41,10 +40,7 @@ class _Instance:
 
     seed: int
     module: nn.Module
-    attributes: dict[str, Attribute] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.attributes = attributes_of(self.module)
+    attributes: dict[str, Attribute]
 
 
 class PlainNetwork(Network):
@@ -70,7 +66,9 @@ class PlainNetwork(Network):
         return weights, {name: value.to(device) for name, value in buffers.items()}
 
     def module_with(self, tensors: Tensors) -> nn.Module:
-        return _in_mode(load_tensors(self.blueprint.build(int(tensors.get(_SEED, 0))), tensors))
+        module = load_tensors(self.blueprint.build(int(tensors.get(_SEED, 0))), tensors)
+        module.train(False)  # a user's own `train` often forgets to return the module
+        return module
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
         module = self._loaded(weights, buffers, training).module
@@ -136,28 +134,20 @@ class PlainNetwork(Network):
         tensors = {name: value[0] for name, value in (weights | buffers).items()}
         seed, instance = int(tensors.get(_SEED, 0)), self._instances.get(hookless)
         if instance is None or instance.seed != seed:
-            instance = self._instances[hookless] = _Instance(seed, self.blueprint.build(seed))
-            _in_mode(instance.module, training)
+            module = self.blueprint.build(seed)
+            instance = self._instances[hookless] = _Instance(seed, module, attributes_of(module))
+            module.train(training)
             if hookless:
-                drop_parameter_hooks(instance.module)
+                drop_parameter_hooks(module)
         module, dtype = instance.module, tensors[first := next(iter(self.traits.shapes))].dtype
         if next(p for name, p in module.named_parameters() if name == first).dtype != dtype:
             module.to(dtype)
         if module.training != training:
-            _in_mode(module, training)
+            module.train(training)
         load_tensors(module, tensors, instance.attributes)
         return instance
 
     def _stored(self, attributes: dict[str, Attribute]) -> Tensors:
-        found = {}
-        for path in self.blueprint.stored:
-            with suppress(KeyError):
-                if (value := attributes[path].as_tensor()) is not None:
-                    found[ATTRIBUTE + path] = value
-        return found
-
-
-def _in_mode(module: nn.Module, training: bool = False) -> nn.Module:
-    """A user's own `train` often forgets to return the module."""
-    module.train(training)
-    return module
+        paths = [path for path in self.blueprint.stored if path in attributes]
+        found = {ATTRIBUTE + path: attributes[path].as_tensor() for path in paths}
+        return {name: value for name, value in found.items() if value is not None}

@@ -50,12 +50,18 @@ def seed_generators(seed: int, device: torch.device = _CPU) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-def generator_states(device: torch.device) -> dict[str, object]:
-    """By library, something that changes whenever its generator draws."""
-    cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-    torchs = [each.get_state().tolist() for each in (torch.default_generator, cuda) if each]
-    _, keys, *rest = np.random.get_state()
-    return {"Python": random.getstate(), "NumPy": (keys.tolist(), rest), "torch": torchs}  # type: ignore[attr-defined]
+def libraries_that_drew(seed: int, device: torch.device) -> list[str]:
+    """Whose generators have been used since `seed_generators(seed)`. It seeds them again."""
+
+    def states() -> dict[str, object]:
+        cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        torchs = [each.get_state().tolist() for each in (torch.default_generator, cuda) if each]
+        numpy = [np.ravel(part).tolist() for part in np.random.get_state()]
+        return {"Python": random.getstate(), "NumPy": numpy, "torch": torchs}
+
+    now = states()
+    seed_generators(seed, device)
+    return [library for library, unused in states().items() if now[library] != unused]
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from .hardware import pass_values
 from .network import Network, Tensors
 from .rng import seed_generators, torch_seed
 from .sampling import Samples, Split
+from .state import State, as_slice, in_layout
 from .survey import mixes_examples
 
 Item = TypeVar("Item")
@@ -31,6 +32,20 @@ class Stack:
     samples: Samples
     network: Network
     helpers: Helpers | None = None
+
+    @classmethod
+    def of(
+        cls, state: State, rows: Tensor, seeds: Sequence[int], samples: Samples, network: Network
+    ) -> "Stack":
+        """A copy of some `rows` of a run's state, on the device of the run's `samples`."""
+        device, place = samples.train.pool.device, as_slice(rows)
+        weights = {
+            name: in_layout(name, value[place].to(device), network.traits)
+            for name, value in state.weights.items()
+        }
+        buffers = {name: value[rows].to(device) for name, value in state.buffers.items()}
+        numbers, step = [seeds[row] for row in rows.tolist()], int(state.step[rows[0]])
+        return cls(rows, numbers, step, weights, buffers, samples.of_seeds(rows), network)
 
     @property
     def device(self) -> torch.device:

@@ -112,6 +112,12 @@ def _memory_order(name: str, dimensions: int, traits: Traits) -> tuple[int, ...]
     return tuple(range(dimensions))
 
 
+def as_slice(rows: Tensor) -> Tensor | slice:
+    """Rising rows as a slice where they have no gaps, since a slice needs no copy."""
+    first, last = int(rows[0]), int(rows[-1])
+    return slice(first, last + 1) if last - first + 1 == len(rows) else rows
+
+
 def as_stored(weight: Tensor) -> Tensor:
     """A (seeds, size) view of a stacked weight, in its order in memory."""
     size = weight.shape[1:].numel()

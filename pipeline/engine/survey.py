@@ -6,9 +6,8 @@ is refused goes to the log.
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from .backends import CapturedNetwork, FusedPerceptron, MappedNetwork, perceptron_layers
 from .hardware import trial_numerics
 from .network import Gradients, Loss, Network, Tensors, Traits, tensors_of
-from .rng import generator_states, seed_generators
+from .rng import libraries_that_drew, seed_generators
 from .state import in_layout
 
 log = logging.getLogger("gapscope")
@@ -44,13 +43,11 @@ def without_zeros(weights: Tensors) -> Tensors:
     }
 
 
-def stacked(
-    weights: Tensors, buffers: Tensors, traits: Traits, seeds: int = 1
-) -> tuple[Tensors, Tensors]:
-    """Copies of one seed's tensors, as a stack of `seeds` equal ones."""
+def stacked(seeds: Sequence[tuple[Tensors, Tensors]], traits: Traits) -> tuple[Tensors, Tensors]:
+    """A stack's weights and buffers, from copies of each seed's."""
     weights, buffers = (
-        {name: torch.stack([value] * seeds) for name, value in tensors.items()}
-        for tensors in (weights, buffers)
+        {name: torch.stack([tensors[name] for tensors in group]) for name in group[0]}
+        for group in zip(*seeds, strict=True)
     )
     return {name: in_layout(name, value, traits) for name, value in weights.items()}, buffers
 
@@ -66,15 +63,14 @@ def observe(network: Network, weights: Tensors, buffers: Tensors, x: Tensor) -> 
 
     def outputs(x: Tensor) -> Tensor:
         seed_generators(0, x.device)
-        tensors = stacked(weights, buffers, network.traits)
+        tensors = stacked([(weights, buffers)], network.traits)
         kept.clear()
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda v: v):
             found = network.differentiable_outputs(*tensors, x[None], training=True)[1]
         return found[0].detach().clone()
 
-    first, after = outputs(x), generator_states(x.device)
-    seed_generators(0, x.device)
-    stochastic = after != generator_states(x.device)
+    first = outputs(x)
+    stochastic = bool(libraries_that_drew(0, x.device))
     coupled = mixes_examples(outputs, x, first) or any(
         isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
         for layer in network.module.modules()
@@ -119,16 +115,17 @@ class _Trial:
             self.traits = replace(self.traits, gradient_size=size)
             # A single pass is tried only once vmap works, which shows that no branch depends on
             # the data.
-            if self._try("vmap over examples", partial(self._use_backend, MappedNetwork, looped)):
-                self._try("a single pass", partial(self._use_captured, looped))
+            if self._try("vmap over examples", self._use_backend, MappedNetwork, looped):
+                self._try("a single pass", self._use_captured, looped)
         if not self.traits.stochastic:
             self._try("stacked seeds", self._use_stacks)
         if self.backend is CapturedNetwork and perceptron_layers(self.module) and not self.buffers:
-            self._try("written-out passes", self._use_fused)
+            captured = self._grams(CapturedNetwork)[0]
+            self._try("written-out passes", self._use_backend, FusedPerceptron, captured)
 
-    def _try(self, way: str, use: Callable[[], None]) -> bool:
+    def _try(self, way: str, use: Callable[..., None], *arguments: object) -> bool:
         try:
-            use()
+            use(*arguments)
         except Exception as error:  # the slower way reports any fault that is the module's own
             why = error if isinstance(error, _Refused) else repr(error)
             log.info("%s runs without %s: %s", type(self.module).__name__, way, why)
@@ -137,9 +134,8 @@ class _Trial:
 
     def _sort_tensors(self) -> None:
         """Find the tensors that have one role only, in a linear map or in a convolution."""
-        capture = self._network().trace(
-            self.weights | self.buffers, frozenset(self.weights), self.x
-        )
+        tensors = self.weights | self.buffers
+        capture = self._network().trace(tensors, frozenset(self.weights), self.x)
         roles: dict[str | None, set[tuple[str, bool]]] = {}
         for call in capture.calls:
             roles.setdefault(call.weight, set()).add(("weight", call.geometry is None))
@@ -176,9 +172,6 @@ class _Trial:
             raise _Refused("its per-example gradients depend on the order of the batch")
         self._use_backend(CapturedNetwork, looped)
 
-    def _use_fused(self) -> None:
-        self._use_backend(FusedPerceptron, self._grams(self.backend)[0])
-
     def _use_backend(self, backend: type[Network], expected: Tensor) -> None:
         found, size = self._grams(backend)
         # Random masks differ between two passes, so their results cannot be compared.
@@ -205,7 +198,7 @@ class _Trial:
         """
         network = backend(self.module, self.loss, self.traits)
         x, y = (value.flip(0) if flipped else value.clone() for value in (self.x, self.y))
-        tensors = stacked(self.weights, self.buffers, self.traits)
+        tensors = stacked([(self.weights, self.buffers)], self.traits)
         blocks = network.example_gradients(*tensors, x[None], y[None])
         grams = torch.cat([block.gram for block in blocks.values()])
         size = sum(block.stored for block in blocks.values()) // len(self.x)
@@ -214,7 +207,7 @@ class _Trial:
     def _step(self, traits: Traits, seeds: int) -> Gradients:
         """An evaluation and a training pass, for a stack of equal seeds."""
         network = self.backend(self.module, self.loss, traits)
-        weights, buffers = stacked(self.weights, self.buffers, traits, seeds)
+        weights, buffers = stacked([(self.weights, self.buffers)] * seeds, traits)
         x, y = (value.expand(seeds, *value.shape).contiguous() for value in (self.x, self.y))
         with torch.no_grad():
             network.outputs(weights, buffers, x, training=False)

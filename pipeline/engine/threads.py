@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
-from types import TracebackType
+from functools import cache
 from typing import Any
 
 import torch
@@ -86,18 +85,18 @@ class _Pool:
 
     def __init__(self, network: Network, graphed: bool, team: Team) -> None:
         self._local = threading.local()
-        start = partial(self._start_thread, network, graphed, team.cores_each)
+
+        def start() -> None:
+            torch.get_num_threads()  # or torch's lazy set-up of the thread undoes the next line
+            torch.set_num_threads(team.cores_each)
+            torch.set_flush_denormal(True)
+            torch.set_grad_enabled(False)
+            self._local.network = GraphedNetwork(network.copy()) if graphed else network.copy()
+
         self.executor = ThreadPoolExecutor(team.threads, initializer=start)
 
     def map(self, work: Callable[[Network, Any], Any], items: Sequence[Any]) -> list[Any]:
         return list(self.executor.map(lambda item: work(self._local.network, item), items))
-
-    def _start_thread(self, network: Network, graphed: bool, cores: int) -> None:
-        torch.get_num_threads()  # or torch's lazy set-up of this thread would undo the next line
-        torch.set_num_threads(cores)
-        torch.set_flush_denormal(True)
-        torch.set_grad_enabled(False)
-        self._local.network = GraphedNetwork(network.copy()) if graphed else network.copy()
 
 
 class Workers:
@@ -121,9 +120,7 @@ class Workers:
         self._limits = _libraries().limit(limits={"libscipy_openblas": 1, "libopenblas": 1})
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         for pool in self._pools:
             pool.executor.shutdown(cancel_futures=True)
         self._limits.restore_original_limits()

@@ -53,7 +53,7 @@ class Unattended:
 
     def paused(self) -> None: ...
 
-    def progress(self, stage: str, fraction: float) -> None: ...
+    def progress(self, phase: str, fraction: float) -> None: ...
 
 
 def complete(job: Job, control: Control, surveys: Surveys | None = None) -> None:
@@ -174,7 +174,7 @@ class PhaseRunner:
         seeds = setup.config.seed_numbers
         with Workers(setup.network, len(seeds), phase.batch_size, setup.device) as workers:
             loop = Loop(
-                phase, self.state, seeds, setup.samples, [self.probes], workers, control, self._save
+                phase, self.state, seeds, setup.samples, self.probes, workers, control, self._save
             )
             if phase is setup.training and not resumed:
                 loop.set_loss_limits()

@@ -15,14 +15,13 @@ import torch
 
 from ..builders.fingerprints import OUTPUTS, TRAINING_OUTPUTS, short_hash
 from ..builders.loss import loss_identity
-from ..builders.model import build_module, code_identity, is_custom, trial_examples
+from ..builders.model import build_module, code_identity, is_custom
 from ..builders.setup import Setup
 from ..config.schema import Config
 from ..data import loading
 from ..engine.hardware import numerics
 from ..engine.stack import Stack
 from ..engine.state import State
-from ..engine.survey import stacked
 from ..store.arrays import read_about, read_arrays
 from ..store.layout import RunFolder
 from ..store.record import Fingerprints, agree, mismatch, read_fingerprints
@@ -84,17 +83,13 @@ def has_recorded_loss(folder: RunFolder, setup: Setup, state: State) -> bool:
     if not files:
         return False
     gap = read_arrays(files[0])
-    for row in np.flatnonzero(gap["measured"])[:1].tolist():
-        found = state.model_tensors(row)
-        weights, buffers = ({n: found[n].to(setup.device) for n in each} for each in setup.template)
-        rows, step = torch.tensor([row]), int(state.step[row])
-        seeds, samples = [setup.config.seed_numbers[row]], setup.samples.of_seeds(rows)
-        tensors = stacked(weights, buffers, setup.traits)
-        stack = Stack(rows, seeds, step, *tensors, samples, setup.network.copy())
-        with numerics(setup.device, setup.network.module, exact=True):
-            loss = float(stack.losses(samples.train).double().mean())
-        return bool(np.isclose(loss, gap["train_loss"][row, -1], 2e-3, 1e-6))
-    return True
+    rows = torch.from_numpy(np.flatnonzero(gap["measured"])[:1])
+    if not len(rows):
+        return True
+    stack = Stack.of(state, rows, setup.config.seed_numbers, setup.samples, setup.network.copy())
+    with numerics(setup.device, setup.network.module, exact=True):
+        loss = float(stack.losses(stack.samples.train).double().mean())
+    return bool(np.isclose(loss, gap["train_loss"][int(rows), -1], 2e-3, 1e-6))
 
 
 def _serves(folder: RunFolder, setup: Setup) -> bool:
@@ -135,9 +130,9 @@ def _was_trained_plainly(folder: RunFolder, setup: Setup) -> bool:
         return False
     # That engine decayed the tensors that no pass uses, and torch does not.
     if config.optimizer.weight_decay:
-        x, y = (part[None] for part in trial_examples(setup.dataset))
+        stack = setup.trial_stack()
+        x, y = stack.samples.train.inputs(), stack.samples.train.labels
         with numerics(setup.device, network.module, exact=True):
-            tensors = stacked(weights, buffers, setup.traits)
-            if network.copy().gradients(*tensors, x, y, examples=False).unused:
+            if stack.network.gradients(stack.weights, stack.buffers, x, y, examples=False).unused:
                 return False
     return has_recorded_loss(folder, setup, State.from_flat(read_tensors(folder.final)))

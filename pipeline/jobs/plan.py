@@ -1,5 +1,6 @@
 """From a sweep's configs to checked jobs, before anything is trained."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -43,7 +44,7 @@ def plan_sweep(sweep: Sweep) -> Plan:
     by_config = [flatten(asdict(config.probes), "probes.") for config in sweep.configs]
     swept = differing(by_config)
     jobs: dict[tuple[str, str], Job] = {}
-    notices: dict[str, int] = {}
+    notices: Counter[str] = Counter()
     for config, settings in zip(sweep.configs, by_config, strict=True):
         setup = _checked_setup(config, surveys)
         probes = probes_of(setup)
@@ -62,12 +63,10 @@ def plan_sweep(sweep: Sweep) -> Plan:
             versions=versions_of(setup.config, setup.fingerprints),
             fingerprints=setup.fingerprints,
         )
-        earlier = jobs.get(job.key)
-        if earlier is not None:
-            job = job.with_earlier(earlier)
+        if job.key in jobs:
+            job = job.with_earlier(jobs[job.key])
         else:
-            for notice in _notices(setup, job, probes):
-                notices[notice] = notices.get(notice, 0) + 1
+            notices.update(_notices(setup, job, probes))
         jobs[job.key] = job
     return Plan(_study_folder(sweep), list(jobs.values()), notices)
 

@@ -1,26 +1,15 @@
-"""Gradient noise by autograd, Hurst exponents by hurst, and the enclosing ball by cyminiball."""
+"""Hurst exponents by the package hurst, and the enclosing ball by cyminiball."""
 
 import math
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
 
 from ...analysis.arrays import Array, as_float64
-from ..engine.network import Loss
-from .gradients import batch_gradient
 
 _PACKAGE_KINDS = {"increments": "change", "path": "random_walk"}
-
-
-def gradient_noise(module: nn.Module, loss: Loss, x: Tensor, y: Tensor, batches: Tensor) -> Tensor:
-    """The difference of the gradients at the (2, batch) positions `batches`, over √2.
-
-    The trainable tensors are flattened and joined. Both passes start from the module's buffers.
-    """
-    first, second = (batch_gradient(module, loss, x[batch], y[batch]) for batch in batches)
-    return (first - second) / math.sqrt(2)
 
 
 def rescaled_range(series: Any, kind: str) -> Array:
@@ -36,10 +25,8 @@ def rescaled_range(series: Any, kind: str) -> Array:
     # The package makes NumPy's warnings into errors, and leaves them so when it raises.
     with np.errstate(), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         for index, column in enumerate(columns):
-            try:
+            with suppress(ValueError, FloatingPointError):
                 exponents[index] = compute_Hc(column, kind=_PACKAGE_KINDS[kind])[0]
-            except (ValueError, FloatingPointError):
-                continue
     return exponents
 
 

@@ -170,9 +170,8 @@ def _gradient_checks(seed: _CheckedSeed, lanczos: Job) -> Iterator[Check]:
     estimated = seed.probe("covariance", lanczos)
     for name in each_step[0]:
         ours = batch[name] if name in batch else batch[f"first_{name}"]
-        yield _compare(
-            f"each step's batch: {name}", library, ours, [s[name] for s in each_step], 1e-4
-        )
+        expected = [each[name] for each in each_step]
+        yield _compare(f"each step's batch: {name}", library, ours, expected, 1e-4)
     for name in each_step[0]:
         expected = [each[name] for each in whole]
         yield _compare(f"training set: {name}", library, exact[name][steps], expected, 1e-4)
@@ -251,16 +250,17 @@ def _curvature_checks(seed: _CheckedSeed) -> Iterator[Check]:
 
 
 def _noise_check(seed: _CheckedSeed) -> Check:
-    """The gradient noise of the first step after training, which starts at the final weights."""
+    """The gradient noise (g − g′)/√2 of the first two batches after training."""
     setup, probe, name = seed.setup, seed.probe("noise_series"), "gradient noise"
     if setup.traits.stochastic or not probe["measured"]:
         reason = _RANDOM_MASKS if setup.traits.stochastic else "The seed diverged."
         return Check(name, "autograd", skipped=reason)
-    (x, y), phase = seed.train, setup.further_steps(1)
+    (x, y), phase = map(_double, seed.train), setup.further_steps(1)
     orders = [epoch_order(each, "iid", [seed.number], 0, len(x)) for each in (phase.name, SECOND)]
     batches = torch.cat(orders)[:, : phase.batch_size]
     module, loss = seed.module().double(), setup.network.loss
-    noise = trajectory.gradient_noise(module, loss, _double(x), _double(y), batches).numpy()
+    first, second = (gradients.batch_gradient(module, loss, x[each], y[each]) for each in batches)
+    noise = (first - second).numpy() / np.sqrt(2)
     # A deep net's rounding is relative to its largest entries, and TF32 may be on for batch norm.
     allowed = (1e-2 if setup.traits.coupled else 1e-4) * np.abs(noise).max() + 1e-9
     return _compare(name, "autograd", probe["series"][0], noise[probe["coordinates"]], 0, allowed)

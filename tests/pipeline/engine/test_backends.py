@@ -33,7 +33,7 @@ def surveyed(build):
     module = with_stand_ins(build())
     x[:, :, :4] = 0  # a flat background ties the maxima
     network = survey(module, LOSS, x, y)
-    return network, stacked(*tensors_of(module), network.traits), x[None], y[None]
+    return network, stacked([tensors_of(module)], network.traits), x[None], y[None]
 
 
 def hooked():

@@ -37,8 +37,8 @@ DIVISIONS = {
 
 
 def values(model, name):
-    own, families = RUNS[model]
-    keys = [*KEYS.split(), *own.split(), f"measures=[{','.join(families)}]"]
+    run_keys, families = RUNS[model]
+    keys = [*KEYS.split(), *run_keys.split(), f"measures=[{','.join(families)}]"]
     plan = plan_sweep(compose_sweep([*keys, f"out={name}/study", f"store={name}/runs"]))
     add_to_study(plan.out, plan.jobs, "gapscope run")
     complete(plan.jobs[0], Unattended())
@@ -66,9 +66,7 @@ def alone():
 def test_every_family_has_the_numbers_of_one_thread(alone, monkeypatch, model, name):
     expected = alone(model)
     monkeypatch.setattr(workers, "divide_cores", lambda *_: DIVISIONS[name])
-    monkeypatch.setattr(
-        stack, "pass_values", lambda device: 2**14
-    )  # so that there is work to share
+    monkeypatch.setattr(stack, "pass_values", lambda device: 2**14)  # so there is work to share
     found = values(model, "shared")
     for each in RUNS[model][1]:
         names = [measure.name for measure in family(each).measures]
