@@ -156,6 +156,9 @@ class Family:
     analysis_settings: type[CommonSettings] = CommonSettings
     # The measures that have no meaning for a run, and so get no row, not even one with a reason.
     omitted: Callable[[Facts], Collection[str]] = lambda facts: ()
+    # From a run's facts and the names of its probes: what its measures depend on besides the
+    # config's keys. Each becomes a column of the tables if it differs between a study's runs.
+    columns: Callable[[Facts, Collection[str]], dict[str, Any]] = lambda facts, probes: {}
 
     def measure_names(self, facts: Facts) -> list[str]:
         """The measures that get a row with the reason when the family has no numbers for a run."""

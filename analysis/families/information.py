@@ -5,7 +5,7 @@ theorems' formulas and the sums that bound I. This module adds R and the flatnes
 each row its errors and notes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Annotated
@@ -451,6 +451,11 @@ def _measures() -> Iterator[Measure]:
     yield Measure("bound_error", "√(info_total/2n)", theorem, "error", label=label, headline=True)
 
 
+def _columns(facts: Facts, probes: Collection[str]) -> dict[str, bool]:
+    """SGD's bounds take the best σ², unless it was given."""
+    return {"optimizer.noise_var_fixed": facts.noise_var_fixed} if "noised_losses" in probes else {}
+
+
 FAMILY = Family(
     "information",
     tuple(_measures()),
@@ -464,4 +469,5 @@ FAMILY = Family(
         "loss_range": None,
     },
     analysis_settings=InformationAnalysis,
+    columns=_columns,
 )

@@ -30,7 +30,7 @@ class MissingArray(DamagedFile, KeyError):
 
 def stamp(path: Path) -> dict[str, str]:
     """The metadata for a new file at `path`. `seal` fills in the checksum."""
-    return {"checksum": f"crc32:{_ZEROS.decode()}", "place": "/".join(_place(path))}
+    return {"checksum": f"crc32:{_ZEROS.decode()}", "place": _place(path)}
 
 
 def seal(path: Path) -> None:
@@ -47,10 +47,13 @@ def verify(path: Path) -> None:
         _verify(path, *state_of(path) or ())
 
 
-def check_header(path: Path) -> None:
-    """The part of `verify` that reads no array: the file's length, and its place."""
-    with reading(path):
-        _check_place(path)
+def check_header(path: Path) -> dict[str, str]:
+    """The part of `verify` that reads no array: the file's length and place. Gives the metadata."""
+    with reading(path), safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    if metadata.get("place") not in (None, _place(path)):
+        raise DamagedFile(path, f"it was written as {metadata['place']}")
+    return metadata
 
 
 def read_arrays(path: Path, prefix: str = "") -> dict[str, Array]:
@@ -98,27 +101,16 @@ class SeedArrays(Mapping[str, Array]):
         return len(self._read)
 
 
-def _place(path: Path) -> tuple[str, str]:
-    """The names of a file's run and of the file."""
-    folder = path.parent.parent if path == RunFolder(path.parent.parent).probe(path.stem) else None
-    return (folder or path.parent).name, path.name
-
-
-def _check_place(path: Path) -> dict[str, str]:
-    """The file's metadata, if it was written for this place."""
-    with safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
-    if "place" in metadata:
-        run, _, name = metadata["place"].rpartition("/")
-        if name != path.name or run != _place(path)[0]:
-            raise DamagedFile(path, f"it was written as {metadata['place']}")
-    return metadata
+def _place(path: Path) -> str:
+    """`RUN/FILE`, from the names of the run's folder and of the file."""
+    is_probe = path == RunFolder(path.parent.parent).probe(path.stem)
+    return f"{(path.parent.parent if is_probe else path.parent).name}/{path.name}"
 
 
 @lru_cache(maxsize=2**16)
 def _verify(path: Path, *state: int) -> None:
     """`state` changes with the file, so that a process reads each version of it only once."""
-    if (stated := _check_place(path).get("checksum")) is not None:
+    if (stated := check_header(path).get("checksum")) is not None:
         with path.open("rb") as file:
             if stated != f"crc32:{_checksum(file)[1].decode()}":
                 raise DamagedFile(path, "its contents do not match its checksum")

@@ -10,7 +10,7 @@ from ..config.schema import RECORDED, Config, RecordedConfig, RecordedFacts, fro
 from ..support.files import DamagedFile, digest, read_versioned, state_of
 from .layout import RunFolder
 
-# The probe whose output counts each seed's steps.
+# The probe that counts each seed's steps in a record of 0.2.0, whose manifest has no progress.
 STEP_COUNTER = "batch_gradients"
 
 
@@ -59,9 +59,6 @@ class Job:
             earlier = self.folder.probe(self.superseded[probe])
             return earlier if earlier.exists() else path
         return path
-
-    def outputs(self) -> list[Path]:
-        return [self.output(name) for name in self.probes]
 
     def missing_probes(self) -> list[str]:
         states = {key: state_of(self.folder.probe(key)) for key in self.probes.values()}

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ...analysis.families import FAMILIES
 from ..config.schema import TRAINING_GROUPS, Config, RecordedConfig, differing, flatten
 from .job import Job
 
@@ -101,8 +102,8 @@ def _versions(
 
 def _shown_settings(job: Job) -> dict[str, Any]:
     settings = training_settings(job.config) | job.view
-    if "noised_losses" in job.probes:  # SGD's bounds take the best σ², unless it was given
-        settings["optimizer.noise_var_fixed"] = job.facts.noise_var_fixed
+    for family in FAMILIES:
+        settings |= family.columns(job.facts, job.probes)
     if job.config.model["name"] != "custom":
         del settings["model._target_"]
     return {

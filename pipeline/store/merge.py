@@ -7,9 +7,7 @@ from typing import Any
 from ...analysis.families import ALWAYS, family
 from ..config.measures import PluginMeasure
 from ..config.schema import Config, RecordedConfig
-from ..support.files import (
-    digest,
-)
+from ..support.files import digest
 from .job import Job
 from .labels import training_settings
 from .reported import Reported
@@ -63,8 +61,8 @@ def settings_digest(config: Config) -> str:
     settings = training_settings(config)
     del settings["data.root"]
     for key, default in _LATER_KEYS.items():
-        if settings.get(key, default) == default:
-            settings.pop(key, None)
+        if settings[key] == default:
+            del settings[key]
     return digest([settings, config.seeds, config.first_seed])
 
 

@@ -30,7 +30,10 @@ from .layout import RunFolder
 
 # By part, such as "model outputs": a hash, or a norm followed by some projections.
 Fingerprints = dict[str, Any]
+_Check = Callable[[Path], object]
 
+# The entries of a probe's file that say why it has no arrays.
+OBSTACLE, FAILURE = "obstacle", "failure"
 # Room for another machine's rounding, as a share of the norm.
 _TOLERANCE = 2e-4
 
@@ -124,7 +127,7 @@ def check_probe(job: Job, path: Path) -> None:
     about, shapes, seeds = read_about(path), read_shapes(path), job.config.seeds
     if "measured" not in shapes:
         raise DamagedFile(path, "it is not a probe's output")
-    if not (about.get("obstacle") or about.get("failure")):
+    if not (about.get(OBSTACLE) or about.get(FAILURE)):
         with reading(path):
             named = digest([about["version"], about["settings"]], 8)
         if not path.stem.endswith(named):
@@ -135,7 +138,7 @@ def check_probe(job: Job, path: Path) -> None:
 
 
 def damage_in(
-    job: Job, verified: Container[Path] = (), check_weights: Callable[[Path], None] | None = None
+    job: Job, verified: Container[Path] = (), check_weights: _Check | None = None
 ) -> list[DamagedFile]:
     """What is wrong with the files that the record has, other than the `verified` ones.
 
@@ -143,10 +146,10 @@ def damage_in(
     """
     found: dict[Path, DamagedFile] = {}
     folder = job.folder
-    checks: list[tuple[Path, Callable[[Path], object]]] = []
+    checks: list[tuple[Path, _Check]] = []
     if job.is_trained():
         checks.append((folder.manifest, lambda path: read_progress(job)))
-    checks += [(path, lambda path: check_probe(job, path)) for path in job.outputs()]
+    checks += [(job.output(name), lambda path: check_probe(job, path)) for name in job.probes]
     checks += [(path, check_weights) for path in (folder.initial, folder.final) if check_weights]
     for path, check in checks:
         try:
@@ -158,12 +161,17 @@ def damage_in(
 
 
 def set_aside_damaged(job: Job, verified: Container[Path] = ()) -> list[DamagedFile]:
-    """Rename the record's damaged files, so that they are computed again, and return them."""
+    """Rename the record's damaged files, so that they are computed again, and return them.
+
+    A file that cannot be opened stays in place, and so do the fingerprints of another model.
+    """
     moved: list[DamagedFile] = []
     # One damaged file can hide another, and only a missing probe needs the weights.
-    while found := _movable(
-        job, damage_in(job, verified, check_header if job.is_done() else verify)
-    ):
+    while found := [
+        error
+        for error in damage_in(job, verified, check_header if job.is_done() else verify)
+        if not isinstance(error.__cause__, OSError) and error.path != job.folder.fingerprints
+    ]:
         for error in found:
             with suppress(FileNotFoundError):  # another command may be mending it too
                 error.path.replace(job.folder.damaged(error.path))
@@ -173,19 +181,14 @@ def set_aside_damaged(job: Job, verified: Container[Path] = ()) -> list[DamagedF
 
 def with_retries(job: Job) -> Job:
     """The job, with the plugins that failed for any seed counted as missing until they run."""
-    paths = {
-        key: job.folder.probe(key)
-        for name, key in job.probes.items()
-        if name.startswith(PROBE_PREFIX) and job.folder.probe(key).exists()
-    }
-    failed = [key for key, path in paths.items() if np.any(read_arrays(path).get("reason", 0))]
-    return replace(job, retry={key: state_of(paths[key]) for key in failed})
+    paths = [job.folder.probe(k) for name, k in job.probes.items() if name.startswith(PROBE_PREFIX)]
+    failed = [path for path in paths if path.exists() and has_failed_seeds(path)]
+    return replace(job, retry={path.stem: state_of(path) for path in failed})
 
 
-def _movable(job: Job, damage: list[DamagedFile]) -> list[DamagedFile]:
-    """Leave in place a file that cannot be opened, and the fingerprints of another model."""
-    readable = (error for error in damage if not isinstance(error.__cause__, OSError))
-    return [error for error in readable if error.path != job.folder.fingerprints]
+def has_failed_seeds(path: Path) -> bool:
+    """A plugin that fails still writes its arrays, and `reason` among them says why it failed."""
+    return bool(np.any(read_arrays(path, "reason").get("", 0)))
 
 
 def _progress_from_probes(job: Job) -> dict[str, Array]:

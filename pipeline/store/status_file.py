@@ -71,9 +71,8 @@ def read_status(folder: RunFolder) -> StatusFile:
     """A missing or damaged file reads as a run that has not started: no result depends on it."""
     try:
         values = json.loads(folder.status.read_bytes())
-        return StatusFile(
-            **values | {"failures": [FailedWork(**each) for each in values["failures"]]}
-        )
+        values["failures"] = [FailedWork(**each) for each in values["failures"]]
+        return StatusFile(**values)
     except (OSError, ValueError, TypeError, KeyError):
         return StatusFile()
 

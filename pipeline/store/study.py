@@ -1,4 +1,9 @@
-"""A study's `study.json`, which lists the runs that commands asked for: reading and changing it."""
+"""A study's `study.json`, which lists the runs that commands asked for: reading and changing it.
+
+The file has two paths to each run's store, so that the records are found after a move: a relative
+one, which lets a study move with its store, and the absolute one at the time of writing. A run's id
+is a hash of what it trains, so any store that has the id, with the same fingerprints, has the run.
+"""
 
 import os
 import re
@@ -13,7 +18,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from ...analysis.families import ALWAYS, NAMES, AnalysisSettings
 from ...analysis.wording import listed
 from ..config.measures import PluginMeasure
-from ..config.schema import RecordedConfig, absolute
+from ..config.schema import Config, RecordedConfig, absolute
 from ..support.errors import UserError
 from ..support.files import (
     FORMAT,
@@ -27,9 +32,9 @@ from ..support.files import (
 from ..support.lock import wait_for
 from .job import Job
 from .labels import labels_of
-from .layout import LATEST, StudyFolder
-from .locate import find_stores, holds_anything, use_store
+from .layout import LATEST, RunFolder, StudyFolder
 from .merge import merge_jobs
+from .record import differing_part
 from .reported import Reported
 
 _NOT_A_STUDY = (
@@ -99,9 +104,9 @@ def open_study(
         study = StudyIndex(folder, jobs, content["commands"], analysis)
         _check_content(study)
         last = [run.get("store") and Path(run["store"]) for run in content["runs"]]
-    searched, moved = find_stores(folder, jobs, last, hints)
+    searched, moved = _find_stores(folder, jobs, last, hints)
     if store is not None:
-        use_store(folder, jobs, absolute(store))
+        _use_store(folder, jobs, absolute(store))
     # A job that was replaced leaves the study once one of its successors is trained.
     successors = {name for job in jobs for name in job.successors}
     trained = {job.id for job in jobs if job.id in successors and job.is_trained()}
@@ -142,13 +147,18 @@ def update_study(seen: StudyIndex, analysis: dict[str, Any]) -> None:
     found = {job.key: job for job in seen.jobs}
     with wait_for(seen.folder.lock):
         study = open_study(seen.folder.path)
-        jobs = [_with_findings(job, found.get(job.key, job)) for job in study.jobs]
+        jobs = []
+        for job in study.jobs:
+            known = found.get(job.key, job)
+            if known.folder.path.is_dir():
+                job.config.store = known.config.store
+            jobs.append(replace(job, versions=job.versions or known.versions))
         _write(replace(study, jobs=jobs, analysis=study.analysis | analysis))
 
 
 def check_unclaimed(folder: StudyFolder) -> None:
     """Raise an error if the folder is no study, yet has files where a study keeps its own."""
-    taken = [path for path in folder.outputs() if holds_anything(path)]
+    taken = [path for path in folder.outputs() if _holds_anything(path)]
     taken += [path for path in (folder.lock, folder.report_lock) if path.is_file()]
     # The index is looked for last, since another command may be starting the study right now.
     if taken and not folder.index.exists():
@@ -176,6 +186,61 @@ def _find_study(out: str | Path | None) -> StudyFolder:
             f"printed, such as {' or '.join(inside[:8]) or 'outputs/demo'}."
         )
     return folder
+
+
+def _find_stores(
+    study: StudyFolder, jobs: list[Job], last: list[Path | None], hints: Iterable[str]
+) -> tuple[list[Path], bool]:
+    """Set each job's `config.store` to an absolute path. `last` has the stored absolute ones.
+
+    Returns the other places that were searched, and whether the stored paths are out of date.
+    """
+    groups: dict[tuple[Path, Path | None], list[Job]] = {}
+    here = study.path.resolve()
+    for job, earlier in zip(jobs, last, strict=True):
+        groups.setdefault((absolute(here / job.config.store), earlier), []).append(job)
+    searched: list[Path] = []
+    moved = False
+    for (stated, earlier), group in groups.items():
+        store = stated
+        if _is_elsewhere(stated, earlier, group):
+            places = [absolute(each) for each in (earlier, *hints, Config.store) if each]
+            searched += places
+            known = earlier if earlier and earlier.is_dir() else stated
+            store = next((each for each in places if _has_any(each, group)), known)
+        moved |= store != stated or earlier not in (None, stated)
+        for job in group:
+            job.config.store = str(store)
+    return searched, moved
+
+
+def _use_store(study: StudyFolder, jobs: list[Job], store: Path) -> None:
+    """Set `config.store` of the jobs whose records are in `store`, which the user has named."""
+    present = [job for job in jobs if _has_any(store, [job])]
+    if not present:
+        raise UserError(
+            f"{store} has none of the records of {study.path}. Name the store: the folder that "
+            f"holds {jobs[0].id}."
+        )
+    for job in present:
+        job.config.store = str(store)
+
+
+def _is_elsewhere(stated: Path, earlier: Path | None, jobs: list[Job]) -> bool:
+    """Whether the relative path, which now leads to `stated`, no longer finds the jobs' store."""
+    # A Recorder writes into the store inside its study, so it must never be given another's.
+    if isinstance(jobs[0].config, RecordedConfig) or _has_any(stated, jobs):
+        return False
+    return not stated.is_dir() or (stated != earlier and _holds_anything(stated))
+
+
+def _has_any(store: Path, jobs: list[Job]) -> bool:
+    folders = ((job, RunFolder(store / job.id)) for job in jobs)
+    return any(folder.path.is_dir() and not differing_part(job, folder) for job, folder in folders)
+
+
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink()
 
 
 def _latest() -> Path:
@@ -226,17 +291,9 @@ def _fits(value: Any, annotation: Any) -> bool:
         return _fits(value, get_args(annotation)[0])
     if kind in (Union, UnionType):
         return any(_fits(value, option) for option in get_args(annotation))
-    if kind in _JSON_TYPES or kind in (str, list, dict, type(None)):
-        return isinstance(value, _JSON_TYPES.get(kind, kind))
-    return True
-
-
-def _with_findings(job: Job, seen: Job) -> Job:
-    """The job, with the store and the versions that a report has found for it."""
-    store = seen.config.store if seen.folder.path.is_dir() else job.config.store
-    return replace(
-        job, config=replace(job.config, store=store), versions=job.versions or seen.versions
-    )
+    if kind in (str, list, dict, type(None)):
+        return isinstance(value, kind)
+    return isinstance(value, _JSON_TYPES.get(kind, object))
 
 
 def _carry_reported(study: StudyIndex, jobs: Sequence[Job]) -> None:
@@ -254,7 +311,6 @@ def _carry_reported(study: StudyIndex, jobs: Sequence[Job]) -> None:
 def _write(study: StudyIndex) -> None:
     runs = [job.to_dict() for job in study.jobs]
     for run in runs:
-        # The relative path lets a study move with its store, and the absolute one without it.
         run["store"] = run["config"]["store"]
         run["config"]["store"] = os.path.relpath(run["store"], study.folder.path.resolve())
         del run["config"]["launcher"], run["config"]["out"], run["retry"]

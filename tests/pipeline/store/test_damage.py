@@ -103,14 +103,14 @@ def _edited(*keys, to):
 
 def test_a_foreign_or_malformed_index_is_named_and_left_alone(mine, sweep, capsys):
     path = STUDY / "study.json"
-    sound = path.read_text()
+    intact = path.read_text()
     edits = [_edited("runs", to=[]), _edited("runs", to=[3]), _edited("format", to="1")]
     edits += [_edited("commands", to=7), _edited("analysis", to={"tau": "x"})]
     edits += [_edited("runs", 0, "id", to="../x"), _edited("runs", 0, "facts", to={})]
     edits += [_edited("runs", 0, "config", key, to=None) for key in ("seeds", "model", "store")]
     edits += [_edited("runs", 0, "config", "train", "stop_loss", to="x")]
     texts = ["", "[1]", '{"title": "Mice"}', '{"format": 1}']
-    for text in texts + [edit(json.loads(sound)) for edit in edits]:
+    for text in texts + [edit(json.loads(intact)) for edit in edits]:
         path.write_text(text)
         for words in (["report"], ["status"], ["cancel"]):
             assert cli.main(words) == 2

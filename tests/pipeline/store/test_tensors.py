@@ -15,13 +15,13 @@ def test_writing_permuted_weights_takes_little_memory(tmp_path):
         while not done.wait(0.001):
             sizes.append(process.memory_info().rss)
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
+    monitor = threading.Thread(target=watch)
+    monitor.start()
     try:
         tensors.write_tensors(tmp_path / "weights", {"first": weights})
     finally:
         done.set()
-        watcher.join()
+        monitor.join()
     assert len(sizes) > 10 and max(sizes) - sizes[0] < weights.nbytes / 4
     assert (tmp_path / "weights").stat().st_size > weights.nbytes
     (tmp_path / "weights").unlink()
