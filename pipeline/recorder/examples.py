@@ -28,13 +28,13 @@ from torch.utils import data
 from ..support.errors import UserError
 from ..support.importing import explain
 
-# A sampler of the user's own is tried until each example has come about `_DRAWS_EACH` times, or
+# A custom sampler is tried until each example has come about `_DRAWS_EACH` times, or
 # else for `_MOST_DRAWS` draws.
 _DRAWS_EACH, _MOST_DRAWS = 14, 4 * 10**6
 # About so many examples are read twice, to see what augmentation does.
 _READ_AGAIN = 256
-# So many augmented examples are compared with an array that may hold their originals.
-_COMPARED = 256
+# The size of the samples of examples that stand for a whole set.
+SAMPLE = 256
 _HASHED_AT_ONCE = 2**20
 _AS_SUBSET = "Give the examples as a torch.utils.data.Subset, with batch_size and steps_per_epoch."
 
@@ -124,9 +124,9 @@ def read_examples(source: Any, part: str, epochs: int = 1) -> LoopExamples:
     if len(draws.rows) != len(x):  # a stream, or a collate_fn that drops or adds examples
         return examples
     origins = _origins_of(dataset, draws.rows)
-    stored = (
-        _stored_keys(dataset, draws.rows, x, y) if twice and isinstance(dataset, Sized) else None
-    )
+    stored = None
+    if twice and isinstance(dataset, Sized):
+        stored = _stored_keys(dataset, draws.rows, x, y)
     added = partial(_added, loader, part, epochs, origins)
     return replace(examples, origins=origins, stored=stored, added=added).once(origins)
 
@@ -135,6 +135,11 @@ def detached(values: Any) -> Tensor:
     """A tensor outside autograd, in float32 unless it holds whole numbers."""
     tensor = torch.as_tensor(values).detach()
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def sample_rows(count: int) -> Tensor:
+    """Up to `SAMPLE` of `count` rows at random, and the same ones at every call."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:SAMPLE]
 
 
 def is_uneven(counts: np.ndarray, shares: np.ndarray | None = None) -> bool:
@@ -154,10 +159,10 @@ def _two_readings(
     loader: data.DataLoader, draws: _Draws, size: int | None, batches: list[Any], part: str
 ) -> tuple[tuple[Tensor, Tensor], ...]:
     """Some of `batches` from all over the set, and a second reading of them, if that differs."""
-    size_or_one = size or 1
-    count = min(len(batches), max(8, _READ_AGAIN // size_or_one))
+    length = size or 1
+    count = min(len(batches), max(8, _READ_AGAIN // length))
     places = np.linspace(0, len(batches) - 1, count).round().astype(int)
-    rows = [row for at in places for row in draws.rows[at * size_or_one : (at + 1) * size_or_one]]
+    rows = [row for at in places for row in draws.rows[at * length : (at + 1) * length]]
     first = _joined([batches[at] for at in places], part)
     second = _joined(list(_batches(loader, replace(draws, rows=rows), size, part)), part)
     if first[0].shape != second[0].shape or torch.allclose(first[0], second[0], 0, 0, True):
@@ -427,7 +432,7 @@ def _arrays(holder: Any, shape: torch.Size, depth: int = 3) -> Iterator[Tensor |
 
 def _goes_with(stored: Tensor, x: Tensor, places: list[int]) -> bool:
     """Whether the inputs at `places` are mostly nearer to their stored row than to another."""
-    rows = torch.randperm(len(stored), generator=torch.Generator().manual_seed(0))[:_COMPARED]
+    rows = sample_rows(len(stored))
     drawn, originals = x[torch.tensor(places)[rows]], stored[rows]
     near, far = (
         (drawn.double() - each.double()).reshape(len(rows), -1).norm(dim=1)

@@ -28,7 +28,7 @@ from ..engine.attributes import copy_module
 from ..engine.sampling import Samples, Split
 from ..support.errors import UserError
 from .examples import LoopExamples
-from .optimizer import optimizer_config
+from .optimizer import optimizer_config, parameters_of
 from .provenance import in_both
 from .saving import LOOP
 
@@ -77,7 +77,8 @@ class LoopSetup(Setup):
                 f"{name} has lazy layers. Call it on one batch before making the Recorder."
             )
         x = trial_examples(_dataset(train, test))[0].to(device)
-        outputs = trial_outputs(copy_module(model), x.to(_input_type(model, x)), name).float()
+        dtype = next(model.parameters(), x).dtype if x.is_floating_point() else x.dtype
+        outputs = trial_outputs(copy_module(model), x.to(dtype), name).float()
         example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
         example_loss.weigh(outputs[0], train.y, test.y)
         train, test, test_scale, note = _examples_that_count(example_loss, train, test)
@@ -133,25 +134,22 @@ class LoopSetup(Setup):
         test = replace(split(self.dataset.x_test, self.dataset.y_test), loss_scale=self.test_scale)
         return Samples(split(self.dataset.x, self.dataset.y), test, test)
 
+    def is_batch(self, x: Tensor, y: Tensor) -> bool:
+        """Whether (x, y) holds one or more examples of the data's shapes."""
+        train = self.train
+        alike = x.shape[1:] == train.x.shape[1:] and y.shape == x.shape[:1] + train.y.shape[1:]
+        return alike and x.dim() > 0 and len(x) > 0
 
-def check_arguments(
-    out: Any,
-    optimizer: Any,
-    initial: Any,
-    epochs: Any,
-    batch_size: Any,
-    steps_per_epoch: Any,
-    seed: Any,
-) -> None:
+
+def check_arguments(out: Any, optimizer: Any, initial: Any, seed: Any, **counts: Any) -> None:
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise UserError(f"The Recorder's out is {out!r}. Give it the folder of a study.")
-    counts = {"epochs": epochs, "batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
     for name, value in counts.items():
         check_value(name, value, Annotated[int, Range(1)] | None)
     check_value("seed", seed, Annotated[int, Range(0, below=2**63)])
-    if (epochs or optimizer is not None) and not isinstance(optimizer, Optimizer):
+    if (counts["epochs"] or optimizer is not None) and not isinstance(optimizer, Optimizer):
         raise UserError("The Recorder needs the loop's torch optimizer, as its sixth argument.")
-    if epochs and initial is not None:
+    if counts["epochs"] and initial is not None:
         raise UserError(
             "`initial` is for a model that is already trained. Remove it, or remove epochs."
         )
@@ -170,22 +168,6 @@ def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
         plain = value is None or isinstance(value, bool | int | float | str)
         view[f"settings.{key}"] = value if plain else str(value)
     return view
-
-
-def has_shape_of(data: Dataset, x: Tensor, y: Tensor) -> bool:
-    alike = x.shape[1:] == data.x.shape[1:] and y.shape == x.shape[:1] + data.y.shape[1:]
-    return alike and x.dim() > 0 and len(x) > 0
-
-
-def batch_fault(x: Tensor, y: Tensor, data: Dataset, batch_size: int) -> str:
-    if has_shape_of(data, x, y) and len(x) <= batch_size:
-        return ""
-    return (
-        f"A batch has the shapes {tuple(x.shape)} and {tuple(y.shape)}, but the Recorder expects "
-        f"at most {batch_size} examples out of data of the shapes {tuple(data.x.shape)} and "
-        f"{tuple(data.y.shape)}. Give it the batch_size, and the data as the model and the loss "
-        "get it."
-    )
 
 
 def base_config(overrides: Sequence[str], measures: Sequence[str] | None, watched: bool) -> Config:
@@ -229,7 +211,7 @@ def trainable_copy(model: nn.Module, optimizer: Optimizer | None) -> nn.Module:
     """A copy of the live `model`, in which what `optimizer` does not hold is frozen."""
     module = copy_module(model)
     if optimizer is not None:
-        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        held = set(map(id, parameters_of(optimizer)))
         if held.isdisjoint(map(id, model.parameters())):
             raise UserError(
                 f"The optimizer holds none of this {type(model).__name__}'s parameters. Make a new "
@@ -274,7 +256,3 @@ def _examples_that_count(
             notes.append(f"Left out for an ignored label or a class weight of 0: {left_out}.")
     scale = loss.set_factor(test.y)
     return train.where(labelled["training"]), test.where(labelled["test"]), scale, " ".join(notes)
-
-
-def _input_type(model: nn.Module, x: Tensor) -> torch.dtype:
-    return next(model.parameters(), x).dtype if x.is_floating_point() else x.dtype

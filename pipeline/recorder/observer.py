@@ -8,7 +8,7 @@ seeds are, to share one pass.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -33,7 +33,6 @@ _MOST_STEPS = 64
 _MOST_VALUES = 2**22
 
 
-@dataclass
 class Step:
     """One update. `x` and `y` are copies of the loop's batch, and `lr` is the optimizer's rate.
 
@@ -41,24 +40,19 @@ class Step:
     times the mean of theirs.
     """
 
-    number: int
-    lr: float
-    x: Tensor
-    y: Tensor
-    inputs: Tensor
-    targets: Tensor
-    factor: float
+    def __init__(self, setup: LoopSetup, number: int, lr: float, x: Tensor, y: Tensor) -> None:
+        self._setup, self.number, self.lr = setup, number, lr
+        self.set_batch(x, y)
 
-    @classmethod
-    def of(cls, setup: LoopSetup, number: int, lr: float, x: Tensor, y: Tensor) -> "Step":
-        inputs, targets = detached(x), y
-        if not setup.loss.is_plain:
-            counted = setup.loss.counted(y)
-            inputs, targets = inputs[counted], y[counted]
-        factor = setup.loss.batch_factor(y) * len(targets)
-        if not len(targets):  # the step has no gradient, which any example gives at a factor of 0
-            inputs, targets = setup.samples.train.pool[:1], setup.samples.train.labels[0, :1]
-        return cls(number, lr, x, y, inputs, targets, factor)
+    def set_batch(self, x: Tensor, y: Tensor) -> None:
+        loss, train = self._setup.loss, self._setup.samples.train
+        self.x, self.y, self.inputs, self.targets = x, y, detached(x), y
+        if not loss.is_plain:
+            counted = loss.counted(y)
+            self.inputs, self.targets = self.inputs[counted], y[counted]
+        self.factor = loss.batch_factor(y) * len(self.targets)
+        if not len(self.targets):  # no gradient, which any example gives at a factor of 0
+            self.inputs, self.targets = train.pool[:1], train.labels[0, :1]
 
     @property
     def rate(self) -> float:
@@ -76,14 +70,29 @@ class Observer:
     def __init__(
         self, setup: Setup, model: nn.Module, probes: ProbeSet, screen: Screen | None
     ) -> None:
-        self._setup, self._model, self._probes = setup, model, probes
+        self._setup, self._model, self._probes, self._screen = setup, model, probes, screen
         # A stack without tensors, for the hooks that read none, which are nearly all.
         seeds, network = [setup.config.first_seed], setup.network.copy()
         self._empty = Stack(torch.arange(1), seeds, 0, {}, {}, setup.samples, network)
         probes.start()
         self._immediate = probes.only(lambda probe: not probe.implements("on_gradients"))
-        delayed = probes.only(lambda probe: probe.implements("on_gradients"))
-        self._backlog = _Backlog(setup, model, self.stack(0), delayed, screen)
+        self._delayed = probes.only(lambda probe: probe.implements("on_gradients"))
+        self._reads_weights = any(probe.reads_weights for probe in self._delayed.active)
+
+        first, batch = self.stack(0), setup.facts.batch_size
+        values = sum(value.numel() for value in (first.weights | first.buffers).values())
+        values += batch * first.samples.train.pool[0].numel()
+        room = max(1, min(_MOST_STEPS, _MOST_VALUES // values)) if self._delayed.active else 0
+        # As small on a GPU as on a CPU, since the user's training needs that memory.
+        self._steps_per_pass = stack_size(network.traits, batch, torch.device("cpu"))
+        # Transposing a linear map's weight pays off over many passes, and here it has one.
+        layout = replace(network.traits, linear=frozenset())
+        # The steps that the delayed probes have not seen, and the (room, ...) tensors before each.
+        self._backlog: list[Step] = []
+        self._held = _mapped(first, lambda n, v: in_layout(n, v.expand(room, *v.shape[1:]), layout))
+        tensors = self._held.weights | self._held.buffers
+        self._live = LiveTensors(model, network, tensors)
+        self._slots = list(zip(*(value.unbind() for value in tensors.values()), strict=True))
 
     def stack(self, step: int) -> Stack:
         """A copy of the model as it is now."""
@@ -98,15 +107,72 @@ class Observer:
         else:
             self._empty.step = step.number
             self._immediate.before_step(self._empty, lr)
-        self._backlog.add(step)
+        if not self._delayed.active:
+            return
+        # The newest step always waits, since its batch and its rate may change until its update.
+        if len(self._backlog) == len(self._slots):
+            with isolated(self._setup):
+                self._catch_up()
+        for slot, value in zip(self._slots[len(self._backlog)], self._live.read(), strict=True):
+            slot.copy_(value.detach())
+        self._backlog.append(step)
 
     def close(self, stack: Stack, state: State) -> None:
         """Call it after the last update, within `isolated`."""
-        self._backlog.catch_up()
+        self._catch_up()
         self._probes.flush(stack)
         if state.progress["closed"]:
             self._probes.on_seed_end(stack)
         self._probes.on_run_end(state)
+
+    def _catch_up(self) -> None:
+        """Show the delayed probes the waiting steps in their order."""
+        steps, self._backlog = self._backlog, []
+        # Only batches of one size can be stacked.
+        for _, group in groupby(range(len(steps)), lambda place: len(steps[place].inputs)):
+            places = list(group)
+            for start in places[:: self._steps_per_pass] if self._delayed.active else ():
+                rows = slice(start, min(start + self._steps_per_pass, places[-1] + 1))
+                self._empty.step = steps[start].number
+                try:
+                    self._show(steps[rows], rows)
+                except Exception as error:  # of the pass that all the probes share
+                    self._delayed.end(error, self._empty)
+
+    def _show(self, steps: list[Step], rows: slice) -> None:
+        # Copied before the pass, which may move the buffers.
+        stacks = [self._held_stack(row) for row in range(rows.start, rows.stop)]
+        gradients = self._pass(steps, _mapped(self._held, lambda name, value: value[rows]))
+        if self._screen is not None:
+            self._screen(steps, gradients)
+        # For a batch larger than the model, the probes use the covariance instead.
+        grams = len(steps[0].inputs) <= self._setup.traits.size
+        by_step = _by_step(gradients, grams, self._reads_weights)
+        for step, stack, found in zip(steps, stacks, by_step, strict=True):
+            stack.step = step.number
+            self._delayed.before_step(stack, step.rate)
+            self._delayed.on_gradients(stack, found, step.rate)
+
+    def _held_stack(self, row: int) -> Stack:
+        """One step's tensors in the layout of the engine's loop, if a probe reads them."""
+        if not self._reads_weights:
+            return self._empty
+        return _mapped(self._held, lambda n, v: in_layout(n, v[row, None], self._setup.traits))
+
+    def _pass(self, steps: list[Step], held: Stack) -> Gradients:
+        """The (steps, ...) gradients, or only the losses if no probe needs more."""
+        network, examples = self._empty.network, self._delayed.needs_examples
+        x = torch.stack([step.inputs for step in steps])
+        y = torch.stack([step.targets for step in steps])
+        self._empty.seed_randomness("training", steps[0].number)
+        if not (examples or self._reads_weights):
+            outputs = network.outputs(held.weights, held.buffers, x, training=True)
+            return Gradients(network.losses(outputs, y), {}, None)
+        try:
+            return network.gradients(held.weights, held.buffers, x, y, examples)
+        except ExampleGradientsFailed as failed:
+            self._delayed.fail(failed.__cause__ or failed, self._empty)
+            return failed.gradients
 
 
 @contextmanager
@@ -197,103 +263,10 @@ def _earlier(given: Mapping[str, Tensor], name: str, live: Tensor) -> Tensor:
     return given[name]
 
 
-class _Backlog:
-    """The steps that `probes` have not seen yet, each with the model's tensors before it."""
-
-    def __init__(
-        self, setup: Setup, model: nn.Module, first: Stack, probes: ProbeSet, screen: Screen | None
-    ) -> None:
-        self._setup, self._probes, self._screen = setup, probes, screen
-        self._empty = replace(first, weights={}, buffers={})
-        self._reads_weights = any(probe.reads_weights for probe in probes.active)
-        traits, batch = first.network.traits, setup.facts.batch_size
-        values = sum(value.numel() for value in (first.weights | first.buffers).values())
-        values += batch * first.samples.train.pool[0].numel()
-        room = max(1, min(_MOST_STEPS, _MOST_VALUES // values)) if probes.active else 0
-        # As small on a GPU as on a CPU, since the user's training needs that memory.
-        self._steps_per_pass = stack_size(traits, batch, torch.device("cpu"))
-        # Transposing a linear map's weight pays off over many passes, and here it has one.
-        layout = replace(traits, linear=frozenset())
-        self._weights, self._buffers = (
-            {name: in_layout(name, v.expand(room, *v.shape[1:]), layout) for name, v in one.items()}
-            for one in (first.weights, first.buffers)
-        )
-        tensors = self._weights | self._buffers
-        self._live = LiveTensors(model, first.network, tensors)
-        self._slots = list(zip(*(value.unbind() for value in tensors.values()), strict=True))
-        self._steps: list[Step] = []
-
-    def add(self, step: Step) -> None:
-        """Copy the model's tensors as they are now.
-
-        The newest step always waits, since its batch and its rate may change until its update.
-        """
-        if not self._probes.active:
-            return
-        if len(self._steps) == len(self._slots):
-            with isolated(self._setup):
-                self.catch_up()
-        for slot, value in zip(self._slots[len(self._steps)], self._live.read(), strict=True):
-            slot.copy_(value.detach())
-        self._steps.append(step)
-
-    def catch_up(self) -> None:
-        """Show the probes the waiting steps in their order. Call it within `isolated`."""
-        steps, self._steps = self._steps, []
-        # Only batches of one size can be stacked.
-        for _, group in groupby(range(len(steps)), lambda place: len(steps[place].inputs)):
-            places = list(group)
-            for start in places[:: self._steps_per_pass] if self._probes.active else ():
-                rows = slice(start, min(start + self._steps_per_pass, places[-1] + 1))
-                self._empty.step = steps[start].number
-                try:
-                    self._show(steps[rows], rows)
-                except Exception as error:  # of the pass that all the probes share
-                    self._probes.end(error, self._empty)
-
-    def _show(self, steps: list[Step], rows: slice) -> None:
-        weights, buffers = (
-            {name: value[rows] for name, value in tensors.items()}
-            for tensors in (self._weights, self._buffers)
-        )
-        # Copied before the pass, which may move the buffers.
-        stacks = [self._stack(weights, buffers, row) for row in range(len(steps))]
-        gradients = self._pass(steps, weights, buffers)
-        if self._screen is not None:
-            self._screen(steps, gradients)
-        # For a batch larger than the model, the probes use the covariance instead.
-        grams = len(steps[0].inputs) <= self._setup.traits.size
-        by_step = _by_step(gradients, grams, self._reads_weights)
-        for step, stack, found in zip(steps, stacks, by_step, strict=True):
-            stack.step = step.number
-            self._probes.before_step(stack, step.rate)
-            self._probes.on_gradients(stack, found, step.rate)
-
-    def _stack(self, weights: Tensors, buffers: Tensors, row: int) -> Stack:
-        """One step's tensors in the layout of the engine's loop, if a probe reads them."""
-        if not self._reads_weights:
-            return self._empty
-        traits = self._setup.traits
-        weights, buffers = (
-            {name: in_layout(name, value[row, None], traits) for name, value in tensors.items()}
-            for tensors in (weights, buffers)
-        )
-        return replace(self._empty, weights=weights, buffers=buffers)
-
-    def _pass(self, steps: list[Step], weights: Tensors, buffers: Tensors) -> Gradients:
-        """The (steps, ...) gradients, or only the losses if no probe needs more."""
-        network, examples = self._empty.network, self._probes.needs_examples
-        x = torch.stack([step.inputs for step in steps])
-        y = torch.stack([step.targets for step in steps])
-        self._empty.seed_randomness("training", steps[0].number)
-        if not (examples or self._reads_weights):
-            outputs = network.outputs(weights, buffers, x, training=True)
-            return Gradients(network.losses(outputs, y), {}, None)
-        try:
-            return network.gradients(weights, buffers, x, y, examples)
-        except ExampleGradientsFailed as failed:
-            self._probes.fail(failed.__cause__ or failed, self._empty)
-            return failed.gradients
+def _mapped(stack: Stack, change: Callable[[str, Tensor], Tensor]) -> Stack:
+    weights = {name: change(name, value) for name, value in stack.weights.items()}
+    buffers = {name: change(name, value) for name, value in stack.buffers.items()}
+    return replace(stack, weights=weights, buffers=buffers)
 
 
 def _by_step(stacked: Gradients, grams: bool, with_sums: bool) -> Iterator[Gradients]:
@@ -308,9 +281,8 @@ def _by_step(stacked: Gradients, grams: bool, with_sums: bool) -> Iterator[Gradi
             part.known_gram = gram
     for row, losses in enumerate(stacked.losses.split(1)):
         examples = {name: each[row] for name, each in blocks.items()} or None
-        yield Gradients(
-            losses, {n: each[row] for n, each in sums.items()}, examples, stacked.unused
-        )
+        totals = {name: each[row] for name, each in sums.items()}
+        yield Gradients(losses, totals, examples, stacked.unused)
 
 
 def _split(block: Block) -> list[Block]:

@@ -28,8 +28,19 @@ _STATE = {"velocity": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_s
 
 
 def current_rate(optimizer: Optimizer | None) -> float:
-    groups = [{}] if optimizer is None else optimizer.param_groups
-    return max(float(group.get("lr") or 0.0) for group in groups)
+    return _largest(optimizer, "lr")
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def hyperparameters(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+    """Each parameter group's settings."""
+    return [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in ([] if optimizer is None else optimizer.param_groups)
+    ]
 
 
 def has_one_rate(optimizer: Optimizer) -> bool:
@@ -44,21 +55,9 @@ def optimizer_config(optimizer: Optimizer | None, noise_var: float) -> Optimizer
         name = "adamw"
     elif name in ("sgd", "sgld", "adam", "adamw") and type(optimizer) not in (SGD, Adam, AdamW):
         name = f"own_{name}"  # the name alone does not say what it does
-    momentum, decay = (
-        max(float(group.get(key) or 0.0) for group in groups)
-        for key in ("momentum", "weight_decay")
-    )
-    return OptimizerConfig(
-        name, max(map(_base_rate, groups)), "own", 0.0, momentum, decay, noise_var
-    )
-
-
-def hyperparameters(optimizer: Optimizer | None) -> list[dict[str, str]]:
-    """Each group's settings as text."""
-    return [
-        {k: repr(v) for k, v in group.items() if k not in ("params", "param_names")}
-        for group in ([] if optimizer is None else optimizer.param_groups)
-    ]
+    lr = max(map(_base_rate, groups))
+    momentum, decay = _largest(optimizer, "momentum"), _largest(optimizer, "weight_decay")
+    return OptimizerConfig(name, lr, "own", 0.0, momentum, decay, noise_var)
 
 
 def cannot_continue(optimizer: Optimizer) -> str | None:
@@ -84,12 +83,10 @@ def on_mean_loss(
     SGD's step grows with the loss, and that of Adam and its kin does not. A weight decay that is
     added to the gradient weighs less beside a larger one.
     """
-    groups = [] if optimizer is None else optimizer.param_groups
-    decoupled = config.name == "adamw" or any(g.get("decoupled_weight_decay") for g in groups)
+    decoupled = config.name == "adamw" or _largest(optimizer, "decoupled_weight_decay")
     decay = config.weight_decay / (1 if decoupled else multiple)
-    return replace(
-        config, lr=lr * (multiple if isinstance(optimizer, SGD) else 1), weight_decay=decay
-    )
+    lr *= multiple if isinstance(optimizer, SGD) else 1
+    return replace(config, lr=lr, weight_decay=decay)
 
 
 def moments(
@@ -118,6 +115,12 @@ def moments(
         for name, state in states.items():
             found[f"skipped.{name}"] = found["count"] - float(state.get("step", 0))
     return found
+
+
+def _largest(optimizer: Optimizer | None, key: str) -> float:
+    """Of a setting over the parameter groups. One that is absent counts as 0."""
+    groups = [{}] if optimizer is None else optimizer.param_groups
+    return max(float(group.get(key) or 0.0) for group in groups)
 
 
 def _base_rate(group: Mapping[str, Any]) -> float:

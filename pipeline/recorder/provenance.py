@@ -15,15 +15,13 @@ import torch
 from torch import Tensor
 
 from ..support.errors import UserError
-from .examples import LoopExamples, detached, is_uneven, keys_of
+from .examples import SAMPLE, LoopExamples, detached, is_uneven, keys_of, sample_rows
 
-# The size of the samples of examples that stand for a whole set.
-_SAMPLE = 256
 # The unknown examples that are compared with every training example in full.
 _COMPARED = 64
 # A loop's batches are hashed together once this many of them, or of their values, are waiting.
 _HELD_BATCHES, _HELD_VALUES = 64, 2**20
-# `_Likeness` projects examples onto this many coordinates, and takes this many values at a time.
+# `_Proximity` projects examples onto this many coordinates, and takes this many values at a time.
 _COORDINATES, _MOST_VALUES = 128, 2**22
 # Chance is judged at a longer distance, since examples lie closer together before augmentation.
 _MARGIN = 1.5
@@ -47,7 +45,7 @@ class Provenance:
 def without_copies(train: LoopExamples, test: LoopExamples) -> LoopExamples:
     """`train` with equal examples once, if it has far more of them than the test set explains."""
     if train.augmented and train.stored is None:
-        found = (each.originals() for each in _likenesses(train, test))
+        found = (each.originals() for each in _proximities(train, test))
         return next((train.once(keys) for keys in found if keys is not None), train)
     keys, others = train.keys(), test.keys()
     copies, counts = len(keys) - len(np.unique(keys)), np.unique(others, return_counts=True)[1]
@@ -65,11 +63,10 @@ def in_both(train: LoopExamples, test: LoopExamples) -> Tensor:
         same_rows = torch.from_numpy(np.isin(test.origins, train.origins))
         if same_rows.any():
             return shared | same_rows
-    if shared.any() and all(
-        each.stored is not None or not each.augmented for each in (train, test)
-    ):
+    hashable = all(each.stored is not None or not each.augmented for each in (train, test))
+    if hashable and shared.any():
         return shared
-    found = [each.in_both(bool(shared.any())) for each in _likenesses(train, test)]
+    found = [each.in_both(bool(shared.any())) for each in _proximities(train, test)]
     for alike in found:
         if alike is not None and alike.any():
             return shared | alike
@@ -127,7 +124,7 @@ class Tally:
                 f"{self._leaked:,} of the {draws:,} examples in the loop's batches are test "
                 "examples. Give the Recorder a test set that the loop does not train on."
             )
-        elif unknown and any(each.has_test_examples(*self._sampled) for each in self._likenesses):
+        elif unknown and any(each.has_test_examples(*self._sampled) for each in self._proximities):
             leak = (
                 "The loop's batches hold augmented test examples. Give the Recorder a test set "
                 "that the loop does not train on."
@@ -137,7 +134,7 @@ class Tally:
                 f"The training loader gave {len(train):,} examples when the Recorder was made, and "
                 f"{added:,} others by the end. {_GIVE_THE_SET}"
             )
-        elif unknown and (share := self._strange_share()):
+        elif unknown and (share := self._outlier_share()):
             seen = f"{share * unknown / draws:.0%} of the examples in the loop's batches are not in"
             if self._is_other_data():
                 other_set = f"{seen} the training set. {_GIVE_THE_SET}"
@@ -194,14 +191,12 @@ class Tally:
         return float((np.isin(keys, test) & ~np.isin(keys, train)).mean())
 
     def _add_to_sample(self, x: Tensor, y: Tensor, keys: np.ndarray, rows: np.ndarray) -> None:
-        if len(self._sample_keys) == _SAMPLE:
+        if len(self._sample_keys) == SAMPLE:
             rows = rows[keys[rows] < self._sample_keys[-1]]
         if len(rows):
             both = np.concatenate([self._sample_keys, keys[rows]])
-            self._sample_keys, kept = (
-                part[:_SAMPLE] for part in np.unique(both, return_index=True)
-            )
-            inputs, targets = self._sampled
+            kept = np.unique(both, return_index=True)[1][:SAMPLE]
+            self._sample_keys, (inputs, targets) = both[kept], self._sampled
             self._sampled = (
                 torch.cat([inputs, detached(x[rows]).cpu()])[kept],
                 torch.cat([targets, y[rows].cpu()])[kept],
@@ -224,21 +219,21 @@ class Tally:
         return self._counts[: len(self._known[0])]
 
     @cached_property
-    def _likenesses(self) -> list["_Likeness"]:
-        return _likenesses(self._train, self._test)
+    def _proximities(self) -> list["_Proximity"]:
+        return _proximities(self._train, self._test)
 
     @cached_property
-    def _strange(self) -> tuple[Tensor, Tensor]:
+    def _outliers(self) -> tuple[Tensor, Tensor]:
         """The sampled examples that the data set's own augmentation does not explain."""
         x, y = self._sampled
         if not self._train.augmented:
             return x, y
-        far = self._likenesses[0].strangers(x, y)
+        far = self._proximities[0].outliers(x, y)
         return x[far], y[far]
 
-    def _strange_share(self) -> float:
-        """The share of the unknown examples that are strange. Rounding alone does not count."""
-        x, y = self._strange
+    def _outlier_share(self) -> float:
+        """The share of the unknown examples that are outliers. Rounding alone does not count."""
+        x, y = self._outliers
         if not len(x) or (self._distances(x, y) < 1e-2 * self._spacing).all():
             return 0.0
         return len(x) / len(self._sample_keys)
@@ -249,13 +244,14 @@ class Tally:
         Other data recurs in every epoch. Augmentation recurs only if it permutes or flips entries.
         """
         if len(self._distinct) <= min(4 * len(self._train), self._unknown / 2):
-            return bool(self._distances(*self._strange, moved=True).median() > 1e-2 * self._spacing)
+            distances = self._distances(*self._outliers, unordered=True)
+            return bool(distances.median() > 1e-2 * self._spacing)
         if self._train.x.dim() > 2:  # a crop can be as far from its image as another image is
             return False
         epoch, targets = torch.cat(self._epoch_targets).flatten(), self._train.y.flatten()
         if torch.equal(epoch.sort().values, targets.sort().values):
             return False
-        return bool(self._distances(*self._strange).median() > 0.8 * self._spacing)
+        return bool(self._distances(*self._outliers).median() > 0.8 * self._spacing)
 
     @cached_property
     def _spacing(self) -> float:
@@ -263,12 +259,12 @@ class Tally:
         distances = self._distances(self._test.x, self._test.y)
         return float(distances[distances > 0].median().nan_to_num(1.0))
 
-    def _distances(self, x: Tensor, y: Tensor, moved: bool = False) -> Tensor:
-        """To the nearest training example. With `moved`, entries' order and signs do not count."""
+    def _distances(self, x: Tensor, y: Tensor, unordered: bool = False) -> Tensor:
+        """To the nearest training example. `unordered` ignores the entries' order and signs."""
 
         def points(x: Tensor, y: Tensor) -> Tensor:
             x = x.reshape(len(x), -1).double()
-            x = x.abs().sort(1).values if moved else x
+            x = x.abs().sort(1).values if unordered else x
             return torch.cat([x, y.reshape(len(y), -1).double()], 1)
 
         some, rows = points(x[:_COMPARED], y[:_COMPARED]), max(1, _HELD_VALUES // x[0].numel())
@@ -281,30 +277,30 @@ def _beyond_chance(count: float, chance: float) -> bool:
     return bool(count > 2 * chance + 3 * math.sqrt(chance + 1))
 
 
-class _Likeness:
+class _Proximity:
     """Distances between the examples of two sets, of which one at least is augmented.
 
     Two draws of one example show how far augmentation reaches. Whatever lies that close to an
     example is a draw of it, provided that distinct examples seldom do.
 
-    With `moved`, the order and the signs of an input's entries do not count, as flips require.
+    With `unordered`, the order and the signs of an input's entries do not count, as flips require.
     """
 
-    def __init__(self, train: LoopExamples, test: LoopExamples, moved: bool) -> None:
-        self._moved, self._sets = moved, (train, test)
+    def __init__(self, train: LoopExamples, test: LoopExamples, unordered: bool) -> None:
+        self._unordered, self._sets = unordered, (train, test)
         size = train.x[0].numel() + train.y[0].numel()
         self._projection = None
         if size > _COORDINATES:
             generator = torch.Generator().manual_seed(0)
             self._projection = torch.randn(size, _COORDINATES, generator=generator)
         self._train, self._test = self._points(train.x, train.y), self._points(test.x, test.y)
+        self._train_sample = self._train[sample_rows(len(train))]
         self._rounding = 1e-4 * float((self._train - self._train.mean(0)).norm(dim=1).mean())
 
     def in_both(self, suspected: bool) -> Tensor | None:
         """(test examples,) which are draws of training examples, or None if some are, but distinct
         examples come as close. `suspected` says that some are known to be."""
-        near = _nearest(_some(self._test), self._train)
-        if not suspected and not self._stand_out(near, self._neighbour_distances):
+        if not suspected and not self._are_closer(self._test_distances, self._neighbour_distances):
             return torch.zeros(len(self._test), dtype=torch.bool)
         if not self._separates(self._neighbour_distances):
             return None
@@ -312,11 +308,11 @@ class _Likeness:
 
     def originals(self) -> np.ndarray | None:
         """For each training example the first that it is a draw of, if many are another's draws."""
-        distinct = _nearest(_some(self._test), self._train)
-        if not (self._stand_out(self._neighbour_distances, distinct) and self._separates(distinct)):
+        near, distinct = self._neighbour_distances, self._test_distances
+        if not (self._are_closer(near, distinct) and self._separates(distinct)):
             return None
         # Plain test examples may be far from all augmented ones, which lie close together.
-        others = _nearest(_some(self._train), self._train, rank=min(len(self._train), _MOST_COPIES))
+        others = _nearest(self._train_sample, self._train, rank=min(len(self._train), _MOST_COPIES))
         if not self._separates(others / _MARGIN):
             return None
         close = (each <= self._radius for each in _distances(self._train, self._train))
@@ -325,16 +321,16 @@ class _Likeness:
 
     def has_test_examples(self, x: Tensor, y: Tensor) -> bool:
         """Whether some of a loop's examples are draws of test examples."""
-        distinct = _nearest(_some(self._train), self._test)
-        return self._stand_out(_nearest(self._points(x, y), self._test), distinct)
+        distinct = _nearest(self._train_sample, self._test)
+        return self._are_closer(_nearest(self._points(x, y), self._test), distinct)
 
-    def strangers(self, x: Tensor, y: Tensor) -> Tensor:
+    def outliers(self, x: Tensor, y: Tensor) -> Tensor:
         """(examples,) which are no draws of training examples, if there are too many for chance."""
         reach = self._reaches[0]
         far = _nearest(self._points(x, y), self._train) > _MARGIN * reach.max()
         return far & _beyond_chance(int(far.sum()), 3 * len(x) / len(reach))
 
-    def _stand_out(self, distances: Tensor, distinct: Tensor) -> bool:
+    def _are_closer(self, distances: Tensor, distinct: Tensor) -> bool:
         """Whether more of `distances` are in reach than those of distinct examples explain."""
         shares = torch.tensor([0.5, 0.9], dtype=torch.float64)
         reaches = torch.stack([each.quantile(shares) for each in self._reaches if len(each)])
@@ -354,9 +350,14 @@ class _Likeness:
         return 1.1 * float(torch.cat(self._reaches).max())
 
     @cached_property
+    def _test_distances(self) -> Tensor:
+        """From some test examples to the nearest training example."""
+        return _nearest(self._test[sample_rows(len(self._test))], self._train)
+
+    @cached_property
     def _neighbour_distances(self) -> Tensor:
         """From some training examples to the nearest other one."""
-        return _nearest(_some(self._train), self._train, rank=2)
+        return _nearest(self._train_sample, self._train, rank=2)
 
     @cached_property
     def _reaches(self) -> list[Tensor]:
@@ -372,21 +373,17 @@ class _Likeness:
         rows, points = max(1, _MOST_VALUES // x[0].numel()), []
         for inputs, targets in zip(x.split(rows), y.split(rows), strict=True):
             part = inputs.reshape(len(inputs), -1).float().nan_to_num(0, 0, 0)
-            if self._moved:
+            if self._unordered:
                 part = torch.from_numpy(np.sort(part.abs().numpy()))
             part = torch.cat([part, targets.reshape(len(part), -1).float().nan_to_num(0, 0, 0)], 1)
             points.append(part if self._projection is None else part @ self._projection)
         return torch.cat(points).double()
 
 
-def _likenesses(train: LoopExamples, test: LoopExamples) -> list[_Likeness]:
+def _proximities(train: LoopExamples, test: LoopExamples) -> list[_Proximity]:
     """Both ways to compare the sets, or none if hashes are enough."""
     augmented = train.augmented or test.augmented
-    return [_Likeness(train, test, moved) for moved in (False, True) if augmented]
-
-
-def _some(points: Tensor) -> Tensor:
-    return points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:_SAMPLE]]
+    return [_Proximity(train, test, unordered) for unordered in (False, True) if augmented]
 
 
 def _nearest(points: Tensor, others: Tensor, rank: int = 1) -> Tensor:

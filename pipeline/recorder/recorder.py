@@ -1,8 +1,4 @@
-"""`Recorder`: the probes, attached to a user's own training loop.
-
-The class follows the loop's steps, and decides which probes can be trusted with them. The package's
-docstring says where the rest of the work is done.
-"""
+"""`Recorder`: follows a user's training loop, and decides which probes can be trusted with it."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +24,6 @@ from ..engine.stack import Stack
 from ..engine.state import State
 from ..jobs.plan import obstacle_notices, probes_of
 from ..probes.driver import ProbeSet
-from ..store.job import Job
 from ..support import importing
 from ..support.errors import UserError
 from ..support.files import digest
@@ -36,31 +31,12 @@ from ..support.importing import explain
 from ..support.terminal import say
 from .examples import detached, read_examples
 from .identity import layers_of, loop_code
-from .inputs import (
-    LoopSetup,
-    base_config,
-    batch_fault,
-    check_arguments,
-    columns,
-    device_of,
-    epoch_sizes,
-    has_shape_of,
-)
+from .inputs import LoopSetup, base_config, check_arguments, columns, device_of, epoch_sizes
 from .observer import Observer, Step, copied_tensors, isolated, unfollowed_change
 from .obstacles import find_obstacles
 from .optimizer import current_rate, hyperparameters, moments, on_mean_loss
 from .provenance import Tally, without_copies
-from .saving import (
-    FAILURE,
-    LOOP,
-    FinishedLoop,
-    about_of,
-    check_study,
-    join_study,
-    probe_saved_loop,
-    save_loop,
-    with_seed,
-)
+from .saving import FinishedLoop, check_study, save
 from .steps import StepCheck
 
 # The notices that this process has given, with their studies, so that later seeds do not repeat.
@@ -93,7 +69,8 @@ class Recorder:
         initial: Mapping[str, Tensor] | None = None,
         overrides: Sequence[str] = (),
     ) -> None:
-        check_arguments(out, optimizer, initial, epochs, batch_size, steps_per_epoch, seed)
+        counts = {"epochs": epochs, "batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
+        check_arguments(out, optimizer, initial, seed, **counts)
         self._out, self._optimizer = absolute(out), optimizer
         compiled = hasattr(model, "_orig_mod")
         self._model = model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
@@ -120,17 +97,17 @@ class Recorder:
         with isolated(setup):
             config.obstacles, of_probes = find_obstacles(setup, optimizer)
             self._probes = ProbeSet(probes_of(setup), dict(of_probes))
-            self._watching = self._probes.only(lambda probe: probe.phase() is None)
+            self._in_training = self._probes.only(lambda probe: probe.phase() is None)
             # The probes to give up if the loop's steps turn out not to be plain.
-            self._assuming = self._probes.only(
+            self._need_plain = self._probes.only(
                 lambda probe: epochs and probe.assumes_plain_steps and probe.name not in of_probes
             )
             self._check: StepCheck | None = None
-            if self._assuming.probes and optimizer is not None:
-                has_gradients = self._watching.needs_examples
+            if self._need_plain.probes and optimizer is not None:
+                has_gradients = self._in_training.needs_examples
                 self._check = StepCheck(setup, model, optimizer, has_gradients, compiled)
             screen = self._check.screen if self._check else None
-            self._observer = Observer(setup, model, self._watching, screen)
+            self._observer = Observer(setup, model, self._in_training, screen)
             self._initial = None
             if epochs or initial:
                 self._initial = copied_tensors(model, setup.network, initial)
@@ -160,16 +137,21 @@ class Recorder:
         # Copies, since a loop may overwrite its batch.
         x = torch.as_tensor(x).detach().to(setup.device, copy=True)
         y = detached(y).to(setup.device, copy=True)
-        if fault := batch_fault(x, y, setup.dataset, self._batch_size):
-            self._note_unseen(fault)
-            if has_shape_of(setup.dataset, x, y):
-                self._count(Step.of(setup, self._steps, 0.0, x, y))
+        is_batch = setup.is_batch(x, y)
+        if not is_batch or len(x) > self._batch_size:
+            self._note_unseen(
+                f"A batch has the shapes {tuple(x.shape)} and {tuple(y.shape)}, but the Recorder "
+                f"expects at most {self._batch_size} examples out of data of the shapes "
+                f"{tuple(setup.train.x.shape)} and {tuple(setup.train.y.shape)}. Give it the "
+                "batch_size, and the data as the model and the loss get it."
+            )
+            if is_batch:
+                self._count(Step(setup, self._steps, 0.0, x, y))
             return
-        step = Step.of(setup, self._steps, current_rate(self._optimizer), x, y)
-        is_part = self._extend(step)
-        is_watched = not is_part and self._admit_step()
+        step = Step(setup, self._steps, current_rate(self._optimizer), x, y)
+        is_new_step = not self._extend(step) and self._admit_step()
         self._count(step)
-        if not is_watched:
+        if not is_new_step:
             return
         self._open_step, self._part_weights = step, None
         if len(x) < self._batch_size:
@@ -194,14 +176,9 @@ class Recorder:
                 "leave out epochs for a model that is already trained."
             )
         with isolated(self._setup):
-            self._loop = loop = self._loop or self._close()
-            job = save_loop(loop)
-            try:
-                probe_saved_loop(loop, job)
-            finally:
-                run = join_study(self._out, job)
+            self._loop = self._loop or self._close()
+            save(self._out, self._loop)
         self._finished = True
-        _say_at_end(self._out, loop, job, run)
 
     def _setting(self, loss: Any) -> str:
         """A hash of how the loop trains. What is measured of it does not count."""
@@ -210,7 +187,8 @@ class Recorder:
         rules = [config.model, asdict(config.optimizer), asdict(config.train), self._view]
         sizes = [asdict(facts), setup.traits.shapes]
         code = [layers_of(model), layers_of(loss), loop_code(type(self), model, loss)]
-        return digest([rules, sizes, bool(self._initial), hyperparameters(self._optimizer), code])
+        groups = [{k: repr(v) for k, v in g.items()} for g in hyperparameters(self._optimizer)]
+        return digest([rules, sizes, bool(self._initial), groups, code])
 
     def _extend(self, part: Step) -> bool:
         """Add `part` to the open step's batch, if the loop is accumulating their gradients."""
@@ -219,26 +197,23 @@ class Recorder:
             return False
         if not all(map(torch.equal, weights, self._model.parameters())):  # updated by hand
             return False
-        x, y = torch.cat([step.x, part.x]), torch.cat([step.y, part.y])
-        vars(step).update(vars(Step.of(self._setup, step.number, part.lr, x, y)))
+        step.lr = part.lr
+        step.set_batch(torch.cat([step.x, part.x]), torch.cat([step.y, part.y]))
         return True
 
     def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
         self._updates += 1
         if (step := self._open_step) is not None:
-            step.lr, self._open_step = (
-                current_rate(optimizer),
-                None,
-            )  # it may be set after `observe`
+            step.lr = current_rate(optimizer)  # the loop may set it after `observe`
+            self._open_step = None
             self._peak_rate = max(self._peak_rate, step.lr)
         if self._check is not None:
             self._check.after_update()
 
     def _count(self, step: Step) -> None:
         if step.factor:
-            self._tally.add(
-                step.x if len(step.inputs) == len(step.x) else step.inputs, step.targets
-            )
+            inputs = step.x if len(step.inputs) == len(step.x) else step.inputs
+            self._tally.add(inputs, step.targets)
 
     def _admit_step(self) -> bool:
         """Whether the probes have room for another step. It also notices updates that it missed."""
@@ -275,23 +250,22 @@ class Recorder:
         return not all(torch.equal(weights[name], self._initial[0][name]) for name in weights)
 
     def _missed(self) -> str:
-        advice = "Call recorder.observe(x, y) before every optimizer.step()."
-        if self._updates > self._steps:
-            return (
-                f"The optimizer made {self._updates} updates, but the Recorder saw only "
-                f"{self._steps}. {advice}"
-            )
-        return ""
+        if self._updates <= self._steps:
+            return ""
+        return (
+            f"The optimizer made {self._updates} updates, but the Recorder saw only {self._steps}. "
+            "Call recorder.observe(x, y) before every optimizer.step()."
+        )
 
     def _rule_out(self, finding: str) -> None:
         """Give up the probes that assume plain steps, at the first sign that these are not."""
-        if not (finding and self._assuming.probes) or self._finding:
+        if not (finding and self._need_plain.probes) or self._finding:
             return
         self._finding = finding
-        self._assuming.rule_out(finding)
+        self._need_plain.rule_out(finding)
         if self._check is not None:
             self._check.stop(finding)
-        config, facts, names = self._setup.config, self._setup.facts, set(self._assuming.names)
+        config, facts, names = self._setup.config, self._setup.facts, set(self._need_plain.names)
         families = [
             family.name
             for family in families_of(config)
@@ -305,7 +279,7 @@ class Recorder:
     def _multiple(self) -> float:
         """The loop's gradient on a full batch, over that of the mean loss."""
         summed = self._setup.facts.batch_size if self._setup.loss.summed else 1
-        return summed * (self._check.multiple if self._check else 1.0)
+        return summed * (self._check.replay.multiple if self._check else 1.0)
 
     def _close(self) -> FinishedLoop:
         """End the probes that watch training, and rule out those that the loop has spoiled."""
@@ -324,7 +298,7 @@ class Recorder:
         self._rule_out((check.finding if check else "") or seen.other_draws)
         note = setup.note
         if self._overran:
-            self._watching.only(lambda probe: probe not in gap.probes).rule_out(missed)
+            self._in_training.only(lambda probe: probe not in gap.probes).rule_out(missed)
             note = join_notes(note, f"Step {self._steps:,} stands for the loop's later last step.")
         if note:
             probes.notes[ALWAYS] = note
@@ -372,24 +346,3 @@ def _say_at_start(out: Path, setup: LoopSetup, of_probes: Mapping[str, str]) -> 
         if (out, notice) not in _said:
             _said.add((out, notice))
             say(notice)
-
-
-def _say_at_end(out: Path, loop: FinishedLoop, job: Job, run: Job) -> None:
-    """Name a seed that failed, or that did not become the next seed of its run."""
-    seed, config = job.config.first_seed, cast(RecordedConfig, run.config)
-    if not loop.final.progress["closed"]:
-        say(f"Seed {seed} diverged.")
-    for key in job.probes.values():
-        if reason := (about_of(job.folder.probe(key)) or {}).get(FAILURE):
-            say(f"{with_seed(seed, reason)} The rest of its record is saved.")
-    if (first := config.numbers[config.loops.index(job.id)]) != seed:
-        say(
-            f"Seed {seed} trained the very network of seed {first}, so it adds nothing to {out}. "
-            "The Recorder's seed does not seed your loop: call torch.manual_seed with it."
-        )
-    elif run.view[LOOP] > 1 and config.seeds == 1:
-        say(
-            f"{out} has another loop with these settings, so this one is {LOOP}={run.view[LOOP]}. "
-            "It differs in its code or its measures, or repeats a seed with another result. Give "
-            "`settings` or `seed` to say how."
-        )

@@ -73,7 +73,7 @@ class _SignTests:
     count: int = 0
     wins: list[int] = field(default_factory=lambda: [0, 0])
 
-    def stand_out(self, seen: Tensor, first: Tensor, second: Tensor) -> bool:
+    def reject(self, seen: Tensor, first: Tensor, second: Tensor) -> bool:
         self.count += 1
         self.wins[0] += norm(seen) > norm(second)
         self.wins[1] += norm(seen - first) > norm(second - first)
@@ -156,8 +156,9 @@ class Replay:
             self._largest = max(self._largest, norm(flat.nan_to_num(0, 0, 0)))
             return flat if update.gradient is not None else self._stepped(update, gradient)
 
-        def allowed(expected: Tensor, short: bool) -> float:
+        def allowed(expected: Tensor, autocast: torch.dtype | None) -> float:
             size = norm(expected) + _FLOOR * lr * self._largest
+            short = autocast is not None or seen.itemsize < 4
             return (_SHORT_TOLERANCE if short else TOLERANCE) * size + rounding
 
         x = update.step.x
@@ -165,26 +166,27 @@ class Replay:
         spans = list(_spans(update.passes, len(x)))[:4]
         for passes in spans or [whole]:
             expected = replayed(passes)
-            limit = allowed(expected, passes[0].autocast is not None or seen.itemsize < 4)
+            limit = allowed(expected, passes[0].autocast)
             if not norm(seen - expected) > limit:  # a replay that overflows shows nothing
                 self._has_matched, self._most_parts = True, max(self._most_parts, len(passes))
                 return ""
         for parts in spans:
-            most, short = max(self._most_parts, len(parts)), parts[0].autocast is not None
+            most = max(self._most_parts, len(parts))
             for share in dict.fromkeys([1 / len(parts), 1 / most, 1.0] if most > 1 else []):
                 other = replayed(parts, share)
-                if norm(seen - other) <= allowed(other, short or seen.itemsize < 4):
+                if norm(seen - other) <= allowed(other, parts[0].autocast):
                     self._has_matched, self._most_parts = True, most
                     self._accumulated(update.step, parts, share)
                     return ""
         for _ in range(16):
             if norm((other := replayed(passes)) - expected) > limit:
-                if not self._sign_tests.stand_out(seen, expected, other):
+                if not self._sign_tests.reject(seen, expected, other):
                     return ""
                 return "was, as at most steps before, unlike the loss's under other random draws."
         if not spans and not self._has_matched:  # passes that cannot be seen may be in 16 bits
             other = replayed([replace(whole[0], autocast=torch.bfloat16)])
-            if norm(seen - expected) <= 4 * norm(other - expected) + allowed(expected, True):
+            limit = 4 * norm(other - expected) + allowed(expected, torch.bfloat16)
+            if norm(seen - expected) <= limit:
                 return ""
         if self.skipped == update.step.number - 1:
             return _UNSEEN_PARTS
@@ -285,8 +287,6 @@ def cloned(value: Any) -> Any:
 
 
 def _generator(device: torch.device) -> torch.Generator:
-    return (
-        torch.cuda.default_generators[device.index]
-        if device.type == "cuda"
-        else torch.default_generator
-    )
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator

@@ -14,34 +14,32 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...analysis.record import SHARED, Outcome
 from ...analysis.wording import seeds_named
 from ..builders.setup import Setup
-from ..config.measures import PROBE_PREFIX, PluginMeasure, merged_plugins
+from ..config.measures import PROBE_PREFIX
 from ..config.schema import OptimizerConfig, RecordedConfig
 from ..engine.network import Tensors
 from ..engine.state import State
 from ..jobs.execute import Unattended, probe_final_state, write_record
 from ..jobs.plan import probes_of
 from ..probes.driver import ProbeSet
-from ..store.arrays import read_about, read_arrays, verify
+from ..store.arrays import read_about, verify
 from ..store.guards import check_out
 from ..store.job import Job
 from ..store.layout import RunFolder, StudyFolder
-from ..store.record import progress_of
+from ..store.record import FAILURE, OBSTACLE, has_failed_seeds, progress_of
 from ..store.study import add_to_study, open_study
 from ..store.tensors import read_tensors, write_tensors
 from ..support.errors import UserError
 from ..support.files import DamagedFile, digest, read_json, write_json
 from ..support.lock import wait_for
+from ..support.terminal import say
 from .identity import contents
 
-# The entries of a probe's file that say why it has no arrays.
-OBSTACLE, FAILURE = "obstacle", "failure"
 # The entry that marks a probe which only some of a run's seeds were recorded with.
 _PARTIAL = "partial"
 # The column that tells apart loops which differ in something that their settings do not show.
@@ -67,7 +65,25 @@ class FinishedLoop:
     seconds: float
 
 
-def save_loop(loop: FinishedLoop) -> Job:
+def check_study(out: Path) -> None:
+    """Raise an error now, before training, if a loop could not join the study `out`."""
+    check_out(out)
+    folder = next(each for each in (out / "runs", out, *out.parents) if each.exists())
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"The Recorder cannot write into {folder}. Give it another `out`.")
+
+
+def save(out: Path, loop: FinishedLoop) -> None:
+    """Probe the loop's final state. Whatever stops that, the loop joins the study `out`."""
+    job = _save_loop(loop)
+    try:
+        _probe_saved_loop(loop, job)
+    finally:
+        run = _join_study(out, job)
+    _say_at_end(out, loop, job, run)
+
+
+def _save_loop(loop: FinishedLoop) -> Job:
     """Write the weights and all that is known so far. The other probes count as interrupted."""
     setup, probes = loop.setup, loop.probes
     first = State(*loop.initial).flat() if loop.initial else {}
@@ -84,7 +100,7 @@ def save_loop(loop: FinishedLoop) -> Job:
     return job
 
 
-def probe_saved_loop(loop: FinishedLoop, job: Job) -> None:
+def _probe_saved_loop(loop: FinishedLoop, job: Job) -> None:
     """Run the probes of the final state whose output in the loop's folder is missing or failed."""
     folder = job.folder
     setup = replace(
@@ -95,21 +111,14 @@ def probe_saved_loop(loop: FinishedLoop, job: Job) -> None:
     )
     paths = {name: folder.probe(key) for name, key in job.probes.items()}
     probes = [p for p in probes_of(setup) if p.phase() and p.name not in loop.probes.obstacles]
-    missing = [probe for probe in probes if not _has_succeeded(paths[probe.name])]
+    done = {name for name, path in paths.items() if _has_arrays(path)}
+    missing = [p for p in probes if p.name not in done or has_failed_seeds(paths[p.name])]
     for each in probe_final_state(folder, setup, missing, Unattended()):
         for name, failure in each.failures.items():
             _write_absence(paths[name], FAILURE, str(failure))
 
 
-def check_study(out: Path) -> None:
-    """Raise an error now, before training, if a loop could not join the study `out`."""
-    check_out(out)
-    folder = next(each for each in (out / "runs", out, *out.parents) if each.exists())
-    if not os.access(folder, os.W_OK):
-        raise UserError(f"The Recorder cannot write into {folder}. Give it another `out`.")
-
-
-def join_study(out: Path, loop: Job) -> Job:
+def _join_study(out: Path, loop: Job) -> Job:
     """Add a loop to the run that has its network, or to one that it fits, or as a new run."""
     with wait_for(Path(loop.config.store, ".lock")):
         alike = [job for job in _jobs(out) if _shown(job) == _shown(loop)]
@@ -125,6 +134,27 @@ def join_study(out: Path, loop: Job) -> Job:
         if earlier.id not in ("", run.id) and not any(j.id == earlier.id for j in _jobs(out)):
             shutil.rmtree(earlier.folder.path, ignore_errors=True)
     return run
+
+
+def _say_at_end(out: Path, loop: FinishedLoop, job: Job, run: Job) -> None:
+    """Name a seed that failed, or that did not become the next seed of its run."""
+    seed, config = job.config.first_seed, _config(run)
+    if not loop.final.progress["closed"]:
+        say(f"Seed {seed} diverged.")
+    for key in job.probes.values():
+        if reason := (_about_of(job.folder.probe(key)) or {}).get(FAILURE):
+            say(f"{_with_seed(seed, reason)} The rest of its record is saved.")
+    if (first := config.numbers[config.loops.index(job.id)]) != seed:
+        say(
+            f"Seed {seed} trained the very network of seed {first}, so it adds nothing to {out}. "
+            "The Recorder's seed does not seed your loop: call torch.manual_seed with it."
+        )
+    elif run.view[LOOP] > 1 and config.seeds == 1:
+        say(
+            f"{out} has another loop with these settings, so this one is {LOOP}={run.view[LOOP]}. "
+            "It differs in its code or its measures, or repeats a seed with another result. Give "
+            "`settings` or `seed` to say how."
+        )
 
 
 def _jobs(out: Path) -> list[Job]:
@@ -150,7 +180,7 @@ def _fits(loop: Job, run: Job) -> bool:
     if new.first_seed in config.numbers or config.seeds_of.get(new.setting) != config.numbers:
         return False
     return all(
-        name.startswith(PROBE_PREFIX) or _PARTIAL in (about_of(run.folder.probe(key)) or {})
+        name.startswith(PROBE_PREFIX) or _PARTIAL in (_about_of(run.folder.probe(key)) or {})
         for name, key in run.probes.items()
         if loop.probes.get(name) != key
     )
@@ -162,28 +192,22 @@ def _joined(loop: Job, earlier: Job) -> Job:
     numbers = {loop.id: new.first_seed} | dict(zip(old.loops, old.numbers, strict=True))
     loops = sorted(numbers, key=numbers.__getitem__)
     confirmed = sorted({*old.seeds_of.get(new.setting, ()), numbers[loop.id]})
+    both = loop.with_earlier(earlier)
     config = replace(
-        new,
+        _config(both),
         seeds=len(loops),
         first_seed=min(numbers.values()),
         numbers=sorted(numbers.values()),
         loops=loops,
         seeds_of=old.seeds_of | {new.setting: confirmed},
-        measures=list(dict.fromkeys(old.measures + new.measures)),
-        plugins=merged_plugins(old.plugins, new.plugins),
         obstacles=old.obstacles | new.obstacles,
     )
-    plugins = {PluginMeasure.parse(entry).probe for entry in config.plugins}
-    folders = [RunFolder(Path(config.store, name)) for name in loops]
-    probes = {}
-    for name, key in (earlier.probes | loop.probes).items():
-        if name in plugins:
-            probes[name] = key
-        elif not name.startswith(PROBE_PREFIX):
-            # A probe's new settings take over once every seed has been recorded with them.
-            before = earlier.probes.get(name, key)
-            is_whole = key == before or all(each.probe(key).exists() for each in folders)
-            probes[name] = key if is_whole else before
+    folders, probes = [RunFolder(Path(config.store, name)) for name in loops], both.probes
+    # A built-in probe's new settings take over once every seed has been recorded with them.
+    for name, before in earlier.probes.items():
+        is_changed = not name.startswith(PROBE_PREFIX) and probes[name] != before
+        if is_changed and not all(each.probe(probes[name]).exists() for each in folders):
+            probes[name] = before
     facts = replace(loop.facts, seeds=len(loops))
     # One network under two sets of the user's settings is two runs, each with a folder of its own.
     name = "r" + digest([loops, earlier.view])
@@ -227,7 +251,8 @@ class _RunWriter:
         diverged = {seed for seed, outcome in outcomes if outcome == Outcome.DIVERGED}
         for name, key in run.probes.items():
             self._write_probe(name, key, diverged)
-        timed = parts if self.is_new else parts[-1:] if self.has_earlier else self.loops
+        # The time of a loop that is recorded again is in that of `earlier` already.
+        timed = [self.earlier] if self.has_earlier and not self.is_new else parts
         seconds = sum(read_json(part.folder.manifest)["training_seconds"] for part in timed)
         write_tensors(run.folder.initial, {})
         write_tensors(run.folder.final, State({}, {}, {}, progress).flat())
@@ -269,13 +294,13 @@ def _progress(folder: RunFolder) -> Tensors:
 
 def _absence(loops: list[_Part], key: str) -> tuple[str, str, dict[str, Any]]:
     """The kind, reason and marks of a run's file, for a probe that these loops lack."""
-    abouts = {loop.seeds[0]: about_of(loop.folder.probe(key)) or {} for loop in loops}
+    abouts = {loop.seeds[0]: _about_of(loop.folder.probe(key)) or {} for loop in loops}
     for kind in (OBSTACLE, FAILURE):
         if reasons := {seed: about[kind] for seed, about in abouts.items() if about.get(kind)}:
             (first, reason), *others = reasons.items()
             likewise = f" Likewise {seeds_named(seed for seed, _ in others)}." if others else ""
             again = " Run the loop again to add it." if kind == FAILURE else ""
-            return kind, with_seed(first, reason) + likewise + again, {}
+            return kind, _with_seed(first, reason) + likewise + again, {}
     reason = f"It was not recorded for {seeds_named(abouts)}. Run the loop again with it."
     return OBSTACLE, reason, {_PARTIAL: True}
 
@@ -306,7 +331,7 @@ def _side_by_side(parts: list[_Part], arrays: list[Tensors]) -> Tensors:
     }
 
 
-def with_seed(seed: int, reason: str) -> str:
+def _with_seed(seed: int, reason: str) -> str:
     return reason if f" seed {seed} " in reason else f"Seed {seed}: {reason}"
 
 
@@ -315,7 +340,7 @@ def _write_absence(path: Path, kind: str, reason: str, seeds: int = 1, **about: 
     write_tensors(path, {"measured": torch.zeros(seeds, dtype=torch.bool)}, {kind: reason, **about})
 
 
-def about_of(path: Path) -> dict[str, Any] | None:
+def _about_of(path: Path) -> dict[str, Any] | None:
     """What a probe's file says of itself, or None if it is absent or damaged."""
     try:
         verify(path)
@@ -325,13 +350,8 @@ def about_of(path: Path) -> dict[str, Any] | None:
 
 
 def _has_arrays(path: Path) -> bool:
-    about = about_of(path)
+    about = _about_of(path)
     return about is not None and not (about.get(OBSTACLE) or about.get(FAILURE))
-
-
-def _has_succeeded(path: Path) -> bool:
-    """A plugin that failed has arrays, one of which is its reason."""
-    return _has_arrays(path) and not np.any(read_arrays(path, "reason").get("", 0))
 
 
 def _name(loop: FinishedLoop, first: Tensors) -> str:

@@ -22,7 +22,7 @@ from ..engine.network import Gradients
 from ..support.importing import explain
 from .inputs import LoopSetup
 from .observer import LiveTensors, Step
-from .optimizer import current_rate
+from .optimizer import current_rate, hyperparameters, parameters_of
 from .replay import TOLERANCE, Pass, Replay, Update, cloned, norm
 
 log = logging.getLogger("gapscope")
@@ -58,16 +58,12 @@ class StepCheck:
         plain_sgd = setup.facts.optimizer == "sgd" and not setup.facts.momentum
         self._screened, self._names = has_gradients and plain_sgd, list(setup.traits.shapes)
         self._live = LiveTensors(model, setup.network, self._names).read
-        self._replay = Replay(setup, model, optimizer)
+        self.replay = Replay(setup, model, optimizer)
         self._rates = _RateCheck(optimizer)
         self._passes: deque[Pass] = deque(maxlen=_MOST_PASSES)
         self._current: Update | None = None
         self._waiting: dict[int, Update] = {}
-        self._unhook = (lambda: None) if compiled else _watch_passes(self, model)
-
-    @property
-    def multiple(self) -> float:
-        return self._replay.multiple
+        self._unhook = (lambda: None) if compiled else _hook_passes(self, model)
 
     def open(self, step: Step) -> None:
         """Begin to check a step, before its update. That ends the check of the previous step."""
@@ -93,7 +89,7 @@ class StepCheck:
             if (update := self._current) is not None:
                 update.writes = self._writes()
                 update.optimizer_steps += 1
-                update.groups, update.passes = self._settings(), list(self._passes)
+                update.groups, update.passes = hyperparameters(self._optimizer), list(self._passes)
                 if update.sampled:
                     update.after = self._weights()
                     gradient = [cloned(weight.grad) for weight in self._live()]
@@ -114,7 +110,7 @@ class StepCheck:
                 matches = self._matches(doubtful, sums if all(updates) else [s[rows] for s in sums])
                 doubtful = [each for each, ok in zip(doubtful, matches, strict=True) if not ok]
             for update in doubtful:
-                if fault := self._replay.fault(update):
+                if fault := self.replay.fault(update):
                     self.finding = update.overwritten or fault
                     break
 
@@ -123,17 +119,16 @@ class StepCheck:
             self.finding = self.finding or finding
 
     def close(self) -> None:
-        """After the last step."""
         if not self.finding:
             with self._guarded():
                 self._close(last=True)
-                self.finding = self.finding or self._thawed()
+                self.finding = self.finding or self._unfrozen()
         self._unhook()
 
     def note_pass(self, x: Tensor) -> None:
         self._rates.at_batch()
         if self._needs_passes:
-            self._passes.append(self._replay.pass_on(x))
+            self._passes.append(self.replay.pass_on(x))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -159,11 +154,11 @@ class StepCheck:
         if update is None or update.optimizer_steps > 1:  # the Recorder reports missed steps
             return None
         weights = self._weights()
-        if not update.optimizer_steps:
+        if not update.optimizer_steps:  # the loop may have made the update by hand
             if torch.equal(update.before, weights):  # skipped, as a gradient scaler may do
-                update.step.lr, self._replay.skipped = 0.0, update.step.number
+                update.step.lr, self.replay.skipped = 0.0, update.step.number
                 return weights
-            update.groups, update.passes = self._settings(), list(self._passes)  # made by hand
+            update.groups, update.passes = hyperparameters(self._optimizer), list(self._passes)
         if update.after is None:
             update.after = weights
             if update.writes not in (None, self._writes()):
@@ -173,7 +168,7 @@ class StepCheck:
             self.finding = _moved_outside(update.step, last, f" by {share:.2g} of their norm")
             return weights
         if update.sampled:
-            self.finding = self._thawed() or self._replay.fault(update)
+            self.finding = self._unfrozen() or self.replay.fault(update)
         elif self._screened:
             self._waiting[update.step.number] = update
         return weights
@@ -189,24 +184,19 @@ class StepCheck:
         errors, weights = error.split(sizes, 1), before.split(sizes, 1)
         for part, total in zip(errors, sums, strict=True):
             part.view(total.shape).addcmul_(total, rates.view(-1, *[1] * (total.dim() - 1)))
-        for group, places in enumerate(self._replay.groups):
+        for group, places in enumerate(self.replay.groups):
             decays = [[each.step.lr * each.groups[group]["weight_decay"]] for each in updates]
             for place in places if any(decay for (decay,) in decays) else ():
                 errors[place].addcmul_(weights[place], before.new_tensor(decays))
         return (error.norm(dim=1) <= allowed).tolist()
 
-    def _thawed(self) -> str:
+    def _unfrozen(self) -> str:
         """Name a tensor that the loop now trains, and that the probes took for frozen."""
-        held = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
-        held -= set(map(id, self._live()))
+        held = set(map(id, parameters_of(self._optimizer))) - set(map(id, self._live()))
         for name, weight in self._model.named_parameters():
             if id(weight) in held and weight.requires_grad:
                 return f"The loop trains {name}, which was frozen when the Recorder was made."
         return ""
-
-    def _settings(self) -> list[dict[str, Any]]:
-        groups = self._optimizer.param_groups
-        return [{k: v for k, v in g.items() if k not in ("params", "param_names")} for g in groups]
 
     def _writes(self) -> int:
         return sum(weight._version for weight in self._live())
@@ -263,7 +253,7 @@ class _RateCheck:
         )
 
     def _fixes_the_length(self, rate: float) -> bool:
-        weights = (weight for group in self._optimizer.param_groups for weight in group["params"])
+        weights = parameters_of(self._optimizer)
         norms = [weight.grad.norm().float() for weight in weights if weight.grad is not None]
         length = rate * float(torch.stack(norms).norm()) if norms else 0.0
         if not abs(length - self._length) < 1e-4 * length:
@@ -296,20 +286,20 @@ def _moved_outside(step: Step, last: bool, amount: str = "") -> str:
     return f"After step {step.number + 1:,} {moved} a projection, averaging, noise or a checkpoint."
 
 
-def _watch_passes(check: StepCheck, model: nn.Module) -> Callable[[], object]:
+def _hook_passes(check: StepCheck, model: nn.Module) -> Callable[[], object]:
     """Show `check` the model's training passes, until the result is called or `check` is dropped.
 
     The hook is torch's global one, since a hook on the model would go into its copies and pickles.
     """
-    reference, watched = weakref.ref(check), id(model)
+    reference, model_id = weakref.ref(check), id(model)
 
     def hook(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or id(module) != watched or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or id(module) != model_id or not torch.is_grad_enabled():
             return
         ordinary = not torch._C._are_functorch_transforms_active() and not torch.jit.is_tracing()
         if ordinary and inputs and isinstance(x := inputs[0], Tensor) and x.dim():
-            found = reference()
-            if found is not None:
-                found.note_pass(x)
+            alive = reference()
+            if alive is not None:
+                alive.note_pass(x)
 
     return weakref.finalize(check, register_module_forward_pre_hook(hook).remove)
