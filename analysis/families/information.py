@@ -5,7 +5,7 @@ theorems' formulas and the sums that bound I. This module adds R and the flatnes
 each row its errors and notes.
 """
 
-from collections.abc import Callable, Iterator, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Annotated
