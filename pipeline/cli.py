@@ -6,26 +6,23 @@ torch nor pandas, `report` loads no torch, and a mistyped key is refused at once
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
 
 from .support.errors import UserError, nearest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 for a failed run or lost record, 2 for bad input, 130 after Ctrl-C."""
-    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _dispatch(words)
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
         print(f"gapscope: {error}", file=sys.stderr)
         return error.exit_status
     except OSError as error:
-        print(
-            f"gapscope: {error}. Check the path, its permissions and free space.", file=sys.stderr
-        )
+        remedy = "Check the path, its permissions and free space."
+        print(f"gapscope: {error}. {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("gapscope: stopped. Repeat the command to go on.", file=sys.stderr)
@@ -35,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> int:
     """Not argparse's subparsers, since they cannot mix options among the overrides."""
     if not words or words[0] in ("-h", "--help"):
-        listing = "\n".join(f"  {name:10}{each.purpose}" for name, each in _COMMANDS.items())
+        listing = "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in _COMMANDS.items())
         print(f"usage: gapscope COMMAND [--help] ...\n\n{listing}")
         return 0
     name = words[0]
@@ -46,40 +43,30 @@ def _dispatch(words: list[str]) -> int:
         return 0
     if name not in _COMMANDS:
         raise UserError(f"There is no command '{name}'. {nearest(name, _COMMANDS)}")
-    command = _COMMANDS[name]
-    parser = ArgumentParser(
-        f"gapscope {name}", description=command.purpose, conflict_handler="resolve"
-    )
-    command.add_arguments(parser)
-    return command.execute(parser.parse_intermixed_args(words[1:]))
+    execute, purpose = _COMMANDS[name]
+    return execute(_parser(name, purpose).parse_intermixed_args(words[1:]))
 
 
-def _sweep_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over listed values")
-    parser.add_argument("-cd", "--config-dir", help="a folder with config groups of your own")
-
-
-def _study_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("out", nargs="?", metavar="OUT", help="the study (default: the latest)")
-
-
-def _run_arguments(parser: ArgumentParser) -> None:
-    _sweep_arguments(parser)
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
-    parser.add_argument("--resolve", action="store_true", help="accepted: --cfg always resolves")
-    parser.add_argument("-h", "--help", action="store_true", help="show the groups and the keys")
-    parser.set_defaults(usage=parser.format_help)
-
-
-def _report_arguments(parser: ArgumentParser) -> None:
-    _study_argument(parser)
-    meaning = "an analysis. key, or store=PATH for the study's records; it holds from now on"
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
-
-
-def _measures_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help="only these families")
+def _parser(command: str, purpose: str) -> ArgumentParser:
+    parser = ArgumentParser(f"gapscope {command}", description=purpose, conflict_handler="resolve")
+    add = parser.add_argument
+    if command in ("run", "fetch", "verify"):
+        add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+        add("-m", "--multirun", action="store_true", help="sweep over listed values")
+        add("-cd", "--config-dir", help="a folder with config groups of your own")
+    if command == "run":
+        add("-c", "--cfg", choices=["job"], help="print the config instead of running")
+        add("--resolve", action="store_true", help="accepted: --cfg always resolves")
+        add("-h", "--help", action="store_true", help="show the groups and the keys")
+        parser.set_defaults(usage=parser.format_help)
+    if command in ("status", "cancel", "report"):
+        add("out", nargs="?", metavar="OUT", help="the study (default: the latest)")
+    if command == "report":
+        meaning = "an analysis. key, or store=PATH for the study's records; it holds from now on"
+        add("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
+    if command == "measures":
+        add("families", nargs="*", metavar="FAMILY", help="only these families")
+    return parser
 
 
 def _run(arguments: Namespace) -> int:
@@ -136,7 +123,7 @@ def _report(arguments: Namespace) -> int:
 
 def _fetch(arguments: Namespace) -> int:
     from .config.compose import compose_sweep
-    from .data.loading import fetch
+    from .data.builtin import fetch
 
     configs = compose_sweep(arguments.overrides, True, arguments.config_dir).configs
     for data in {(config.data.name, config.data.root): config.data for config in configs}.values():
@@ -158,13 +145,10 @@ def _verify(arguments: Namespace) -> int:
         say(f"{', '.join(names)}: two short epochs. Each row shows its worst pair of values.")
         checks = verify(config)
         made = [check for check in checks if not check.skipped]
-        rows = (
-            (
-                *(c.name, c.library, f"{c.ours:.7g}", f"{c.reference:.7g}", f"{c.allowed:.1g}"),
-                "ok" if c.passed else "DIFFERS",
-            )
-            for c in made
-        )
+        rows = []
+        for check in made:
+            values = f"{check.ours:.7g}", f"{check.reference:.7g}", f"{check.allowed:.1g}"
+            rows.append((check.name, check.library, *values, "ok" if check.passed else "DIFFERS"))
         show_table(("quantity", "library", "gapscope", "reference", "allowed", ""), rows)
         for check in checks:
             if check.skipped:
@@ -189,33 +173,18 @@ def _measures(arguments: Namespace) -> int:
             raise UserError(f"There is no family of measures '{name}'. {nearest(name, known)}")
         found = family(name)
         say(f"\nFamily {name}. Needs the probes: {', '.join(found.probes(facts))}")
-        show_table(
-            ("measure", "formula", "source"),
-            ((measure.name, measure.formula, measure.source) for measure in found.measures),
-        )
+        rows = ((measure.name, measure.formula, measure.source) for measure in found.measures)
+        show_table(("measure", "formula", "source"), rows)
     return 0
 
 
-class _Command(NamedTuple):
-    execute: Callable[[Namespace], int]  # returns the exit status
-    add_arguments: Callable[[ArgumentParser], None]
-    purpose: str
-
-
+# For each command, the function that runs it and returns the exit status, and its purpose.
 _COMMANDS = {
-    "run": _Command(
-        _run, _run_arguments, "train and measure a run or a sweep, then write its tables"
-    ),
-    "status": _Command(_status, _study_argument, "show each run's state, progress and failure"),
-    "cancel": _Command(_cancel, _study_argument, "stop a study's queued and running jobs"),
-    "report": _Command(
-        _report, _report_arguments, "turn a study's records into tables, figures and report.html"
-    ),
-    "fetch": _Command(_fetch, _sweep_arguments, "download the data that a config needs"),
-    "verify": _Command(
-        _verify, _sweep_arguments, "set a config's numbers beside the reference libraries'"
-    ),
-    "measures": _Command(
-        _measures, _measures_arguments, "list each measure with its formula, source and needs"
-    ),
+    "run": (_run, "train and measure a run or a sweep, then write its tables"),
+    "status": (_status, "show each run's state, progress and failure"),
+    "cancel": (_cancel, "stop a study's queued and running jobs"),
+    "report": (_report, "turn a study's records into tables, figures and report.html"),
+    "fetch": (_fetch, "download the data that a config needs"),
+    "verify": (_verify, "set a config's numbers beside the reference libraries'"),
+    "measures": (_measures, "list each measure with its formula, source and needs"),
 }

@@ -22,13 +22,13 @@ from .examples import Examples
 from .preprocess import choose_test, resize
 
 # Seconds without an answer. A firewall that drops packets would otherwise hang the command.
-TIMEOUT = 10
+_TIMEOUT = 10
 _DIGITS = tuple("0123456789")
 _GARMENTS = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-SYNTHETIC_WEIGHTS = (-3, -2, 2, 3, 1, 2, -1, -3, 0, 3)
+_SYNTHETIC_WEIGHTS = (-3, -2, 2, 3, 1, 2, -1, -3, 0, 3)
 # Tan et al. pool SVHN's 73,257 training and 26,032 test images, and train on 70,000.
 SVHN_TEST_FRACTION = 1 - 70_000 / 99_289
 
@@ -43,13 +43,20 @@ class Download:
     archive: str | None = None
     gzipped: bool = False
 
+    def paths(self, root: Path) -> list[Path]:
+        """Where each file lies, or should lie. A `gzipped` one may end in .gz."""
+        paths = [root / self.folder / name for name in self.files]
+        return [Path(f"{p}.gz") if self.gzipped and not p.is_file() else p for p in paths]
 
-_IDX_FILES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
+    def is_in(self, root: Path) -> bool:
+        return all(path.is_file() for path in self.paths(root))
+
+    def describe(self, root: Path) -> str:
+        return f"{', '.join(self.files)} in {root / self.folder}"
+
+
+_IDX_PARTS = ("images-idx3", "labels-idx1")
+_IDX_FILES = tuple(f"{split}-{part}-ubyte" for split in ("train", "t10k") for part in _IDX_PARTS)
 SOURCES = {
     "mnist": Download("MNIST", "MNIST/raw", _IDX_FILES, gzipped=True),
     "fashion_mnist": Download("FashionMNIST", "FashionMNIST/raw", _IDX_FILES, gzipped=True),
@@ -64,14 +71,6 @@ SOURCES = {
     ),
     "svhn": Download("SVHN", "", ("train_32x32.mat", "test_32x32.mat")),
 }
-
-
-def stored_files(source: Download, root: Path) -> list[Path]:
-    """Where each of the source's files lies, or should lie."""
-    paths = [root / source.folder / name for name in source.files]
-    if source.gzipped:
-        return [p if p.is_file() or not _gz(p).is_file() else _gz(p) for p in paths]
-    return paths
 
 
 def _open_torchvision(source: Download, root: Path, download: bool = False) -> list[Any]:
@@ -89,23 +88,15 @@ def fetch(config: DataConfig) -> Path | None:
     if source is None:
         return None
     root = data_root(config)
-    if not _present(source, root):
+    if not source.is_in(root):
         try:
             root.mkdir(parents=True, exist_ok=True)
             with wait_for(root / f".{config.name}.lock"):
-                if not _present(source, root):
+                if not source.is_in(root):
                     _download(source, root)
         except (OSError, RuntimeError, HTTPException) as error:
             raise UserError(_remedy(config.name, source, root, error)) from error
     return root / source.folder
-
-
-def _gz(path: Path) -> Path:
-    return path.with_name(path.name + ".gz")
-
-
-def _present(source: Download, root: Path) -> bool:
-    return all(path.is_file() for path in stored_files(source, root))
 
 
 def _download(source: Download, root: Path) -> None:
@@ -117,7 +108,7 @@ def _download(source: Download, root: Path) -> None:
         if source.archive and (root / source.archive).is_file():
             shutil.copy(root / source.archive, scratch)
         timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(TIMEOUT)
+        socket.setdefaulttimeout(_TIMEOUT)
         try:
             _open_torchvision(source, Path(scratch), download=True)
         finally:
@@ -129,7 +120,7 @@ def _download(source: Download, root: Path) -> None:
 
 def _remedy(name: str, source: Download, root: Path, error: Exception) -> str:
     cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
-    files = f"{', '.join(source.files)} in {root / source.folder}"
+    files = source.describe(root)
     if source.gzipped:
         files += " (as they are, or as .gz files)"
     if source.archive:
@@ -147,12 +138,17 @@ def read_builtin(config: DataConfig) -> Examples:
     if config.name == "synthetic":
         return _synthetic()
     classes: tuple[str, ...] = _GARMENTS if config.name == "fashion_mnist" else _DIGITS
-    if config.name == "digits":
+    source, root = SOURCES.get(config.name), data_root(config)
+    if source is None:
         x, y, x_test, y_test = _digits()
-    elif SOURCES[config.name].gzipped:
-        x, y, x_test, y_test = _idx_set(stored_files(SOURCES[config.name], data_root(config)))
+    elif source.gzipped:
+        x, y, x_test, y_test = _idx_set(source.paths(root))
     else:
-        train, test = _checked_by_torchvision(config)
+        try:
+            # CIFAR's files are pickles, which torchvision opens only if their checksums are right.
+            train, test = _open_torchvision(source, root)
+        except (RuntimeError, OSError) as error:
+            raise _damaged(source.describe(root), "one differs from the published file") from error
         if config.name == "svhn":
             images = np.concatenate([train.data, test.data])
             labels = np.concatenate([train.labels, test.labels])
@@ -168,10 +164,10 @@ def read_builtin(config: DataConfig) -> Examples:
 def _synthetic(pool: int = 100_000, test: int = 10_000) -> Examples:
     """Dong et al.'s regression: x_i ~ ½ N(−3, 4) + ½ N(3, 10), y = x·w + N(0, 0.01)."""
     random = np.random.RandomState(0)
-    shape = (pool + test, len(SYNTHETIC_WEIGHTS))
+    shape = (pool + test, len(_SYNTHETIC_WEIGHTS))
     normal = random.standard_normal(shape)
     x = np.where(random.random_sample(shape) < 0.5, -3 + 2 * normal, 3 + math.sqrt(10) * normal)
-    y = (x * SYNTHETIC_WEIGHTS).sum(1, keepdims=True) + 0.1 * random.standard_normal((len(x), 1))
+    y = (x * _SYNTHETIC_WEIGHTS).sum(1, keepdims=True) + 0.1 * random.standard_normal((len(x), 1))
     return Examples(x[:pool], y[:pool], x[pool:], y[pool:])
 
 
@@ -207,16 +203,6 @@ def _idx(path: Path, axes: int) -> np.ndarray:
         return np.frombuffer(data, np.uint8, offset=4 * (1 + axes)).reshape(shape)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
         raise _damaged(path, str(error)) from error
-
-
-def _checked_by_torchvision(config: DataConfig) -> list:
-    """CIFAR's files are pickles, which torchvision opens only if their checksums are right."""
-    source, root = SOURCES[config.name], data_root(config)
-    try:
-        return _open_torchvision(source, root)
-    except (RuntimeError, OSError) as error:
-        files = f"{', '.join(source.files)} in {root / source.folder}"
-        raise _damaged(files, "one differs from the published file") from error
 
 
 def _damaged(what: Path | str, cause: str) -> UserError:

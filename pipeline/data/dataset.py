@@ -1,6 +1,7 @@
 """A data set as training sees it: standardized tensors, and a line that describes them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ class Dataset:
         return tuple(self.x.shape[1:])
 
 
+@lru_cache(maxsize=4)
 def to_dataset(name: str, examples: Examples, n_test: int, standardize: bool) -> Dataset:
     """Cut the test set to `n_test`, and standardize by the pool."""
     x, y, kept = examples.x, examples.y, fixed_subset(len(examples.x_test), n_test)

@@ -1,25 +1,29 @@
-"""How a target follows a single column: not at all, somewhat, or so closely as to be given away."""
+"""How a target follows a single column: not at all, somewhat, or so closely as to be given away.
+
+A (rows,) `target` of integers holds class numbers, which have no order. Floats are a quantity.
+"""
 
 import itertools
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from ...analysis.wording import listed
 from .preprocess import fixed_order
 
+# By name, each (rows,) with NaN for an empty cell. A Series for each is slow in a wide table.
+Columns = dict[str, np.ndarray]
 _SAMPLE_ROWS = 1_000
 
 
-def leak_notes(columns: Mapping[str, np.ndarray], y: np.ndarray, remedy: str) -> list[str]:
+def leak_notes(columns: Columns, y: np.ndarray, remedy: str) -> list[str]:
     """The notice on columns that tell the target `y`: (rows,) labels or (rows, outputs) numbers."""
     rows = fixed_order(len(y))[:_SAMPLE_ROWS]
     targets = y[rows].reshape(len(rows), -1).T
     names = [
         name
         for name, column in columns.items()
-        if any(is_sorted_along(column[rows], target, y.ndim == 1) for target in targets)
+        if any(is_sorted_along(column[rows], target) for target in targets)
     ]
     marks = [name for name in _one_hot_columns(columns, y, rows) if name not in names]
     sources = [f"{listed(names)} alone, as from a copy"] if names else []
@@ -32,9 +36,7 @@ def leak_notes(columns: Mapping[str, np.ndarray], y: np.ndarray, remedy: str) ->
     ]
 
 
-def _one_hot_columns(
-    columns: Mapping[str, np.ndarray], y: np.ndarray, sample: np.ndarray
-) -> list[str]:
+def _one_hot_columns(columns: Columns, y: np.ndarray, sample: np.ndarray) -> list[str]:
     """Columns of two values that each mark one class, if they leave at most one class unmarked."""
     if y.size > len(y):
         return []
@@ -55,11 +57,15 @@ def _one_hot_columns(
     return list(marked) if len(set(marked.values())) >= len(sizes) - 1 else []
 
 
-def is_sorted_along(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+def has_classes(target: np.ndarray) -> bool:
+    return target.dtype.kind == "i"
+
+
+def is_sorted_along(column: np.ndarray, target: np.ndarray) -> bool:
     """Whether ordering the rows by `column` sorts `target`, but for a stray row or two.
 
     So it does if the column is the target under other names or in other units, or if the target
-    was cut from it by thresholds. With `labels`, the target's values have no order of their own.
+    was cut from it by thresholds.
     """
     column, target = _in_order(column, target)
     if len(target) < 10 or column[0] == column[-1]:
@@ -70,18 +76,18 @@ def is_sorted_along(column: np.ndarray, target: np.ndarray, labels: bool) -> boo
     changes, fewest = np.count_nonzero(np.diff(target)), len(counts) - 1
     if by_chance >= 2 * fewest + 6 and changes <= fewest + 0.03 * (by_chance - fewest):
         return True
-    if labels or not fewest:
+    if has_classes(target) or not fewest:
         return False
     pairs = (column, target), (_ranks(column), _ranks(target))
     return any(abs(np.corrcoef(*pair)[0, 1]) > 0.9999 for pair in pairs)
 
 
-def is_related(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+def is_related(column: np.ndarray, target: np.ndarray) -> bool:
     """Whether rows that are near in `column` have more alike targets than chance would give."""
     column, target = _in_order(column, target)
     if len(target) < 10 or np.ptp(target) == 0:
         return False
-    if labels:
+    if has_classes(target):
         common = np.argsort(-np.bincount(target))[:20]
         series = (target[:, None] == common[np.isin(common, target)]).astype(np.float64)
     else:
@@ -94,9 +100,9 @@ def is_related(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
     return bool(np.abs(sums).max() > 3.5 * math.sqrt(len(target)))
 
 
-def follows(column: np.ndarray, target: np.ndarray, labels: bool) -> bool:
+def follows(column: np.ndarray, target: np.ndarray) -> bool:
     """Whether the target depends on `column` with some noise, and is not just sorted along it."""
-    return is_related(column, target, labels) and not is_sorted_along(column, target, labels)
+    return is_related(column, target) and not is_sorted_along(column, target)
 
 
 def is_smooth_along(column: np.ndarray, target: np.ndarray) -> bool:

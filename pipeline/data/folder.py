@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import os
-import unicodedata
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -16,14 +17,11 @@ from ..config.schema import DataConfig, data_root
 from ..support.errors import UserError, nearest
 from ..support.files import replacing
 from .examples import Examples
-from .preprocess import check_image_size, split_at, split_off
+from .preprocess import check_image_size, split
 
-MIXED_SIZE = 32
+_MIXED_SIZE = 32
 # HEIC and the like are listed so that they are named as unreadable, not passed over.
-_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm avif heic heif".split()  # noqa: SIM905
-)
+_IMAGE_NAME = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[pgb]m|avif|hei[cf])\Z")
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")
 _GRAY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L")
@@ -38,7 +36,7 @@ class Listing:
     labels: list[int]
     classes: tuple[str, ...]
     pool: int
-    notes: tuple[str, ...]
+    notes: list[str]
 
 
 def read_folder(config: DataConfig, path: Path) -> Examples:
@@ -46,17 +44,14 @@ def read_folder(config: DataConfig, path: Path) -> Examples:
     files = [file.path for file in listing.files]
     x, mixed = _cached_images(files, config.resize, data_root(config) / "decoded")
     y = np.array(listing.labels, dtype=np.int64)
-    if listing.pool < len(x):
-        examples = split_at(x, y, listing.classes, listing.pool)
-    else:
-        examples = split_off(x, y, listing.classes, config.test_fraction)
-    sizes = ("mixed sizes brought to one (data.resize sets it)",) if mixed else ()
-    return replace(examples, notes=(*listing.notes, *sizes, *examples.notes))
+    notes = listing.notes + (["mixed sizes brought to one (data.resize sets it)"] if mixed else [])
+    return split(x, y, listing.classes, listing.pool, config.test_fraction, *notes)
 
 
 def list_images(path: Path) -> Listing:
     splits, notes = _splits(path)
-    by_split = [{_name(f): f for f in _folders(split)} for split in splits]
+    # macOS spells accents in file names with other code points than Linux does.
+    by_split = [{normalize("NFC", f.name): f for f in _folders(part)} for part in splits]
     classes = tuple(sorted(by_split[0]))
     if len(classes) < 2:
         raise UserError(
@@ -74,7 +69,7 @@ def list_images(path: Path) -> Listing:
     files: list[os.DirEntry] = []
     labels: list[int] = []
     ends = []
-    others = sum(entry.is_file() for split in splits for entry in _entries(split))
+    others = sum(entry.is_file() for part in splits for entry in _entries(part))
     for folders in by_split:
         for name, folder in sorted(folders.items()):
             label = label_of.get(name, label_of.get(name.casefold()))
@@ -84,7 +79,7 @@ def list_images(path: Path) -> Listing:
                     f"remove it. {nearest(name, classes)}"
                 )
             found = list(_files(folder))
-            images = [file for file in found if file.name.lower().endswith(_SUFFIXES)]
+            images = [file for file in found if _IMAGE_NAME.search(file.name.lower())]
             if not images:
                 raise UserError(
                     f"The class folder {folder} holds no images. Add some, or remove the folder."
@@ -95,7 +90,7 @@ def list_images(path: Path) -> Listing:
         ends.append(len(files))
     if others:
         notes.append(f"{counted(others, 'file')} passed over as no image in a class folder")
-    return Listing(files, labels, classes, ends[0], tuple(notes))
+    return Listing(files, labels, classes, ends[0], notes)
 
 
 def _splits(path: Path) -> tuple[list[Path], list[str]]:
@@ -117,11 +112,6 @@ def _splits(path: Path) -> tuple[list[Path], list[str]]:
     if test and not test[0].name.lower().startswith("test"):
         notes.append(f"{test[0].name}/ is the test set")
     return splits, notes
-
-
-def _name(path: Path) -> str:
-    # macOS spells accents in file names with other code points than Linux does.
-    return unicodedata.normalize("NFC", path.name)
 
 
 def _entries(path: Path | str) -> list[os.DirEntry]:
@@ -178,9 +168,9 @@ def _decode(files: list[str], size: int | None) -> tuple[np.ndarray, bool]:
             except UserError:
                 if size is not None or all(_open(f).size == image.size for f in files[:20]):
                     raise
-                return _decode(files, MIXED_SIZE)[0], True
+                return _decode(files, _MIXED_SIZE)[0], True
         elif pixels.shape[:2] != images[0].shape[:2]:
-            return _decode(files, MIXED_SIZE)[0], True
+            return _decode(files, _MIXED_SIZE)[0], True
         images.append(pixels)
     channels = max(pixels.shape[2] for pixels in images)
     out = np.empty((len(images), channels, *images[0].shape[:2]), dtype=np.uint8)

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any
 from ..config.checks import check_data
 from ..config.schema import TABLE_KEYS, USER_DATA, DataConfig, absolute, data_root
 from ..support.errors import UserError, nearest
-from .builtin import SOURCES, fetch, read_builtin, stored_files
+from .builtin import SOURCES, fetch, read_builtin
 from .examples import Examples
 from .scaling import input_scaling
 
 if TYPE_CHECKING:
     from .dataset import Dataset
 
-__all__ = ["fetch", "identity", "load_dataset", "refresh", "resolve"]
-
 _MAX_DEFAULT_N_TRAIN = 5_000
 
 
 def load_dataset(config: DataConfig) -> "Dataset":
     """The pool and the test set. They do not depend on `n_train` or `label_noise`."""
+    from .dataset import to_dataset  # checking a config and hashing it need no torch
+
     config = resolve(replace(config, n_train=None, label_noise=0.0))
-    return _dataset(config.name, _examples(config), config.n_test, config.standardize)
+    return to_dataset(config.name, _examples(config), config.n_test, config.standardize)
 
 
 def resolve(config: DataConfig) -> DataConfig:
@@ -66,7 +66,7 @@ def resolve(config: DataConfig) -> DataConfig:
 def identity(config: DataConfig) -> dict[str, Any]:
     """Everything about the data that changes a run's numbers, and nothing else.
 
-    Own data is known by a hash of the examples as read and split, which covers the keys that
+    A user's data is known by a hash of the examples as read and split, which covers the keys that
     steer the reading. Moving the file, or saving the same table another way, keeps the hash.
     """
     config = resolve(config)
@@ -77,10 +77,8 @@ def identity(config: DataConfig) -> dict[str, Any]:
     if config.name in USER_DATA:
         found["contents"] = examples.digest
         # Named only where limits act, so that other data keeps the ids of its runs.
-        if (
-            examples.x.ndim == 2
-            and input_scaling(examples, config.n_test, config.standardize).limited
-        ):
+        has_columns = examples.x.ndim == 2
+        if has_columns and input_scaling(examples, config.n_test, config.standardize).limited:
             found["limited"] = True
     elif examples.x.ndim == 4:
         found["resize"] = examples.x.shape[-1]
@@ -90,14 +88,6 @@ def identity(config: DataConfig) -> dict[str, Any]:
 def refresh() -> None:
     """Have the next call look at the files again. Between refreshes nothing is checked on disk."""
     _stamp.cache_clear()
-
-
-@lru_cache(maxsize=4)
-def _dataset(name: str, examples: Examples, n_test: int, standardize: bool) -> "Dataset":
-    # Checking a config and hashing it need no torch.
-    from .dataset import to_dataset
-
-    return to_dataset(name, examples, n_test, standardize)
 
 
 def _examples(config: DataConfig) -> Examples:
@@ -141,7 +131,7 @@ def _stamp(name: str, place: Path) -> int:
     try:
         if name in SOURCES:
             fetch(DataConfig(name, root=str(place)))
-            files = stored_files(SOURCES[name], place)
+            files = SOURCES[name].paths(place)
         elif name in USER_DATA:
             _check_path(name, place)
             files = [place]
@@ -161,11 +151,8 @@ def _stamp(name: str, place: Path) -> int:
 def _check_path(name: str, path: Path) -> None:
     if not path.exists():
         beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = nearest(path.name, beside)
-        raise UserError(
-            f"data.path names {path}, which does not exist. "
-            + (hint if hint.endswith("?") else "Check the path, from the working folder on.")
-        )
+        hint = nearest(path.name, beside, "Check the path, from the working folder on.")
+        raise UserError(f"data.path names {path}, which does not exist. {hint}")
     if path.is_dir() != (name == "folder"):
         found, wanted = ("folder", "file") if path.is_dir() else ("file", "folder")
         raise UserError(

@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from ..config.schema import DataConfig
 from ..support.errors import UserError
 from .dependence import leak_notes
 from .examples import Examples
-from .preprocess import encode_targets, resize, split_at, split_off
+from .preprocess import encode_targets, resize, split
 
 _CHANNELS = (1, 3, 4)
 # For a copy of the target. Wider arrays are not put together from columns by hand.
@@ -27,11 +26,7 @@ def read_npz(config: DataConfig, path: Path) -> Examples:
     if x.ndim == 2 and x.shape[1] <= _MOST_COLUMNS_SEARCHED:
         columns = {f"x[:, {index}]": column for index, column in enumerate(x.T)}
         notes += leak_notes(columns, y, "remove a copy from x")
-    if "x_test" in arrays:
-        examples = split_at(x, y, classes, len(arrays["x"]))
-    else:
-        examples = split_off(x, y, classes, config.test_fraction)
-    return replace(examples, notes=(*notes, *examples.notes))
+    return split(x, y, classes, len(arrays["x"]), config.test_fraction, *notes)
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:

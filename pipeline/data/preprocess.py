@@ -15,11 +15,9 @@ _LONGEST_KEY = 256
 
 
 def check_image_size(images: int, channels: int, height: int, width: int) -> None:
-    check_size(
-        images * channels * height * width,
-        f"{images:,} images of {height}×{width} pixels",
-        "Set a smaller size, such as data.resize=32.",
-    )
+    what = f"{images:,} images of {height}×{width} pixels"
+    remedy = "Set a smaller size, such as data.resize=32."
+    check_size(images * channels * height * width, what, remedy)
 
 
 def resize(images: np.ndarray, size: int | None) -> np.ndarray:
@@ -101,14 +99,16 @@ def choose_test(x: np.ndarray, y: np.ndarray, fraction: float) -> tuple[np.ndarr
     return chosen[groups], notes if repeats else []
 
 
-def split_off(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], fraction: float) -> Examples:
-    """Examples from data that comes without a test set."""
-    test, notes = choose_test(x, y, fraction)
-    return Examples(x[~test], y[~test], x[test], y[test], classes, notes=tuple(notes))
+def split(
+    x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], pool: int, fraction: float, *notes: str
+) -> Examples:
+    """The rows from `pool` on are the test set. If there are none, `fraction` is split off.
 
-
-def split_at(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], pool: int) -> Examples:
-    """The rows from `pool` on are the test set. Earlier rows with a test input are left out."""
+    An earlier row that has a test input is left out. `notes` are the reader's so far.
+    """
+    if pool == len(x):
+        test, more = choose_test(x, y, fraction)
+        return Examples(x[~test], y[~test], x[test], y[test], classes, notes=(*notes, *more))
     groups = input_groups(x)
     leaked = np.isin(groups[:pool], groups[pool:])
     if leaked.all():
@@ -116,15 +116,12 @@ def split_at(x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], pool: int) 
             "Every training example also stands in the test set, so there is nothing to train on. "
             "Give a separate test set, or none, and one is split off."
         )
-    notes = []
     if leaked.any():
-        notes.append(
-            f"{counted(leaked.sum(), 'training example')} left out as also in the test set"
-        )
+        notes += (f"{counted(leaked.sum(), 'training example')} left out as also in the test set",)
     keep = np.flatnonzero(~leaked)
     if classes and (unseen := np.setdiff1d(y[pool:], y[keep])).size:
-        notes.append(f"no training example of {', '.join(classes[i] for i in unseen[:5])}")
-    return Examples(x[keep], y[keep], x[pool:].copy(), y[pool:], classes, notes=tuple(notes))
+        notes += (f"no training example of {', '.join(classes[i] for i in unseen[:5])}",)
+    return Examples(x[keep], y[keep], x[pool:].copy(), y[pool:], classes, notes=notes)
 
 
 def encode_targets(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -10,10 +10,10 @@ class UserError(ValueError):
     exit_status = 2
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice closest to `word`, or else lists the choices."""
+def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the choice closest to `word`, or else `otherwise` or all choices."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1)
     if close:
         return f"Did you mean '{by_lower[close[0]]}'?"
-    return f"Choose from: {', '.join(sorted(by_lower.values()))}."
+    return otherwise or f"Choose from: {', '.join(sorted(by_lower.values()))}."

@@ -122,11 +122,11 @@ def _import(name: str, code: Code, key: str) -> ModuleType:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            hint = nearest(name, [path.stem for path in Path.cwd().glob("*.py")])
+            beside = (path.stem for path in Path.cwd().glob("*.py"))
+            hint = nearest(name, beside, "Run the command from the folder that has it.")
             raise UserError(
                 f"{key} names the module {name}, which is neither in the working folder "
-                f"{Path.cwd()} nor installed. "
-                + (hint if hint.endswith("?") else "Run the command from the folder that has it.")
+                f"{Path.cwd()} nor installed. {hint}"
             ) from error
         raise UserError(
             f"Importing {name} for {key} raised {explain(error)} Fix that, and put anything that "

@@ -12,7 +12,6 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ...config.schema import DECIMALS, SEPARATORS, DataConfig
+from ...config.schema import SEPARATORS, DataConfig
 from ...support.errors import UserError, nearest
+from .columns import Cells, marks_that_read
 from .header import Row, column_names, filled, find_header, folded, trimmed
-from .numbers import marks_that_read
 
 # How far down a title and notes may push the header.
 _HEAD_ROWS = 100
@@ -36,22 +35,6 @@ _CSV |= {"index_col": False, "low_memory": False}
 _EXACT = {"float_precision": "round_trip"} if re.match(r"2\.|3\.0\.", pd.__version__) else {}
 
 
-@dataclass(frozen=True)
-class Cells:
-    """A table whose columns are labelled by their place in `names`, and its rows by their number.
-
-    numbers: the columns that the file's parser has read, as float64 with NaN for an empty cell.
-    text: the other columns, as written.
-    with_points: the places of those `numbers` whose spelling proves the decimal mark a point.
-    """
-
-    names: list[str]
-    numbers: pd.DataFrame
-    text: pd.DataFrame
-    separator: str | None = None
-    with_points: tuple[int, ...] = ()
-
-
 def read_cells(config: DataConfig, path: Path, notes: list[str]) -> Cells:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
@@ -61,31 +44,24 @@ def read_cells(config: DataConfig, path: Path, notes: list[str]) -> Cells:
         raise UserError(f"data.sheet applies to xlsx files, and {path} is none. Remove it.")
     if suffix in (".parquet", ".pq"):
         if config.header is False:
-            raise UserError(
-                f"The columns of {path} have names, as Parquet's do. Remove data.header."
-            )
+            raise UserError(f"{path} is Parquet, whose columns have names. Remove data.header.")
         return _read_parquet(path)
 
     separator, rows = (None, _sheet_rows(config, path)) if workbook else _text_rows(config, path)
     rows = (row for row in rows if any(map(str.strip, row.cells)))
     head = list(itertools.islice(rows, _HEAD_ROWS))
-    names, start, headed = column_names(head, config, path, notes)
-    body = _body(itertools.chain(head[start + headed :], rows), head[start], headed, names, path)
-    if separator is None:
-        text = pd.DataFrame.from_dict({r.number: r.cells for r in body}, "index", dtype=object)
-        cells = Cells(names, text[[]], text)
-    else:
-        cells = _read_csv(body, names, separator, config)
-    if not len(cells.text):
-        raise UserError(f"{path} has no rows below its header. Add the data.")
-    return cells
+    names, start, headed = column_names(head, config, notes)
+    below = itertools.chain(head[start + headed :], rows)
+    body = _body(below, head[start], headed, len(names), path)
+    if separator is not None:
+        return _read_csv(body, names, separator, config)
+    text = pd.DataFrame.from_dict({row.number: row.cells for row in body}, "index", dtype=object)
+    return Cells(names, text[[]], text)
 
 
-def _body(
-    rows: Iterator[Row], first: Row, headed: bool, names: list[str], path: Path
-) -> Iterator[Row]:
-    """The rows, with a cell for each name. A sheet's short rows are padded, as are remarks."""
-    header, width = trimmed(first.cells), len(names)
+def _body(rows: Iterator[Row], first: Row, headed: bool, width: int, path: Path) -> Iterator[Row]:
+    """The rows, with `width` cells each. A sheet's short rows are padded, as are remarks."""
+    header = trimmed(first.cells)
     for row in rows:
         number, cells, text = row
         # Files that were joined end to end repeat their header.
@@ -130,7 +106,7 @@ def _read_csv(body: Iterator[Row], names: list[str], separator: str, config: Dat
     if whole and re.search(rb"-0+(?![\d.])", data):
         whole = []  # An integer would lose the sign of -0, which a run's id depends on.
     points = [p for p in parsed.select_dtypes("float64") if has_cell(p, ".")]
-    points = [] if config.decimal in ("comma", ",") else points
+    points = [] if config.decimal == "," else points
     values = parsed[whole + points].to_numpy(np.float64)
     # pandas takes the word `inf` for a number too.
     numbers = pd.DataFrame(values, index, whole + points).loc[:, ~np.isinf(values).any(0)]
@@ -144,11 +120,9 @@ def _text_rows(config: DataConfig, path: Path) -> tuple[str, Iterator[Row]]:
         with path.open(encoding="utf-8-sig") as file:
             lines = file.readlines()
     except (OSError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"Cannot read {path} as UTF-8 text ({error}). Save it as 'CSV UTF-8' or as xlsx."
-        ) from error
-    separator = SEPARATORS.get(config.separator or "", config.separator)
-    separator = separator or _separator(lines[:_HEAD_ROWS], config.target, path)
+        remedy = "Save it as 'CSV UTF-8' or as xlsx."
+        raise UserError(f"Cannot read {path} as UTF-8 text ({error}). {remedy}") from error
+    separator = config.separator or _separator(lines[:_HEAD_ROWS], config.target, path)
     if separator == " ":
         lines = _with_whole_comments(lines)
     return separator, _split(lines, separator, path)
@@ -218,13 +192,11 @@ def _sheet_rows(config: DataConfig, path: Path) -> Iterator[Row]:
     """`pandas.read_excel` would not do: it makes an empty cell of an error such as #DIV/0!."""
     import openpyxl
 
-    decimal = DECIMALS.get(config.decimal or "point", config.decimal or ".")
-
     def rows(sheet: Any) -> Iterator[Row]:
         # Some programs write a wrong size into the file.
         sheet.reset_dimensions()
         for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-            yield Row(number, [_cell_text(value, decimal) for value in values])
+            yield Row(number, [_cell_text(value, config.decimal or ".") for value in values])
 
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -241,17 +213,15 @@ def _sheet_rows(config: DataConfig, path: Path) -> Iterator[Row]:
             yield from rows(sheets[names[0]])
             return
     except (OSError, KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
-        raise UserError(
-            f"Cannot read {path} as a workbook ({error}). Save it again as xlsx or CSV."
-        ) from error
+        remedy = "Save it again as xlsx or CSV."
+        raise UserError(f"Cannot read {path} as a workbook ({error}). {remedy}") from error
     if names:
         raise UserError(
             f"The sheets {', '.join(names)} of {path} all have a column '{config.target}'. "
             "Choose one with data.sheet=NAME."
         )
-    raise UserError(
-        f"data.sheet={config.sheet} is no sheet of {path}. {nearest(config.sheet or '', sheets)}"
-    )
+    hint = nearest(config.sheet or "", sheets)
+    raise UserError(f"data.sheet={config.sheet} is no sheet of {path}. {hint}")
 
 
 def _cell_text(value: object, decimal: str) -> str:
@@ -272,8 +242,6 @@ def _read_parquet(path: Path) -> Cells:
             table = parquet.ParquetFile(file).read()
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path} as Parquet ({error}). Save it again.") from error
-    if not table.num_rows:
-        raise UserError(f"{path} has no rows. Add the data.")
     table = table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
     numbers, text = {}, {}
     for place, column in enumerate(table.columns):

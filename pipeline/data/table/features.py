@@ -1,75 +1,67 @@
 """A table's features and target: which columns and rows are used, and how they are encoded."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ....analysis.wording import counted, listed
-from ...config.schema import DataConfig
+from ...config.schema import DECIMALS, SEPARATORS, DataConfig
 from ...support.errors import UserError
-from ..dependence import follows, leak_notes
+from ..dependence import Columns, leak_notes
 from ..examples import Examples, check_size
-from ..preprocess import are_classes, choose_test, encode_targets, input_groups
+from ..preprocess import are_classes, choose_test, encode_targets
 from .cells import read_cells
-from .columns import Categories, typed_columns
+from .columns import DATE, EMPTY_WORDS, Categories, typed_columns
 from .header import find_column
-from .identifiers import (
-    counts_from_one,
-    identifies_groups,
-    identifies_rows,
-    is_dense,
-    is_identifier_name,
-)
-from .numbers import DATE, EMPTY_WORDS
+from .identifiers import IDENTIFIERS, is_dense, is_identifier_name, numberings
 
 # One-hot columns for more categories than this would make memory grow faster than the table.
 _MAX_CATEGORIES = 200
-_IDENTIFIERS = "identifiers or row numbers (data.keep=[...] keeps one)"
-_GROUPS = "identifiers of groups of rows (data.categorical=[...] or data.keep=[...] keeps one)"
-_FOLLOWED = (
-    "row numbers, though the target varies along them (list a measurement in data.keep=[...])"
-)
 
 
 def read_table(config: DataConfig, path: Path) -> Examples:
+    # The other modules get a copy of `config` with marks in place of their names.
+    decimal = DECIMALS.get(config.decimal or "", config.decimal)
+    separator = SEPARATORS.get(config.separator or "", config.separator)
+    config = replace(config, path=str(path), decimal=decimal, separator=separator)
     notes: list[str] = []
     cells = read_cells(config, path, notes)
-    target = find_column(config.target, cells.names, "target", path)
-    dropped, kept, categorical = (
-        {find_column(name, cells.names, key, path) for name in getattr(config, key)}
-        for key in ("drop", "keep", "categorical")
-    )
-    if target in dropped:
+    if not len(cells.text):
+        raise UserError(f"{path} has no rows below its header. Add the data.")
+    # From here on, the keys spell each column as the file does.
+    config.target = target = find_column(config.target, cells.names, "target", config.path)
+    for key in ("drop", "keep", "categorical"):
+        names = [find_column(name, cells.names, key, config.path) for name in getattr(config, key)]
+        setattr(config, key, names)
+    if target in config.drop:
         raise UserError(f"data.drop lists the target '{target}'. Take it off that list.")
-    if both := sorted(dropped & kept):
+    if both := sorted(set(config.drop) & set(config.keep)):
         raise UserError(f"data.drop and data.keep both list '{both[0]}'. Take it off one list.")
+    if target in config.categorical and config.task == "auto":
+        config.task = "classification"
 
-    table, categories = typed_columns(cells, dropped, categorical, config, path, notes)
-    if target in categories and target not in categorical:
-        table[target] = _without_empty_words(
-            table[target], categories[target], config.missing, path
-        )
-    task = "classification" if target in categorical and config.task == "auto" else config.task
-    labels = target in categories or are_classes(table[target].dropna().to_numpy(), task)
-    table = _features_and_target(table, categories, target, categorical | kept, labels, path, notes)
-    table = _complete_rows(table, target, config.missing, path, notes)
+    table, categories = typed_columns(cells, config, notes)
+    if target in categories and target not in config.categorical:
+        table[target] = _without_empty_words(table[target], categories[target], config)
+    table = table.drop(columns=_unused_columns(_by_name(table), categories, target, config, notes))
+    table = _complete_rows(table, config, notes)
 
     columns = _by_name(table)
     y = columns.pop(target)
     if target in categories:
         y = np.array(categories[target], object)[y.astype(int)]
-    y, classes = encode_targets(y, task, f"column '{target}' of {path}")
+    y, classes = encode_targets(y, config.task, f"column '{target}' of {path}")
     # Categories are numbered as they first appear, so that their spelling does not matter.
     coded = {
         name: pd.factorize(column, use_na_sentinel=False)[0]
         for name, column in columns.items()
-        if name in categories or name in categorical
+        if name in categories or name in config.categorical
     }
-    columns |= {
-        n: np.where(np.isnan(columns[n]), np.nan, coded[n]) for n in coded if n in categories
-    }
+    for name in coded.keys() & categories.keys():
+        columns[name] = np.where(np.isnan(columns[name]), np.nan, coded[name])
     remedy = "list a copy, or a numbering of rows sorted by the target, in data.drop=[...]"
     notes += leak_notes(columns, y, remedy)
 
@@ -88,54 +80,48 @@ def column_list(names: list[str]) -> str:
     return listed([name or "the unnamed column" for name in names])
 
 
-def _by_name(table: pd.DataFrame) -> dict[str, np.ndarray]:
-    """The columns as arrays, since making a Series of each is slow in a wide table."""
+def _by_name(table: pd.DataFrame) -> Columns:
     return dict(zip(table.columns, table.to_numpy().T, strict=True))
 
 
-def _without_empty_words(
-    labels: pd.Series, words: list[str], missing: str, path: Path
-) -> pd.Series:
+def _without_empty_words(labels: pd.Series, words: list[str], config: DataConfig) -> pd.Series:
     unclear = labels.isin([code for code, word in enumerate(words) if word.lower() in EMPTY_WORDS])
-    if unclear.any() and missing != "drop":
+    if unclear.any() and config.missing != "drop":
         row = unclear.idxmax()
         raise UserError(
-            f"'{words[int(labels[row])]}' in row {row}, column '{labels.name}' of {path} may be a "
-            "class or a missing label. Set data.missing=drop to leave such rows out, or list the "
-            "column in data.categorical=[...] to make it a class."
+            f"'{words[int(labels[row])]}' in row {row}, column '{labels.name}' of {config.path} "
+            "may be a class or a missing label. Set data.missing=drop to leave such rows out, or "
+            "list the column in data.categorical=[...] to make it a class."
         )
     return labels.mask(unclear)
 
 
-def _features_and_target(
-    table: pd.DataFrame,
-    categories: Categories,
-    target: str,
-    chosen: set[str],
-    labels: bool,
-    path: Path,
-    notes: list[str],
-) -> pd.DataFrame:
-    """Without the columns that are no features, unless the user has `chosen` them.
-
-    With `labels` the target is a class.
-    """
-    columns = _by_name(table)
-    unasked = {n: c for n, c in columns.items() if n != target and n not in chosen}
+def _unused_columns(
+    columns: Columns, categories: Categories, target: str, config: DataConfig, notes: list[str]
+) -> list[str]:
+    """The columns to leave out. One that the user has listed as a feature stays."""
+    chosen = {target, *config.keep, *config.categorical}
+    unasked = {n: c for n, c in columns.items() if n not in chosen}
     causes = {n: why for n, c in unasked.items() if (why := _no_feature(n, c, categories.get(n)))}
-    kept = {name: column for name, column in columns.items() if name not in causes}
-    numberings = _numberings(kept, categories, target, chosen, labels)
+    rows = ~np.isnan(columns[target])
+    features = {name: column[rows] for name, column in columns.items() if name not in causes}
+    y = features.pop(target)
+    if target in categories or are_classes(y, config.task):
+        y = pd.factorize(y)[0]
+    whole = [name for name, x in features.items() if name in unasked and _is_whole(x)]
+    found = numberings(features, y, whole, set(categories))
     # A lone feature stays: it is all that there is to learn from, as the x of a curve is.
-    if len(kept) > 2 or any(map(is_identifier_name, numberings)):
-        causes |= numberings
+    if len(features) > 1 or any(map(is_identifier_name, found)):
+        causes |= found
     left_out: dict[str, list[str]] = {}
     for name in filter(causes.__contains__, columns):
         left_out.setdefault(causes[name], []).append(name)
     reasons = [f"left out as {why}: {column_list(names)}" for why, names in left_out.items()]
     if len(columns) - len(causes) < 2:
+        why = "; ".join(reasons) or "see data.drop"
         raise UserError(
-            f"{path} has no feature beside the target ({'; '.join(reasons) or 'see data.drop'}). "
-            "Add columns of numbers or categories, or list columns in data.keep=[...]."
+            f"{config.path} has no feature beside the target ({why}). Add columns of numbers or "
+            "categories, or list columns in data.keep=[...]."
         )
     notes += reasons
     numeric = {n: c for n, c in unasked.items() if n not in causes and n not in categories}
@@ -144,7 +130,7 @@ def _features_and_target(
             f"kept, though a different whole number in each row: {column_list(doubtful)} "
             "(list a row number in data.drop=[...])"
         )
-    return table.drop(columns=list(causes))
+    return list(causes)
 
 
 def _is_whole(column: np.ndarray) -> bool:
@@ -159,7 +145,7 @@ def _no_feature(name: str, column: np.ndarray, words: list[str] | None) -> str |
         return "empty"
     if words is None:
         named = is_identifier_name(name) and _is_whole(known)
-        return _IDENTIFIERS if named and len(np.unique(known)) == len(known) else None
+        return IDENTIFIERS if named and len(np.unique(known)) == len(known) else None
     if all(re.fullmatch(DATE, word, re.ASCII) for word in words if word):
         return "dates"
     distinct = len(words) - ("" in words)
@@ -168,57 +154,7 @@ def _no_feature(name: str, column: np.ndarray, words: list[str] | None) -> str |
     return None
 
 
-def _numberings(
-    columns: dict[str, np.ndarray],
-    categories: Categories,
-    target: str,
-    chosen: set[str],
-    labels: bool,
-) -> dict[str, str]:
-    """The columns that only number rows, groups or the examples among repeated rows, and why."""
-    rows = ~np.isnan(columns[target])
-    features = {name: column[rows] for name, column in columns.items()}
-    y = features.pop(target)
-    y = pd.factorize(y)[0] if labels else y
-    candidates = [name for name, x in features.items() if name not in chosen and _is_whole(x)]
-    found: list[str] = []
-
-    def identifies(name: str, rows: np.ndarray) -> bool:
-        rows = rows & ~np.isnan(features[name])
-        if name in categories:
-            return 20 < len(np.unique(features[name][rows])) == rows.sum()
-        others = (x[rows] for other, x in features.items() if other not in (name, *found))
-        return identifies_rows(name, features[name][rows], y[rows], labels, others)
-
-    for name in candidates:
-        if identifies(name, np.ones(len(y), bool)):
-            found.append(name)
-    others = [x for name, x in features.items() if name not in found]
-    # Where examples are repeated, a numbering of the examples shows among their first rows.
-    if len(others) > 1 and len(y) and len(found) < len(candidates):
-        firsts = ~pd.Series(input_groups(np.column_stack([*others, y]))).duplicated().to_numpy()
-        for name in candidates if len(y) / 10 <= firsts.sum() < len(y) else []:
-            if name not in found and identifies(name, firsts):
-                # It adds nothing only if another feature tells the same examples apart.
-                rest = [x[firsts] for other, x in features.items() if other not in (name, *found)]
-                if rest and input_groups(np.column_stack(rest)).max() >= 0.9 * firsts.sum():
-                    found.append(name)
-    causes = dict.fromkeys(found, _IDENTIFIERS)
-    for name in candidates:
-        if name not in categories:
-            known = ~np.isnan(features[name])
-            x = features[name][known]
-            if name not in found:
-                if identifies_groups(name, x, y[known], labels):
-                    causes[name] = _GROUPS
-            elif not counts_from_one(x) and follows(x, y[known], labels):
-                causes[name] = _FOLLOWED
-    return causes
-
-
-def _complete_rows(
-    table: pd.DataFrame, target: str, missing: str, path: Path, notes: list[str]
-) -> pd.DataFrame:
+def _complete_rows(table: pd.DataFrame, config: DataConfig, notes: list[str]) -> pd.DataFrame:
     """Apply `data.missing`. Empty features that remain are filled when they are encoded."""
     empty = table.isna()
     gaps = empty.any(axis=1)
@@ -226,22 +162,20 @@ def _complete_rows(
         return table
     row = gaps.idxmax()
     where = f"row {row}, column '{empty.loc[row].idxmax()}'"
-    if missing == "error":
+    if config.missing == "error":
         raise UserError(
-            f"The cell in {where} of {path} is empty. Fill it in, or set data.missing=fill or "
-            "data.missing=drop."
+            f"The cell in {where} of {config.path} is empty. Fill it in, or set data.missing=fill "
+            "or data.missing=drop."
         )
-    lost = gaps if missing == "drop" else empty[target]
-    what = "an empty cell" if missing == "drop" else "no target"
+    lost = gaps if config.missing == "drop" else empty[config.target]
+    what = "an empty cell" if config.missing == "drop" else "no target"
     if lost.all():
         raise UserError(
-            f"Every row of {path} has {what}, starting at {where}. Fill the cells in, or list the "
-            "column in data.drop=[...]."
+            f"Every row of {config.path} has {what}, starting at {where}. Fill the cells in, or "
+            "list the column in data.drop=[...]."
         )
-    if lost.any():
-        notes.append(
-            f"{counted(lost.sum(), 'row')} with {what} left out (first: row {lost.idxmax()})"
-        )
+    if count := lost.sum():
+        notes.append(f"{counted(count, 'row')} with {what} left out (first: row {lost.idxmax()})")
     if (cells := empty[~lost].sum()).any():
         names = column_list(list(cells.index[cells > 0]))
         notes.append(

@@ -7,15 +7,14 @@ it, and a file may have none.
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 from ....analysis.wording import counted
 from ...config.schema import DataConfig
 from ...support.errors import UserError, nearest
+from .columns import EMPTY_WORDS
 from .identifiers import is_identifier_name
-from .numbers import EMPTY_WORDS
 
 # A number or a date, however it is spelled.
 _NUMERAL = re.compile(r"[\W_]*\d[\W\d]*(?:e[-+]?\d+)?")
@@ -32,13 +31,14 @@ class Row(NamedTuple):
 
 
 def column_names(
-    head: list[Row], config: DataConfig, path: Path, notes: list[str]
+    head: list[Row], config: DataConfig, notes: list[str]
 ) -> tuple[list[str], int, bool]:
     """The names, where in `head` the table starts, and whether that row is a header.
 
     `head` holds the first rows that are not blank. Without a header, the names are `column1`,
     `column2` and so on: plain numbers could be counted from 0 or 1, or be taken for a cell.
     """
+    path = config.path
     if not head:
         raise UserError(f"{path} is empty. Give a table with one example in each row.")
     if all(filled(row.cells) < 2 for row in head):
@@ -49,9 +49,8 @@ def column_names(
     start, headed = _first_row(head, config)
     first = head[start]
     if start:
-        notes.append(
-            f"{counted(start, 'row')} above the {'header' if headed else 'data'} passed over"
-        )
+        what = "header" if headed else "data"
+        notes.append(f"{counted(start, 'row')} above the {what} passed over")
     if not headed:
         width = max(len(trimmed(row.cells)) for row in head[start:])
         names = [f"column{place}" for place in range(1, width + 1)]
@@ -74,13 +73,13 @@ def column_names(
                 f"Row {row.number} of {path} looks like data but stands above the header, which is "
                 f"row {first.number}. Move the header to the top."
             )
-    if first.text and _lacks_row_names(first.cells, [row.cells for row in head[start + 1 :]]):
+    if first.text and _lacks_row_names(first.cells, head[start + 1 :]):
         names.insert(0, "")
         notes.append("the header is one cell short, so the first column is read as row names")
     return names, start, True
 
 
-def find_column(name: str | None, columns: Sequence[str], key: str, path: Path) -> str:
+def find_column(name: str | None, columns: list[str], key: str, path: str | None) -> str:
     """The column that `name` means, in whatever letter case."""
     if name is None:
         raise UserError(
@@ -93,10 +92,8 @@ def find_column(name: str | None, columns: Sequence[str], key: str, path: Path) 
     hint = nearest(name, columns[:200])
     if _NUMBERED.fullmatch(folded(name)) and "column1" not in columns:
         hint += " If the file has no header, set data.header=false."
-    raise UserError(
-        f"data.{key} names '{name}', but {path} has {'several such' if matches else 'no such'} "
-        f"column{'s' if matches else ''} in its header row. {hint}"
-    )
+    has = "several such columns" if matches else "no such column"
+    raise UserError(f"data.{key} names '{name}', but {path} has {has} in its header row. {hint}")
 
 
 def folded(name: str) -> str:
@@ -119,32 +116,26 @@ def find_header(head: list[Row], target: str | None) -> Row | None:
 
 def _first_row(head: list[Row], config: DataConfig) -> tuple[int, bool]:
     """Where in `head` the table starts, and whether that row is a header."""
-
-    def is_header(place: int) -> bool:
-        return _holds_names(
-            head[place].cells, [row.cells for row in head[place + 1 :]], config.target
-        )
-
+    is_header = partial(_holds_names, head, target=config.target)
     named = find_header(head, config.target)
     if named and (config.header or (config.header is None and is_header(head.index(named)))):
         return head.index(named), True
     start = max(range(len(head)), key=lambda place: filled(head[place].cells))
     # The first rows of the table may have empty cells. A title has fewer cells, or just words.
     while start and not is_header(start):
-        above = head[start - 1].cells
+        above, here = head[start - 1].cells, head[start].cells
         lone = filled(above) == 1 and not _NUMERAL.fullmatch("".join(above))
-        if lone or (filled(above) < filled(head[start].cells) / 2 and is_header(start - 1)):
-            break
-        if len(above) < len(head[start].cells) - 1:
+        short = len(above) < len(here) - 1
+        if lone or short or (filled(above) < filled(here) / 2 and is_header(start - 1)):
             break
         start -= 1
     return start, is_header(start) if config.header is None else config.header
 
 
-def _holds_names(cells: list[str], below: list[list[str]], target: str | None) -> bool:
-    """Whether a row's cells are the names of the columns `below`, and not more of their values."""
-    below = [row for row in below if row != cells and filled(row) > 1]
-    wanted, cells = folded(target or ""), list(map(folded, cells))
+def _holds_names(head: list[Row], at: int, target: str | None) -> bool:
+    """Whether a row's cells are the names of the columns below, and not more of their values."""
+    below = [r.cells for r in head[at + 1 :] if r.cells != head[at].cells and filled(r.cells) > 1]
+    wanted, cells = folded(target or ""), list(map(folded, head[at].cells))
     by_number = _NUMBERED.fullmatch(wanted)
     # Each numeral and each word, with whether it comes again in its column.
     numerals, words, above_numbers = [], [], 0
@@ -180,22 +171,20 @@ def _holds_names(cells: list[str], below: list[list[str]], target: str | None) -
     return len(steps) == 1 and min(steps) > 0
 
 
-def _lacks_row_names(header: list[str], below: list[list[str]]) -> bool:
+def _lacks_row_names(header: list[str], rows: list[Row]) -> bool:
     """Whether each row starts with a name of its own that the header has no cell for, as in R."""
-    below = [cells for cells in below if cells != header and filled(cells) > 1]
+    below = [row.cells for row in rows if row.cells != header and filled(row.cells) > 1]
     if {len(cells) for cells in below} != {len(header) + 1}:
         return False
     if not (header[0].strip() and header[-1].strip() and any(row[-1].strip() for row in below)):
         return False
     # The header's first name may be the first column's after all, and another one be missing.
     claimed = is_identifier_name(header[0].strip()) or folded(header[0]) == "name"
-    second = [cells[1].strip() for cells in below]
-    if claimed and any(map(_FRACTION.fullmatch, second)):
+    if claimed and any(_FRACTION.fullmatch(cells[1].strip()) for cells in below):
         return False
     first = [cells[0].strip() for cells in below]
-    if len(set(first)) < len(first):
-        return False
-    return sum(bool(_FRACTION.fullmatch(cell)) for cell in first) < len(first) / 2
+    fractions = sum(bool(_FRACTION.fullmatch(cell)) for cell in first)
+    return len(set(first)) == len(first) and fractions < len(first) / 2
 
 
 def trimmed(cells: list[str]) -> list[str]:

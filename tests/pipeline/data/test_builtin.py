@@ -15,8 +15,8 @@ from urllib.error import URLError
 import numpy as np
 import pytest
 from gapscope.pipeline.config.schema import DataConfig
-from gapscope.pipeline.data.builtin import SOURCES, SVHN_TEST_FRACTION
-from gapscope.pipeline.data.loading import fetch, load_dataset
+from gapscope.pipeline.data.builtin import SOURCES, SVHN_TEST_FRACTION, fetch
+from gapscope.pipeline.data.loading import load_dataset
 from gapscope.pipeline.support.errors import UserError
 from torchvision import datasets
 

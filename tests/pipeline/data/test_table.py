@@ -8,8 +8,8 @@ import pytest
 import torch
 from gapscope.pipeline.config.schema import DataConfig
 from gapscope.pipeline.data.loading import identity, load_dataset
+from gapscope.pipeline.data.table.columns import parse_numbers
 from gapscope.pipeline.data.table.features import read_table
-from gapscope.pipeline.data.table.numbers import parse_numbers
 from gapscope.pipeline.support.errors import UserError
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -157,7 +157,7 @@ def test_an_ambiguous_number_is_asked_about_and_the_answer_is_used(table):
 def test_grouped_digits_read_back(values, marks):
     cells = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
     codes, words = pd.DataFrame({"x": range(len(cells))}), pd.Series(cells, dtype="string[pyarrow]")
-    found = parse_numbers(codes, words, ".,", "", ";", "a.csv")
+    found = parse_numbers(codes, words, "", ";", config("a.csv"))
     assert found["x"].tolist() == [float(f"{value:.2f}") for value in values]
 
 
