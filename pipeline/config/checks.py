@@ -8,23 +8,15 @@ import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import is_dataclass
-from functools import cache
+from functools import cache, partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from ...analysis import families
+from ...analysis.families import NAMES
 from ...analysis.ranges import OneOf, Range
 from ..support.errors import UserError, nearest
-from .schema import (
-    BUILT_IN,
-    TABLE_KEYS,
-    USER_DATA,
-    Config,
-    DataConfig,
-    LauncherConfig,
-    model_ranges,
-)
+from .schema import BUILT_IN, TABLE_KEYS, USER_DATA, Config, DataConfig, LauncherConfig
 
 # For each `data` key that only some data takes, the names of that data.
 _DATA_THAT_TAKES = {
@@ -35,6 +27,7 @@ _DATA_THAT_TAKES = {
 _LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "workers", "wait")
 # The sbatch options that resuming, `status` and `cancel` depend on.
 _RESERVED_OPTIONS = ("array", "job-name", "output", "error", "signal", "wrap", "wait", "clusters")
+_annotations = cache(partial(get_type_hints, include_extras=True))
 
 
 def check_fields(settings: Any, prefix: str = "") -> None:
@@ -75,24 +68,19 @@ def declaration(annotation: Any) -> tuple[Any, Range | OneOf | None, bool]:
     return kind, allowed, optional
 
 
-@cache
-def _annotations(schema: type) -> dict[str, Any]:
-    return get_type_hints(schema, include_extras=True)
-
-
 def check_config(config: Config) -> None:
     """Raise an error for the first value that is out of range, or that does not fit another."""
     check_fields(config)
     target = str(config.model.get("_target_"))
     if config.model["name"] != "custom" or target.startswith("gapscope.models."):
-        for key, annotation in model_ranges(target).items():
+        # An MLP of depth 0 is a linear model, but a NiN needs a block.
+        least_depth = 1 if target == "gapscope.models.nin.NiN" else 0
+        for key, allowed in (("width", Range(1, 100_000)), ("depth", Range(least_depth, 1_000))):
             if key in config.model:
-                check_value(f"model.{key}", config.model[key], annotation)
+                check_value(f"model.{key}", config.model[key], Annotated[int, allowed])
     for name in config.measures:
-        if name not in families.NAMES:
-            raise UserError(
-                f"There is no family of measures '{name}'. {nearest(name, families.NAMES)}"
-            )
+        if name not in NAMES:
+            raise UserError(f"There is no family of measures '{name}'. {nearest(name, NAMES)}")
     optimizer = config.optimizer
     if optimizer.momentum and optimizer.name in ("adam", "adamw"):
         raise UserError(

@@ -48,17 +48,11 @@ _LISTS = ("measures", "plugins")
 
 @dataclass(frozen=True)
 class SweptKey:
-    """One override: a key and the values that it takes.
-
-    `text` is the override as it was written. `prefix` is "+" for `+KEY=VALUE`, and `deletes` is
-    true for `~KEY`.
-    """
+    """One override: a key, the values that it takes, and its `text` as it was written."""
 
     key: str
     values: list[Any]
     text: str
-    prefix: str
-    deletes: bool
 
 
 # One value for each of several keys.
@@ -114,8 +108,7 @@ def parse_axes(overrides: Sequence[str], loader: ConfigLoader | None = None) -> 
                 f"\"{key}='{value or 'VALUE'}'\"."
             ) from error
         key = override.key_or_group
-        prefix = "+" if override.is_add() else ""
-        axes[key] = SweptKey(key, _values(override, text), text, prefix, override.is_delete())
+        axes[key] = SweptKey(key, _values(override, text), text)
     return axes
 
 
@@ -272,7 +265,7 @@ class _Composer:
 
     def _for_hydra(self, axis: SweptKey) -> bool:
         """Whether the override chooses a group or deletes a key, so that Hydra must apply it."""
-        return axis.key in self.groups or axis.deletes
+        return axis.key in self.groups or axis.text.startswith("~")
 
     def _compose(self, choice: _Choice) -> tuple[DictConfig, dict[str, SweptKey]]:
         """The config for a choice of groups, and the axes of its `hydra.sweeper.params`."""
@@ -291,7 +284,7 @@ class _Composer:
 
     def _text(self, axis: SweptKey, value: Any) -> str:
         """The override that makes this choice, for Hydra."""
-        if axis.deletes:
+        if axis.text.startswith("~"):
             return axis.text
         options = self.options(axis.key, ObjectType.CONFIG)
         if str(value) not in options:
@@ -300,7 +293,8 @@ class _Composer:
                 hint = f"For a class of your own, use model=custom model._target_={value}."
             raise UserError(f"There is no {axis.key} '{value}'. {hint}")
         in_defaults = axis.key in Config.__annotations__ or axis.key in _OTHER_DEFAULTS
-        return f"{'' if in_defaults else axis.prefix}{axis.key}={value}"
+        adds = axis.text.startswith(f"+{axis.key}") and not in_defaults
+        return f"{'+' if adds else ''}{axis.key}={value}"
 
 
 def _tenths(size: int | None) -> str:

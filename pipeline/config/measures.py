@@ -19,7 +19,7 @@ from .schema import Config, RecordedConfig
 PROBE_PREFIX = "plugin-"
 _MARK = "gapscope_held_out"
 _HELD_OUT = "held_out"
-_UNWATCHED = (
+_USE_UNKNOWN = (
     "It counts as held-out, since its record does not say whether it read the test set. Repeat "
     "the command to find out."
 )
@@ -53,7 +53,7 @@ class PluginMeasure:
 
     @property
     def entry(self) -> str:
-        return ":".join([self.module, self.name] + [_HELD_OUT] * self.held_out)
+        return f"{self.module}:{self.name}" + (f":{_HELD_OUT}" if self.held_out else "")
 
     @property
     def probe(self) -> str:
@@ -67,11 +67,11 @@ class PluginMeasure:
         probe = record.probes[self.probe]
         reasons = [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in probe["reason"]]
         note = next(filter(None, reasons), "")
-        watched = "held_out" in probe
-        held_out = not watched or bool(probe["held_out"].any())
+        use_known = "held_out" in probe
+        held_out = not use_known or bool(probe["held_out"].any())
         if all(reasons):
             return [Result(self.name, None, status=Status.FAILED, note=note, held_out=held_out)]
-        note = join_notes(note, None if watched or self.held_out else _UNWATCHED)
+        note = join_notes(note, None if use_known or self.held_out else _USE_UNKNOWN)
         return [Result(self.name, probe["value"], note=note, undefined=reasons, held_out=held_out)]
 
 

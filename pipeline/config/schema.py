@@ -64,16 +64,6 @@ class DataConfig:
     categorical: list[str] = field(default_factory=list)
 
 
-def model_ranges(target: str) -> dict[str, Any]:
-    """The annotations of the sizes of a built-in model, which `target` names."""
-    # An MLP of depth 0 is a linear model, but a NiN needs a block.
-    least_depth = 1 if target == "gapscope.models.nin.NiN" else 0
-    return {
-        "width": Annotated[int, Range(1, 100_000)],
-        "depth": Annotated[int, Range(least_depth, 1_000)],
-    }
-
-
 @dataclass(unsafe_hash=True)
 class OptimizerConfig:
     name: Annotated[str, OneOf("sgd", "sgld", "adam", "adamw")] = "sgd"

@@ -126,9 +126,9 @@ class _Control:
             raise _Stopped
         self._restart_timer()
 
-    def progress(self, stage: str, fraction: float) -> None:
-        new = stage != self.status.stage
-        self.status = replace(self.status, stage=stage, fraction=fraction)
+    def progress(self, phase: str, fraction: float) -> None:
+        new = phase != self.status.stage
+        self.status = replace(self.status, stage=phase, fraction=fraction)
         if new or time.monotonic() - self._written >= _STATUS_SECONDS:
             self.write()
 

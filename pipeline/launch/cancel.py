@@ -7,7 +7,7 @@ from ..store.study import open_study
 from ..support.errors import UserError
 from ..support.files import write_json
 from ..support.lock import holder_of
-from .slurm.queue import Queue, array_ids, scancel
+from .slurm.queue import Queue, array_ids, call_slurm
 
 _PATIENCE_SECONDS = 120
 _POLL_SECONDS = 1.0
@@ -19,7 +19,7 @@ def cancel(out: str | None) -> None:
     queue = Queue(study.folder)
     if queue.entries:
         # The analysis goes first, or the end of the runs would start it.
-        scancel(array_ids([*queue.analyses, *queue.entries]))
+        call_slurm("scancel", "--quiet", *array_ids([*queue.analyses, *queue.entries]))
         print(f"Cancelled SLURM jobs: {len(queue.entries)}. Those that run write a checkpoint.")
     # A local pool on any machine stops when it sees that this file has changed.
     write_json(study.folder.cancelled, uuid.uuid4().hex, durable=False)

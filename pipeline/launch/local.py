@@ -207,11 +207,8 @@ class _Pool:
         with self._lock:
             now = time.monotonic()
             for index, job in enumerate(self._waiting):
-                if (
-                    job.id not in self._active
-                    and self._retry_at.get(job.id, 0) <= now
-                    and suits(job)
-                ):
+                free = job.id not in self._active and self._retry_at.get(job.id, 0) <= now
+                if free and suits(job):
                     self._active[job.id] = self._waiting.pop(index)
                     return job
         return None

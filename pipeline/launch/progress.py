@@ -58,15 +58,15 @@ class Display:
     def update(self, ended: int, active: dict[str, StatusFile]) -> None:
         done = ended + sum(_share(status) for status in active.values())
         headline = f"{ended} of {self._total} runs"
-        stages = {
+        phases = {
             f"{run} {status.stage or 'starting'}": status.fraction
             for run, status in list(active.items())[:_MOST_BARS]
         }
         if self._console.is_terminal:
             self._bars.update(self._whole, description=headline, completed=done)
-            for name in self._shown.keys() - stages.keys():
+            for name in self._shown.keys() - phases.keys():
                 self._bars.remove_task(self._shown.pop(name))
-            for name, fraction in stages.items():
+            for name, fraction in phases.items():
                 if name not in self._shown:
                     self._shown[name] = self._bars.add_task(name, total=1)
                 self._bars.update(self._shown[name], completed=fraction)
@@ -77,7 +77,7 @@ class Display:
             if done:
                 left = timedelta(seconds=round((now - self._started) * (self._total - done) / done))
                 line += (_UPPER_LIMIT if self._capped else _ESTIMATE).format(left)
-            self.say(line + "".join(f" {name} {part:.0%}." for name, part in stages.items()))
+            self.say(line + "".join(f" {name} {part:.0%}." for name, part in phases.items()))
 
 
 def _share(status: StatusFile) -> float:

@@ -92,9 +92,8 @@ def split(runs: int, max_size: int, parallelism: int | None) -> list[JobArray]:
     for index in range(count):
         part = range(runs * index // count, runs * (index + 1) // count)
         share = len(range(index % lanes, parallelism, lanes)) if parallelism else len(part)
-        arrays.append(
-            JobArray(part, min(share, len(part)), index - lanes if index >= lanes else None)
-        )
+        after = index - lanes if index >= lanes else None
+        arrays.append(JobArray(part, min(share, len(part)), after))
     return arrays
 
 

@@ -14,7 +14,7 @@ from ...store.job import Job
 from ...store.status_file import JobState
 from ..attempt import Requests, attempt, listening
 from ..status import JobStatus
-from .queue import SchedulerError, requeue, squeue
+from .queue import SchedulerError, call_slurm, squeue
 
 _RETRY_SECONDS = 2.0
 _REQUEUE_SECONDS = 60.0
@@ -87,7 +87,7 @@ def _requeue(slurm_job: str, cause: str, max_requeues: int) -> None:
             return
         print(f"Requeueing after {cause}.")
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        requeue(slurm_job)
+        call_slurm("scontrol", "requeue", slurm_job)
         time.sleep(_REQUEUE_SECONDS)  # SLURM now ends the process
     except SchedulerError as error:
         print(f"Not requeued. {error}")

@@ -8,7 +8,6 @@ import re
 import subprocess
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 
 from ...store.job import Job
 from ...store.layout import StudyFolder, SubmissionFolder
@@ -30,7 +29,7 @@ class Cluster:
 
 
 def this_cluster() -> Cluster:
-    text = _call("scontrol", "show", "config")
+    text = call_slurm("scontrol", "show", "config")
     limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", text, re.MULTILINE)
     names = re.findall(r"^ClusterName\s*= (\S+)", text, re.MULTILINE)
     # A size of 0 turns arrays off.
@@ -39,17 +38,10 @@ def this_cluster() -> Cluster:
 
 def squeue(names: Iterable[str]) -> dict[str, QueueEntry]:
     """The jobs with these names that have not ended, by id. An array's tasks are ID_INDEX."""
-    text = _call("squeue", "-h", "--all", "--array", f"--name={','.join(names)}", "-o", "%i|%T|%r")
+    named = f"--name={','.join(names)}"
+    text = call_slurm("squeue", "-h", "--all", "--array", named, "-o", "%i|%T|%r")
     rows = (line.split("|", 2) for line in text.splitlines())
     return {job: QueueEntry(state, reason) for job, state, reason in rows}
-
-
-def scancel(jobs: Iterable[str]) -> None:
-    _call("scancel", "--quiet", *jobs)
-
-
-def requeue(job: str) -> None:
-    _call("scontrol", "requeue", job)
 
 
 def array_ids(jobs: Iterable[str]) -> list[str]:
@@ -101,7 +93,7 @@ class Queue:
 
     def task_of(self, job: Job) -> SlurmTask | None:
         """The SLURM job that is to do all that `job` lacks, or else the last one that was."""
-        if job.id not in self._runs:
+        if not any(job.id in each.tasks for each in self.submissions):
             return None
         needed = {job.probes[name] for name in job.missing_probes()}
         tasks = []
@@ -120,12 +112,8 @@ class Queue:
         """The analysis jobs that have not ended."""
         return [job for each in self.submissions if (job := each.analysis) and job in self.entries]
 
-    @cached_property
-    def _runs(self) -> set[str]:
-        return {run for each in self.submissions for run in each.tasks}
 
-
-def _call(*command: str) -> str:
+def call_slurm(*command: str) -> str:
     # Such variables hold a user's own filters, which would hide jobs.
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
