@@ -54,7 +54,7 @@ def test_a_sweep_above_the_array_limit_ends_with_tables_and_no_second_command(la
 
 
 def test_a_preempted_or_warned_job_resumes_to_the_numbers_of_an_undisturbed_one(lab, slurm, capsys):
-    config = (*lab.own, "model.fault=crawl", "train.epochs=300", "optimizer=sgld")
+    config = (*lab.custom_model, "model.fault=crawl", "train.epochs=300", "optimizer=sgld")
     Path("crawl").touch()
     assert lab.run(*config, *SLURM) == 0
     lab.until_training()
@@ -84,7 +84,7 @@ def test_a_preempted_or_warned_job_resumes_to_the_numbers_of_an_undisturbed_one(
 
 
 def test_a_run_that_raises_or_dies_is_told_apart_everywhere_and_retried(lab, slurm, capsys):
-    sweep = (*lab.own, "model.fault=none,raise,die", *SLURM, "launcher.wait=true")
+    sweep = (*lab.custom_model, "model.fault=none,raise,die", *SLURM, "launcher.wait=true")
     Path("raise").touch()
     Path("die").touch()
     assert lab.run(*sweep) == 1
@@ -117,7 +117,7 @@ def test_awkward_paths_and_values_reach_the_job_unchanged(lab, slurm, monkeypatc
 
     words = (f"model.note={quoted(text)}", f"launcher.sbatch.comment={quoted(text)}")
     setup = "launcher.setup=['echo $SLURM_JOB_ID > set-up','cd /']"
-    own = (*lab.own, "model.fault=tell", f"out={quoted(out)}")
+    own = (*lab.custom_model, "model.fault=tell", f"out={quoted(out)}")
     assert lab.run(*own, *words, setup, *SLURM, "launcher.wait=true") == 0
     (job,) = lab.jobs(out)
     assert Path("told").read_text() == text
@@ -131,7 +131,7 @@ def test_a_queued_job_keeps_its_config_and_refuses_changed_code(lab, slurm, caps
     site = Path("conf/site/default.yaml")
     site.write_text("# @package _global_\noptimizer:\n  lr: 0.02\n")
     assert lab.run(*SLURM, HELD, "--config-dir=conf") == 0
-    assert lab.run(*SLURM, HELD, *lab.own) == 0
+    assert lab.run(*SLURM, HELD, *lab.custom_model) == 0
     site.write_text("# @package _global_\noptimizer:\n  lr: 0.5\n")
     net = Path("models/faulty.py")
     net.write_text(net.read_text().replace("x.flatten(1)", "2 * x.flatten(1)"))
@@ -143,7 +143,7 @@ def test_a_queued_job_keeps_its_config_and_refuses_changed_code(lab, slurm, caps
 
 
 def test_cancel_stops_running_and_queued_jobs_for_good(lab, capsys):
-    sweep = (*lab.own, "model.fault=crawl", "train.epochs=300", "first_seed=0,2", *SLURM)
+    sweep = (*lab.custom_model, "model.fault=crawl", "train.epochs=300", "first_seed=0,2", *SLURM)
     Path("crawl").touch()
     assert lab.run(*sweep, "launcher.parallelism=1") == 0
     lab.until_training()

@@ -44,7 +44,7 @@ class Net(nn.Module):
 class Lab:
     """A working folder whose own `models` and `pipeline` packages share names with gapscope's."""
 
-    own = ("model=custom", "model._target_=models.faulty.Net")
+    custom_model = ("model=custom", "model._target_=models.faulty.Net")
 
     def __init__(self):
         self.started = []

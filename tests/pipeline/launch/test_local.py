@@ -24,7 +24,7 @@ def states(lab):
 
 
 def test_a_run_that_raises_or_is_killed_fails_alone_and_is_retried(lab, capsys):
-    sweep = (*lab.own, "model.fault=die,raise,none", "launcher.workers=1")
+    sweep = (*lab.custom_model, "model.fault=die,raise,none", "launcher.workers=1")
     Path("die").touch()
     Path("raise").touch()
     assert lab.run(*sweep) == 1
@@ -67,7 +67,7 @@ def test_sigkill_at_random_moments_changes_no_number(lab):
 
 
 def test_signals_checkpoint_every_worker_and_workers_die_with_their_parent(lab):
-    sweep = (*lab.own, "model.fault=crawl", "train.epochs=300", "first_seed=0,2")
+    sweep = (*lab.custom_model, "model.fault=crawl", "train.epochs=300", "first_seed=0,2")
     sweep += ("launcher.workers=2",)
     Path("crawl").touch()
 
@@ -93,7 +93,7 @@ def test_signals_checkpoint_every_worker_and_workers_die_with_their_parent(lab):
 
 
 def test_sigterm_checkpoints_a_single_run_which_resumes_exactly(lab):
-    config = (*lab.own, "model.fault=crawl", "train.epochs=100", "optimizer=adam")
+    config = (*lab.custom_model, "model.fault=crawl", "train.epochs=100", "optimizer=adam")
     Path("crawl").touch()
     process = lab.start(*config)
     lab.until_training()
@@ -109,7 +109,7 @@ def test_sigterm_checkpoints_a_single_run_which_resumes_exactly(lab):
 def test_the_timer_checkpoints_and_cancel_stops_a_sweep_in_another_thread(lab):
     Path("crawl").touch()
     timer = "launcher.checkpoint_seconds=0.1"
-    study, (job,) = lab.plan(*lab.own, "model.fault=crawl", "train.epochs=300", timer)
+    study, (job,) = lab.plan(*lab.custom_model, "model.fault=crawl", "train.epochs=300", timer)
     with ThreadPoolExecutor(1) as thread:
         launched = thread.submit(dispatch.launch, study, [job])
         lab.until(lambda: "Wrote a checkpoint" in lab.log(job))
@@ -161,7 +161,7 @@ def test_a_failure_that_cannot_be_written_down_still_fails_the_command(lab, monk
 
 
 def test_a_script_needs_no_main_guard(lab):
-    words = lab.words(*lab.own, "first_seed=0,2", "launcher.workers=1")[2:]
+    words = lab.words(*lab.custom_model, "first_seed=0,2", "launcher.workers=1")[2:]
     script = f"from gapscope.pipeline import run\nprint('runs:', run({words}).run.nunique())"
     Path("script.py").write_text(script)
     shown = subprocess.check_output([sys.executable, "script.py"], text=True)
