@@ -52,6 +52,7 @@ def hessian_product(stack: Stack, split: Split) -> Callable[[Tensor], Tensor]:
     traits = stack.network.traits
     parts = len(list(_parts(stack, split)))
     values = _GRAPH_FACTOR * traits.activations * len(split) + parts * traits.size
+    # The budget is small, since up to eight workers may each hold a graph.
     fits = len(stack.seeds) * values < HESSIAN_GRAPH_BUDGET.values(stack.device)
     kept = list(_graphs(stack, split)) if fits else None
 
