@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,61 +14,6 @@ from gapscope.analysis.families import FAMILIES, MEASURES
 from gapscope.analysis.results import CommonSettings
 from gapscope.pipeline.probes import probe_class
 
-FAMILY = '''\
-"""How far the weights travel in training."""
-
-from dataclasses import dataclass
-from typing import Annotated
-
-from ..ranges import Range
-from ..record import Record
-from ..results import CommonSettings, Family, Measure, Result
-
-
-@dataclass
-class TravelSettings:
-    order: Annotated[float, Range(1)] = 2.0
-    biases: bool = True
-
-
-def compute(record: Record, settings: CommonSettings) -> list[Result]:
-    distance = record.probes["travel"]["distance"]  # (seeds,)
-    return [Result("bound_travel", distance / record.facts.n_train**0.5)]
-
-
-BOUND = Measure("bound_travel", "‖w − w⁰‖/√n", "a toy", "error", label="travel", headline=True)
-FAMILY = Family(
-    "travel",
-    (BOUND,),
-    probes=lambda facts: ("travel",),
-    compute=compute,
-    probe_settings={"travel": TravelSettings},
-)
-'''
-PROBE = '''\
-"""The probe of the family `travel`."""
-
-import torch
-
-from ...analysis.families.travel import TravelSettings
-from ..engine.network import Tensors
-from ..engine.stack import Stack
-from .base import ArraySpec, FinalProbe
-
-
-class Travel(FinalProbe):
-    name = "travel"
-
-    def array_specs(self) -> dict[str, ArraySpec]:
-        return {"distance": ArraySpec()}
-
-    def measure(self, stack: Stack) -> Tensors:
-        settings = self.setup.config.probes.of(TravelSettings)
-        initial, _ = self.setup.initial_tensors(stack.rows)
-        names = [name for name in initial if settings.biases or not name.endswith("bias")]
-        moves = [(stack.weights[name] - initial[name]).flatten(1) for name in names]
-        return {"distance": torch.cat(moves, 1).norm(settings.order, dim=1)}
-'''
 # One process does it all, since most of the time goes on imports.
 SESSION = """
 import sys
@@ -120,8 +66,11 @@ def toy(tmp_path_factory):
     package = folder / "source" / "gapscope"
     for part in ("analysis", "conf", "models", "pipeline"):
         shutil.copytree(root / part, package / part)
-    (package / "analysis/families/travel.py").write_text(FAMILY, encoding="utf-8")
-    (package / "pipeline/probes/travel.py").write_text(PROBE, encoding="utf-8")
+    page = (root / "docs/architecture.md").read_text(encoding="utf-8")
+    for path, code in re.findall(
+        r"^```python\n# (\S+)\n(.*?)^```$", page, re.DOTALL | re.MULTILINE
+    ):
+        (package / path).write_text(code, encoding="utf-8")
     registry = package / "analysis/families/__init__.py"
     registry.write_text(registry.read_text().replace("NAMES = (\n", 'NAMES = (\n    "travel",\n'))
     (folder / "session.py").write_text(SESSION)
