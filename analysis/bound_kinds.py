@@ -14,7 +14,8 @@ class BoundKind:
         target: the measure that such a bound is compared with, and shown beside.
         words: the bounded quantity in a sentence.
         unit: the target's unit on an axis, or None for the unit of the run's loss.
-        vacuous_above: a number, or the measure whose value before training is the limit.
+        vacuous_above: a number, or the measure whose value before training is the limit, or None
+            for the error of a guess among the classes.
         vacuous_words: that limit in a sentence.
         squared: whether it bounds the mean square of the target. The limit is then squared too,
             and the bound shares no axis with the target.
@@ -23,12 +24,14 @@ class BoundKind:
     target: str
     words: str
     unit: str | None
-    vacuous_above: float | str
+    vacuous_above: float | str | None
     vacuous_words: str
     squared: bool = False
 
 
+RISK = "risk"
 BOUND_KINDS = {
+    RISK: BoundKind("test_error", "test error", "share of examples", None, "the error of a guess"),
     "loss": BoundKind("loss_gap", "loss gap", None, "test_loss", "the untrained test loss"),
     "error": BoundKind("error_gap", "error gap", "share of examples", 1.0, "1"),
     "squared_loss": BoundKind(

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from .arrays import Array
-from .ranges import OneOf, Range
+from .ranges import Fraction, OneOf, Range
 from .record import Facts, Record, Unavailable
 from .status import Status
 
@@ -20,7 +20,6 @@ PUBLISHED = "published"
 GAPS = ("loss_gap", "error_gap")
 LARGEST_GAP = "max_loss_gap"
 BASELINE = "baseline_sqrt_n"
-# The note of a seed that is marked in `Result.diverged`.
 DIVERGED = "The loss or the weights blew up in the steps after training. Lower optimizer.lr."
 
 
@@ -31,6 +30,8 @@ class CommonSettings:
     shuffles: Annotated[int, Range(100, 100_000)] = 200
     bootstrap: Annotated[int, Range(0, 100_000)] = 200
     gap: Annotated[str, OneOf("auto", "error_gap", "loss_gap")] = "auto"
+    # The chance that a certificate fails.
+    delta: Fraction = 0.05
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,12 @@ class Measure:
     name: str
     formula: str
     source: str
-    # The gap that it bounds, if it is a bound.
-    bounds: Literal["loss", "squared_loss", "error"] | None = None
+    # What it bounds, if it is a bound: a gap, or the true error (risk). See `bound_kinds.py`.
+    bounds: Literal["loss", "squared_loss", "error", "risk"] | None = None
+    # The measure that it is held against, if that is not the usual one for its kind.
+    target: str = ""
     # Whether it reads held-out data, and so can follow the gap by construction.
     held_out: bool = False
-    # Whether it bounds the loss gap at all points of training at once.
-    uniform: bool = False
     # Its words on axes and in legends. By default they are its name.
     label: str = ""
     # Whether the terminal and the default figure show this bound beside its gap.
@@ -83,8 +84,9 @@ class Result:
     shared_error: Array | float | None = None
     # Set by a bound that knows better than the usual limits whether it says nothing.
     vacuous: bool | None = None
-    # (seeds,) True where a seed has no value because it blew up in steps taken after training.
+    # (seeds,) True where a seed has no value because more training blew up, and the note on that.
     diverged: Array | None = None
+    diverged_note: str = DIVERGED
 
     def final_values(self) -> Array:
         """(seeds,)"""

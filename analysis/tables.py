@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from .arrays import Array
-from .bound_kinds import BOUND_KINDS, BoundKind
+from .bound_kinds import BOUND_KINDS, RISK, BoundKind
 from .families import MEASURES, AnalysisSettings
 from .record import Record, Unavailable
-from .results import DIVERGED, GAPS, STANDARD, Family, Measure, Result, join_notes, where_available
+from .results import GAPS, STANDARD, Family, Measure, Result, join_notes, where_available
 from .status import Status
 from .verdicts import judged
 from .wording import seeds_named
@@ -88,6 +88,13 @@ class Tables:
 def standard_rows(table: pd.DataFrame, *measures: str) -> pd.DataFrame:
     """The rows of `table` that hold the standard variant of one of `measures`."""
     return table[table["measure"].isin(measures) & (table["variant"] == STANDARD)]
+
+
+def targets_of(kind: BoundKind, bounds: Sequence[str]) -> list[str]:
+    """What to show `bounds` beside. A certificate of another network brings that one's error."""
+    is_risk = kind is BOUND_KINDS[RISK]
+    others = [MEASURES[name].target for name in bounds if is_risk and name in MEASURES]
+    return list(dict.fromkeys([kind.target, *filter(None, others)]))
 
 
 @dataclass(frozen=True)
@@ -267,7 +274,8 @@ def _by_seed(result: Result, kept: Array) -> tuple[Array, Array, Array]:
             notes[undefined] = np.where(explained, reasons, _NOT_FINITE)[undefined]
         if result.diverged is not None:
             blown = np.flatnonzero(kept)[result.diverged]
-            values[blown], statuses[blown], notes[blown] = np.nan, str(Status.DIVERGED), DIVERGED
+            values[blown], statuses[blown] = np.nan, str(Status.DIVERGED)
+            notes[blown] = result.diverged_note
     statuses[~kept], notes[~kept] = str(Status.DIVERGED), _IN_TRAINING
     return values, statuses, notes
 

@@ -27,7 +27,7 @@ def judged(results: Sequence[tuple[Measure, Result]], record: Record) -> list[Re
     for measure, result in results:
         if measure.bounds and _has_number(result):
             kind = BOUND_KINDS[measure.bounds]
-            gap = known.get(LARGEST_GAP if measure.uniform else kind.target)
+            gap = known.get(measure.target or kind.target)
             if gap and (shortfall := _shortfall(result, kind, gap, record)):
                 note = join_notes(shortfall, result.note)
                 result = replace(result, status=Status.VIOLATED, note=note, vacuous=False)
@@ -68,6 +68,8 @@ def _shortfall(bound: Result, kind: BoundKind, gap: Result, record: Record) -> s
 
 
 def _vacuous_above(kind: BoundKind, known: Mapping[str, Result], record: Record) -> float:
+    if kind.vacuous_above is None:
+        return 1 - 1 / max(2, record.facts.num_outputs)
     if not isinstance(kind.vacuous_above, str):
         return kind.vacuous_above
     # A model that came already trained has no untrained loss to compare with.

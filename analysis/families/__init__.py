@@ -15,6 +15,8 @@ from ..results import CommonSettings, Family
 # The family that every run has, and those that `measures=[...]` can ask for.
 ALWAYS = "gap"
 NAMES = (
+    "certificates",
+    "pacbayes",
     "information",
     "kernel",
     "trajectory",
@@ -23,6 +25,7 @@ NAMES = (
     "tails",
     "topology",
     "supersample",
+    "stability",
 )
 
 T = TypeVar("T")

@@ -87,7 +87,7 @@ FAMILY = Family(
         _of_test("loss_gap", "test_loss − train_loss", label="loss gap"),
         _of_test(LARGEST_GAP, _LARGEST, source="Tan et al., Section 4"),
         _of_training("train_error", "share of training examples misclassified"),
-        _of_test("test_error", "share of test examples misclassified"),
+        _of_test("test_error", "share of test examples misclassified", label="test error"),
         _of_test("error_gap", "test_error − train_error", label="error gap"),
         _of_training(BASELINE, "1/√n, what knowing n alone earns"),
         _of_training("epochs_trained", "epochs until train.stop_loss or the cap"),

@@ -7,7 +7,16 @@ import numpy as np
 
 from ..arrays import Array
 from ..record import Facts, Record, Unavailable
-from ..results import DIVERGED, PUBLISHED, Measure, Result, mean_and_stderr, where_available
+from ..results import (
+    DIVERGED,
+    PUBLISHED,
+    CommonSettings,
+    Measure,
+    Result,
+    join_notes,
+    mean_and_stderr,
+    where_available,
+)
 from ..status import Status
 from .gap import splits_tested
 
@@ -19,6 +28,7 @@ HESSIAN_TRACE = Measure(
     "Hutchinson 1990; Dong et al. 2023",
     held_out=True,
 )
+REPEATS = "Some inputs are repeated, so it certifies the error on inputs that were not trained on."
 NO_RANGE = "The losses seen in training have no range, so R is unknown. Train for more steps."
 _NO_TEST_LOSSES = (
     "R needs the range of the test losses, and the run was recorded before that was kept. "
@@ -38,13 +48,43 @@ def first_obstacle(needs: str, obstacles: Mapping[str, str]) -> str:
     return next(filter(None, (obstacles[need] for need in needs.split())), "")
 
 
-def where_measured(result: Result, measured: Array) -> Result:
-    """`result` for the (seeds,) `measured`. The others blew up in steps taken after training."""
+def where_measured(result: Result, measured: Array, note: str = DIVERGED) -> Result:
+    """`result` for the (seeds,) `measured`. The others blew up, by default after training."""
     if not measured.any():
-        return Result(result.measure, None, result.variant, status=Status.DIVERGED, note=DIVERGED)
+        return Result(result.measure, None, result.variant, status=Status.DIVERGED, note=note)
     if result.values is None:
         return result
-    return replace(result, values=np.where(measured, result.values, np.nan), diverged=~measured)
+    values = np.where(measured, result.values.T, np.nan).T
+    return replace(result, values=values, diverged=~measured, diverged_note=note)
+
+
+def without_diverged_twins(result: Result, measured: Array) -> Result:
+    return where_measured(result, measured, "The twin's training blew up. Lower optimizer.lr.")
+
+
+def needs_classes(facts: Facts) -> str | None:
+    if facts.task == "classification":
+        return None
+    return "A certificate bounds the share of wrong classes, so it needs a classification task."
+
+
+def certificate(
+    risk: Result,
+    settings: CommonSettings,
+    read: str,
+    test_error: Array,
+    subject: str = "True error",
+) -> Result:
+    """`risk` with a note that says in words what it certifies, and which data it `read`."""
+    if risk.values is None or not (valid := np.isfinite(risk.values)).any():
+        return risk
+    limit = np.ceil(1000 * risk.values[valid].mean()) / 1000
+    claim = (
+        f"{subject} at most {limit:.1%}, with {100 * (1 - settings.delta):.10g}% confidence, "
+        f"{read}. Measured: {test_error[valid].mean():.1%}."
+    )
+    means = "Both are means over seeds, each with its own certificate." if valid.sum() > 1 else ""
+    return replace(risk, note=join_notes(claim, means, risk.note))
 
 
 def hessian_trace_results(record: Record) -> list[Result]:

@@ -22,6 +22,7 @@ from ..estimators.hurst import (
 from ..ranges import Fraction, NotNegative, OneOf, Positive, Several
 from ..record import Facts, Record
 from ..results import (
+    LARGEST_GAP,
     PUBLISHED,
     STANDARD,
     CommonSettings,
@@ -34,13 +35,19 @@ from ..results import (
 )
 from ..status import Status
 from .shared import loss_range, where_measured
+from .stability import loss_change
 
 # A function of the diameter, n and the Hurst exponent.
 _Formula = Callable[..., Array]
 
 _PAPER = "Tan et al."
 _NOT_FINITE = "A training example's loss is not finite."
-_NO_BETA = "Theorem 13 needs the stability β, which is usually its largest term. Set analysis.beta."
+_NO_BETA = (
+    "Theorem 13 needs the stability β, which is usually its largest term. Add stability to "
+    "measures, or set analysis.beta."
+)
+_MEASURED_BETA = "That is the largest stability_loss of any seed, a lower estimate of the true β."
+_UNSTABLE = "Training blew up when one example was swapped, so the stability β is not finite."
 _NOT_PLAIN = (
     "Theorem 13 is for plain SGD, with no momentum, weight decay, added noise or adaptive steps."
 )
@@ -215,8 +222,14 @@ def _theorem_13(
     facts = record.facts
     if facts.optimizer != "sgd" or facts.momentum or facts.weight_decay or facts.departure:
         return not_applicable("bound_fbm", _NOT_PLAIN)
-    if settings.beta is None:
-        return not_applicable("bound_fbm", _NO_BETA)
+    beta, origin = settings.beta, ""
+    if beta is None:
+        if "swap_twin" not in record.probes or "path_losses" not in record.probes:
+            return not_applicable("bound_fbm", _NO_BETA)
+        changes = loss_change(record).values
+        if changes is None or not np.isfinite(changes).all():
+            return not_applicable("bound_fbm", _UNSTABLE)
+        beta, origin = float(changes.max()), _MEASURED_BETA
     if (parts := bound_from(plotted_bound)).values is None:
         return parts
     seen = _least_zeta(record, np.isfinite(parts.values))
@@ -229,8 +242,8 @@ def _theorem_13(
             f"Raise analysis.zeta={zeta:g}, or unset it."
         )
         return not_applicable("bound_fbm", reason)
-    bound = bound_from(partial(trajectory_bound, zeta=zeta, beta=settings.beta, tau=settings.tau))
-    note = f"With ζ = {zeta:.3g} and β = {settings.beta:g}."
+    bound = bound_from(partial(trajectory_bound, zeta=zeta, beta=beta, tau=settings.tau))
+    note = join_notes(f"With ζ = {zeta:.3g} and β = {beta:g}.", origin)
     return replace(bound, note=note, held_out=settings.zeta is None)
 
 
@@ -262,7 +275,7 @@ FAMILY = Family(
             "2ζ·rademacher_fbm + (ζ + 2βn)·√(log(1/τ)/2n); published: 2·rademacher_fbm",
             f"{_PAPER}, Theorem 13",
             bounds="loss",
-            uniform=True,
+            target=LARGEST_GAP,
             label="fBm bound",
             headline=True,
         ),

@@ -56,6 +56,7 @@ class Look(NamedTuple):
 
 # These look the same in every figure, and like no other series.
 _FIXED = {
+    measure_name("test_error"): Look("black", "D"),
     measure_name("loss_gap"): Look("black", "o"),
     measure_name("error_gap"): Look("#7F4F24", "*"),
     VACUOUS: Look(GREY, "none"),

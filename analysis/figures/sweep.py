@@ -1,15 +1,16 @@
 """The figures that every study gets: the gaps beside their main bounds, and the ranking."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from ..bound_kinds import BOUND_KINDS, BoundKind
+from ..bound_kinds import BOUND_KINDS, RISK, BoundKind
 from ..results import BASELINE, PUBLISHED, STANDARD
 from ..status import NULL_MARK, NUMBERED, VIOLATED_MARK, Status
-from ..tables import GROUPS, standard_rows
+from ..tables import GROUPS, standard_rows, targets_of
 from .chart import COLUMNS, VACUOUS, Chart, Panel, key_axis, key_name, measure_name
 from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, run_groups, swept
 
@@ -30,32 +31,78 @@ _VERDICTS = {
 
 
 def gap_and_bounds(study: StudyView) -> Chart:
-    """A small sweep shows every run. A large one shows medians along each key."""
-    runs, keys = study.runs, swept(study.runs)
-    key = max(keys, key=lambda k: (is_numeric(runs[k]), runs[k].nunique()), default="data")
-    facets = [(title, part, key) for title, part in run_groups(runs, swept(runs, [key]))]
-    caption = f"The final gap and the main bounds of each run. {BANDS}"
-    pooled = len(facets) > _MOST_FACETS
-    if pooled:
+    """A row of panels for each kind of bound."""
+    facets, panels = _Facets.of(study.runs), []
+    for kind, bounds in study.tables.overview(_VARIANTS):
+        for title, part, key in facets.parts:
+            rows = final_rows(study, part, [*targets_of(kind, bounds), *bounds], key)
+            rows = facets.shown(_with_limit(study, _standard_target(rows, kind), kind))
+            panels.append(Panel("points", title, key_axis(key), study.axis_label(kind), rows))
+    caption = f"The final gap and the main bounds {facets.caption}"
+    return Chart(
+        "gap_and_bounds", "Gap and bounds", caption, panels, len(facets.parts), study.footer
+    )
+
+
+def true_error(study: StudyView) -> Chart:
+    """Certificates and bounds on the error gap on one axis, for the runs that have both."""
+    certificates, bounds = (study.tables.main_bounds(k, (STANDARD,)) for k in (RISK, "error"))
+    summary = study.tables.summary
+    summary = summary[(summary.variant == STANDARD) & summary["mean"].notna()]
+    runs = study.runs
+    for names in (certificates, bounds):
+        runs = runs[runs.index.isin(summary.run[summary.measure.isin(names)])]
+    if runs.empty:
+        return Chart("true_error", "", "", [], 1, "")
+    train_error = summary[summary.measure == "train_error"].set_index("run")["mean"]
+    facets = _Facets.of(runs, ["optimizer"] if runs.optimizer.nunique() == 1 else [])
+    kind, panels = BOUND_KINDS[RISK], []
+    measures = [*targets_of(kind, certificates), *certificates, *bounds]
+    for title, part, key in facets.parts:
+        rows = final_rows(study, part, measures, key)
+        rows = rows[rows.variant == STANDARD].copy()
+        of_gap = rows.measure.isin(bounds)
+        for column in ("y", "low", "high"):
+            rows.loc[of_gap, column] += rows.run[of_gap].map(train_error)
+        rows.loc[of_gap, "series"] = "training error + " + rows.series[of_gap]
+        rows = facets.shown(_with_limit(study, rows, replace(kind, vacuous_above=1.0)))
+        panels.append(Panel("points", title, key_axis(key), "error (share of examples)", rows))
+    caption = f"The test error and upper bounds on the true error {facets.caption}"
+    return Chart(
+        "true_error", "Bounds on the true error", caption, panels, len(panels), study.footer
+    )
+
+
+@dataclass(frozen=True)
+class _Facets:
+    """A small sweep shows every run. A large one is `pooled`, and shows medians along each key."""
+
+    parts: list[tuple[str, pd.DataFrame, str]]  # each panel's title, runs and key on the x axis
+    pooled: bool
+    caption: str
+
+    @classmethod
+    def of(cls, runs: pd.DataFrame, keys_of_title: Sequence[str] = ()) -> "_Facets":
+        keys = swept(runs)
+        key = max(keys, key=lambda k: (is_numeric(runs[k]), runs[k].nunique()), default="data")
+        others = swept(runs, [key]) or keys_of_title
+        parts = [(title, part, key) for title, part in run_groups(runs, others)]
+        if len(parts) <= _MOST_FACETS:
+            return cls(parts, False, f"of each run. {BANDS}")
         # In a random search the first key tells all runs apart, but the others matter as much.
         free = [
             k for k in runs if k in keys or (k not in GROUPS and k in swept(runs[[*GROUPS, k]]))
         ]
-        facets = [("", runs, each) for each in free[:_MOST_KEYS]]
         caption = (
-            "The final gap and the main bounds against each swept key. A point is the median over "
-            "the runs that share a value or a range of the key, and a band is their middle half."
+            "against each swept key. A point is the median over the runs that share a value or a "
+            "range of the key, and a band is their middle half."
         )
         if len(free) > _MOST_KEYS:
             caption += f" These are the first {_MOST_KEYS} of {len(free)} keys."
-    panels = []
-    for kind, bounds in study.tables.overview(_VARIANTS):
-        for title, part, each in facets:
-            rows = _standard_target(final_rows(study, part, [kind.target, *bounds], each), kind)
-            rows = _with_limit(study, rows, kind)
-            rows = _medians(rows) if pooled else rows
-            panels.append(Panel("points", title, key_axis(each), study.axis_label(kind), rows))
-    return Chart("gap_and_bounds", "Gap and bounds", caption, panels, len(facets), study.footer)
+        return cls([("", runs, each) for each in free[:_MOST_KEYS]], True, caption)
+
+    def shown(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return _medians(rows) if self.pooled else rows
 
 
 def curves(study: StudyView) -> Chart:
@@ -103,7 +150,7 @@ def _standard_target(rows: pd.DataFrame, kind: BoundKind) -> pd.DataFrame:
 def _with_limit(study: StudyView, rows: pd.DataFrame, kind: BoundKind) -> pd.DataFrame:
     """Add the level above which a bound is vacuous, if `rows` have a bound with a value."""
     is_target = rows.measure == kind.target
-    if rows.y[~is_target].isna().all():
+    if kind.vacuous_above is None or rows.y[~is_target].isna().all():
         return rows
     limit = rows[is_target & rows.y.notna()].assign(series=VACUOUS, low=np.nan, high=np.nan)
     if isinstance(kind.vacuous_above, str):

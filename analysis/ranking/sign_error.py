@@ -28,7 +28,7 @@ def hoeffding_weight(difference: Array, n_test: Array) -> Array:
 def is_weighted(sweep: RankingData) -> bool:
     """Whether Hoeffding's inequality applies: 0-1 errors on held-out sets of known size."""
     sizes = sweep.n_test[np.isfinite(sweep.gaps).any(axis=1)]
-    return sweep.gap == "error_gap" and bool((sizes > 0).all())
+    return sweep.gap in ("error_gap", "test_error") and bool((sizes > 0).all())
 
 
 def environment_errors(sweep: RankingData, environments: Array) -> Array:

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..bound_kinds import BOUND_KINDS
+from ..bound_kinds import BOUND_KINDS, RISK
 from ..ranking.inputs import Axis, find_axes
 from ..results import GAPS, STANDARD, Measure
 from ..status import NULL_MARK, STATUS_MARKS, VACUOUS_MARK, VIOLATED_MARK, Status
-from ..tables import Tables
+from ..tables import Tables, targets_of
 from ..wording import with_error
 
 MARKS = {
-    VIOLATED_MARK: "violated (clearly below the gap that it should bound)",
+    VIOLATED_MARK: "violated (clearly below what it should bound)",
     VACUOUS_MARK: "vacuous (too large to say anything)",
     NULL_MARK: "at its null (no more than chance)",
 }
@@ -81,7 +81,16 @@ class Content:
     @cached_property
     def targets(self) -> set[str]:
         """The gaps, and any other measure that a bound is compared with."""
-        return {*GAPS, *(BOUND_KINDS[kind].target for kind in self.bounds.values())}
+        return {
+            *GAPS,
+            *(t for n, k in self.bounds.items() for t in targets_of(BOUND_KINDS[k], [n])),
+        }
+
+    @cached_property
+    def certificates(self) -> list[str]:
+        """The bounds on the true error."""
+        seeds = self.tables.seeds
+        return list(seeds["measure"][seeds["bounds"] == RISK].unique())
 
 
 class Cell(NamedTuple):
@@ -117,9 +126,13 @@ def variants(content: Content) -> list[str]:
 
 
 def measured(content: Content, variant: str) -> list[str]:
-    """The measures that have a number in some run: gaps, then bounds, then the rest."""
+    """The measures that have a number in some run.
+
+    Test errors and their certificates come first, then gaps, then bounds, and then the rest.
+    """
     names = content.numbers["measure"][content.numbers["variant"] == variant].unique()
-    return sorted(names, key=lambda name: (name not in content.targets, name not in content.bounds))
+    groups = content.targets - {*GAPS}, content.certificates, GAPS, content.bounds
+    return sorted(names, key=lambda name: [name not in group for group in groups])
 
 
 def grid(content: Content, variant: str, measures: Sequence[str], keys: Sequence[str]) -> Grid:

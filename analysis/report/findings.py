@@ -11,8 +11,13 @@ from ..status import Status
 from ..tables import standard_rows
 from ..verdicts import CLEAR
 from ..wording import counted, listed, number, share
-from .content import Content
+from .content import Content, setting
 from .trends import trends
+
+_CHOOSING = (
+    "A certificate holds for one network, chosen beforehand. To pick the best of k runs or seeds "
+    "by it, divide analysis.delta by k."
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ def findings(content: Content) -> list[Finding]:
             "± gives a 95% interval over seeds, and over the data where runs do not share it."
         )
         found += [
+            Finding("Certified error", certificates(content), _CHOOSING),
             Finding("The gap", _gaps(content) + moves, paired if moves else ""),
             Finding("Tightest bounds", tightness(content) or ["No bound has a value."]),
             _vacuous(content),
@@ -60,6 +66,20 @@ def seed_warnings(content: Content) -> list[str]:
     ]
 
 
+def certificates(content: Content) -> list[str]:
+    """What each certificate says of the first run that has it. Its note has the words."""
+    rows = content.numbers[content.numbers["measure"].isin(content.certificates)]
+    sentences = []
+    for name, runs in rows.groupby("measure", sort=False):
+        if len(content.runs) == 1:
+            sentences.append(f"{name}: {runs['note'].iloc[0]}")
+            continue
+        first = content.runs.set_index("run", drop=False).loc[runs["run"].iloc[0], content.keys]
+        which = ", ".join(f"{key}={setting(value)}" for key, value in first.items())
+        sentences.append(f"{name}, for {which}: {runs['note'].iloc[0]}")
+    return sentences
+
+
 def tightness(content: Content) -> list[str]:
     """Sentences that compare the standard bounds on one gap within each run."""
     numbers, sentences = content.numbers, []
@@ -70,7 +90,9 @@ def tightness(content: Content) -> list[str]:
             rows = rows.join(_bounded(content, kind), on="run")
             runs, total = rows["run"].nunique(), numbers["run"].nunique()
             scope = f" (bounded in {share(runs, total)})" if runs < total else ""
-            sentences.append(f"On the {kind.words}{scope}, standard variant: {_compare(rows)}")
+            sentences.append(
+                f"On the {kind.words}{scope}, standard variant: {_compare(rows, kind)}"
+            )
     return sentences + violations(content)
 
 
@@ -94,15 +116,16 @@ def _bounded(content: Content, kind: BoundKind) -> pd.DataFrame:
     return pd.DataFrame(found)
 
 
-def _compare(rows: pd.DataFrame) -> str:
+def _compare(rows: pd.DataFrame, kind: BoundKind) -> str:
     """Which of the bounds in `rows` is the tightest in how many runs. Equal ones share the win."""
     usable = rows[~rows["violated"] & ~rows["at_null"]]
+    target = "gap" if kind.target in GAPS else kind.words
     if usable.empty:
-        return "no bound is both above the gap and off its null."
+        return f"no bound is both above the {target} and off its null."
     runs, bounds = usable["run"].nunique(), usable["measure"].nunique()
     best = usable[usable["mean"] <= usable.groupby("run")["mean"].transform("min")]
     winners = [
-        f"{name} in {share(count, runs)}{_slack(best[best['measure'] == name])}"
+        f"{name} in {share(count, runs)}{_slack(best[best['measure'] == name], target)}"
         for name, count in best["measure"].value_counts().items()
     ]
     subject = "the only usable bound" if bounds == 1 else f"the tightest of {bounds} bounds"
@@ -111,7 +134,7 @@ def _compare(rows: pd.DataFrame) -> str:
     return f"{subject} is {listed(winners)}.{left_out}"
 
 
-def _slack(rows: pd.DataFrame) -> str:
+def _slack(rows: pd.DataFrame, target: str) -> str:
     """A remark on how far one bound's `rows` lie above the gap."""
     # A ratio to a gap that may be zero says nothing.
     clear = rows[rows["positive"].eq(True)]
@@ -120,7 +143,7 @@ def _slack(rows: pd.DataFrame) -> str:
         ratio = number((clear["mean"] / clear["gap"]).median(), 2)
         median = "a median of " if len(clear) > 1 else ""
         where = " where that is clearly positive" if len(clear) < len(rows) else ""
-        remarks.append(f"{median}{ratio} times the gap{where}")
+        remarks.append(f"{median}{ratio} times the {target}{where}")
     if vacuous := int(rows["vacuous"].sum()):
         remarks.append("yet vacuous" + (f" in {vacuous}" if vacuous < len(rows) else ""))
     return f" ({', '.join(remarks)})" if remarks else ""

@@ -9,7 +9,7 @@ train:
   epochs: 60
   shared_init: true
 seeds: 30
-measures: [information, kernel]
+measures: [certificates, information, kernel]
 
 hydra:
   sweeper:

@@ -31,11 +31,11 @@ Function = Callable[..., Any]
 _MOST_FLOAT_LABELS = 16
 
 
-def build_loss(config: Config) -> Loss:
-    """The loss of each example."""
+def build_loss(config: Config, labels: Tensor | None = None) -> Loss:
+    """The loss of each example. Class weights are averaged over `labels`, by default the pool's."""
     name = config.train.loss
     if "." in name:
-        return _weighed_loss(config)
+        return _weighed_loss(config, labels)
     if name == "auto":
         name = "cross_entropy" if config.data.task == "classification" else "squared_error"
     if name not in _LOSSES:
@@ -326,12 +326,14 @@ def _close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first.double(), second.double(), 1e-3, 1e-6, equal_nan=True)
 
 
-def _weighed_loss(config: Config) -> ExampleLoss:
+def _weighed_loss(config: Config, labels: Tensor | None = None) -> ExampleLoss:
     name, dataset = config.train.loss, load_dataset(config.data)
     loss = ExampleLoss(_user_loss(name), name)
     if dataset.task == "classification":
         classes = torch.arange(dataset.num_outputs)
-        loss.weigh(torch.zeros(dataset.num_outputs), dataset.y, classes)
+        loss.weigh(
+            torch.zeros(dataset.num_outputs), dataset.y if labels is None else labels, classes
+        )
         if ignored := [dataset.classes[label] for label in classes[~loss.counted(classes)]]:
             raise UserError(
                 f"train.loss={name} ignores the class {', '.join(ignored)}, whose examples would "

@@ -25,6 +25,8 @@ from .loss import ExampleLoss
 # Gives the module of a seed, with its initial weights.
 Build = Callable[[int], nn.Module]
 
+# The pool's first examples, on which a user's module is called once to build its lazy layers.
+_BUILD_EXAMPLES = 2
 _TRIAL_EXAMPLES = 5
 
 
@@ -74,7 +76,7 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
                     f"{name} returns a {type(module).__name__}. Set model._target_ to an "
                     "nn.Module class, or to a function that returns an nn.Module."
                 )
-            return as_built(module, dataset.x[:2])
+            return as_built(module, dataset.x[:_BUILD_EXAMPLES])
     except UserError:
         raise
     except Exception as error:
@@ -97,8 +99,14 @@ def builder(config: Config, dataset: Dataset) -> Build:
 
 def trial_examples(dataset: Dataset) -> tuple[Tensor, Tensor]:
     """A copy of a few examples from all over the pool, which may be sorted."""
-    rows = torch.linspace(0, len(dataset.x) - 1, _TRIAL_EXAMPLES, dtype=torch.float64).long()
+    rows = trial_rows(len(dataset.x))[_BUILD_EXAMPLES:]
     return dataset.x[rows], dataset.y[rows]
+
+
+def trial_rows(pool: int) -> list[int]:
+    """The pool's rows that a module is called on before training: to build it, then to try it."""
+    spread = torch.linspace(0, pool - 1, _TRIAL_EXAMPLES, dtype=torch.float64).long()
+    return [*range(_BUILD_EXAMPLES), *spread.tolist()]
 
 
 def check_fit(config: Config, dataset: Dataset, module: nn.Module, loss: Loss) -> None:

@@ -1,5 +1,6 @@
 """Drawing each seed's training set and label noise from a data set."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -21,14 +22,7 @@ def draw_samples(dataset: Dataset, config: Config, device: torch.device) -> Samp
         draws = [supersample_of(seed, train.supersample_seeds) for seed in seeds]
 
     def noised(labels: Tensor, purpose: str) -> Tensor:
-        if config.data.label_noise == 0:
-            return labels
-        # Two uniforms an example, so that a larger set or rate extends a smaller one.
-        uniform = from_arrays(
-            [stream(purpose, draw).random((labels.shape[1], 2)) for draw in draws]
-        )
-        classes = (uniform[..., 1] * dataset.num_outputs).long()
-        return torch.where(uniform[..., 0] < config.data.label_noise, classes, labels)
+        return with_label_noise(labels, config, dataset, purpose, draws)
 
     rows = from_arrays(
         [stream("subset", d).permutation(len(dataset.x))[:size].copy() for d in draws]
@@ -46,6 +40,18 @@ def draw_samples(dataset: Dataset, config: Config, device: torch.device) -> Samp
     first = 2 * torch.arange(size // 2)
     held_out = drawn.part(first + 1 - member)
     return Samples(drawn.part(first + member), test, clean_test, held_out, member.to(device))
+
+
+def with_label_noise(
+    labels: Tensor, config: Config, dataset: Dataset, purpose: str, seeds: Iterable[int]
+) -> Tensor:
+    """(seeds, examples) labels, each replaced by a random class at the rate `data.label_noise`."""
+    if config.data.label_noise == 0:
+        return labels
+    # Two uniforms an example, so that a larger set or rate extends a smaller one.
+    uniform = from_arrays([stream(purpose, seed).random((labels.shape[1], 2)) for seed in seeds])
+    classes = (uniform[..., 1] * dataset.num_outputs).long()
+    return torch.where(uniform[..., 0] < config.data.label_noise, classes, labels)
 
 
 def supersample_of(seed: int, seeds_each: int | None) -> int:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...analysis.record import Facts
@@ -54,23 +55,39 @@ class Setup:
     device: torch.device
     # A folder for temporary files, if the state of all seeds is too large for memory.
     spill: Path | None = None
-    # The record's file of initial weights, for the probes that start from the final state.
+    # The record's files of weights, for the probes that run after training.
     initial_file: Path | None = None
+    final_file: Path | None = None
+    # A twin's data, in place of those that the config draws.
+    given_samples: Samples | None = None
     fingerprints: Fingerprints = field(default_factory=dict)
+    surveys: Surveys = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Config, device: torch.device, surveys: Surveys | None = None) -> "Setup":
         dataset = load_dataset(config.data)
         surveys = {} if surveys is None else surveys
-        kind = (dataset.input_shape, dataset.num_outputs, dataset.task, dataset.x.dtype, device)
-        code = [config.model, code_identity(config), config.train.loss, loss_identity(config)]
-        key = json.dumps(code, sort_keys=True), kind, is_custom(config) and config.train.shared_init
-        if key not in surveys:
+        if (key := _survey_key(config, dataset, device)) not in surveys:
             build = builder(config, dataset)
             network = _network(config, dataset, build, device)
             surveys[key] = network, fingerprints_of(config, dataset, build)
         network, fingerprints = surveys[key]
-        return cls(config, dataset, network, device, fingerprints=fingerprints)
+        return cls(config, dataset, network, device, fingerprints=fingerprints, surveys=surveys)
+
+    def fitted_on(self, rows: np.ndarray) -> "Setup":
+        """One in which nothing depends on the pool's examples outside the (pool,) mask `rows`.
+
+        They give its standardization and its mean class weight, and the user's code is tried on
+        them. `rows` must hold the `trial_rows`.
+        """
+        config, dataset = self.config, load_dataset(self.config.data, rows)
+        if not code_identity(config):
+            return replace(self, dataset=dataset)
+        key = _survey_key(config, dataset, self.device), rows.tobytes()
+        if key not in self.surveys:
+            build, labels = builder(config, dataset), dataset.y[rows]
+            self.surveys[key] = _network(config, dataset, build, self.device, labels), {}
+        return replace(self, dataset=dataset, network=self.surveys[key][0])
 
     @property
     def template(self) -> tuple[Tensors, Tensors]:
@@ -123,7 +140,7 @@ class Setup:
 
     @cached_property
     def samples(self) -> Samples:
-        return draw_samples(self.dataset, self.config, self.device)
+        return self.given_samples or draw_samples(self.dataset, self.config, self.device)
 
     @property
     def state_bytes(self) -> int:
@@ -181,8 +198,15 @@ class Setup:
 
     def initial_tensors(self, rows: torch.Tensor) -> tuple[Tensors, Tensors]:
         """The recorded initial weights and buffers of some seeds, on the device."""
-        assert self.initial_file is not None
-        tensors = State.from_flat(read_tensors(self.initial_file)).model_tensors(rows)
+        return self._recorded(self.initial_file, rows)
+
+    def final_tensors(self, rows: torch.Tensor) -> tuple[Tensors, Tensors]:
+        """The recorded final weights and buffers of some seeds, on the device."""
+        return self._recorded(self.final_file, rows)
+
+    def _recorded(self, file: Path | None, rows: torch.Tensor) -> tuple[Tensors, Tensors]:
+        assert file is not None
+        tensors = State.from_flat(read_tensors(file)).model_tensors(rows)
         weights, buffers = (
             {name: tensors[name].to(self.device) for name in names} for names in self.template
         )
@@ -201,10 +225,23 @@ def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerpri
     return found
 
 
-def _network(config: Config, dataset: Dataset, build: Build, device: torch.device) -> Network:
+def _survey_key(config: Config, dataset: Dataset, device: torch.device) -> Any:
+    kind = (dataset.input_shape, dataset.num_outputs, dataset.task, dataset.x.dtype, device)
+    code = [config.model, code_identity(config), config.train.loss, loss_identity(config)]
+    return json.dumps(code, sort_keys=True), kind, is_custom(config) and config.train.shared_init
+
+
+def _network(
+    config: Config,
+    dataset: Dataset,
+    build: Build,
+    device: torch.device,
+    labels: torch.Tensor | None = None,
+) -> Network:
     check_fit(config, dataset, build(0), build_loss(config))
     x, y = (part.to(device) for part in trial_examples(dataset))
-    loss = build_loss(config)  # a new one, since a user's settles on the device of its first call
+    # A new one, since a user's settles on the device of its first call.
+    loss = build_loss(config, labels)
     if is_custom(config):
         return checked_network(lambda seed: build(seed).to(device), loss, x, y, model_name(config))
     return survey(build(0).to(device), loss, x, y)

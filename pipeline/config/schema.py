@@ -124,7 +124,9 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     seeds: Annotated[int, Range(1, 10_000)] = 10
     first_seed: Annotated[int, Range(0, 2**31)] = 0
-    measures: list[str] = field(default_factory=lambda: ["information", "kernel", "trajectory"])
+    measures: list[str] = field(
+        default_factory=lambda: ["certificates", "information", "kernel", "trajectory"]
+    )
     plugins: list[str] = field(default_factory=list)
     probes: ProbeSettings = field(default_factory=ProbeSettings)
     analysis: AnalysisSettings = field(default_factory=AnalysisSettings)

@@ -1,15 +1,16 @@
 """A data set as training sees it: standardized tensors, and a line that describes them."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...analysis.wording import counted
 from .examples import Examples
-from .preprocess import fixed_subset
-from .scaling import input_scaling, plain_scaling
+from .preprocess import fixed_subset, input_groups
+from .scaling import input_scaling, plain_scaling, scaling_of
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,41 @@ class Dataset:
     def input_shape(self) -> tuple[int, ...]:
         return tuple(self.x.shape[1:])
 
+    @cached_property
+    def first_copies(self) -> np.ndarray:
+        """(pool,) for each example, the first row that has the same input."""
+        return _first_copies(self.x)
+
+    @cached_property
+    def first_test_copies(self) -> np.ndarray:
+        """The same for the test set."""
+        return _first_copies(self.x_test)
+
+
+def _first_copies(x: Tensor) -> np.ndarray:
+    groups = input_groups(x.cpu().numpy())
+    return np.unique(groups, return_index=True)[1][groups]
+
 
 @lru_cache(maxsize=4)
-def to_dataset(name: str, examples: Examples, n_test: int, standardize: bool) -> Dataset:
-    """Cut the test set to `n_test`, and standardize by the pool."""
+def to_dataset(
+    name: str, examples: Examples, n_test: int, standardize: bool, mask: bytes | None = None
+) -> Dataset:
+    """Cut the test set to `n_test`, and standardize by the pool.
+
+    With the bytes of a (pool,) `mask`, the inputs are standardized and filled by its rows alone.
+    """
+    fit_on = None if mask is None else np.frombuffer(mask, bool)
+    if fit_on is not None:
+        examples = examples.filled_from(fit_on)
     x, y, kept = examples.x, examples.y, fixed_subset(len(examples.x_test), n_test)
     x_test, y_test = examples.x_test[kept], examples.y_test[kept]
     notes = list(examples.notes)
 
-    scaling = input_scaling(examples, n_test, standardize)
+    if fit_on is None:
+        scaling = input_scaling(examples, n_test, standardize)
+    else:
+        scaling = scaling_of(x[fit_on], x, examples.indicators, standardize)
     if examples.tokens and not standardize:
         inputs = [torch.tensor(part).contiguous() for part in (x, x_test)]
         notes.append("integers kept as tokens (data.standardize=true reads them as numbers)")

@@ -1,7 +1,7 @@
 """What every reader returns: split examples in their own units."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,8 @@ class Examples:
     y: (pool,) int64 indices into `classes`, or (pool, outputs) floats when there are no classes.
     indicators: how many of the last columns are 0/1 codes, which are never standardized.
     notes: what the reader did to the data, for the user to read.
+    empty: if a table had empty cells of numbers, their (rows, numeric columns) masks in `x` and in
+        `x_test`.
     """
 
     x: np.ndarray
@@ -29,6 +31,19 @@ class Examples:
     classes: tuple[str, ...] = ()
     indicators: int = 0
     notes: tuple[str, ...] = ()
+    empty: tuple[np.ndarray, np.ndarray] | None = None
+
+    def filled_from(self, rows: np.ndarray | slice) -> "Examples":
+        """With each empty cell set to its column's median over those `rows` of the pool, or 0."""
+        if self.empty is None:
+            return self
+        numeric = self.empty[0].shape[1]
+        known = np.ma.array(self.x[rows, :numeric], mask=self.empty[0][rows])
+        medians = np.ma.median(known, axis=0).filled(0)
+        x, x_test = self.x.copy(), self.x_test.copy()
+        for part, empty in zip((x, x_test), self.empty, strict=True):
+            np.copyto(part[:, :numeric], medians, where=empty)
+        return replace(self, x=x, x_test=x_test)
 
     @property
     def task(self) -> str:

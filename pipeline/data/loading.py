@@ -5,6 +5,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..config.checks import check_data
 from ..config.schema import TABLE_KEYS, USER_DATA, DataConfig, absolute, data_root
 from ..support.errors import UserError, nearest
@@ -18,12 +20,18 @@ if TYPE_CHECKING:
 _MAX_DEFAULT_N_TRAIN = 5_000
 
 
-def load_dataset(config: DataConfig) -> "Dataset":
-    """The pool and the test set. They do not depend on `n_train` or `label_noise`."""
+def load_dataset(config: DataConfig, fit_on: np.ndarray | None = None) -> "Dataset":
+    """The pool and the test set. They do not depend on `n_train` or `label_noise`.
+
+    With the (pool,) mask `fit_on`, the inputs are standardized and filled by those rows alone.
+    """
     from .dataset import to_dataset  # checking a config and hashing it need no torch
 
     config = resolve(replace(config, n_train=None, label_noise=0.0))
-    return to_dataset(config.name, _examples(config), config.n_test, config.standardize)
+    examples = _examples(config)
+    learns = config.standardize or examples.empty is not None
+    mask = fit_on.tobytes() if learns and fit_on is not None else None
+    return to_dataset(config.name, examples, config.n_test, config.standardize, mask)
 
 
 def resolve(config: DataConfig) -> DataConfig:

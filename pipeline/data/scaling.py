@@ -47,11 +47,16 @@ class Scaling:
 
 @lru_cache(maxsize=4)
 def input_scaling(examples: Examples, n_test: int, standardize: bool) -> Scaling:
-    """The scaling of the inputs. Only the columns of two-dimensional data have limits."""
-    if not standardize or examples.x.ndim != 2:
-        return plain_scaling(examples.x, standardize)
+    """The scaling of the inputs, from the whole pool."""
     x_test = examples.x_test[fixed_subset(len(examples.x_test), n_test)]
-    return _column_scaling(examples.x, x_test, examples.indicators)
+    return scaling_of(examples.x, x_test, examples.indicators, standardize)
+
+
+def scaling_of(x: np.ndarray, others: np.ndarray, indicators: int, standardize: bool) -> Scaling:
+    """From `x`, for it and for `others`. Only the columns of two-dimensional data have limits."""
+    if not standardize or x.ndim != 2:
+        return plain_scaling(x, standardize)
+    return _column_scaling(x, others, indicators)
 
 
 def plain_scaling(x: np.ndarray, standardize: bool) -> Scaling:

@@ -41,7 +41,8 @@ _MIXES = (
 class Phase:
     """A stretch of steps: training itself, or further steps on a copy of the final state.
 
-    `name` keys its random streams. Without an optimizer the weights stay frozen.
+    `name` keys its random streams. Without an optimizer the weights stay frozen. A `twin`
+    repeats training from the start on other data, with the random streams of training.
     """
 
     name: str
@@ -50,6 +51,12 @@ class Phase:
     sampling: str = "iid"
     optimizer: OptimizerConfig | None = None
     stop_loss: float | None = None
+    twin: str = ""
+
+    @property
+    def label(self) -> str:
+        """Its name in messages, checkpoints and records."""
+        return self.twin or self.name
 
 
 class Obstacle(Exception):
@@ -115,7 +122,7 @@ class PassFailed(UserError):
     def __init__(self, phase: Phase, stack: Stack, error: Exception) -> None:
         why = str(error) if isinstance(error, UserError) else explain(error)
         super().__init__(
-            f"At step {stack.step} of {phase.name}, {seeds_named(stack.seeds)} failed: {why}"
+            f"At step {stack.step} of {phase.label}, {seeds_named(stack.seeds)} failed: {why}"
         )
 
 
@@ -268,7 +275,7 @@ class Loop:
             self.workers.map(self._finish, [rows for rows in stacks if len(rows)])
             self._pause_if_asked()
         done = state.step.double().where(state.outcome == Outcome.RUNNING, self.phase.steps)
-        self.control.progress(self.phase.name, float(done.mean()) / max(1, self.phase.steps))
+        self.control.progress(self.phase.label, float(done.mean()) / max(1, self.phase.steps))
         self._pause_if_asked()
 
     def _finish(self, network: Network, rows: Tensor) -> None:

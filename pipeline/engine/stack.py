@@ -107,14 +107,14 @@ class Stack:
         return self.network.module_with(tensors)
 
     @torch.no_grad()
-    def mixes_examples(self, batch: Split) -> bool:
-        """Whether the first seed's training pass on its batch mixes the examples."""
+    def mixes_examples(self, batch: Split, training: bool = True) -> bool:
+        """Whether the first seed's pass on its batch mixes the examples."""
         weights = {name: value[:1] for name, value in self.weights.items()}
 
         def outputs(x: Tensor) -> Tensor:
             self.seed_randomness("mixing", self.step)
             buffers = {name: value[:1].clone() for name, value in self.buffers.items()}
-            return self.network.outputs(weights, buffers, x[None], training=True)[0]
+            return self.network.outputs(weights, buffers, x[None], training)[0]
 
         x = batch.of_seeds(slice(1)).inputs()[0]
         return mixes_examples(outputs, x, outputs(x))

@@ -1,7 +1,7 @@
 """Completing one job: training if it has no record, then each probe whose output is missing.
 
 Probes that watch training run with it, or with a replay of it. The others start from a copy of the
-recorded final state, in phases of their own. Each phase can be paused and resumed.
+recorded final state, or train a twin, in phases of their own. Each phase can be paused and resumed.
 """
 
 import logging
@@ -21,12 +21,12 @@ from ..builders.fingerprints import STRUCTURE
 from ..builders.setup import Setup, Surveys, choose_device
 from ..config.schema import TRAINING_KEYS
 from ..engine.hardware import keep_freed_memory, numerics
-from ..engine.loop import Control, Loop, PassFailed, Phase
+from ..engine.loop import TRAINING, Control, Loop, PassFailed, Phase
 from ..engine.optimizers import moments_of
 from ..engine.state import State
 from ..engine.threads import Workers
 from ..probes import probe_class
-from ..probes.base import Probe
+from ..probes.base import Probe, TwinProbe
 from ..probes.driver import ProbeSet, device_name, raise_failures
 from ..store.arrays import read_about
 from ..store.job import Job
@@ -69,7 +69,7 @@ def _compute(job: Job, control: Control, surveys: Surveys | None) -> None:
     keep_freed_memory()
     folder, config = job.folder, job.config
     setup = Setup.of(config, choose_device(config.device), surveys)
-    setup = replace(setup, spill=folder.path, initial_file=folder.initial)
+    setup = replace(setup, spill=folder.path, initial_file=folder.initial, final_file=folder.final)
     probes = [probe_class(name)(setup) for name in job.missing_probes()]
     _check_unchanged(job, setup, probes)
     write_fingerprints(folder, job.fingerprints)
@@ -103,10 +103,10 @@ def _train(job: Job, setup: Setup, probes: ProbeSet, control: Control) -> None:
 def probe_final_state(
     folder: RunFolder, setup: Setup, probes: Sequence[Probe], control: Control
 ) -> list[ProbeSet]:
-    """Run those of `probes` that start from the recorded final state, and write their outputs."""
+    """Run those of `probes` that do not watch training, and write their outputs."""
     by_phase = _by_phase(probes)
     for phase, sharing in by_phase.items():
-        runner = PhaseRunner(folder, setup, phase, _final_state(folder, setup, phase), sharing)
+        runner = _runner(folder, setup, phase, sharing)
         try:
             runner.run(control)
         except PassFailed as error:
@@ -169,18 +169,20 @@ class PhaseRunner:
         self.probes.start()
         resumed = self._resume()
         names = ", ".join(self.probes.names)
-        log.info("%s %s, with probes: %s", "Resuming" if resumed else "Starting", phase.name, names)
+        log.info(
+            "%s %s, with probes: %s", "Resuming" if resumed else "Starting", phase.label, names
+        )
         self._started = time.perf_counter() - self.seconds
         seeds = setup.config.seed_numbers
         with Workers(setup.network, len(seeds), phase.batch_size, setup.device) as workers:
             loop = Loop(
                 phase, self.state, seeds, setup.samples, self.probes, workers, control, self._save
             )
-            if phase is setup.training and not resumed:
+            if phase.name == TRAINING and not resumed:
                 loop.set_loss_limits()
             loop.run()
         self.seconds = time.perf_counter() - self._started
-        log.info("Finished %s in %.3f s", phase.name, self.seconds)
+        log.info("Finished %s in %.3f s", phase.label, self.seconds)
 
     def discard(self) -> None:
         """Drop the probes' arrays and the checkpoint, once the outputs are written."""
@@ -189,7 +191,7 @@ class PhaseRunner:
 
     @property
     def _checkpoint(self) -> Path:
-        return self.folder.checkpoint(self.phase.name)
+        return self.folder.checkpoint(self.phase.label)
 
     def _save(self) -> None:
         about = {
@@ -245,6 +247,16 @@ def _by_phase(probes: Sequence[Probe]) -> dict[Phase, ProbeSet]:
         replace(phase, steps=max(steps for steps, _ in members)): ProbeSet([p for _, p in members])
         for phase, members in groups.items()
     }
+
+
+def _runner(folder: RunFolder, setup: Setup, phase: Phase, probes: ProbeSet) -> PhaseRunner:
+    """A phase starts from the final state, and a twin's from the initial one."""
+    if not isinstance(probe := probes.probes[0], TwinProbe):
+        return PhaseRunner(folder, setup, phase, _final_state(folder, setup, phase), probes)
+    twin = probe.twin()
+    state, final = twin.initial_state(), State.from_flat(read_tensors(folder.final))
+    state.outcome[final.outcome == Outcome.DIVERGED] = Outcome.DIVERGED
+    return PhaseRunner(folder, twin, phase, state, probes)
 
 
 def _final_state(folder: RunFolder, setup: Setup, phase: Phase) -> State:

@@ -6,6 +6,7 @@
 | at the weights of a few chosen steps of training | `ScheduledProbe` | `measure` |
 | at every gradient of further steps after training | `SeriesProbe` | `phase`, `reader` |
 | at every update of further steps of plain SGD | `MoveProbe` | `reader` |
+| at the training of a twin, which has other data | `TwinProbe` | `twin`, and hooks |
 | in any other way | `Probe` | the hooks of `engine.loop.Callback` |
 
 `driver.ProbeSet` runs probes, both in gapscope's training loop and in a user's loop (`Recorder`).
@@ -13,7 +14,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,7 +22,7 @@ import torch
 from torch import Tensor
 
 from ..builders.setup import Setup
-from ..engine.loop import Callback, Phase
+from ..engine.loop import Callback, Obstacle, Phase
 from ..engine.network import Gradients, Tensors
 from ..engine.stack import Stack
 from ..engine.state import as_stored
@@ -58,6 +59,8 @@ class Probe(Callback):
     # What it needs of a training loop. `Recorder` derives from these whether it can run the probe.
     # It compares the seeds with each other. A probe that implements `on_sync` need not say so.
     needs_all_seeds: ClassVar[bool] = False
+    # It needs the weights before training.
+    needs_initial_weights: ClassVar[bool] = False
     # It needs the paired sampling of `train.supersample`.
     needs_supersample: ClassVar[bool] = False
     # Its numbers hold only if each step of training was the optimizer's rule, at one learning rate,
@@ -203,6 +206,17 @@ class ScheduledProbe(Probe):
             self.write(name, stack.rows, values, at)
 
 
+class TwinProbe(Probe):
+    """A probe whose hooks watch the run's seeds train again, from the start, on other data."""
+
+    def twin(self) -> Setup:
+        """The run's setup with the twin's data. See `builders/twins.py`."""
+        raise NotImplementedError
+
+    def phase(self) -> Phase:
+        return replace(self.setup.training, twin=self.name)
+
+
 @dataclass
 class _Held:
     """One stack's reader, and its readings from `first_step` on that are not stored yet."""
@@ -296,6 +310,16 @@ class Moves:
     def __call__(self) -> Tensor:
         before, self._last = self._last, torch.cat(self._views, 1)
         return torch.sub(self._last, before, out=before)
+
+
+def require_independent_outputs(stack: Stack) -> None:
+    """Raise an `Obstacle` if a prediction depends on the other inputs that come with it."""
+    batch = stack.samples.train.part(slice(16))
+    if stack.network.traits.custom and stack.mixes_examples(batch, training=False):
+        raise Obstacle(
+            "Even in evaluation mode an example's output depends on the rest of its batch, so the "
+            "network has no true error to certify. Let batch norm keep running statistics."
+        )
 
 
 def spaced_steps(last: int, points: int, power: float | None) -> list[int]:

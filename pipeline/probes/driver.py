@@ -171,7 +171,7 @@ class ProbeSet(Callback):
                 "version": probe.version,
                 "seconds": seconds,
                 "device": device_name(probe.setup.device),
-                "course": phase.name if phase else TRAINING,
+                "course": phase.label if phase else TRAINING,
             }
             if probe.name in self.notes:
                 about["note"] = self.notes[probe.name]

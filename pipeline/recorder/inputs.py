@@ -34,7 +34,8 @@ from .saving import LOOP
 
 _KEYS = ("probes.", "analysis.", "plugins", "optimizer.noise_var")
 # The default families for a loop that is watched, and for a model that is already trained.
-_WATCHED_MEASURES, _TRAINED_MEASURES = ("information", "trajectory"), ("norms", "flatness")
+_WATCHED_MEASURES = "certificates", "information", "trajectory"
+_TRAINED_MEASURES = "certificates", "norms", "flatness"
 # A run shares its series out among its seeds, but a loop cannot know how many more will come.
 _DEFAULTS = ("probes.gradient_series.series=512", "probes.frozen_series.series=512")
 

@@ -9,18 +9,27 @@ from ..builders.setup import Setup
 from ..config.measures import families_of
 from ..config.schema import OptimizerConfig
 from ..probes import probe_class
-from ..probes.base import Probe
+from ..probes.base import Probe, TwinProbe
 from .optimizer import cannot_continue, has_one_rate
+
+_NO_TWIN = "It trains a twin of the network, and a Recorder cannot repeat your loop."
 
 
 def find_obstacles(
-    setup: Setup, optimizer: Optimizer | None
+    setup: Setup, optimizer: Optimizer | None, has_initial: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
     """By name, why the loop cannot have a family, and why it cannot have a probe of another."""
     of_families: dict[str, str] = {}
     of_probes: dict[str, str] = {}
     for family in families_of(setup.config):
         probes = [probe_class(name)(setup) for name in family.probes(setup.facts)]
+        if twins := [probe.name for probe in probes if isinstance(probe, TwinProbe)]:
+            probes = [probe for probe in probes if probe.name not in twins]
+            # A probe that watches training for such a family serves only to compare with the twin.
+            if all(probe.phase() is None for probe in probes):
+                of_families[family.name] = _NO_TWIN
+                continue
+            of_probes |= dict.fromkeys(twins, _NO_TWIN)
         watching = [probe for probe in probes if probe.phase() is None]
         # By probe, the update rule of its further steps.
         rules = {
@@ -29,6 +38,8 @@ def find_obstacles(
         needs_rate = bool(rules) or any(probe.assumes_plain_steps for probe in watching)
         if reason := _sampling_obstacle(probes):
             of_families[family.name] = reason
+        elif not has_initial and any(probe.needs_initial_weights for probe in probes):
+            of_families[family.name] = "It needs the initial weights. Give the Recorder `initial`."
         elif watching and not setup.facts.steps and family.name != ALWAYS:
             of_families[family.name] = (
                 "It needs to watch training, and the model was already trained."

@@ -95,7 +95,7 @@ class Recorder:
             )
         config = cast(RecordedConfig, setup.config)
         with isolated(setup):
-            config.obstacles, of_probes = find_obstacles(setup, optimizer)
+            config.obstacles, of_probes = find_obstacles(setup, optimizer, bool(epochs or initial))
             self._probes = ProbeSet(probes_of(setup), dict(of_probes))
             self._in_training = self._probes.only(lambda probe: probe.phase() is None)
             # The probes to give up if the loop's steps turn out not to be plain.

@@ -108,6 +108,7 @@ def _probe_saved_loop(loop: FinishedLoop, job: Job) -> None:
         config=replace(loop.setup.config, optimizer=loop.further),
         spill=folder.path,
         initial_file=folder.initial if loop.initial else None,
+        final_file=folder.final,
     )
     paths = {name: folder.probe(key) for name, key in job.probes.items()}
     probes = [p for p in probes_of(setup) if p.phase() and p.name not in loop.probes.obstacles]

@@ -62,7 +62,7 @@ def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Ch
         view = _view(index, tables, f"{name}:{scales[name]}")
         if view.tables.summary.run.isin(view.runs.index).any():
             charts.append(papers.paper_chart(name, view, _scale(index, scales[name])))
-    charts += [sweep.gap_and_bounds(study), sweep.curves(study)]
+    charts += [sweep.true_error(study), sweep.gap_and_bounds(study), sweep.curves(study)]
     charts += sweep.ranking_charts(ranking, study.footer)
     return [chart for chart in charts if chart.panels]
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from ...analysis.bound_kinds import BOUND_KINDS, RISK
 from ...analysis.report.content import MARKS, Cell, Content, Grid, grid, split_grid
-from ...analysis.report.findings import seed_warnings, violations
+from ...analysis.report.findings import certificates, seed_warnings, violations
 from ...analysis.results import STANDARD
+from ...analysis.tables import targets_of
 from ...analysis.wording import number
 from ..support.terminal import console, say, show_table
 from .write import Report
@@ -39,10 +41,30 @@ def show_report(report: Report) -> int:
 
 
 def _show_gaps_and_bounds(content: Content) -> None:
-    overview = content.tables.overview()
-    targets = [kind.target for kind, _ in overview]
-    names = targets + [name for _, bounds in overview for name in bounds]
-    whole = grid(content, STANDARD, names, content.keys)
+    """The certificates and what they say, and then a table of the gaps and their bounds."""
+    marks, targets, bounds = "", [], []
+    for kind, names in content.tables.overview():
+        if kind is BOUND_KINDS[RISK]:
+            marks += _show_table(content, targets_of(kind, names), names)
+            say("\n".join([*certificates(content), ""]))
+        else:
+            targets.append(kind.target)
+            bounds += names
+    marks += _show_table(content, targets, bounds)
+    say("Standard variants, mean over seeds ± standard error.")
+    say("A gap's standard error covers the seeds, the test set and the pool.")
+    for mark, meaning in MARKS.items():
+        if mark in marks:
+            say(f"{mark} {meaning}")
+    for sentence in violations(content):
+        say(sentence)
+    if (more := content.tables.summary["run"].nunique() - _MOST_ROWS) > 0:
+        say(f"{more} more runs are in summary.csv.")
+
+
+def _show_table(content: Content, targets: list[str], bounds: list[str]) -> str:
+    """Returns the marks that it printed."""
+    whole = grid(content, STANDARD, targets + bounds, content.keys)
     short = [key.rpartition(".")[2] for key in whole.keys]
     keys = {
         _stacked(brief if short.count(brief) == 1 else key): cells[:_MOST_ROWS]
@@ -54,16 +76,7 @@ def _show_gaps_and_bounds(content: Content) -> None:
     }
     for part in split_grid(Grid(STANDARD, keys, measures), console().width):
         show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
-    say("Standard variants, mean over seeds ± standard error.")
-    say("A gap's standard error covers the seeds, the test set and the pool.")
-    marks = "".join(cell.marks for cells in measures.values() for cell in cells)
-    for mark, meaning in MARKS.items():
-        if mark in marks:
-            say(f"{mark} {meaning}")
-    for sentence in violations(content):
-        say(sentence)
-    if (more := len(whole.measures[names[0]]) - _MOST_ROWS) > 0:
-        say(f"{more} more runs are in summary.csv.")
+    return "".join(cell.marks for cells in measures.values() for cell in cells)
 
 
 def _stacked(name: str) -> str:

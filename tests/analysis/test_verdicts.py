@@ -27,7 +27,7 @@ GAPS = [
 
 
 def verdict(values, kind="loss", uniform=False, gaps=GAPS, record=RECORD, **fields):
-    bound = Measure("bound", "", "", kind, uniform=uniform)
+    bound = Measure("bound", "", "", kind, target="max_loss_gap" if uniform else "")
     result = Result("bound", np.broadcast_to(values, 2).astype(float), **fields)
     return judged([*((Measure(r.measure, "", ""), r) for r in gaps), (bound, result)], record)[-1]
 

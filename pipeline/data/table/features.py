@@ -73,7 +73,12 @@ def read_table(config: DataConfig, path: Path) -> Examples:
         notes.append(f"one-hot encoded: {column_list(list(coded))}")
     indicators = x.shape[1] - numeric.shape[1]
     notes += split_notes
-    return Examples(x[~test], y[~test], x[test], y[test], classes, indicators, tuple(notes))
+    empty = numeric.isna().to_numpy()
+    masks = (empty[~test], empty[test]) if empty.any() else None
+    examples = Examples(
+        x[~test], y[~test], x[test], y[test], classes, indicators, tuple(notes), masks
+    )
+    return examples.filled_from(slice(None))
 
 
 def column_list(names: list[str]) -> str:
@@ -194,7 +199,5 @@ def _encode(
     # These are float64, and are copied once more by the split.
     check_size(4 * len(pool) * width, f"The table {path}", "List columns in data.drop=[...].")
     values = numeric.to_numpy(np.float64)
-    if (empty := np.isnan(values)).any():
-        values = np.where(empty, numeric[pool].median().fillna(0), values)
     one_hot = [codes[:, None] == known for codes, known in zip(coded, categories, strict=True)]
     return np.concatenate([values, *one_hot], axis=1, out=np.empty((len(pool), width)))

@@ -1,0 +1,51 @@
+"""Upper confidence limits on a classifier's true error. Each holds with probability 1 − δ.
+
+All functions broadcast over their arguments.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array, as_float64
+
+# The part of δ that `pac_bayes_limit` spends on its Monte Carlo estimate.
+MONTE_CARLO_SHARE = 0.2
+
+
+def binomial_limit(errors: Any, size: Any, delta: float) -> Array:
+    """Bin(k, m, δ): the largest p at which m trials give at most k errors with probability δ.
+
+    It is Clopper and Pearson's exact limit, and the test-set bound of Langford 2005.
+    """
+    from scipy.special import betainccinv
+
+    errors, size = as_float64(errors), as_float64(size)
+    return np.where(errors >= size, 1.0, betainccinv(errors + 1, size - errors, delta))
+
+
+def kl_inverse(error: Any, divergence: Any) -> Array:
+    """kl⁻¹(q, c): the largest p with kl(q‖p) ≤ c, as the upper end of a bisection."""
+    from scipy.special import rel_entr
+
+    q, c = np.broadcast_arrays(as_float64(error), as_float64(divergence))
+    low, high = q, np.where(np.isnan(q + c), np.nan, 1.0)
+    for _ in range(50):
+        middle = (low + high) / 2
+        within = rel_entr(q, middle) + rel_entr(1 - q, 1 - middle) <= c
+        low, high = np.where(within, middle, low), np.where(within, high, middle)
+    return high
+
+
+def pac_bayes_limit(error: Any, draws: Any, complexity: Any, size: Any, delta: float) -> Array:
+    """The PAC-Bayes-kl bound on a stochastic classifier (Maurer 2004; Langford and Caruana 2002).
+
+        kl⁻¹(kl⁻¹(ê, ln(1/δ₂)/N), (complexity + ln(2√n/δ₁))/n),  δ₁ + δ₂ = δ
+
+    `error` is ê, the mean training error of N = `draws` independent draws of the classifier.
+    `complexity` is KL(posterior‖prior) plus the price of choosing the prior, and `size` is n.
+    """
+    size = as_float64(size)
+    training_error = kl_inverse(error, -np.log(MONTE_CARLO_SHARE * delta) / as_float64(draws))
+    confidence = np.log(2 * np.sqrt(size) / ((1 - MONTE_CARLO_SHARE) * delta))
+    return kl_inverse(training_error, (complexity + confidence) / size)

@@ -1,0 +1,73 @@
+"""The optimized PAC-Bayes certificate (Dziugaite and Roy 2017), which reads only training data.
+
+It certifies a stochastic network that is grown from the run's final weights, not the run's own.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..estimators.certificates import pac_bayes_limit
+from ..ranges import Count
+from ..record import Record
+from ..results import CommonSettings, Family, Measure, Result
+from .shared import REPEATS, certificate, needs_classes
+
+_NOT_FINITE = "The search for a stochastic network met outputs that are not finite."
+
+
+@dataclass
+class PosteriorSettings:
+    steps: Count = 2000
+    # By default 200,000 for a perceptron, whose draws cost little, and otherwise 10,000.
+    draws: Count | None = None
+
+
+def compute(record: Record, settings: CommonSettings) -> list[Result]:
+    """`train_errors` and `sizes` are (seeds, 2): over all examples, and over distinct inputs."""
+    probe = record.probes["posterior"]
+    sizes, test_error = probe["sizes"], probe["test_error"]
+    complexity = (probe["kl"] + probe["prior_choice"])[:, None]
+    limits = pac_bayes_limit(
+        probe["train_errors"], probe["draws"][:, None], complexity, sizes, settings.delta
+    )
+    note = REPEATS if (sizes[:, 1] < sizes[:, 0]).any() else ""
+    risk = Result("risk_pacbayes", limits.max(1), note=note, undefined=_NOT_FINITE)
+    subject = "True error of a stochastic network grown from the trained one"
+    # The test set is shared, so its sampling error does not average out over the seeds.
+    mean = np.nanmean(test_error) if np.isfinite(test_error).any() else np.nan
+    shared = np.sqrt(mean * (1 - mean) / record.facts.n_test)
+    return [
+        certificate(risk, settings, "from the training set alone", test_error, subject),
+        Result("pacbayes_test_error", test_error, shared_error=shared, undefined=_NOT_FINITE),
+        Result("pacbayes_kl", probe["kl"], undefined=_NOT_FINITE),
+    ]
+
+
+_SOURCE = "Dziugaite and Roy 2017"
+FAMILY = Family(
+    "pacbayes",
+    (
+        Measure(
+            "risk_pacbayes",
+            "kl⁻¹(Q's training error, (KL + ln(2√n/δ))/n), for an optimized Gaussian Q",
+            _SOURCE,
+            bounds="risk",
+            target="pacbayes_test_error",
+            label="PAC-Bayes certificate",
+            headline=True,
+        ),
+        Measure(
+            "pacbayes_test_error",
+            "the test error of the stochastic network Q",
+            _SOURCE,
+            held_out=True,
+            label="stochastic net's test error",
+        ),
+        Measure("pacbayes_kl", "KL(Q‖prior around the initial weights), in nats", _SOURCE),
+    ),
+    probes=lambda facts: ("posterior",),
+    compute=compute,
+    obstacle=needs_classes,
+    probe_settings={"posterior": PosteriorSettings},
+)

@@ -1,0 +1,62 @@
+"""Algorithmic stability: how training changes when one example is swapped for a fresh one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..ranges import Several
+from ..record import Record
+from ..results import CommonSettings, Family, Measure, Result
+from .shared import without_diverged_twins
+
+_NOT_FINITE = "An example's loss is not finite."
+
+
+@dataclass
+class PathLossSettings:
+    points: Several = 24
+
+
+def compute(record: Record, settings: CommonSettings) -> list[Result]:
+    twin = record.probes["swap_twin"]
+    distance = Result("stability_distance", twin["distance"], held_out=_reads_test_set(record))
+    return [loss_change(record), without_diverged_twins(distance, twin["measured"])]
+
+
+def loss_change(record: Record) -> Result:
+    """The largest change of an example's loss so far, at each point of training."""
+    network, twin = record.probes["path_losses"], record.probes["swap_twin"]
+    pairs = zip(network["losses"], twin["losses"], strict=True)
+    largest = np.array([np.abs(first - second).max(1) for first, second in pairs], np.float64)
+    result = Result(
+        "stability_loss",
+        np.maximum.accumulate(largest, 1),
+        steps=network["shared.steps"],
+        undefined=_NOT_FINITE,
+        held_out=_reads_test_set(record),
+    )
+    return without_diverged_twins(result, twin["measured"])
+
+
+def _reads_test_set(record: Record) -> bool:
+    return bool(record.probes["swap_twin"]["shared.fresh_from_test"].item())
+
+
+FAMILY = Family(
+    "stability",
+    (
+        Measure(
+            "stability_loss",
+            "β: the largest change of an example's loss along training, when one is swapped",
+            "Tan et al., Theorem 13",
+        ),
+        Measure(
+            "stability_distance",
+            "distance between the final weights, when one example is swapped",
+            "Hardt et al. 2016",
+        ),
+    ),
+    probes=lambda facts: ("path_losses", "swap_twin"),
+    compute=compute,
+    probe_settings={"path_losses": PathLossSettings, "swap_twin": None},
+)

@@ -1,0 +1,134 @@
+"""The search for a stochastic network with a small PAC-Bayes bound, and its Monte Carlo errors."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...analysis.estimators.certificates import kl_inverse
+from ...analysis.families.pacbayes import PosteriorSettings
+from ..engine.hardware import pass_values
+from ..engine.loop import Obstacle
+from ..engine.network import Tensors
+from ..engine.sampling import Split
+from ..engine.stack import Stack
+from .base import ArraySpec, FinalProbe, require_independent_outputs
+from .ops.posterior import GRID_SIZE, GaussianPosterior
+
+_BATCH = 250
+# The default draws of the network, and the examples that share a draw. Each example has its own
+# where drawing the layers' outputs is exact.
+_OUTPUT_DRAWS, _WEIGHT_DRAWS, _EXAMPLES_A_DRAW = 200_000, 10_000, 8
+# The factor on the standardized logits in the surrogate of the error, at the first and last step.
+_SHARPNESS = 4.0, 8.0
+_STEPS_A_SLOPE = 20
+_LEARNT_BUFFERS = (
+    "The theorem covers trainable weights only, and training also changed {}, as batch norm does. "
+    "risk_twin certifies such a network."
+)
+
+
+class Posterior(FinalProbe):
+    """For the optimized stochastic network Q of each seed: its `kl` to the prior, and its errors.
+
+    `prior_choice` is the price in nats of the prior's scales. `train_errors` is the mean error of
+    `draws` independent draws of Q. It and `sizes` are (seeds, 2): over all training examples, and
+    over the first of each distinct input.
+    """
+
+    name = "posterior"
+    needs_initial_weights = True
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        numbers = dict.fromkeys(("kl", "prior_choice", "draws", "test_error"), ArraySpec())
+        return numbers | dict.fromkeys(("train_errors", "sizes"), ArraySpec((2,)))
+
+    def on_seed_end(self, stack: Stack) -> None:
+        _, initial = self.setup.initial_tensors(stack.rows)
+        for name, value in stack.buffers.items():
+            if not torch.equal(value.nan_to_num(), initial[name].nan_to_num()):
+                raise Obstacle(_LEARNT_BUFFERS.format(name))
+        require_independent_outputs(stack)
+        stack.spread(
+            lambda whole, place: self._record(whole.select([place])), list(range(len(stack.seeds)))
+        )
+
+    def measure(self, stack: Stack) -> Tensors:
+        """`stack` has one seed."""
+        settings, train = self.setup.config.probes.of(PosteriorSettings), stack.samples.train
+        stack.seed_randomness(self.name)
+        batch = pass_values(stack.device) // max(1, stack.network.traits.activations)
+        batch = min(_BATCH, max(32, batch))
+        posterior = GaussianPosterior(stack, self.setup.initial_tensors(stack.rows)[0], batch)
+        inputs = self.setup.dataset.first_copies[train.rows[0].cpu().numpy()]
+        distinct = train.part(torch.from_numpy(np.unique(inputs, return_index=True)[1])[None])
+        if not _optimize(posterior, train, len(distinct), settings.steps, batch):
+            return {}
+        posterior.round_prior()
+
+        draws = settings.draws or (_OUTPUT_DRAWS if posterior.is_perceptron else _WEIGHT_DRAWS)
+        errors = [_error(posterior, train, draws, batch)] * 2
+        if len(distinct) < len(train):
+            errors[1] = _error(posterior, distinct, draws, batch)
+        found = {
+            "kl": float(posterior.kl(torch.float64).detach()),
+            "prior_choice": len(stack.weights) * math.log(GRID_SIZE),
+            "draws": draws,
+            "train_errors": errors,
+            "sizes": [len(train), len(distinct)],
+            "test_error": _error(posterior, stack.samples.test, -(-draws // 4), batch),
+        }
+        return {name: torch.tensor([value], dtype=torch.float64) for name, value in found.items()}
+
+
+@torch.enable_grad()
+def _optimize(posterior: GaussianPosterior, train: Split, n: int, steps: int, batch: int) -> bool:
+    """Descend kl⁻¹(q, KL/n), with q the training error. Returns whether all stayed finite.
+
+    The gradient of p = kl⁻¹(q, c) is a positive multiple of that of slope·q + c, with
+    slope = ln(p(1 − q)/(q(1 − p))). The surrogate of q is 1 − softmax at the label. The logits are
+    standardized for it, since their scale changes no prediction.
+    """
+    optimizer = torch.optim.Adam(posterior.parameter_groups(), fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    errors: list[Tensor] = []
+    slope = 1.0
+    for step, sharpness in enumerate(np.geomspace(*_SHARPNESS, steps)):
+        x, y = _random_examples(posterior, train, batch)
+        outputs, backward = posterior.training_outputs(x)
+        logits = outputs * (sharpness / outputs.std(1).mean().clamp(min=1e-12))
+        surrogate = 1 - logits.softmax(1).gather(1, y[:, None]).mean()
+        divergence = posterior.kl() / n
+        errors.append((outputs.argmax(1) != y).float().mean())
+        if step % _STEPS_A_SLOPE == 0:
+            q = float(torch.stack(errors).mean().clamp(1e-3, 0.5))
+            # Far from a useful bound the slope would grow with the KL, and keep it large.
+            p = float(kl_inverse(q, min(float(divergence.detach()), 0.5)))
+            slope, errors = math.log(p * (1 - q) / (q * (1 - p))), []
+        backward(slope * surrogate + divergence)
+        optimizer.step()
+        schedule.step()
+    return bool(posterior.kl().isfinite())
+
+
+@torch.no_grad()
+def _error(posterior: GaussianPosterior, split: Split, draws: int, batch: int) -> float:
+    """The mean error of `draws` independent draws of the network, on random examples."""
+    if posterior.is_perceptron:
+        sizes = [min(4 * batch, draws - done) for done in range(0, draws, 4 * batch)]
+    else:
+        sizes = [_EXAMPLES_A_DRAW] * draws
+    wrong = torch.zeros((), dtype=torch.int64, device=split.pool.device)
+    for size in sizes:
+        x, y = _random_examples(posterior, split, size)
+        wrong += (posterior.outputs(x).argmax(1) != y).sum()
+    return int(wrong) / sum(sizes)
+
+
+def _random_examples(
+    posterior: GaussianPosterior, split: Split, size: int
+) -> tuple[Tensor, Tensor]:
+    generator = posterior.generator
+    places = torch.randint(len(split), (size,), generator=generator, device=generator.device)
+    return split.pool[split.rows[0, places]], split.labels[0, places]
