@@ -9,7 +9,18 @@ import threadpoolctl
 import torch
 from gapscope.pipeline.builders.setup import choose_device
 
-from . import calibration, commands, library, ranking, recording, timing, training, validity, wide
+from . import (
+    calibration,
+    certificates,
+    commands,
+    library,
+    ranking,
+    recording,
+    timing,
+    training,
+    validity,
+    wide,
+)
 
 _DONG = [
     *("data.n_train=5000", "optimizer=sgld", "optimizer.lr=0.01", "optimizer.noise_var=1e-5"),
@@ -18,7 +29,7 @@ _DONG = [
 _DEFAULT = ("A", "B", "C", "D", "E")
 _OTHERS = (
     *("B-short", "slurm", "families", "wide", "recorder", "growth"),
-    *("calibration", "validity", "ranking-verdicts", "ranking-cost"),
+    *("certificates", "calibration", "validity", "ranking-verdicts", "ranking-cost"),
 )
 
 
@@ -53,7 +64,7 @@ def main() -> None:
         help=f"of {', '.join(_DEFAULT)} (the default), {', '.join(_OTHERS)}",
     )
     parser.add_argument(
-        "--only", help="the cases of `wide`, `calibration` or `validity` whose name contains this"
+        "--only", help="for a workload with named cases, those whose name contains this"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cifar-folder", help="a folder of CIFAR-10 images, instead of a download")
@@ -79,6 +90,7 @@ def main() -> None:
         "wide": lambda: wide.compare(arguments.only),
         "recorder": recording.compare,
         "growth": commands.growth,
+        "certificates": lambda: certificates.compare(arguments.only),
         "calibration": lambda: calibration.compare(arguments.only),
         "validity": lambda: validity.compare(arguments.only),
         "ranking-verdicts": ranking.calibration,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 from gapscope.analysis import families
-from gapscope.analysis.bound_kinds import BOUND_KINDS
+from gapscope.analysis.bound_kinds import BOUND_KINDS, RISK
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.jobs.plan import plan_sweep
 from torch import Tensor
@@ -17,7 +17,7 @@ _BOUNDS = {
     measure.name: (name, measure.bounds)
     for name in families.NAMES
     for measure in families.family(name).measures
-    if measure.bounds
+    if measure.bounds not in (None, RISK)
 }
 # Theorem 13 grows with β, so it is hardest to meet at 0. The short probes serve no bound's value.
 COMMON = (

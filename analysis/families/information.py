@@ -439,7 +439,13 @@ def _measures() -> Iterator[Measure]:
         bound = f"√(2R²I/n), I being info_{name}{shift}, plus the flatness term for SGD"
         label = _LABELS.get(name, f"{name} bound")
         yield Measure(
-            f"bound_{name}", bound, theorem, "loss", held_out, label=label, headline=headline
+            f"bound_{name}",
+            bound,
+            theorem,
+            "loss",
+            held_out=held_out,
+            label=label,
+            headline=headline,
         )
     shift = "Σ_t (d/2) log(1 + c‖ḡ_train − ḡ_test‖²/d)"
     yield Measure("info_shift", shift, f"{_PAPER}, Lemma 8", held_out=True)

@@ -78,10 +78,12 @@ def certificate(
     """`risk` with a note that says in words what it certifies, and which data it `read`."""
     if risk.values is None or not (valid := np.isfinite(risk.values)).any():
         return risk
-    limit = np.ceil(1000 * risk.values[valid].mean()) / 1000
+    mean = risk.values[valid].mean()
+    digits = 2 if mean < 0.05 else 1
+    limit = np.ceil(mean * 10 ** (2 + digits)) / 10 ** (2 + digits)
     claim = (
-        f"{subject} at most {limit:.1%}, with {100 * (1 - settings.delta):.10g}% confidence, "
-        f"{read}. Measured: {test_error[valid].mean():.1%}."
+        f"{subject} at most {limit:.{digits}%}, with {100 * (1 - settings.delta):.10g}% "
+        f"confidence, {read}. Measured: {test_error[valid].mean():.{digits}%}."
     )
     means = "Both are means over seeds, each with its own certificate." if valid.sum() > 1 else ""
     return replace(risk, note=join_notes(claim, means, risk.note))

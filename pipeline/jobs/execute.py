@@ -104,7 +104,8 @@ def probe_final_state(
     folder: RunFolder, setup: Setup, probes: Sequence[Probe], control: Control
 ) -> list[ProbeSet]:
     """Run those of `probes` that do not watch training, and write their outputs."""
-    by_phase = _by_phase(probes)
+    # Twins go first, as the progress display expects.
+    by_phase = _by_phase(sorted(probes, key=lambda probe: not isinstance(probe, TwinProbe)))
     for phase, sharing in by_phase.items():
         runner = _runner(folder, setup, phase, sharing)
         try:

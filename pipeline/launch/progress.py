@@ -6,6 +6,9 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from ..config.measures import PROBE_PREFIX
+from ..probes import probe_class
+from ..probes.base import TwinProbe
 from ..store.job import Job
 from ..store.status_file import StatusFile
 from ..support.terminal import console
@@ -14,7 +17,8 @@ _LINE_SECONDS = 60.0
 _MOST_BARS = 8
 _ESTIMATE = " About {} left."
 _UPPER_LIMIT = " Up to {} left, and less as seeds reach train.stop_loss."
-# The share of a run that training is taken to be. Its probes' lengths are not known beforehand.
+# The share of a run that training and its twins are taken to be. The other probes' lengths are not
+# known beforehand.
 _TRAINING_SHARE = 0.8
 
 
@@ -25,6 +29,7 @@ class Display:
         self._console, self._total = console(stderr=True), len(jobs)
         # Progress is a share of train.epochs, which train.stop_loss turns into a mere cap.
         self._capped = any(job.config.train.stop_loss is not None for job in jobs)
+        self._trainings = {job.id: _trainings(job) for job in jobs}
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -56,7 +61,7 @@ class Display:
             self._console.print(message, soft_wrap=True)
 
     def update(self, ended: int, active: dict[str, StatusFile]) -> None:
-        done = ended + sum(_share(status) for status in active.values())
+        done = ended + sum(_share(status, self._trainings[run]) for run, status in active.items())
         headline = f"{ended} of {self._total} runs"
         phases = {
             f"{run} {status.stage or 'starting'}": status.fraction
@@ -80,7 +85,13 @@ class Display:
             self.say(line + "".join(f" {name} {part:.0%}." for name, part in phases.items()))
 
 
-def _share(status: StatusFile) -> float:
-    if status.stage in ("", "training"):
-        return _TRAINING_SHARE * status.fraction
+def _trainings(job: Job) -> list[str]:
+    """The phases in which the job trains all its seeds from the start, in their order."""
+    names = [name for name in job.missing_probes() if not name.startswith(PROBE_PREFIX)]
+    return ["training", *(name for name in names if issubclass(probe_class(name), TwinProbe))]
+
+
+def _share(status: StatusFile, trainings: list[str]) -> float:
+    if (phase := status.stage or "training") in trainings:
+        return _TRAINING_SHARE * (trainings.index(phase) + status.fraction) / len(trainings)
     return _TRAINING_SHARE + (1 - _TRAINING_SHARE) * status.fraction
