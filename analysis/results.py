@@ -30,7 +30,7 @@ class CommonSettings:
     shuffles: Annotated[int, Range(100, 100_000)] = 200
     bootstrap: Annotated[int, Range(0, 100_000)] = 200
     gap: Annotated[str, OneOf("auto", "error_gap", "loss_gap")] = "auto"
-    # The chance that a certificate fails.
+    # The chance that a certificate or another high-probability bound fails.
     delta: Fraction = 0.05
 
 

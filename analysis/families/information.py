@@ -107,11 +107,6 @@ class NoisedLossSettings:
     examples: Several = 256
 
 
-@dataclass
-class InformationAnalysis(CommonSettings):
-    delta: Fraction = 0.05
-
-
 def obstacle(facts: Facts) -> str | None:
     if facts.optimizer not in ("sgd", "sgld"):
         return f"The theorems cover SGD and SGLD, not {facts.optimizer}."
@@ -131,7 +126,7 @@ def _probes(facts: Facts) -> tuple[str, ...]:
     return "batch_gradients", "covariance", "loss_range", "gap", *flatness
 
 
-def compute(record: Record, settings: InformationAnalysis) -> list[Result]:
+def compute(record: Record, settings: CommonSettings) -> list[Result]:
     results = hessian_trace_results(record) if record.facts.optimizer == "sgd" else []
     information = cache(partial(_gradient_information, record))
     for variant in (STANDARD, PUBLISHED):
@@ -474,6 +469,5 @@ FAMILY = Family(
         "noised_losses": NoisedLossSettings,
         "loss_range": None,
     },
-    analysis_settings=InformationAnalysis,
     columns=_columns,
 )
