@@ -7,20 +7,20 @@ from dataclasses import astuple, dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from gapscope.analysis.families import NAMES
-
 from .timing import Case, Times, gapscope, spread
 
-_GROWTH_BASE = "data.n_train=500 train.epochs=200 seeds=10"
+_PAPERS = "measures=[information,kernel,trajectory]"
+_GROWTH_BASE = f"data.n_train=500 train.epochs=200 seeds=10 {_PAPERS}"
 _NOTHING = "data.n_train=50 train.epochs=1 seeds=1 measures=[]"
-_EVERY_FAMILY = f"train.supersample=true measures=[{','.join(NAMES)}]"
+_RIVALS = "norms,flatness,tails,topology,supersample"
+_EVERY_FAMILY = f"train.supersample=true {_PAPERS[:-1]},{_RIVALS}]"
 _TEN_RATES = ",".join(f"{0.01 + run / 1000:.3f}" for run in range(10))
 # The overrides of both commands of a case, and the one that makes the second ten times larger.
 _GROWTH_CASES = {
     "steps": ("", "train.epochs=2000"),
     "seeds": ("", "seeds=100"),
     "runs": ("", f"optimizer.lr={_TEN_RATES}"),
-    "steps, with every family": (_EVERY_FAMILY, "train.epochs=2000"),
+    "steps, with the rival families too": (_EVERY_FAMILY, "train.epochs=2000"),
 }
 
 
@@ -66,8 +66,8 @@ def submission(runs: int = 1000) -> None:
 
 
 def _sweep(runs: int) -> list[str]:
-    """Digits with the default measures, and another learning rate for each run."""
-    return ["run", "-m", "seeds=8", "out=study", _rates(runs)]
+    """Digits with the papers' families, and another learning rate for each run."""
+    return ["run", "-m", "seeds=8", _PAPERS, "out=study", _rates(runs)]
 
 
 def _rates(runs: int) -> str:

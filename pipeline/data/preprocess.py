@@ -50,12 +50,15 @@ def fixed_subset(size: int, count: int) -> np.ndarray | slice:
 def input_groups(x: np.ndarray) -> np.ndarray:
     """(rows,) int64 numbers that equal rows of `x` share, counted up in order of appearance."""
     seen: dict[bytes, int] = {}
-    # Adding zero gives -0.0 the bytes of 0.0.
-    x = np.add(x, 0.0, order="C") if x.dtype.kind == "f" else x
+
+    def as_bytes(part: np.ndarray) -> bytes:
+        # Adding zero gives -0.0 the bytes of 0.0.
+        return (part + 0.0 if part.dtype.kind == "f" else part).tobytes()
+
     if x[0].nbytes > _LONGEST_KEY:
-        rows = [hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in x]
+        rows = [hashlib.blake2b(as_bytes(row), digest_size=16).digest() for row in x]
     else:
-        rows = np.frombuffer(x.tobytes(), f"V{x[0].nbytes}").tolist()
+        rows = np.frombuffer(as_bytes(x), f"V{x[0].nbytes}").tolist()
     return np.array([seen.setdefault(row, len(seen)) for row in rows], dtype=np.int64)
 
 

@@ -52,6 +52,8 @@ class Phase:
     optimizer: OptimizerConfig | None = None
     stop_loss: float | None = None
     twin: str = ""
+    # A limit on the seeds in a stack, for slow probes: a pause waits for the stacks under way.
+    largest_stack: int | None = None
 
     @property
     def label(self) -> str:

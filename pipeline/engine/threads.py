@@ -106,9 +106,18 @@ class Workers:
     over whole data sets.
     """
 
-    def __init__(self, network: Network, seeds: int, batch: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        network: Network,
+        seeds: int,
+        batch: int,
+        device: torch.device,
+        most: int | None = None,
+    ) -> None:
+        """`most` limits the seeds in a stack."""
         self._cores = torch.get_num_threads()
         self._division = division = divide_cores(network.traits, seeds, batch, device, self._cores)
+        self._stack_size = min(division.stack_size, most or seeds)
         graphed = device.type == "cuda" and can_be_graphed(network)
         self._pools = [_Pool(network, graphed, division.workers)]
         self.helpers: Helpers | None = None
@@ -128,7 +137,7 @@ class Workers:
 
     def partition(self, rows: Tensor) -> list[Tensor]:
         """Stacks of even size, in a number that keeps every worker busy."""
-        size, count = self._division.stack_size, self._division.workers.threads
+        size, count = self._stack_size, self._division.workers.threads
         stacks = math.ceil(len(rows) / size / count) * count
         return list(rows.tensor_split(min(stacks, len(rows)))) if len(rows) else []
 

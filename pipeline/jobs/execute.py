@@ -175,7 +175,9 @@ class PhaseRunner:
         )
         self._started = time.perf_counter() - self.seconds
         seeds = setup.config.seed_numbers
-        with Workers(setup.network, len(seeds), phase.batch_size, setup.device) as workers:
+        with Workers(
+            setup.network, len(seeds), phase.batch_size, setup.device, phase.largest_stack
+        ) as workers:
             loop = Loop(
                 phase, self.state, seeds, setup.samples, self.probes, workers, control, self._save
             )

@@ -16,7 +16,7 @@ from ..config.sbatch import NODE_MEMORY, job_memory
 from ..config.schema import Config
 from ..data.dataset import Dataset
 from ..engine.hardware import step_values
-from ..probes.base import Probe
+from ..probes.base import Probe, TwinProbe
 from ..support.errors import UserError
 
 MAX_PARAMETERS = 1_000_000_000
@@ -100,13 +100,19 @@ def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
     samples = 16 * config.seeds * (facts.n_train + facts.n_test)
     batch = f"train.batch_size={facts.batch_size} or the model's size"
     data = setup.dataset.x.nbytes + setup.dataset.x_test.nbytes
+    less_data = "data.resize or the number of examples"
+    if any(isinstance(probe, TwinProbe) for probe in probes):  # a twin may need a copy
+        data, less_data = (
+            2 * data,
+            f"{less_data}, or leave the families with a twin out of measures",
+        )
     # A step on a cluster's GPU takes that GPU's memory, whose size is not known at launch.
     on_gpu = (
         config.launcher.name != "local" and config.device != "cpu" and config.launcher.gpus != 0
     )
     for need, limit, what, remedy in (
         (step, NODE_MEMORY if on_gpu else memory, "of memory for one step", batch),
-        (data, memory, "of memory for its data", "data.resize or the number of examples"),
+        (data, memory, "of memory for its data", less_data),
         (samples, memory // 2, "of memory for its training sets", f"{seeds} or data.n_train"),
         (sum(outputs.values()), memory // 2, "of memory for its probes", f"{seeds} or {schedule}"),
         (2 * setup.state_bytes, MAX_RECORD_BYTES, "of disk", f"{seeds} or the model's size"),

@@ -1,6 +1,7 @@
 """The search for a stochastic network with a small PAC-Bayes bound, and its Monte Carlo errors."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ...analysis.estimators.certificates import kl_inverse
 from ...analysis.families.pacbayes import PosteriorSettings
 from ..engine.hardware import pass_values
-from ..engine.loop import Obstacle
+from ..engine.loop import Obstacle, Phase
 from ..engine.network import Tensors
 from ..engine.sampling import Split
 from ..engine.stack import Stack
@@ -43,6 +44,9 @@ class Posterior(FinalProbe):
     def array_specs(self) -> dict[str, ArraySpec]:
         numbers = dict.fromkeys(("kl", "prior_choice", "draws", "test_error"), ArraySpec())
         return numbers | dict.fromkeys(("train_errors", "sizes"), ArraySpec((2,)))
+
+    def phase(self) -> Phase:
+        return replace(super().phase(), largest_stack=4)
 
     def on_seed_end(self, stack: Stack) -> None:
         _, initial = self.setup.initial_tensors(stack.rows)

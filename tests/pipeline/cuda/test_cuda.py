@@ -19,6 +19,7 @@ SMALL = [
     *("probes.gradient_series.steps=100", "probes.frozen_series.steps=100"),
     *("probes.projections.steps=100", "probes.iterates.steps=100", "probes.hessian.vectors=4"),
     *("probes.perturbation.draws=2", "probes.seed_distances.points=3"),
+    *("probes.posterior.steps=5", "probes.posterior.draws=50"),
 ]
 WATCHED = ["seeds=10", "measures=[information,kernel]"]
 OWN_CODE = """

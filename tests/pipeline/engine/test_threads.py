@@ -19,7 +19,7 @@ from gapscope.pipeline.store.study import add_to_study
 CPU = torch.device("cpu")
 KEYS = """
     data.n_train=60 data.n_test=100 train.batch_size=10 train.epochs=2 optimizer.lr=0.05
-    analysis.beta=0.1 probes.hessian.vectors=4
+    analysis.beta=0.1 probes.hessian.vectors=4 probes.posterior.steps=5 probes.posterior.draws=50
     probes.perturbation.draws=2 probes.iterates.steps=300 probes.gradient_series.steps=256
     probes.frozen_series.steps=256 probes.projections.steps=256
 """

@@ -20,6 +20,7 @@ SHORT = [
     f"probes.{name}.steps=128"
     for name in ("gradient_series", "frozen_series", "projections", "iterates")
 ]
+SHORT += ["probes.posterior.steps=5", "probes.posterior.draws=50"]
 
 
 class Augmented(Dataset):
