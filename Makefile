@@ -23,7 +23,7 @@ $(ENV): pyproject.toml constraints.txt
 	echo "cyminiball did not build. Only its checks in the tests and in verify are skipped."; fi
 	touch $@
 
-demo: $(ENV) ## sweep label noise on the digits, print the gaps beside their bounds, draw them
+demo: $(ENV) ## sweep label noise on the digits, certify the error, and set the gaps beside their bounds
 	$(GAPSCOPE) run -m experiment=demo
 
 test: $(ENV) ## run the tests (ARGS= goes to pytest)
