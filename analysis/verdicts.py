@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .bound_kinds import BOUND_KINDS, BoundKind
+from .bound_kinds import BOUND_KINDS, RISK, BoundKind
 from .record import Record
 from .results import LARGEST_GAP, STANDARD, Measure, Result, join_notes
 from .sampling_error import deviations_of
@@ -29,7 +29,8 @@ def judged(results: Sequence[tuple[Measure, Result]], record: Record) -> list[Re
             kind = BOUND_KINDS[measure.bounds]
             gap = known.get(measure.target or kind.target)
             if gap and (shortfall := _shortfall(result, kind, gap, record)):
-                note = join_notes(shortfall, result.note)
+                # A certificate's note makes the claim that has just failed.
+                note = join_notes(shortfall, None if measure.bounds == RISK else result.note)
                 result = replace(result, status=Status.VIOLATED, note=note, vacuous=False)
             elif result.vacuous is None:
                 limit = _vacuous_above(kind, known, record)

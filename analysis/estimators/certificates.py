@@ -3,6 +3,7 @@
 All functions broadcast over their arguments.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from ..arrays import Array, as_float64
 
 # The part of δ that `pac_bayes_limit` spends on its Monte Carlo estimate.
 MONTE_CARLO_SHARE = 0.2
+# The part that `allowing_for_repeats` spends on the share of repeated inputs, if there are any.
+REPEATS_SHARE = 0.1
 
 
-def binomial_limit(errors: Any, size: Any, delta: float) -> Array:
+def binomial_limit(errors: Any, size: Any, delta: Any) -> Array:
     """Bin(k, m, δ): the largest p at which m trials give at most k errors with probability δ.
 
     It is Clopper and Pearson's exact limit, and the test-set bound of Langford 2005.
@@ -37,7 +40,7 @@ def kl_inverse(error: Any, divergence: Any) -> Array:
     return high
 
 
-def pac_bayes_limit(error: Any, draws: Any, complexity: Any, size: Any, delta: float) -> Array:
+def pac_bayes_limit(error: Any, draws: Any, complexity: Any, size: Any, delta: Any) -> Array:
     """The PAC-Bayes-kl bound on a stochastic classifier (Maurer 2004; Langford and Caruana 2002).
 
         kl⁻¹(kl⁻¹(ê, ln(1/δ₂)/N), (complexity + ln(2√n/δ₁))/n),  δ₁ + δ₂ = δ
@@ -49,3 +52,16 @@ def pac_bayes_limit(error: Any, draws: Any, complexity: Any, size: Any, delta: f
     training_error = kl_inverse(error, -np.log(MONTE_CARLO_SHARE * delta) / as_float64(draws))
     confidence = np.log(2 * np.sqrt(size) / ((1 - MONTE_CARLO_SHARE) * delta))
     return kl_inverse(training_error, (complexity + confidence) / size)
+
+
+def allowing_for_repeats(
+    limit: Callable[[Array], Array], repeated: Array, total: Array, delta: float
+) -> Array:
+    """A limit on the whole error, from `limit(δ)` on the error on inputs that the data lack.
+
+    Copies of an input are kept on one side of every split, so held-out examples say nothing of the
+    inputs that were trained on. The chance that a new example has an input of the data is about the
+    share of `repeated` examples among the `total` (Good 1953). All such examples count as errors.
+    """
+    seen = np.where(repeated > 0, binomial_limit(repeated, total, REPEATS_SHARE * delta), 0)
+    return seen + (1 - seen) * limit(np.where(repeated > 0, (1 - REPEATS_SHARE) * delta, delta))

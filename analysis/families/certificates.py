@@ -9,6 +9,7 @@ over distinct inputs, and the larger of the two limits is taken. Such arrays are
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..estimators.certificates import binomial_limit
 from ..ranges import MAX_COUNT, Range
 from ..record import Facts, Record
 from ..results import CommonSettings, Family, Measure, Result, not_applicable, where_available
-from .shared import REPEATS, certificate, needs_classes, without_diverged_twins
+from .shared import certificate, needs_classes, without_diverged_twins
 
 # With fewer examples, even a classifier that makes no error could not be certified below 25%.
 FEWEST_EXAMPLES = 10
@@ -56,9 +57,9 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
         return [not_applicable(name, _SMALL_TEST) for name in ("risk_holdout", *_OF_TWIN)]
     errors, sizes = probe["errors"], probe["sizes"]
     test_error = errors[:, 0] / sizes[:, 0]
-    holdout = Result("risk_holdout", _limit(errors, sizes, settings.delta), note=_repeats(sizes))
+    limit, read = partial(_limit, errors, sizes), "from the test labels"
     return [
-        certificate(holdout, settings, "from the test labels", test_error),
+        certificate("risk_holdout", limit, probe["repeats"], test_error, settings.delta, read),
         *where_available(lambda: _of_twin(record, settings, test_error), _OF_TWIN),
     ]
 
@@ -71,26 +72,26 @@ def _of_twin(record: Record, settings: CommonSettings, test_error: Array) -> lis
     differs = network["predictions"] != twin["predictions"]
     disagreements = np.stack([differs.sum(1), differs[:, twin["shared.distinct"]].sum(1)], 1)
     terms = (twin["errors"], twin["sizes"]), (disagreements, network["sizes"])
-    risk = np.minimum(1, sum(_limit(*term, settings.delta / 2) for term in terms))
-    rates = [counts[:, 0] / sizes[:, 0] for counts, sizes in terms]
     large = twin["sizes"][:, 1] >= FEWEST_EXAMPLES
-    bound, *parts = (
-        without_diverged_twins(
-            Result(name, np.where(large, values, np.nan), undefined=_SMALL_FOLD), twin["measured"]
-        )
-        for name, values in zip(_OF_TWIN, (risk, *rates), strict=True)
-    )
-    note = REPEATS if twin["repeats"].any() else _repeats(network["sizes"])
-    bound = replace(bound, note=bound.note or note)
-    return [certificate(bound, settings, "without test labels", test_error), *parts]
+
+    def limit(delta: Array) -> Array:
+        both = np.minimum(1, sum(_limit(*term, delta / 2) for term in terms))
+        return np.where(large & twin["measured"], both, np.nan)
+
+    read = "without test labels"
+    results = [
+        certificate("risk_twin", limit, network["repeats"], test_error, settings.delta, read)
+    ]
+    for name, (counts, sizes) in zip(_OF_TWIN[1:], terms, strict=True):
+        results.append(Result(name, np.where(large, counts[:, 0] / sizes[:, 0], np.nan)))
+    return [
+        without_diverged_twins(replace(result, undefined=_SMALL_FOLD), twin["measured"])
+        for result in results
+    ]
 
 
-def _limit(counts: Array, sizes: Array, delta: float) -> Array:
-    return binomial_limit(counts, sizes, delta).max(1)
-
-
-def _repeats(sizes: Array) -> str:
-    return REPEATS if (sizes[:, 1] < sizes[:, 0]).any() else ""
+def _limit(counts: Array, sizes: Array, delta: Array) -> Array:
+    return binomial_limit(counts, sizes, delta[:, None]).max(1)
 
 
 _BAZINET = "after Bazinet et al. 2026"

@@ -3,15 +3,16 @@
 It certifies a stochastic network that is grown from the run's final weights, not the run's own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..arrays import Array
 from ..estimators.certificates import pac_bayes_limit
 from ..ranges import Count
 from ..record import Record
 from ..results import CommonSettings, Family, Measure, Result
-from .shared import REPEATS, certificate, needs_classes
+from .shared import certificate, needs_classes
 
 _NOT_FINITE = "The search for a stochastic network met outputs that are not finite."
 
@@ -28,17 +29,21 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
     probe = record.probes["posterior"]
     sizes, test_error = probe["sizes"], probe["test_error"]
     complexity = (probe["kl"] + probe["prior_choice"])[:, None]
-    limits = pac_bayes_limit(
-        probe["train_errors"], probe["draws"][:, None], complexity, sizes, settings.delta
-    )
-    note = REPEATS if (sizes[:, 1] < sizes[:, 0]).any() else ""
-    risk = Result("risk_pacbayes", limits.max(1), note=note, undefined=_NOT_FINITE)
+    errors, draws = probe["train_errors"], probe["draws"][:, None]
+
+    def limit(delta: Array) -> Array:
+        return pac_bayes_limit(errors, draws, complexity, sizes, delta[:, None]).max(1)
+
+    read = "from the training set alone"
     subject = "True error of a stochastic network grown from the trained one"
+    risk = certificate(
+        "risk_pacbayes", limit, probe["repeats"], test_error, settings.delta, read, subject
+    )
     # The test set is shared, so its sampling error does not average out over the seeds.
     mean = np.nanmean(test_error) if np.isfinite(test_error).any() else np.nan
     shared = np.sqrt(mean * (1 - mean) / record.facts.n_test)
     return [
-        certificate(risk, settings, "from the training set alone", test_error, subject),
+        replace(risk, undefined=_NOT_FINITE),
         Result("pacbayes_test_error", test_error, shared_error=shared, undefined=_NOT_FINITE),
         Result("pacbayes_kl", probe["kl"], undefined=_NOT_FINITE),
     ]

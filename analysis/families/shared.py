@@ -1,16 +1,16 @@
 """What several families use: a measure, a term of their bounds, or a way to read a probe."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from ..arrays import Array
+from ..estimators.certificates import allowing_for_repeats
 from ..record import Facts, Record, Unavailable
 from ..results import (
     DIVERGED,
     PUBLISHED,
-    CommonSettings,
     Measure,
     Result,
     join_notes,
@@ -28,7 +28,6 @@ HESSIAN_TRACE = Measure(
     "Hutchinson 1990; Dong et al. 2023",
     held_out=True,
 )
-REPEATS = "Some inputs are repeated, so it certifies the error on inputs that were not trained on."
 NO_RANGE = "The losses seen in training have no range, so R is unknown. Train for more steps."
 _NO_TEST_LOSSES = (
     "R needs the range of the test losses, and the run was recorded before that was kept. "
@@ -69,24 +68,36 @@ def needs_classes(facts: Facts) -> str | None:
 
 
 def certificate(
-    risk: Result,
-    settings: CommonSettings,
-    read: str,
+    name: str,
+    limit: Callable[[Array], Array],
+    repeats: Array,
     test_error: Array,
+    delta: float,
+    read: str,
     subject: str = "True error",
 ) -> Result:
-    """`risk` with a note that says in words what it certifies, and which data it `read`."""
-    if risk.values is None or not (valid := np.isfinite(risk.values)).any():
-        return risk
-    mean = risk.values[valid].mean()
+    """A certificate, with a note that says in words what it certifies and which data it `read`.
+
+    `limit` maps each seed's δ to its limit. `repeats` is (seeds, 2): the examples that share their
+    input with another, and all examples.
+    """
+    values = allowing_for_repeats(limit, repeats[:, 0], repeats[:, 1], delta)
+    if not (valid := np.isfinite(values)).any():
+        return Result(name, values)
+    mean = values[valid].mean()
     digits = 2 if mean < 0.05 else 1
-    limit = np.ceil(mean * 10 ** (2 + digits)) / 10 ** (2 + digits)
+    shown = np.ceil(mean * 10 ** (2 + digits)) / 10 ** (2 + digits)
     claim = (
-        f"{subject} at most {limit:.{digits}%}, with {100 * (1 - settings.delta):.10g}% "
+        f"{subject} at most {shown:.{digits}%}, with {100 * (1 - delta):.10g}% "
         f"confidence, {read}. Measured: {test_error[valid].mean():.{digits}%}."
     )
     means = "Both are means over seeds, each with its own certificate." if valid.sum() > 1 else ""
-    return replace(risk, note=join_notes(claim, means, risk.note))
+    repeated, total = repeats[valid].max(0).astype(int)
+    copies = (
+        f"Up to {repeated:,} of {total:,} examples share their input with another, and count as "
+        "errors. If they are copies and not independent draws, remove them."
+    )
+    return Result(name, values, note=join_notes(claim, means, copies if repeated else None))
 
 
 def hessian_trace_results(record: Record) -> list[Result]:

@@ -43,8 +43,8 @@ _Formula = Callable[..., Array]
 _PAPER = "Tan et al."
 _NOT_FINITE = "A training example's loss is not finite."
 _NO_BETA = (
-    "Theorem 13 needs the stability β, which is usually its largest term. Add stability to "
-    "measures, or set analysis.beta."
+    "Theorem 13 needs the stability β, which is usually its largest term. Set analysis.beta, "
+    "or have `gapscope run` measure it with the family stability."
 )
 _MEASURED_BETA = "That is the largest stability_loss of any seed, a lower estimate of the true β."
 _UNSTABLE = "Training blew up when one example was swapped, so the stability β is not finite."

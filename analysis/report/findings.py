@@ -102,7 +102,8 @@ def violations(content: Content) -> list[str]:
     for variant, rows in content.numbers.groupby("variant", sort=False):
         totals, counts = (each["measure"].value_counts() for each in (rows, rows[rows["violated"]]))
         if names := [f"{name} in {share(count, totals[name])}" for name, count in counts.items()]:
-            sentences.append(f"Violated (below the gap), {variant} variant: {listed(names)}.")
+            what = "what they bound" if counts.index.isin(content.certificates).any() else "the gap"
+            sentences.append(f"Violated (below {what}), {variant} variant: {listed(names)}.")
     return sentences
 
 

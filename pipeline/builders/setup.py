@@ -58,6 +58,8 @@ class Setup:
     # The record's files of weights, for the probes that run after training.
     initial_file: Path | None = None
     final_file: Path | None = None
+    # The buffers whose recorded initial values are only copies of their final ones.
+    unknown_at_start: tuple[str, ...] = ()
     # A twin's data, in place of those that the config draws.
     given_samples: Samples | None = None
     fingerprints: Fingerprints = field(default_factory=dict)

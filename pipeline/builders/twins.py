@@ -22,12 +22,11 @@ class Fold:
     """The examples that each seed's twin never sees. Seeds with fewer of them are padded.
 
     `counted` is (seeds, 2, examples). It marks the fold's examples, and among them the first of
-    each distinct input. `repeats` (seeds,) says whether the training set has equal inputs.
+    each distinct input.
     """
 
     examples: Split
     counted: Tensor
-    repeats: Tensor
 
 
 def without_fold(setup: Setup, size: int) -> tuple[Setup, Fold]:
@@ -63,11 +62,7 @@ def without_fold(setup: Setup, size: int) -> tuple[Setup, Fold]:
 
     places = np.argsort(~in_fold, 1, kind="stable")[:, : max(1, in_fold.sum(1).max())]
     counted = np.stack([np.take_along_axis(m, places, 1) for m in (in_fold, in_fold & first)], 1)
-    fold = Fold(
-        train.part(torch.from_numpy(places)),
-        torch.from_numpy(counted),
-        torch.from_numpy(~first.all(1)),
-    )
+    fold = Fold(train.part(torch.from_numpy(places)), torch.from_numpy(counted))
     return replace(twin, given_samples=samples), fold
 
 

@@ -34,6 +34,8 @@ class Dataset:
     classes: tuple[str, ...]
     raw_scale: Tensor
     description: str
+    # How many examples were left out for having an input of the other set.
+    overlap: int = 0
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -42,17 +44,28 @@ class Dataset:
     @cached_property
     def first_copies(self) -> np.ndarray:
         """(pool,) for each example, the first row that has the same input."""
-        return _first_copies(self.x)
+        return _first_copies(self._groups[: len(self.x)])
 
     @cached_property
     def first_test_copies(self) -> np.ndarray:
         """The same for the test set."""
-        return _first_copies(self.x_test)
+        return _first_copies(self._groups[len(self.x) :])
+
+    @property
+    def repeats(self) -> tuple[int, int]:
+        """At most how many of all the examples share their input with another, and of how many."""
+        total = len(self._groups) + self.overlap
+        repeated = int((np.bincount(self._groups)[self._groups] > 1).sum())
+        return min(total, repeated + 2 * self.overlap), total
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        return input_groups(self.x.cpu().numpy(), self.x_test.to("cpu", self.x.dtype).numpy())
 
 
-def _first_copies(x: Tensor) -> np.ndarray:
-    groups = input_groups(x.cpu().numpy())
-    return np.unique(groups, return_index=True)[1][groups]
+def _first_copies(groups: np.ndarray) -> np.ndarray:
+    _, first, places = np.unique(groups, return_index=True, return_inverse=True)
+    return first[places]
 
 
 @lru_cache(maxsize=4)
@@ -103,6 +116,7 @@ def to_dataset(
         classes=examples.classes,
         raw_scale=torch.tensor(scaling.scale, dtype=torch.float32),
         description=_describe(name, examples, n_test, notes),
+        overlap=examples.overlap,
     )
 
 

@@ -22,6 +22,7 @@ class Examples:
     notes: what the reader did to the data, for the user to read.
     empty: if a table had empty cells of numbers, their (rows, numeric columns) masks in `x` and in
         `x_test`.
+    overlap: how many examples were left out for having an input of the other set.
     """
 
     x: np.ndarray
@@ -32,6 +33,7 @@ class Examples:
     indicators: int = 0
     notes: tuple[str, ...] = ()
     empty: tuple[np.ndarray, np.ndarray] | None = None
+    overlap: int = 0
 
     def filled_from(self, rows: np.ndarray | slice) -> "Examples":
         """With each empty cell set to its column's median over those `rows` of the pool, or 0."""

@@ -47,18 +47,20 @@ def fixed_subset(size: int, count: int) -> np.ndarray | slice:
     return np.sort(fixed_order(size)[:count]) if count < size else slice(None)
 
 
-def input_groups(x: np.ndarray) -> np.ndarray:
-    """(rows,) int64 numbers that equal rows of `x` share, counted up in order of appearance."""
+def input_groups(*arrays: np.ndarray) -> np.ndarray:
+    """For the arrays' rows in turn, int64 numbers that equal rows share, in order of appearance."""
     seen: dict[bytes, int] = {}
 
     def as_bytes(part: np.ndarray) -> bytes:
         # Adding zero gives -0.0 the bytes of 0.0.
         return (part + 0.0 if part.dtype.kind == "f" else part).tobytes()
 
-    if x[0].nbytes > _LONGEST_KEY:
-        rows = [hashlib.blake2b(as_bytes(row), digest_size=16).digest() for row in x]
+    if (width := arrays[0][0].nbytes) > _LONGEST_KEY:
+        rows = [
+            hashlib.blake2b(as_bytes(row), digest_size=16).digest() for x in arrays for row in x
+        ]
     else:
-        rows = np.frombuffer(as_bytes(x), f"V{x[0].nbytes}").tolist()
+        rows = np.frombuffer(b"".join(map(as_bytes, arrays)), f"V{width}").tolist()
     return np.array([seen.setdefault(row, len(seen)) for row in rows], dtype=np.int64)
 
 
@@ -124,7 +126,9 @@ def split(
     keep = np.flatnonzero(~leaked)
     if classes and (unseen := np.setdiff1d(y[pool:], y[keep])).size:
         notes += (f"no training example of {', '.join(classes[i] for i in unseen[:5])}",)
-    return Examples(x[keep], y[keep], x[pool:].copy(), y[pool:], classes, notes=notes)
+    return Examples(
+        x[keep], y[keep], x[pool:].copy(), y[pool:], classes, notes=notes, overlap=pool - len(keep)
+    )
 
 
 def encode_targets(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -3,7 +3,7 @@
 | It looks | Base class | It implements, besides `array_specs` |
 | --- | --- | --- |
 | at the final weights | `FinalProbe` | `measure` |
-| at the weights of a few chosen steps of training | `ScheduledProbe` | `measure` |
+| at the weights of a few chosen steps of training | `ScheduledProbe` | `__init__`, `measure` |
 | at every gradient of further steps after training | `SeriesProbe` | `phase`, `reader` |
 | at every update of further steps of plain SGD | `MoveProbe` | `reader` |
 | at the training of a twin, which has other data | `TwinProbe` | `twin`, and hooks |
@@ -59,8 +59,6 @@ class Probe(Callback):
     # What it needs of a training loop. `Recorder` derives from these whether it can run the probe.
     # It compares the seeds with each other. A probe that implements `on_sync` need not say so.
     needs_all_seeds: ClassVar[bool] = False
-    # It needs the weights before training.
-    needs_initial_weights: ClassVar[bool] = False
     # It needs the paired sampling of `train.supersample`.
     needs_supersample: ClassVar[bool] = False
     # Its numbers hold only if each step of training was the optimizer's rule, at one learning rate,
@@ -175,7 +173,10 @@ class FinalProbe(Probe):
 class ScheduledProbe(Probe):
     """A probe of the weights at some steps of training. Its arrays are (seeds, steps, ...).
 
-    A seed that stops early keeps its last value at the later steps. A subclass that reads the
+    A subclass's `__init__` passes its `steps`, as from `spaced_steps`, and its `array_specs` have
+    `len(self.steps)` as their first axis. The family makes a curve of such an array with
+    `Result(name, values, steps=probe["shared.steps"])`. A seed that stops early keeps its last
+    value at the later steps. A subclass that reads the
     weights at other steps as well must say so in `reads_weights_before`.
     """
 

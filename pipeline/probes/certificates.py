@@ -18,17 +18,19 @@ class Holdout(FinalProbe):
     """The final network's `predictions` for the test inputs, and its `errors` among `sizes`.
 
     Those two are (seeds, 2): over all test examples, and over the first of each distinct input.
+    `repeats` is `Dataset.repeats`.
     """
 
     name = "holdout"
 
     def array_specs(self) -> dict[str, ArraySpec]:
-        return _array_specs(self.setup)
+        return _array_specs(self.setup) | {"repeats": ArraySpec((2,), torch.int64, 0)}
 
     def start(self) -> None:
         super().start()
         distinct = _distinct_test_inputs(self.setup)
         self._counted = torch.stack([torch.ones_like(distinct), distinct])
+        self.arrays["repeats"][:] = torch.tensor(self.setup.dataset.repeats)
 
     def on_seed_end(self, stack: Stack) -> None:
         require_independent_outputs(stack)
@@ -44,8 +46,7 @@ class Holdout(FinalProbe):
 class Twin(TwinProbe):
     """The twin's `predictions` for the test inputs, and its `errors` among the `sizes` of its fold.
 
-    `repeats` says whether a seed's training set has equal inputs, and `shared.distinct` marks the
-    first of each distinct test input.
+    `shared.distinct` marks the first of each distinct test input.
     """
 
     name = "twin"
@@ -59,7 +60,7 @@ class Twin(TwinProbe):
         return self._twin_and_fold[0]
 
     def array_specs(self) -> dict[str, ArraySpec]:
-        return _array_specs(self.setup) | {"repeats": ArraySpec((), torch.bool, False)}
+        return _array_specs(self.setup)
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
         return {"distinct": ArraySpec((self.setup.facts.n_test,), torch.bool, False)}
@@ -67,7 +68,6 @@ class Twin(TwinProbe):
     def start(self) -> None:
         super().start()
         self.arrays["shared.distinct"][:] = _distinct_test_inputs(self.setup)
-        self.arrays["repeats"][:] = self._twin_and_fold[1].repeats
 
     def on_seed_end(self, stack: Stack) -> None:
         fold = self._twin_and_fold[1]

@@ -24,6 +24,10 @@ _OUTPUT_DRAWS, _WEIGHT_DRAWS, _EXAMPLES_A_DRAW = 200_000, 10_000, 8
 # The factor on the standardized logits in the surrogate of the error, at the first and last step.
 _SHARPNESS = 4.0, 8.0
 _STEPS_A_SLOPE = 20
+_UNMOVED = (
+    "The initial weights equal the final ones, so the prior may have seen the data. Take them "
+    "before training."
+)
 _LEARNT_BUFFERS = (
     "The theorem covers trainable weights only, and training also changed {}, as batch norm does. "
     "risk_twin certifies such a network."
@@ -35,21 +39,30 @@ class Posterior(FinalProbe):
 
     `prior_choice` is the price in nats of the prior's scales. `train_errors` is the mean error of
     `draws` independent draws of Q. It and `sizes` are (seeds, 2): over all training examples, and
-    over the first of each distinct input.
+    over the first of each distinct input. `repeats` is `Dataset.repeats`.
     """
 
     name = "posterior"
-    needs_initial_weights = True
 
     def array_specs(self) -> dict[str, ArraySpec]:
         numbers = dict.fromkeys(("kl", "prior_choice", "draws", "test_error"), ArraySpec())
-        return numbers | dict.fromkeys(("train_errors", "sizes"), ArraySpec((2,)))
+        return numbers | dict.fromkeys(("train_errors", "sizes", "repeats"), ArraySpec((2,)))
+
+    def obstacle(self) -> str | None:
+        if not (unknown := self.setup.unknown_at_start):
+            return None
+        return (
+            f"`initial` lacks {unknown[0]}, which may have been learnt from the data. Add its "
+            "value before training to `initial`."
+        )
 
     def phase(self) -> Phase:
         return replace(super().phase(), largest_stack=4)
 
     def on_seed_end(self, stack: Stack) -> None:
-        _, initial = self.setup.initial_tensors(stack.rows)
+        start, initial = self.setup.initial_tensors(stack.rows)
+        if all(torch.equal(value, start[name]) for name, value in stack.weights.items()):
+            raise Obstacle(_UNMOVED)
         for name, value in stack.buffers.items():
             if not torch.equal(value.nan_to_num(), initial[name].nan_to_num()):
                 raise Obstacle(_LEARNT_BUFFERS.format(name))
@@ -79,6 +92,7 @@ class Posterior(FinalProbe):
             "kl": float(posterior.kl(torch.float64).detach()),
             "prior_choice": len(stack.weights) * math.log(GRID_SIZE),
             "draws": draws,
+            "repeats": self.setup.dataset.repeats,
             "train_errors": errors,
             "sizes": [len(train), len(distinct)],
             "test_error": _error(posterior, stack.samples.test, -(-draws // 4), batch),

@@ -25,6 +25,8 @@ from ..config.measures import resolve_plugins
 from ..config.schema import RECORDED, Config, DataConfig, RecordedConfig, RecordedFacts, TrainConfig
 from ..data.dataset import Dataset
 from ..engine.attributes import copy_module
+from ..engine.loop import Obstacle
+from ..engine.network import Tensors
 from ..engine.sampling import Samples, Split
 from ..support.errors import UserError
 from .examples import LoopExamples
@@ -53,6 +55,8 @@ class LoopSetup(Setup):
     batches: int
     # The test split's `loss_scale`.
     test_scale: float
+    # The weights and buffers before training, as one seed's stack, if they are known.
+    initial: tuple[Tensors, Tensors] | None = None
 
     @classmethod
     def from_module(
@@ -82,9 +86,12 @@ class LoopSetup(Setup):
         outputs = trial_outputs(copy_module(model), x.to(dtype), name).float()
         example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
         example_loss.weigh(outputs[0], train.y, test.y)
-        train, test, test_scale, note = _examples_that_count(example_loss, train, test)
+        overlap = in_both(train, test)
+        train, test, test_scale, note = _examples_that_count(example_loss, train, test, overlap)
 
-        dataset = replace(_dataset(train, test), num_outputs=outputs[0].numel())
+        dataset = replace(
+            _dataset(train, test), num_outputs=outputs[0].numel(), overlap=int(overlap.sum())
+        )
         x, y = (part.to(device) for part in trial_examples(dataset))
         example_loss.check(outputs[torch.arange(len(y)) % len(outputs)], y)
         if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
@@ -119,6 +126,12 @@ class LoopSetup(Setup):
     @property
     def loss(self) -> ExampleLoss:
         return cast(ExampleLoss, self.network.loss)
+
+    def initial_tensors(self, rows: Tensor) -> tuple[Tensors, Tensors]:
+        if self.initial is None:
+            raise Obstacle("It needs the initial weights. Give the Recorder `initial`.")
+        weights, buffers = ({name: v[rows] for name, v in each.items()} for each in self.initial)
+        return weights, buffers
 
     @cached_property
     def facts(self) -> RecordedFacts:
@@ -228,15 +241,18 @@ def _dataset(train: LoopExamples, test: LoopExamples) -> Dataset:
 
 
 def _examples_that_count(
-    loss: ExampleLoss, train: LoopExamples, test: LoopExamples
+    loss: ExampleLoss, train: LoopExamples, test: LoopExamples, shared: Tensor
 ) -> tuple[LoopExamples, LoopExamples, float, str]:
-    """The two sets, the test set's `loss_scale`, and a note on what was left out of them."""
+    """The two sets, the test set's `loss_scale`, and a note on what was left out of them.
+
+    `shared` marks the test examples that are training examples too.
+    """
     notes = [
         f"Counted once: {counted(each.repeats, 'repeat')} among the {part} examples."
         for part, each in (("training", train), ("test", test))
         if each.repeats
     ]
-    if (shared := in_both(train, test)).any():
+    if shared.any():
         if len(test) - shared.sum() < 2:
             raise UserError(
                 "The test examples are training examples too, so there is no gap to measure. Give "

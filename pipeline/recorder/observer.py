@@ -219,7 +219,7 @@ def copied_tensors(
     for group, templates in zip(groups, network.tensors_of(network.module), strict=True):
         values = LiveTensors(model, network, templates).read()
         for (name, like), value in zip(templates.items(), values, strict=True):
-            if given is not None and name in saved:
+            if given is not None and (name in saved or name in given):
                 value = _earlier(given, name, value)
             group[name] = in_layout(name, value.detach().to(like)[None], network.traits)
     return groups

@@ -16,7 +16,7 @@ _NO_TWIN = "It trains a twin of the network, and a Recorder cannot repeat your l
 
 
 def find_obstacles(
-    setup: Setup, optimizer: Optimizer | None, has_initial: bool
+    setup: Setup, optimizer: Optimizer | None
 ) -> tuple[dict[str, str], dict[str, str]]:
     """By name, why the loop cannot have a family, and why it cannot have a probe of another."""
     of_families: dict[str, str] = {}
@@ -38,8 +38,6 @@ def find_obstacles(
         needs_rate = bool(rules) or any(probe.assumes_plain_steps for probe in watching)
         if reason := _sampling_obstacle(probes):
             of_families[family.name] = reason
-        elif not has_initial and any(probe.needs_initial_weights for probe in probes):
-            of_families[family.name] = "It needs the initial weights. Give the Recorder `initial`."
         elif watching and not setup.facts.steps and family.name != ALWAYS:
             of_families[family.name] = (
                 "It needs to watch training, and the model was already trained."

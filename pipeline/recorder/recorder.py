@@ -90,12 +90,17 @@ class Recorder:
             train = without_copies(train, test)
             training = TrainConfig(self._batch_size, int(epochs or 0))
             base = replace(base, train=training, first_seed=seed, store=str(self._out / "runs"))
-            self._setup = setup = LoopSetup.from_module(
+            setup = LoopSetup.from_module(
                 model, loss, optimizer, train, test, base, int(steps_per_epoch or batches)
             )
         config = cast(RecordedConfig, setup.config)
         with isolated(setup):
-            config.obstacles, of_probes = find_obstacles(setup, optimizer, bool(epochs or initial))
+            if epochs or initial:
+                start = copied_tensors(model, setup.network, initial)
+                unknown = tuple(name for name in start[1] if initial and name not in initial)
+                setup = replace(setup, initial=start, unknown_at_start=unknown)
+            self._setup = setup
+            config.obstacles, of_probes = find_obstacles(setup, optimizer)
             self._probes = ProbeSet(probes_of(setup), dict(of_probes))
             self._in_training = self._probes.only(lambda probe: probe.phase() is None)
             # The probes to give up if the loop's steps turn out not to be plain.
@@ -108,9 +113,6 @@ class Recorder:
                 self._check = StepCheck(setup, model, optimizer, has_gradients, compiled)
             screen = self._check.screen if self._check else None
             self._observer = Observer(setup, model, self._in_training, screen)
-            self._initial = None
-            if epochs or initial:
-                self._initial = copied_tensors(model, setup.network, initial)
             self._loss_limit = loss_limit(self._observer.stack(0))
         config.setting, self._outline = self._setting(loss), outline(model, False)
         self._tally = Tally(setup.train, setup.test, self._batch_size)
@@ -188,7 +190,7 @@ class Recorder:
         sizes = [asdict(facts), setup.traits.shapes]
         code = [layers_of(model), layers_of(loss), loop_code(type(self), model, loss)]
         groups = [{k: repr(v) for k, v in g.items()} for g in hyperparameters(self._optimizer)]
-        return digest([rules, sizes, bool(self._initial), groups, code])
+        return digest([rules, sizes, bool(self._setup.initial), groups, code])
 
     def _extend(self, part: Step) -> bool:
         """Add `part` to the open step's batch, if the loop is accumulating their gradients."""
@@ -245,9 +247,9 @@ class Recorder:
         self._rule_out(reason)
 
     def _has_moved(self) -> bool:
-        assert self._initial is not None
+        assert self._setup.initial is not None
         weights = self._observer.stack(0).weights
-        return not all(torch.equal(weights[name], self._initial[0][name]) for name in weights)
+        return not all(torch.equal(weights[name], self._setup.initial[0][name]) for name in weights)
 
     def _missed(self) -> str:
         if self._updates <= self._steps:
@@ -309,7 +311,7 @@ class Recorder:
         further = on_mean_loss(setup.config.optimizer, self._optimizer, lr, self._multiple())
         seconds = time.perf_counter() - self._started
         return FinishedLoop(
-            setup, self._view, self._initial, state, losses, probes, further, seconds
+            setup, self._view, self._setup.initial, state, losses, probes, further, seconds
         )
 
     def _unfollowed(self, stack: Stack) -> str:

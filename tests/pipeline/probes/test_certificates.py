@@ -158,11 +158,11 @@ def test_a_paused_twin_resumes_to_the_same_numbers():
 
 
 def test_certificates_fail_in_at_most_delta_of_the_seeds():
-    """The data are drawn from a small population, so the true error is known exactly."""
+    """The data are drawn from a finite population, so the true error is known exactly."""
     rng, failures = np.random.default_rng(0), []
-    population, labels = blobs(rng, 4000)
+    population, labels = blobs(rng, 100_000)
     for number in range(60):
-        pool, test = rng.integers(4000, size=600), rng.integers(4000, size=100)
+        pool, test = rng.integers(len(labels), size=300), rng.integers(len(labels), size=100)
         parts = {"x": population[pool], "x_test": population[test]}
         np.savez(f"d{number}", **parts, y=labels[pool], y_test=labels[test])
         data = ["data=npz", f"data.path=d{number}.npz", "data.standardize=false"]
@@ -190,7 +190,31 @@ def test_random_labels_get_no_certificate_even_if_rows_are_copied(copies):
     assert found["mean"]["train_error"] < 0.05
     seeds = load("o").seeds
     assert seeds.value[seeds.bounds == "risk"].min() >= 0.85
-    assert found.vacuous["risk_twin"] and ("repeated" in found.note["risk_twin"]) == (copies > 1)
+    assert found.vacuous["risk_twin"] and ("share their input" in found.note["risk_twin"]) == (
+        copies > 1
+    )
+
+
+@pytest.mark.parametrize("test_set", ["split off", "given", "recorded"])
+def test_a_frequent_input_with_a_random_label_hides_no_errors(test_set):
+    """No classifier errs on less than 0.3 × ½ of these data."""
+    rng = np.random.default_rng(0)
+    x, y = blobs(rng, 3000, classes=2, noise=0.1)
+    blank = rng.random(3000) < 0.3
+    x[blank], y[blank] = 0, rng.integers(2, size=blank.sum())
+    if test_set == "recorded":
+        model, x, y = nn.Linear(4, 2, bias=False), torch.tensor(x).float(), torch.tensor(y)
+        model.weight.data = torch.eye(2, 4)
+        sets = (x[:2000], y[:2000]), (x[2000:], y[2000:])
+        Recorder("o", model, nn.CrossEntropyLoss(), *sets, measures=["certificates"]).finish()
+    else:
+        given = {"x": x[:2000], "y": y[:2000], "x_test": x[2000:], "y_test": y[2000:]}
+        np.savez("blank", **(given if test_set == "given" else {"x": x, "y": y}))
+        search = ["probes.posterior.steps=40", "probes.posterior.draws=5000"]
+        data = ["data=npz", "data.path=blank.npz", "model.depth=0", "seeds=1"]
+        summary_of([*CERTIFIED, *data, *search, "measures=[certificates,pacbayes]"])
+    risks = load("o").seeds.query("bounds == 'risk'").value.dropna()
+    assert len(risks) == (1 if test_set == "recorded" else 3) and risks.min() > 0.15
 
 
 @pytest.mark.parametrize(

@@ -163,3 +163,21 @@ def test_a_recorder_with_the_initial_weights_certifies_without_test_labels():
         found.append(load(out).summary.set_index("measure"))
     assert found[0]["mean"]["risk_pacbayes"] == found[1]["mean"]["risk_pacbayes"] < 0.25
     assert [each.status["risk_pacbayes"] for each in found] == ["ok", "violated"]
+    assert "at most" not in found[1].note["risk_pacbayes"]
+
+
+@pytest.mark.parametrize("fault", ["equal the final", "lacks means"])
+def test_a_prior_that_may_have_seen_the_data_is_refused(fault):
+    x, y, model = torch.randn(80, 3), torch.arange(80) % 2, nn.Linear(3, 2)
+    initial = {name: value.clone() for name, value in model.state_dict().items()}
+    if fault == "lacks means":
+        model.register_buffer("means", x.mean(0), persistent=False)
+        model.weight.data += 1
+    sets = (x[:40], y[:40]), (x[40:], y[40:])
+    Recorder(
+        "o", model, nn.CrossEntropyLoss(), *sets, initial=initial, measures=["pacbayes"]
+    ).finish()
+    found = load("o").summary.set_index("measure")
+    assert (
+        found.status["risk_pacbayes"] == "not_applicable" and fault in found.note["risk_pacbayes"]
+    )
