@@ -165,9 +165,11 @@ class Network:
         """
         return self._blocks(weights, cloned(buffers), x, y)
 
-    def trace(self, tensors: Tensors, watched: frozenset[str], x: Tensor) -> LayerCapture:
-        """How one seed's training pass on `x` (batch, ...) uses the `watched` tensors."""
-        self._set_mode(True)
+    def trace(
+        self, tensors: Tensors, watched: frozenset[str], x: Tensor, training: bool = True
+    ) -> LayerCapture:
+        """How one seed's pass on `x` (batch, ...) uses the `watched` tensors."""
+        self._set_mode(training)
         tensors = cloned(tensors)
         with torch.no_grad(), LayerCapture({name: tensors[name] for name in watched}) as capture:
             self._call(tensors, x)

@@ -20,7 +20,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ...engine.capture import LayerCapture
 from ...engine.network import Tensors, or_zeros
 from ...engine.rng import torch_seed
 from ...engine.stack import Stack
@@ -193,14 +192,11 @@ def _single_linear_layers(stack: Stack, batch: int) -> tuple[dict[str, list[str]
     if not linear:
         return {}, {}
     tensors = {name: value[0] for name, value in (stack.weights | stack.buffers).items()}
-    module = stack.network.module_with(tensors)
-    watched = {name: value for name, value in module.named_parameters() if name in linear}
     passes = []
     for x in stack.samples.train.part(slice(_AXIS_EXAMPLES)).inputs()[0].split(batch):
-        with LayerCapture(watched) as capture:
-            module(x)
+        capture = stack.network.trace(tensors, linear, x, training=False)
         uses = [name for call in capture.calls for name in (call.weight, call.bias)]
-        once = {name for name in watched if uses.count(name) == 1} - capture.other_uses
+        once = {name for name in linear if uses.count(name) == 1} - capture.other_uses
         passes.append(
             {
                 call.weight: ([name for name in (call.weight, call.bias) if name in once], inputs)

@@ -157,6 +157,8 @@ def simulate(patch):
     for name, value in stand_ins.items():
         patch.setattr(torch.cuda, name, value)
     patch.setattr(torch, "Generator", Generator)
+    # Before a step, torch's Adam asks the driver whether a graph is being captured.
+    patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     plain_map = Workers.map
 
     def placed_map(workers, work, stacks):

@@ -160,7 +160,10 @@ def test_every_family_s_probes_run_on_the_gpu(gpu, overrides):
     measures = f"measures=[{','.join(NAMES)}]"
     arrays = recorded(*overrides, "seeds=2", "train.supersample=true", measures, "device=cuda")
     measured = [values for name, values in arrays.items() if name.endswith(".measured")]
-    assert len(measured) > 8 and np.all(measured)
+    assert len(measured) > 8
+    # PAC-Bayes does not cover batch norm.
+    unmeasured = [name for name in arrays if name.endswith(".measured") and not arrays[name].all()]
+    assert unmeasured == (["posterior.measured"] if "model=nin" in overrides else [])
 
 
 def test_a_recorder_follows_a_loop_on_the_gpu(gpu):

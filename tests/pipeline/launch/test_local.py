@@ -196,5 +196,15 @@ def test_a_log_gets_a_time_estimate_that_is_an_upper_limit_under_a_stopping_rule
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     with progress.Display(jobs) as display:
         display.update(0, {})
-        display.update(2, {"abc": StatusFile(stage="training")})
-    assert capsys.readouterr().err == f"2 of 6 runs have ended. {estimate} abc training 0%.\n"
+        display.update(2, {jobs[2].id: StatusFile(stage="training")})
+    line = f"2 of 6 runs have ended. {estimate} {jobs[2].id} training 0%.\n"
+    assert capsys.readouterr().err == line
+
+
+def test_the_time_left_counts_the_twin_as_another_training(lab, monkeypatch, capsys):
+    _, jobs = lab.plan("measures=[certificates]")
+    clock = iter([0.0, 100.0])
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    with progress.Display(jobs) as display:
+        display.update(0, {jobs[0].id: StatusFile(stage="twin", fraction=0.25)})
+    assert "About 0:01:40 left." in capsys.readouterr().err

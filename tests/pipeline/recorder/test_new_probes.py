@@ -87,6 +87,17 @@ def test_a_probe_gets_each_steps_weights_and_gradient(register, fit, mlp, middle
         np.testing.assert_allclose(found[name][0], expected, 1e-3, 1e-5)
 
 
+def test_a_probe_that_watches_training_gets_the_initial_weights(register, fit):
+    def before_step(self, stack, lr):
+        change = stack.weights["0.weight"] - self.setup.initial_tensors(stack.rows)[0]["0.weight"]
+        self.write("before", stack.rows, change, stack.step)
+
+    register(before_step=before_step, on_gradients=Probe.on_gradients)
+    fit(measures=["topology"])
+    changes = read_arrays(open_study(Path("study")).jobs[0].output("toy"))["before"][0]
+    assert not changes[0].any() and np.abs(changes[-1]).max() > 0
+
+
 def clipped(loop, x, y):
     loop.recorder.observe(x, y)
     loop.backward(x, y)

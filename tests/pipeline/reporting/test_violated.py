@@ -52,7 +52,7 @@ def test_a_violated_bound_is_marked_in_every_output(monkeypatch, capsys):
     assert latex.count("$0.125{}^{!}$") == markdown.count(" 0.125! |") == 4
     assert page.count(">0.125<b>!</b>") == 8
     for text in (terminal, latex, markdown, page):
-        assert "! violated (clearly below the gap" in text
+        assert "! violated (clearly below what it should bound" in text
     for text in (terminal, page):
         assert "Violated (below the gap), published variant: bound_logdet in both runs" in text
     assert "is bound_logdet in" not in page
