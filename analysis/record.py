@@ -40,6 +40,11 @@ class Facts:
     weight_decay: float = 0.0
 
     @property
+    def chance_error(self) -> float:
+        """The error of a guess among the classes."""
+        return 1 - 1 / max(2, self.num_outputs)
+
+    @property
     def steps_per_epoch(self) -> int:
         return self.n_train // self.batch_size
 

@@ -70,7 +70,7 @@ def _shortfall(bound: Result, kind: BoundKind, gap: Result, record: Record) -> s
 
 def _vacuous_above(kind: BoundKind, known: Mapping[str, Result], record: Record) -> float:
     if kind.vacuous_above is None:
-        return 1 - 1 / max(2, record.facts.num_outputs)
+        return record.facts.chance_error
     if not isinstance(kind.vacuous_above, str):
         return kind.vacuous_above
     # A model that came already trained has no untrained loss to compare with.

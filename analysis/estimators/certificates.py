@@ -27,15 +27,20 @@ def binomial_limit(errors: Any, size: Any, delta: Any) -> Array:
     return np.where(errors >= size, 1.0, betainccinv(errors + 1, size - errors, delta))
 
 
-def kl_inverse(error: Any, divergence: Any) -> Array:
-    """kl⁻¹(q, c): the largest p with kl(q‖p) ≤ c, as the upper end of a bisection."""
+def binary_kl(q: Any, p: Any) -> Any:
+    """kl(q‖p), the Kullback-Leibler divergence between two Bernoulli laws, in nats."""
     from scipy.special import rel_entr
 
+    return rel_entr(q, p) + rel_entr(1 - q, 1 - p)
+
+
+def kl_inverse(error: Any, divergence: Any) -> Array:
+    """kl⁻¹(q, c): the largest p with kl(q‖p) ≤ c, as the upper end of a bisection."""
     q, c = np.broadcast_arrays(as_float64(error), as_float64(divergence))
     low, high = q, np.where(np.isnan(q + c), np.nan, 1.0)
     for _ in range(50):
         middle = (low + high) / 2
-        within = rel_entr(q, middle) + rel_entr(1 - q, 1 - middle) <= c
+        within = binary_kl(q, middle) <= c
         low, high = np.where(within, middle, low), np.where(within, high, middle)
     return high
 

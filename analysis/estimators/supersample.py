@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arrays import Array
+from .certificates import binary_kl
 
 _CHUNK_VALUES = 2**22
 
@@ -45,14 +46,8 @@ def plug_in_information(values: Array, membership: Array, orders: Array) -> Arra
     return np.maximum(unconditional - np.concatenate(parts), 0) / runs
 
 
-def binary_kl(p: float, q: float) -> float:
-    from scipy.special import rel_entr
-
-    return float(rel_entr(p, q) + rel_entr(1 - p, 1 - q))
-
-
 def binary_js(p: float, q: float) -> float:
-    return (binary_kl(p, (p + q) / 2) + binary_kl(q, (p + q) / 2)) / 2
+    return float(binary_kl(p, (p + q) / 2) + binary_kl(q, (p + q) / 2)) / 2
 
 
 def binary_kl_bound(error: float, information: float) -> float:

@@ -67,7 +67,7 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
     note = join_notes("Uses held-out data.", _ONE if len(groups) == 1 else None)
     # A bound is vacuous once it allows the test error of a random guess. The usual limit of 1
     # would not do, since two of the bounds never pass it.
-    chance = 1 - 1 / max(2, record.facts.num_outputs)
+    chance = record.facts.chance_error
     for name, (variable, bound) in _BOUNDS.items():
         information = np.array([each[variable] for each in found])
         by_group = [bound(e, *each[0]) for e, each in zip(errors, information, strict=True)]

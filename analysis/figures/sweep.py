@@ -47,14 +47,12 @@ def gap_and_bounds(study: StudyView) -> Chart:
 def true_error(study: StudyView) -> Chart:
     """Certificates and bounds on the error gap on one axis, for the runs that have both."""
     certificates, bounds = (study.tables.main_bounds(k, (STANDARD,)) for k in (RISK, "error"))
-    summary = study.tables.summary
-    summary = summary[(summary.variant == STANDARD) & summary["mean"].notna()]
-    runs = study.runs
+    numbers, runs = study.tables.summary.dropna(subset="mean"), study.runs
     for names in (certificates, bounds):
-        runs = runs[runs.index.isin(summary.run[summary.measure.isin(names)])]
+        runs = runs[runs.index.isin(standard_rows(numbers, *names).run)]
     if runs.empty:
         return Chart("true_error", "", "", [], 1, "")
-    train_error = summary[summary.measure == "train_error"].set_index("run")["mean"]
+    train_error = standard_rows(numbers, "train_error").set_index("run")["mean"]
     facets = _Facets.of(runs, ["optimizer"] if runs.optimizer.nunique() == 1 else [])
     kind, panels = BOUND_KINDS[RISK], []
     measures = [*targets_of(kind, certificates), *certificates, *bounds]

@@ -254,22 +254,22 @@ def _by_phase(probes: Sequence[Probe]) -> dict[Phase, ProbeSet]:
 
 def _runner(folder: RunFolder, setup: Setup, phase: Phase, probes: ProbeSet) -> PhaseRunner:
     """A phase starts from the final state, and a twin's from the initial one."""
-    if not isinstance(probe := probes.probes[0], TwinProbe):
-        return PhaseRunner(folder, setup, phase, _final_state(folder, setup, phase), probes)
-    twin = probe.twin()
-    state, final = twin.initial_state(), State.from_flat(read_tensors(folder.final))
-    state.outcome[final.outcome == Outcome.DIVERGED] = Outcome.DIVERGED
-    return PhaseRunner(folder, twin, phase, state, probes)
-
-
-def _final_state(folder: RunFolder, setup: Setup, phase: Phase) -> State:
-    """A copy of the recorded final state, ready for `phase`."""
     final = State.from_flat(read_tensors(folder.final))
+    if isinstance(probe := probes.probes[0], TwinProbe):
+        setup = probe.twin()
+        state = setup.initial_state()
+    else:
+        state = _copy_for(phase, final, setup)
+    state.outcome[final.outcome == Outcome.DIVERGED] = Outcome.DIVERGED
+    return PhaseRunner(folder, setup, phase, state, probes)
+
+
+def _copy_for(phase: Phase, final: State, setup: Setup) -> State:
+    """A copy of the recorded final state, ready for `phase`."""
     with_moments = phase.optimizer is not None and bool(moments_of(phase.optimizer))
     weights = {name: final.weights[name] for name in setup.traits.shapes}  # in the module's order
     groups = weights, final.buffers, final.optimizer if with_moments else {}
     state = State.at_start(*({k: setup.allocator.keep(v) for k, v in g.items()} for g in groups))
-    state.outcome[final.outcome == Outcome.DIVERGED] = Outcome.DIVERGED
     state.progress["loss_limit"].copy_(final.progress["loss_limit"])
     return state
 

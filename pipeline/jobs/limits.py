@@ -102,10 +102,8 @@ def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
     data = setup.dataset.x.nbytes + setup.dataset.x_test.nbytes
     less_data = "data.resize or the number of examples"
     if any(isinstance(probe, TwinProbe) for probe in probes):  # a twin may need a copy
-        data, less_data = (
-            2 * data,
-            f"{less_data}, or leave the families with a twin out of measures",
-        )
+        data *= 2
+        less_data += ", or leave the families with a twin out of measures"
     # A step on a cluster's GPU takes that GPU's memory, whose size is not known at launch.
     on_gpu = (
         config.launcher.name != "local" and config.device != "cpu" and config.launcher.gpus != 0
