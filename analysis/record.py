@@ -38,6 +38,16 @@ class Facts:
     # Whether the user chose SGD's virtual noise. Otherwise the bounds may take the best one.
     noise_var_fixed: bool = False
     weight_decay: float = 0.0
+    # The plain loss, in which gaps are measured: a built-in one's name or the user's. Studies from
+    # before release 0.5.0 have none.
+    loss: str = ""
+    label_smoothing: float = 0.0
+    mixup: float = 0.0
+    dropout: float = 0.0  # of a built-in model
+    # The names of the augmentations, as in "crop, flip".
+    augment: str = ""
+    # Whether an augmented example may depend on the rest of its batch. Mixup does not set it.
+    augment_mixes: bool = False
 
     @property
     def chance_error(self) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...analysis.record import Facts
-from ..config.schema import Config
+from ..config.schema import Config, loss_name
 from ..data.dataset import Dataset
 from ..data.loading import load_dataset
 from ..engine.attributes import changed, outline
@@ -125,6 +125,7 @@ class Setup:
             weight_decay=config.optimizer.weight_decay,
             departure=self.traits.departure,
             noise_var_fixed=config.noise_var_fixed,
+            loss=loss_name(config),
         )
 
     @cached_property

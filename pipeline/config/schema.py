@@ -35,6 +35,7 @@ TABLE_KEYS = (
 )
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 DECIMALS = {"point": ".", "comma": ","}
+_AUTO_LOSS = {"classification": "cross_entropy", "regression": "squared_error"}
 
 
 @dataclass
@@ -144,6 +145,12 @@ class Config:
     @property
     def seed_numbers(self) -> range:
         return range(self.first_seed, self.first_seed + self.seeds)
+
+
+def loss_name(config: Config) -> str:
+    """`train.loss`, with `auto` replaced by the loss that it stands for. The task must be known."""
+    name = config.train.loss
+    return _AUTO_LOSS.get(config.data.task, name) if name == "auto" else name
 
 
 @dataclass(frozen=True)
