@@ -28,6 +28,7 @@ Build = Callable[[int], nn.Module]
 # The pool's first examples, on which a user's module is called once to build its lazy layers.
 _BUILD_EXAMPLES = 2
 _TRIAL_EXAMPLES = 5
+_MAX_VOCABULARY = 1_000_000
 
 
 def is_custom(config: Config) -> bool:
@@ -61,6 +62,8 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
     offered = {"input_shape": dataset.input_shape, "num_outputs": dataset.num_outputs}
     named = inspect.signature(constructor).parameters
     arguments = {key: value for key, value in offered.items() if key in named}
+    if _embeds_tokens(config):
+        arguments["vocabulary"] = _vocabulary(dataset)
     arguments |= copy.deepcopy(given)  # a constructor may change a list that it is given
     _check_arguments(constructor, arguments, name)
     draws = torch_seed("initial weights", *(() if config.train.shared_init else (seed,)))
@@ -112,10 +115,10 @@ def trial_rows(pool: int) -> list[int]:
 def check_fit(config: Config, dataset: Dataset, module: nn.Module, loss: Loss) -> None:
     """Raise an error unless the module and the loss, on the CPU, work on the data."""
     (x, y), name = trial_examples(dataset), model_name(config)
-    if not is_custom(config) and not x.is_floating_point():
+    if not (is_custom(config) or _embeds_tokens(config) or x.is_floating_point()):
         raise UserError(
-            f"The inputs are integer tokens, and {name} takes numbers. Use model=custom with an "
-            "embedding, or add data.standardize=true to read them as numbers."
+            f"The inputs are integer tokens, and {name} takes numbers. Use model=transformer or "
+            "model=custom with an embedding, or add data.standardize=true to read them as numbers."
         )
     with fixed_seed(0), torch.enable_grad():
         outputs = trial_outputs(module, x, name)
@@ -218,6 +221,26 @@ def gradient_path(network: Network) -> str:
         ways = (("Gram rules", ruled), ("torch.func", others))
         examples = "; ".join(f"{way} for {_some(keys)}" for way, keys in ways if keys)
     return f"Per-example gradients: {examples}."
+
+
+def _embeds_tokens(config: Config) -> bool:
+    return config.model["name"] == "transformer"
+
+
+def _vocabulary(dataset: Dataset) -> int:
+    """How many rows an embedding of the data's tokens needs."""
+    if dataset.x.dtype != torch.int64:
+        raise UserError(
+            "model=transformer takes integer tokens, and the inputs are numbers. Use data=modular "
+            "or tokens of your own without data.standardize, or choose another model."
+        )
+    low, high = dataset.token_range
+    if low < 0 or high >= _MAX_VOCABULARY:
+        raise UserError(
+            f"model=transformer takes tokens from 0 to {_MAX_VOCABULARY - 1:,}, and the data has "
+            f"{low if low < 0 else high:,}. Number the tokens from 0."
+        )
+    return high + 1
 
 
 def _target(config: Config) -> str:

@@ -16,13 +16,14 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from ...analysis.families import NAMES
 from ...analysis.ranges import OneOf, Range
 from ..support.errors import UserError, nearest
-from .schema import BUILT_IN, TABLE_KEYS, USER_DATA, Config, DataConfig, LauncherConfig
+from .schema import BUILT_IN, GENERATED, TABLE_KEYS, USER_DATA, Config, DataConfig, LauncherConfig
 
 # For each `data` key that only some data takes, the names of that data.
 _DATA_THAT_TAKES = {
     "path": USER_DATA,
     "test_fraction": USER_DATA,
-    "resize": tuple(name for name in BUILT_IN + USER_DATA if name not in ("synthetic", "table")),
+    "resize": tuple(name for name in BUILT_IN + USER_DATA if name not in (*GENERATED, "table")),
+    "modulus": ("modular",),
 } | dict.fromkeys(TABLE_KEYS, ("table",))
 _LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "workers", "wait")
 # The sbatch options that resuming, `status` and `cancel` depend on.
@@ -73,9 +74,10 @@ def check_config(config: Config) -> None:
     check_fields(config)
     target = str(config.model.get("_target_"))
     if config.model["name"] != "custom" or target.startswith("gapscope.models."):
-        # An MLP of depth 0 is a linear model, but a NiN needs a block.
-        least_depth = 1 if target == "gapscope.models.nin.NiN" else 0
-        for key, allowed in (("width", Range(1, 100_000)), ("depth", Range(least_depth, 1_000))):
+        # An MLP of depth 0 is a linear model, but a NiN or a transformer needs a block.
+        least_depth = 1 if target.endswith((".NiN", ".Transformer")) else 0
+        sizes = {"width": Range(1, 100_000), "depth": Range(least_depth, 1_000), "heads": Range(1)}
+        for key, allowed in sizes.items():
             if key in config.model:
                 check_value(f"model.{key}", config.model[key], Annotated[int, allowed])
     for name in config.measures:

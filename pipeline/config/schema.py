@@ -24,7 +24,8 @@ TRAINING_KEYS = (*TRAINING_GROUPS, "seeds", "first_seed")
 
 # The values of `data.name`: built-in data sets, the readers of a user's files, and the name that
 # the Recorder gives to the data of a user's own loop.
-BUILT_IN = ("digits", "synthetic", "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn")
+GENERATED = ("synthetic", "modular")
+BUILT_IN = ("digits", *GENERATED, "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn")
 USER_DATA = ("folder", "npz", "table")
 RECORDED = "recorded"
 
@@ -52,6 +53,8 @@ class DataConfig:
     resize: Annotated[int, Range(1, 4096)] | None = None
     task: Annotated[str, OneOf("auto", "classification", "regression")] = "auto"
     standardize: bool | None = None
+    # For modular addition.
+    modulus: Annotated[int, Range(5, 1_000)] = 47
     # For a user's data that comes without a test set.
     test_fraction: Fraction = 0.2
     # For tables.

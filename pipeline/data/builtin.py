@@ -137,6 +137,8 @@ def read_builtin(config: DataConfig) -> Examples:
     """A built-in data set whose files are on disk."""
     if config.name == "synthetic":
         return _synthetic()
+    if config.name == "modular":
+        return _modular_addition(config.modulus)
     classes: tuple[str, ...] = _GARMENTS if config.name == "fashion_mnist" else _DIGITS
     source, root = SOURCES.get(config.name), data_root(config)
     if source is None:
@@ -169,6 +171,14 @@ def _synthetic(pool: int = 100_000, test: int = 10_000) -> Examples:
     x = np.where(random.random_sample(shape) < 0.5, -3 + 2 * normal, 3 + math.sqrt(10) * normal)
     y = (x * _SYNTHETIC_WEIGHTS).sum(1, keepdims=True) + 0.1 * random.standard_normal((len(x), 1))
     return Examples(x[:pool], y[:pool], x[pool:], y[pool:])
+
+
+def _modular_addition(modulus: int) -> Examples:
+    """Every pair of tokens (a, b) below `modulus`, labelled a + b mod it (Power et al., 2022)."""
+    order = np.random.RandomState(0).permutation(modulus**2).astype(np.int64)
+    x = np.stack(np.divmod(order, modulus), 1)
+    y, test = x.sum(1) % modulus, modulus**2 // 5
+    return Examples(x[test:], y[test:], x[:test], y[:test], tuple(map(str, range(modulus))))
 
 
 def _digits() -> list[np.ndarray]:

@@ -59,6 +59,12 @@ class Dataset:
         return min(total, repeated + 2 * self.overlap), total
 
     @cached_property
+    def token_range(self) -> tuple[int, int]:
+        """The lowest and highest token of the pool and the test set."""
+        parts = self.x, self.x_test
+        return min(int(part.min()) for part in parts), max(int(part.max()) for part in parts)
+
+    @cached_property
     def _groups(self) -> np.ndarray:
         return input_groups(self.x.cpu().numpy(), self.x_test.to("cpu", self.x.dtype).numpy())
 

@@ -88,6 +88,8 @@ def identity(config: DataConfig) -> dict[str, Any]:
         has_columns = examples.x.ndim == 2
         if has_columns and input_scaling(examples, config.n_test, config.standardize).limited:
             found["limited"] = True
+    elif config.name == "modular":
+        found["modulus"] = config.modulus
     elif examples.x.ndim == 4:
         found["resize"] = examples.x.shape[-1]
     return found
@@ -100,7 +102,8 @@ def refresh() -> None:
 
 def _examples(config: DataConfig) -> Examples:
     place = absolute(config.path) if config.path else data_root(config)
-    options = repr([getattr(config, key) for key in ("resize", "test_fraction", *TABLE_KEYS)])
+    keys = "resize", "modulus", "test_fraction", *TABLE_KEYS
+    options = repr([getattr(config, key) for key in keys])
     by_task = _reads(config.name, place, options, _stamp(config.name, place))
     if config.task not in by_task:
         examples = _read(config, place)

@@ -1,0 +1,6 @@
+name: transformer
+_target_: gapscope.models.transformer.Transformer
+width: 64
+depth: 1
+heads: 4
+layer_norm: true

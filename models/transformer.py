@@ -1,0 +1,74 @@
+"""A transformer encoder (Vaswani et al., 2017) that classifies sequences of tokens."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Transformer(nn.Module):
+    """`depth` blocks on learned token and position embeddings. The last position gives the output.
+
+    Maps (batch, *input_shape) tokens below `vocabulary` to (batch, num_outputs). With
+    `layer_norm`, each branch normalizes its input, and so does the head.
+    """
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        num_outputs: int,
+        vocabulary: int,
+        width: int = 64,
+        depth: int = 1,
+        heads: int = 4,
+        layer_norm: bool = True,
+    ) -> None:
+        super().__init__()
+        if heads < 1 or width % heads:
+            raise ValueError(f"the width {width} is not a multiple of the {heads} heads")
+        scale = width**-0.5
+        self.tokens = nn.Parameter(scale * torch.randn(vocabulary, width))
+        self.positions = nn.Parameter(scale * torch.randn(math.prod(input_shape), width))
+        self.blocks = nn.Sequential(
+            *(_Block(width, heads, layer_norm, block == depth - 1) for block in range(depth))
+        )
+        self.norm = _norm(width, layer_norm)
+        self.head = nn.Linear(width, num_outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        embedded = nn.functional.embedding(x.flatten(1), self.tokens) + self.positions
+        return self.head(self.norm(self.blocks(embedded)[:, -1]))
+
+
+class _Block(nn.Module):
+    """Self-attention and then a perceptron, each added to its (batch, positions, width) input.
+
+    The `last` block computes only the last position, since the head reads no other.
+    """
+
+    def __init__(self, width: int, heads: int, layer_norm: bool, last: bool) -> None:
+        super().__init__()
+        self.heads, self.last = heads, last
+        self.attention_norm = _norm(width, layer_norm)
+        self.query, self.key, self.value, self.output = (
+            nn.Linear(width, width, bias=False) for _ in range(4)
+        )
+        self.perceptron_norm = _norm(width, layer_norm)
+        self.perceptron = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed, kept = self.attention_norm(x), slice(-1 if self.last else 0, None)
+        # Each is (batch, heads, positions, width / heads).
+        query, key, value = (
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for part in (self.query(normed[:, kept]), self.key(normed), self.value(normed))
+        )
+        attention = (query @ key.mT / math.sqrt(key.shape[-1])).softmax(-1)
+        x = x[:, kept] + self.output((attention @ value).transpose(1, 2).flatten(2))
+        return x + self.perceptron(self.perceptron_norm(x))
+
+
+def _norm(width: int, layer_norm: bool) -> nn.Module:
+    return nn.LayerNorm(width) if layer_norm else nn.Identity()
