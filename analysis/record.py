@@ -38,6 +38,9 @@ class Facts:
     # Whether the user chose SGD's virtual noise. Otherwise the bounds may take the best one.
     noise_var_fixed: bool = False
     weight_decay: float = 0.0
+    nesterov: bool = False
+    # The largest norm of a step's gradient, if it is clipped.
+    clip: float | None = None
     # The plain loss, in which gaps are measured: a built-in one's name or the user's. Studies from
     # before release 0.5.0 have none.
     loss: str = ""

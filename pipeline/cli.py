@@ -95,7 +95,8 @@ def _show_config(arguments: Namespace) -> None:
             print(f"  {group}: {', '.join(options)}")
         print("\nKeys (set with KEY=VALUE, as in train.epochs=5):")
         configs = configs[:1]
-    print(yaml.safe_dump_all(map(asdict, configs), sort_keys=False), end="")
+    shown = [asdict(config) | {"optimizer": config.optimizer.as_typed()} for config in configs]
+    print(yaml.safe_dump_all(shown, sort_keys=False), end="")
 
 
 def _status(arguments: Namespace) -> int:

@@ -123,6 +123,8 @@ class Setup:
             coupled=self.traits.coupled,
             one_training_set=data.n_train == len(self.dataset.x) and not data.label_noise,
             weight_decay=config.optimizer.weight_decay,
+            nesterov=config.optimizer.nesterov,
+            clip=config.optimizer.clip,
             departure=self.traits.departure,
             noise_var_fixed=config.noise_var_fixed,
             loss=loss_name(config),

@@ -16,7 +16,18 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from ...analysis.families import NAMES
 from ...analysis.ranges import OneOf, Range
 from ..support.errors import UserError, nearest
-from .schema import BUILT_IN, GENERATED, TABLE_KEYS, USER_DATA, Config, DataConfig, LauncherConfig
+from .schema import (
+    BUILT_IN,
+    FULL_BATCH,
+    GENERATED,
+    OPTIMIZERS_THAT_TAKE,
+    TABLE_KEYS,
+    USER_DATA,
+    Config,
+    DataConfig,
+    LauncherConfig,
+    OptimizerConfig,
+)
 
 # For each `data` key that only some data takes, the names of that data.
 _DATA_THAT_TAKES = {
@@ -83,12 +94,34 @@ def check_config(config: Config) -> None:
     for name in config.measures:
         if name not in NAMES:
             raise UserError(f"There is no family of measures '{name}'. {nearest(name, NAMES)}")
-    optimizer = config.optimizer
-    if optimizer.momentum and optimizer.name in ("adam", "adamw"):
+    if config.train.batch_size != FULL_BATCH:
+        try:
+            check_value("train.batch_size", config.train.batch_size, Annotated[int, Range(1)])
+        except UserError as error:
+            raise UserError(f"{error} For gradient descent, set it to {FULL_BATCH}.") from None
+    _check_optimizer(config.optimizer)
+
+
+def _check_optimizer(config: OptimizerConfig) -> None:
+    defaults = OptimizerConfig()
+    for key, names in OPTIMIZERS_THAT_TAKE.items():
+        if config.name not in names and getattr(config, key) != getattr(defaults, key):
+            raise UserError(
+                f"optimizer.{key} does not apply to {config.name}. Remove it, or use "
+                f"{' or '.join(f'optimizer={name}' for name in names)}. To compare optimizers that "
+                "take different keys, give each a command of its own with the same out=FOLDER."
+            )
+    if config.name == "custom" and not config._target_:
         raise UserError(
-            f"optimizer.momentum does not apply to {optimizer.name}, which keeps its own averages. "
-            "Remove it, or use optimizer=sgd."
+            "optimizer=custom needs the optimizer's class. Add optimizer._target_=torch.optim.Muon "
+            "for one of torch's, or optimizer._target_=my_optim.Lars for Lars in my_optim.py."
         )
+    if config.nesterov and not config.momentum:
+        raise UserError("optimizer.nesterov needs a momentum. Add optimizer.momentum=0.9.")
+    if len(config.betas) != 2:
+        raise UserError("optimizer.betas takes two numbers, as in 'optimizer.betas=[0.9,0.999]'.")
+    for place, beta in enumerate(config.betas):
+        check_value(f"optimizer.betas[{place}]", beta, Annotated[float, Range(0, below=1)])
 
 
 def check_data(config: DataConfig) -> None:

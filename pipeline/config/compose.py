@@ -32,7 +32,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from ..support.errors import UserError, nearest
-from .schema import BUILT_IN, Config, OptimizerConfig, flatten, from_dict
+from .schema import BUILT_IN, KEYS_OF_ANY_OPTIMIZER, Config, OptimizerConfig, flatten, from_dict
 
 MAX_RUNS = 20_000
 SITE_FOLDER = Path("~/.config/gapscope")
@@ -128,8 +128,11 @@ def _values(override: Override, text: str) -> list[Any]:
 
 def set_value(config: DictConfig, key: str, value: Any) -> None:
     """Set a dotted key, or raise an error that offers the nearest key or the right type."""
-    # A custom model takes any key. It is checked against the constructor later.
-    free = key.startswith("model.") and OmegaConf.select(config, "model.name") == "custom"
+    # A custom model or optimizer takes any key. It is checked against the constructor later.
+    group, _, rest = key.partition(".")
+    free = group in ("model", "optimizer") and OmegaConf.select(config, f"{group}.name") == "custom"
+    if free and group == "optimizer" and rest and _is_argument(rest.partition(".")[0]):
+        key = f"optimizer.arguments.{rest}"
     known = _keys(config)
     if not free and key not in known and not _below_mapping(config, key):
         raise UserError(f"There is no config key '{key}'. {_hint(key, known)}")
@@ -143,6 +146,11 @@ def set_value(config: DictConfig, key: str, value: Any) -> None:
             f"{key} cannot be {value!r}: {reason}. `gapscope run --help` lists each key with a "
             "valid value."
         ) from error
+
+
+def _is_argument(key: str) -> bool:
+    """Whether `optimizer.KEY` goes to the constructor of a custom optimizer."""
+    return key not in (*KEYS_OF_ANY_OPTIMIZER, "arguments")
 
 
 def _keys(config: DictConfig) -> set[str]:
@@ -173,6 +181,8 @@ def _hint(key: str, known: set[str]) -> str:
 class _ConfigFile(Config):
     """What a config file may hold. `quick` is gone by the time that a `Config` is made."""
 
+    # Only the keys that the files give, since a custom optimizer takes any and gets no defaults.
+    optimizer: dict[str, Any] = field(default_factory=dict)  # type: ignore[assignment]
     quick: dict[str, Any] = field(default_factory=dict)
 
 
@@ -189,7 +199,20 @@ class _Loader(ConfigLoaderImpl):
             del config["quick"]
         if any(default.config_path == "scale/quick" for default in defaults):
             config.merge_with(quick)
-        return config
+        return _with_typed_optimizer(config)
+
+
+def _with_typed_optimizer(config: DictConfig) -> DictConfig:
+    """Put an `OptimizerConfig` with the files' values in the place of their free mapping."""
+    given: Any = OmegaConf.to_container(config.optimizer)
+    if given.get("name") == "custom":
+        arguments = {key: given.pop(key) for key in list(given) if _is_argument(key)}
+        given["arguments"] = arguments | given.get("arguments", {})
+    typed = OmegaConf.merge(OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR), given)
+    with open_dict(config):
+        del config["optimizer"]
+        config.optimizer = typed
+    return config
 
 
 class _Composer:
@@ -201,8 +224,7 @@ class _Composer:
     """
 
     def __init__(self, config_dir: str | None) -> None:
-        schema = _ConfigFile(optimizer=OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR))
-        ConfigStore.instance().store(name="gapscope_schema", node=schema)
+        ConfigStore.instance().store(name="gapscope_schema", node=_ConfigFile())
         OmegaConf.register_new_resolver("tenths", _tenths, replace=True)
         OmegaConf.register_new_resolver("gapscope.default", lambda value: value, replace=True)
         path = create_config_search_path("pkg://gapscope.conf")
@@ -289,8 +311,8 @@ class _Composer:
         options = self.options(axis.key, ObjectType.CONFIG)
         if str(value) not in options:
             hint = nearest(str(value), options)
-            if axis.key == "model" and "." in str(value):
-                hint = f"For a class of your own, use model=custom model._target_={value}."
+            if (group := axis.key) in ("model", "optimizer") and "." in str(value):
+                hint = f"For a class of your own, use {group}=custom {group}._target_={value}."
             raise UserError(f"There is no {axis.key} '{value}'. {hint}")
         in_defaults = axis.key in Config.__annotations__ or axis.key in _OTHER_DEFAULTS
         adds = axis.text.startswith(f"+{axis.key}") and not in_defaults

@@ -29,6 +29,19 @@ BUILT_IN = ("digits", *GENERATED, "mnist", "fashion_mnist", "cifar10", "cifar100
 USER_DATA = ("folder", "npz", "table")
 RECORDED = "recorded"
 
+# The built-in values of `optimizer.name`, and the keys that mean the same for a user's optimizer.
+OPTIMIZERS = ("sgd", "sgld", "sam", "adam", "adamw")
+KEYS_OF_ANY_OPTIMIZER = ("name", "_target_", "schedule", "warmup", "clip", "noise_var")
+# For each `optimizer` key that only some optimizers take, their names.
+OPTIMIZERS_THAT_TAKE = {
+    **dict.fromkeys(("momentum", "nesterov"), ("sgd", "sgld", "sam")),
+    **dict.fromkeys(("betas", "eps"), ("adam", "adamw")),
+    **dict.fromkeys(("_target_", "arguments"), ("custom",)),
+    "rho": ("sam",),
+}
+# The value of `train.batch_size` for gradient descent.
+FULL_BATCH = "full"
+
 # The `data` keys that only `data=table` takes.
 TABLE_KEYS = (
     *("header", "separator", "decimal", "sheet", "missing"),
@@ -70,18 +83,35 @@ class DataConfig:
 
 @dataclass(unsafe_hash=True)
 class OptimizerConfig:
-    name: Annotated[str, OneOf("sgd", "sgld", "adam", "adamw")] = "sgd"
+    name: Annotated[str, OneOf(*OPTIMIZERS, "custom")] = "sgd"
     lr: Positive = 0.01
     schedule: Annotated[str, OneOf("constant", "cosine", "step")] = "constant"
     warmup: NotNegative = 0.0
     momentum: Annotated[float, Range(0, below=1)] = 0.0
     weight_decay: NotNegative = 0.0
     noise_var: Positive = 1e-5
+    clip: Positive | None = None
+    nesterov: bool = False
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999], hash=False)
+    eps: Positive = 1e-8
+    rho: NotNegative = 0.05
+    # For `optimizer=custom`. Every key that was given and is not among `KEYS_OF_ANY_OPTIMIZER`
+    # lies in `arguments`, even `lr`, so that no default above reaches the constructor.
+    _target_: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def as_typed(self) -> dict[str, Any]:
+        """Its keys and values as a command would give them."""
+        if self._target_ is None:
+            return {k: v for k, v in vars(self).items() if k not in ("_target_", "arguments")}
+        keys = {key: getattr(self, key) for key in KEYS_OF_ANY_OPTIMIZER}
+        return keys | {f"arguments.{k}" if k in keys else k: v for k, v in self.arguments.items()}
 
 
 @dataclass
 class TrainConfig:
-    batch_size: Annotated[int, Range(1)] = 50
+    # A whole number, or `FULL_BATCH` until planning knows the size of the training set.
+    batch_size: Any = 50
     epochs: Count = 20
     stop_loss: Positive | None = None
     shared_init: bool = False
@@ -190,6 +220,30 @@ class RecordedConfig(Config):
     @property
     def seed_numbers(self) -> list[int]:  # type: ignore[override]
         return self.numbers
+
+
+# The fields that ids have always hashed.
+_FIRST_FIELDS: dict[type, str] = {
+    DataConfig: "name root path target n_train n_test label_noise resize task standardize "
+    "test_fraction separator decimal sheet missing drop categorical",
+    OptimizerConfig: "name lr schedule warmup momentum weight_decay noise_var",
+    TrainConfig: "batch_size epochs stop_loss shared_init sampling supersample supersample_seeds "
+    "loss",
+    RecordedFacts: "seeds n_train n_test task num_outputs parameters batch_size epochs optimizer "
+    "noise_var momentum label_noise stop_loss shared_init supersample coupled departure "
+    "one_training_set noise_var_fixed weight_decay batches",
+}
+
+
+def hashed_fields(settings: DataConfig | OptimizerConfig | TrainConfig | Facts) -> dict[str, Any]:
+    """What an id hashes of `settings`, such that a new field changes no existing id.
+
+    A later key counts where it is not at its default. A later fact never does, since facts follow
+    from the keys, the data and the code.
+    """
+    first = _FIRST_FIELDS[type(settings)].split()
+    defaults = vars(settings if isinstance(settings, Facts) else type(settings)())
+    return {k: v for k, v in vars(settings).items() if k in first or v != defaults[k]}
 
 
 def absolute(path: str | Path) -> Path:

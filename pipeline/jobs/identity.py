@@ -5,7 +5,6 @@ still build different models, as when it reads an environment variable. Fingerpr
 and the loss as built tell these apart, and each further one gets a suffix: `RUNv2`, `RUNv3`, ...
 """
 
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from ..builders.fingerprints import OUTPUTS, TRAINING_OUTPUTS, short_hash
 from ..builders.loss import loss_identity
 from ..builders.model import build_module, code_identity, is_custom
 from ..builders.setup import Setup
-from ..config.schema import Config
+from ..config.schema import Config, hashed_fields
 from ..data import loading
 from ..engine.hardware import numerics
 from ..engine.stack import Stack
@@ -35,7 +34,7 @@ _BUILD = "v"
 
 def run_id(config: Config) -> str:
     """A hash of everything that changes training, for a resolved config."""
-    optimizer = asdict(config.optimizer)
+    optimizer = hashed_fields(config.optimizer)
     if config.optimizer.name != "sgld":
         del optimizer["noise_var"]
     parts: dict[str, Any] = {
@@ -49,7 +48,7 @@ def run_id(config: Config) -> str:
         parts["class_weight"] = weight
     seeds = [config.first_seed, config.seeds]
     # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
-    return "r" + digest([TRAINING_VERSION, parts, asdict(config.train), seeds])
+    return "r" + digest([TRAINING_VERSION, parts, hashed_fields(config.train), seeds])
 
 
 def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dict[str, str]:

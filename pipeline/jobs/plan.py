@@ -12,7 +12,15 @@ from ..builders.setup import Setup, Surveys, choose_device
 from ..config.checks import check_config, check_sizes
 from ..config.compose import Sweep
 from ..config.measures import families_of, resolve_plugins
-from ..config.schema import TRAINING_KEYS, Config, absolute, differing, flatten, scales_of
+from ..config.schema import (
+    FULL_BATCH,
+    TRAINING_KEYS,
+    Config,
+    absolute,
+    differing,
+    flatten,
+    scales_of,
+)
 from ..data import loading
 from ..probes import probe_class
 from ..probes.base import Probe
@@ -118,6 +126,8 @@ def _checked_setup(config: Config, surveys: Surveys) -> Setup:
         data.n_train = min(data.n_train or 0, len(dataset.x) // 2)
     store, plugins = str(absolute(config.store)), resolve_plugins(config.plugins)
     config = replace(config, data=data, store=store, plugins=plugins)
+    if config.train.batch_size == FULL_BATCH:  # shuffling takes each example once
+        config.train = replace(config.train, batch_size=data.n_train, sampling="shuffle")
     check_sizes(config, len(dataset.x))
     check_model_size(config, dataset)
     return Setup.of(config, torch.device("cpu"), surveys)

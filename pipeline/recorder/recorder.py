@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from ...analysis.results import join_notes
 from ...analysis.wording import listed
 from ..builders.model import gradient_path
 from ..config.measures import PROBE_PREFIX, families_of
-from ..config.schema import RecordedConfig, TrainConfig, absolute
+from ..config.schema import RecordedConfig, TrainConfig, absolute, hashed_fields
 from ..engine.attributes import outline
 from ..engine.loop import has_diverged, loss_limit
 from ..engine.rng import fixed_seed
@@ -186,8 +186,8 @@ class Recorder:
         """A hash of how the loop trains. What is measured of it does not count."""
         setup, model = self._setup, self._model
         config, facts = setup.config, setup.facts
-        rules = [config.model, asdict(config.optimizer), asdict(config.train), self._view]
-        sizes = [asdict(facts), setup.traits.shapes]
+        rules = [config.model, *map(hashed_fields, (config.optimizer, config.train)), self._view]
+        sizes = [hashed_fields(facts), setup.traits.shapes]
         code = [layers_of(model), layers_of(loss), loop_code(type(self), model, loss)]
         groups = [{k: repr(v) for k, v in g.items()} for g in hyperparameters(self._optimizer)]
         return digest([rules, sizes, bool(self._setup.initial), groups, code])

@@ -10,7 +10,7 @@ seed joins, and the loops' folders stay.
 
 import os
 import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,7 +21,7 @@ from ...analysis.record import SHARED, Outcome
 from ...analysis.wording import seeds_named
 from ..builders.setup import Setup
 from ..config.measures import PROBE_PREFIX
-from ..config.schema import OptimizerConfig, RecordedConfig
+from ..config.schema import OptimizerConfig, RecordedConfig, hashed_fields
 from ..engine.network import Tensors
 from ..engine.state import State
 from ..jobs.execute import Unattended, probe_final_state, write_record
@@ -172,7 +172,8 @@ def _shown(job: Job) -> str | None:
         return None
     view = {key: value for key, value in job.view.items() if key != LOOP}
     sizes = config.data.n_train, config.data.n_test
-    return digest([view, config.model, vars(config.optimizer), vars(config.train), sizes])
+    rules = hashed_fields(config.optimizer), hashed_fields(config.train)
+    return digest([view, config.model, *rules, sizes])
 
 
 def _fits(loop: Job, run: Job) -> bool:
@@ -361,5 +362,5 @@ def _name(loop: FinishedLoop, first: Tensors) -> str:
     seen = [*first.values(), *last.values(), loop.losses, data.x, data.y, data.x_test, data.y_test]
     # Weights that have blown up no longer tell one seed from another.
     seed = None if loop.final.progress["closed"] else config.first_seed
-    rules = [asdict(each) for each in (loop.further, config.train, loop.setup.facts)]
+    rules = [hashed_fields(each) for each in (loop.further, config.train, loop.setup.facts)]
     return f"loop-{digest([contents(seen), rules, seed])}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...analysis.families import FAMILIES
-from ..config.schema import TRAINING_GROUPS, Config, RecordedConfig, differing, flatten
+from ..config.schema import OPTIMIZERS_THAT_TAKE, Config, RecordedConfig, differing, flatten
 from .job import Job
 
 # Keys that the columns `data`, `model` and `optimizer` stand for, or that change no number.
@@ -22,6 +22,8 @@ def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
     """Each job's name, its groups, the keys that differ, and versions that no key explains."""
     settings = [_shown_settings(job) for job in jobs]
     keys = differing(settings)
+    if all(job.config.train.batch_size == job.config.data.n_train for job in jobs):
+        keys = [key for key in keys if key != "train.batch_size"]  # it is full, whatever the size
     found = [job.versions or unknown_versions(job) for job in jobs]
     names = dict.fromkeys(name for versions in found for name in versions)
     versions = {n: column for n in names if (column := _versions(n, jobs, settings, found))}
@@ -42,8 +44,8 @@ def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
 
 
 def training_settings(config: Config) -> dict[str, Any]:
-    groups = {group: getattr(config, group) for group in TRAINING_GROUPS}
-    return flatten({name: g if isinstance(g, dict) else vars(g) for name, g in groups.items()})
+    groups = {"data": vars(config.data), "model": config.model}
+    return flatten(groups | {"optimizer": config.optimizer.as_typed(), "train": vars(config.train)})
 
 
 def _source_of(name: str, config: Config) -> str:
@@ -106,6 +108,10 @@ def _shown_settings(job: Job) -> dict[str, Any]:
         settings |= family.columns(job.facts, job.probes)
     if job.config.model["name"] != "custom":
         del settings["model._target_"]
+    # A key that only other optimizers take has no value here. Momentum has one: 0.
+    for key, names in OPTIMIZERS_THAT_TAKE.items():
+        if key != "momentum" and job.config.optimizer.name not in (*names, "custom"):
+            settings.pop(f"optimizer.{key}", None)
     return {
         key: str(value) if isinstance(value, list) else value
         for key, value in settings.items()

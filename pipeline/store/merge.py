@@ -2,19 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ...analysis.families import ALWAYS, family
 from ..config.measures import PluginMeasure
-from ..config.schema import Config, RecordedConfig
+from ..config.schema import Config, RecordedConfig, flatten, hashed_fields
 from ..support.files import digest
 from .job import Job
-from .labels import training_settings
 from .reported import Reported
 from .status_file import read_status
-
-# Keys that release 0.2.0 lacked. At their defaults they leave a study's name as it was.
-_LATER_KEYS: dict[str, Any] = {"data.keep": [], "data.header": None}
 
 
 def merge_jobs(
@@ -58,11 +53,9 @@ def merge_jobs(
 
 def settings_digest(config: Config) -> str:
     """A hash of the keys that describe training, whatever the contents of the files they name."""
-    settings = training_settings(config)
+    groups = {key: hashed_fields(getattr(config, key)) for key in ("data", "optimizer", "train")}
+    settings = flatten(groups | {"model": config.model})
     del settings["data.root"]
-    for key, default in _LATER_KEYS.items():
-        if settings[key] == default:
-            del settings[key]
     return digest([settings, config.seeds, config.first_seed])
 
 
