@@ -26,9 +26,8 @@ class Transformer(nn.Module):
         super().__init__()
         if heads < 1 or width % heads:
             raise ValueError(f"the width {width} is not a multiple of the {heads} heads")
-        scale = width**-0.5
-        self.tokens = nn.Parameter(scale * torch.randn(vocabulary, width))
-        self.positions = nn.Parameter(scale * torch.randn(math.prod(input_shape), width))
+        self.tokens = _embedding(vocabulary, width)
+        self.positions = _embedding(math.prod(input_shape), width)
         self.blocks = nn.Sequential(
             *(_Block(width, heads, layer_norm, block == depth - 1) for block in range(depth))
         )
@@ -68,6 +67,12 @@ class _Block(nn.Module):
         attention = (query @ key.mT / math.sqrt(key.shape[-1])).softmax(-1)
         x = x[:, kept] + self.output((attention @ value).transpose(1, 2).flatten(2))
         return x + self.perceptron(self.perceptron_norm(x))
+
+
+def _embedding(rows: int, width: int) -> nn.Parameter:
+    """Uniform draws of variance 1 / `width`, so that a row has a length of about 1."""
+    limit = math.sqrt(3 / width)
+    return nn.Parameter(torch.empty(rows, width).uniform_(-limit, limit))
 
 
 def _norm(width: int, layer_norm: bool) -> nn.Module:
