@@ -8,8 +8,9 @@ all the families, so they import SciPy and pandas only inside functions.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
+from ..ranges import OneOf, Range
 from ..results import CommonSettings, Family
 
 # The family that every run has, and those that `measures=[...]` can ask for.
@@ -63,6 +64,10 @@ def _with_fields(added: Mapping[str, tuple[Any, Any]]) -> Callable[[type[T]], ty
 )
 class ProbeSettings:
     """The `probes.` keys: a field for each probe that has settings, under the probe's name."""
+
+    # The points of training at which every probe of one set of weights is taken, and their spacing.
+    along_training: Annotated[int, Range(2, 1_000)] | None = None
+    along_spacing: Annotated[str, OneOf("auto", "linear", "log")] = "auto"
 
     def of(self, kind: type[T]) -> T:
         """One probe's settings, found by their class so that a type checker knows their fields."""
