@@ -51,6 +51,10 @@ class Facts:
     augment: str = ""
     # Whether an augmented example may depend on the rest of its batch. Mixup does not set it.
     augment_mixes: bool = False
+    # Whether every step takes the whole training set, each example once.
+    full_batch: bool = False
+    # For a user's own loop, a hash of the loss's values on fixed inputs.
+    loss_hash: str = ""
 
     @property
     def chance_error(self) -> float:

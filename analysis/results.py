@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from .arrays import Array
+from .bound_kinds import BOUND_KINDS
 from .ranges import Fraction, OneOf, Range
 from .record import Facts, Record, Unavailable
 from .status import Status
@@ -51,8 +52,13 @@ class Measure:
     label: str = ""
     # Whether the terminal and the default figure show this bound beside its gap.
     headline: bool = False
+    # Whether its unit is that of the loss, as every bound on the loss gap's is. Such a measure is
+    # compared only between runs with one kind of loss. See `loss_kinds.py`.
+    loss_units: bool = False
 
     def __post_init__(self) -> None:
+        if self.bounds and BOUND_KINDS[self.bounds].unit is None:
+            object.__setattr__(self, "loss_units", True)
         object.__setattr__(self, "label", self.label or self.name)
 
 
@@ -78,6 +84,8 @@ class Result:
     undefined: str | Sequence[str] | None = None
     # Set where a measure reads held-out data in this run only.
     held_out: bool = False
+    # Set where only the record shows that a measure is in units of the loss.
+    loss_units: bool = False
     # Of the test against `null`.
     p_value: float | None = None
     # The sampling error that all seeds share, as that of their test set. Tables add it to `stderr`.
@@ -149,7 +157,8 @@ class Family:
     probes: Callable[[Facts], tuple[str, ...]]
     # From a run's record, and the `analysis.` keys of the type `analysis_settings`.
     compute: Callable[[Record, Any], list[Result]]
-    # The reason, if there is one, that none of the measures applies to a run.
+    # Every reason, in one note, that none of the measures applies to a run. Its probes then do not
+    # run. `coverage.py` words the reasons that lie in the way of training.
     obstacle: Callable[[Facts], str | None] = lambda facts: None
     # Each probe that `pipeline/probes/NAME.py` defines, with the dataclass of its `probes.PROBE.`
     # keys, or None if it has no keys.
@@ -161,6 +170,10 @@ class Family:
     # From a run's facts and the names of its probes: what its measures depend on besides the
     # config's keys. Each becomes a column of the tables if it differs between a study's runs.
     columns: Callable[[Facts, Collection[str]], dict[str, Any]] = lambda facts, probes: {}
+    # By measure, why the way of training rules it out where the family's others apply. The launch
+    # says so. `compute` gives these measures their reason, and `probes` leaves out what they alone
+    # would read.
+    uncovered: Callable[[Facts], Mapping[str, str | None]] = lambda facts: {}
 
     def measure_names(self, facts: Facts) -> list[str]:
         """The measures that get a row with the reason when the family has no numbers for a run."""

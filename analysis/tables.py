@@ -15,6 +15,7 @@ import pandas as pd
 from .arrays import Array
 from .bound_kinds import BOUND_KINDS, RISK, BoundKind
 from .families import MEASURES, AnalysisSettings
+from .loss_kinds import LOSS_KIND
 from .record import Record, Unavailable
 from .results import GAPS, STANDARD, Family, Measure, Result, join_notes, where_available
 from .status import Status
@@ -122,6 +123,7 @@ class Rows:
     summary: Columns
     seeds: Columns | None = None
     curves: Columns | None = None
+    loss_units: bool = False
 
 
 def rows_of(run: RunInput) -> list[Rows]:
@@ -138,11 +140,19 @@ def failure_rows(reason: str) -> list[Rows]:
     """A run with no record, as one row, so that it is not silently absent."""
     known = {"measure": "loss_gap", "variant": STANDARD, "seeds": 0, "vacuous": False}
     known |= {"status": str(Status.FAILED), "note": reason}
-    return [Rows(dict.fromkeys(_SUMMARY, np.nan) | known)]
+    return [Rows(dict.fromkeys(_SUMMARY, np.nan) | known, loss_units=True)]
 
 
-def join_rows(labels: Sequence[Mapping[str, Any]], runs: Sequence[Sequence[Rows]]) -> Tables:
-    """`labels` has each run's leading columns, and `runs` each run's rows, which may be none."""
+def join_rows(
+    labels: Sequence[Mapping[str, Any]], runs: Sequence[Sequence[Rows]], losses: Sequence[str] = ()
+) -> Tables:
+    """`labels` has each run's leading columns, and `runs` each run's rows, which may be none.
+
+    `losses` has the kind of each run's loss. If they differ, the tables get a column for them.
+    """
+    more = [LOSS_KIND] if len(set(losses)) > 1 else []
+    if more:
+        runs = _with_loss_kinds(runs, losses)
     present = [(label, rows) for label, rows in zip(labels, runs, strict=True) if rows]
     leading = pd.DataFrame([label for label, _ in present], columns=list(labels[0]))
     for column in leading:  # a key that is a number for one model and text for another
@@ -150,10 +160,22 @@ def join_rows(labels: Sequence[Mapping[str, Any]], runs: Sequence[Sequence[Rows]
             leading[column] = leading[column].map(str, na_action="ignore")
     found = [(place, each) for place, (_, rows) in enumerate(present) for each in rows]
     return Tables(
-        _frame(leading, _SUMMARY, [(place, each.summary) for place, each in found]),
-        _frame(leading, _SEEDS, [(place, each.seeds) for place, each in found if each.seeds]),
-        _frame(leading, _CURVES, [(place, each.curves) for place, each in found if each.curves]),
+        _frame(leading, _SUMMARY + more, [(place, each.summary) for place, each in found]),
+        _frame(leading, _SEEDS + more, [(place, r.seeds) for place, r in found if r.seeds]),
+        _frame(leading, _CURVES + more, [(place, r.curves) for place, r in found if r.curves]),
     )
+
+
+def _with_loss_kinds(runs: Sequence[Sequence[Rows]], losses: Sequence[str]) -> list[list[Rows]]:
+    """A measure that is in units of the loss in one run is taken to be so in all."""
+    names = {each.summary["measure"] for rows in runs for each in rows if each.loss_units}
+
+    def marked(rows: Rows, loss: str) -> Rows:
+        kind = {LOSS_KIND: loss if rows.summary["measure"] in names else ""}
+        seeds, curves = (part and part | kind for part in (rows.seeds, rows.curves))
+        return replace(rows, summary=rows.summary | kind, seeds=seeds, curves=curves)
+
+    return [[marked(each, loss) for each in rows] for rows, loss in zip(runs, losses, strict=True)]
 
 
 def results_of(run: RunInput) -> list[tuple[Measure, Result]]:
@@ -243,7 +265,9 @@ def _rows(run: RunInput, measure: Measure, result: Result, sets: Array, at_null:
         "test_set": sets[1],
         "at_null": at_null,
     }
-    return Rows(name | final | summary, name | seeds, curves)
+    return Rows(
+        name | final | summary, name | seeds, curves, measure.loss_units or result.loss_units
+    )
 
 
 def _sets(record: Record) -> Array:

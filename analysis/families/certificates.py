@@ -15,6 +15,7 @@ from typing import Annotated
 import numpy as np
 
 from ..arrays import Array
+from ..coverage import all_of
 from ..estimators.certificates import binomial_limit
 from ..ranges import MAX_COUNT, Range
 from ..record import Facts, Record
@@ -44,7 +45,7 @@ class TwinSettings:
 
 
 def obstacle(facts: Facts) -> str | None:
-    return needs_classes(facts) or (_SMALL_TEST if facts.n_test < FEWEST_EXAMPLES else None)
+    return all_of(needs_classes(facts), _SMALL_TEST if facts.n_test < FEWEST_EXAMPLES else None)
 
 
 def probes(facts: Facts) -> tuple[str, ...]:

@@ -47,6 +47,7 @@ _TOP_EIGENVALUE = Measure(
     "hessian_top_eigenvalue",
     "the largest eigenvalue of ∇²(mean training loss) at the last weights, by Lanczos",
     "Yao et al. 2020",
+    loss_units=True,
 )
 
 

@@ -77,15 +77,16 @@ def _omitted(facts: Facts) -> list[str]:
 
 _of_training = partial(Measure, source="definition")
 _of_test = partial(_of_training, held_out=True)
+_of_test_loss = partial(_of_test, loss_units=True)
 _LARGEST = "the largest loss_gap at the recorded points of training"
 
 FAMILY = Family(
     "gap",
     (
-        _of_training("train_loss", "mean loss on the labels that were trained on"),
-        _of_test("test_loss", "mean loss on the test set"),
-        _of_test("loss_gap", "test_loss − train_loss", label="loss gap"),
-        _of_test(LARGEST_GAP, _LARGEST, source="Tan et al., Section 4"),
+        _of_training("train_loss", "mean loss on the labels that were trained on", loss_units=True),
+        _of_test_loss("test_loss", "mean loss on the test set"),
+        _of_test_loss("loss_gap", "test_loss − train_loss", label="loss gap"),
+        _of_test_loss(LARGEST_GAP, _LARGEST, source="Tan et al., Section 4"),
         _of_training("train_error", "share of training examples misclassified"),
         _of_test("test_error", "share of test examples misclassified", label="test error"),
         _of_test("error_gap", "test_error − train_error", label="error gap"),

@@ -13,6 +13,7 @@ from typing import Annotated
 import numpy as np
 
 from ..arrays import Array
+from ..coverage import Coverage, Method, all_of
 from ..estimators.information import (
     LOGDETS,
     GradientInformation,
@@ -68,6 +69,20 @@ _LABELS = {
     "lipschitz": "Lipschitz bound",
 }
 _PAPER = "Dong et al. 2023"
+# The theorems bound what a step reveals by the covariance of its gradient, whatever loss that is
+# the gradient of. Draws that do not depend on the data reveal nothing of it.
+_COVERAGE = Coverage(
+    "The theorems are for steps of SGD or SGLD on the mean of single examples' gradients.",
+    ("sgd", "sgld"),
+    {
+        Method.WEIGHT_DECAY,
+        Method.LABEL_SMOOTHING,
+        Method.DROPOUT,
+        Method.AUGMENTATION,
+        Method.FULL_BATCH,
+    },
+)
+_ONE_EXAMPLE = "A batch of one example has no gradient covariance. Use train.batch_size=2 or more."
 _ERROR_LIMIT = 0.02
 _BORROWED = "Seeds took turns at the whole-set points, so single seeds' values are rough."
 _NEEDS_NOISE = "It holds for SGLD only: SGD's virtual noise has no such bound."
@@ -108,17 +123,7 @@ class NoisedLossSettings:
 
 
 def obstacle(facts: Facts) -> str | None:
-    if facts.optimizer not in ("sgd", "sgld"):
-        return f"The theorems cover SGD and SGLD, not {facts.optimizer}."
-    if facts.momentum:
-        return "The theorems do not cover momentum."
-    if facts.coupled:
-        return "The theorems do not cover layers that couple a batch's examples (batch norm)."
-    if facts.departure:
-        return f"The theorems do not cover this model's steps, since {facts.departure}."
-    if facts.batch_size < 2:
-        return "A batch of one example has no gradient covariance. Use train.batch_size=2 or more."
-    return None
+    return all_of(_COVERAGE.obstacle(facts), _ONE_EXAMPLE if facts.batch_size < 2 else None)
 
 
 def _probes(facts: Facts) -> tuple[str, ...]:
@@ -421,10 +426,10 @@ class _Rows:
 
 def _measures() -> Iterator[Measure]:
     theorem, lemma = f"{_PAPER}, Theorem 1", f"{_PAPER}, Lemma 3"
-    yield Measure("subgaussian_r", "R, half the range of the losses seen", theorem)
+    yield Measure("subgaussian_r", "R, half the range of the losses seen", theorem, loss_units=True)
     yield HESSIAN_TRACE
     rise = "the rise in training loss under SGD's virtual noise, plus any fall in test loss"
-    yield Measure("flatness_term", rise, lemma, held_out=True)
+    yield Measure("flatness_term", rise, lemma, held_out=True, loss_units=True)
     yield Measure("virtual_noise_var", "the σ² of bound_logdet (SGD)", lemma, held_out=True)
     for name, (term, place) in _TERMS.items():
         held_out, headline = name == "dispersion", name in ("logdet", "variance")

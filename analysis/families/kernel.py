@@ -12,6 +12,7 @@ from typing import Annotated
 import numpy as np
 
 from ..arrays import Array, jackknife_error
+from ..coverage import Coverage, Method, all_of
 from ..estimators.information import expected_gap_bound
 from ..estimators.kernel import (
     LEVEL,
@@ -33,7 +34,6 @@ from ..results import (
     Family,
     Measure,
     Result,
-    join_notes,
     mean_and_stderr,
     not_applicable,
     where_available,
@@ -47,6 +47,24 @@ _JACKKNIFE_GROUPS = 10
 _ESTIMATES = ("info_kernel_weights", "info_kernel_steps")
 _BOUNDS = ("bound_kernel_weights", "bound_kernel_steps")
 _PAPER = "Dong et al. 2023"
+# I(W_T; S) ≤ Σ_t I(W_t; B_t | W_(t−1)) needs the weights to be a Markov chain, and no more.
+_MARKOV = Coverage(
+    "The sum over steps bounds the information only if a step depends on nothing but the weights "
+    "and its own batch.",
+    ("sgd", "sgld", "sam"),
+    {
+        Method.WEIGHT_DECAY,
+        Method.CLIPPING,
+        Method.LABEL_SMOOTHING,
+        Method.MIXUP,
+        Method.DROPOUT,
+        Method.AUGMENTATION,
+        Method.MIXING_AUGMENTATION,
+        Method.COUPLED_LAYERS,
+        Method.FULL_BATCH,
+        Method.OWN_STEPS,
+    },
+)
 _NO_BOUND = (
     "The estimate is mostly its estimator's floor, so it bounds nothing. Read the information "
     "against its null. The published variant has the paper's recipe."
@@ -197,8 +215,13 @@ _Recipe = Callable[[_Distances], _StandardRecipe | PublishedRecipe]
 def obstacle(facts: Facts) -> str | None:
     few = f"It needs at least {_MIN_SEEDS} seeds, one sample each. Raise seeds."
     same = f"All seeds share one training set. Set data.n_train below {facts.n_train}."
-    reasons = few if facts.seeds < _MIN_SEEDS else None, same if facts.one_training_set else None
-    return join_notes(*reasons) or None
+    return all_of(
+        few if facts.seeds < _MIN_SEEDS else None, same if facts.one_training_set else None
+    )
+
+
+def uncovered(facts: Facts) -> dict[str, str | None]:
+    return {"bound_kernel_steps": _MARKOV.obstacle(facts)}
 
 
 def compute(record: Record, settings: KernelAnalysis) -> list[Result]:
@@ -284,11 +307,10 @@ def _with_null(result: Result, tested: Statistic, times: int, shuffles: int) -> 
 def _bound(information: Result, record: Record) -> Result:
     """The paper's bound from a published estimate, whose test and status it shares."""
     name, facts = information.measure.replace("info_", "bound_"), record.facts
+    if reason := uncovered(facts).get(name):
+        return not_applicable(name, reason, PUBLISHED)
     if information.values is None or information.steps is None:
         return replace(information, measure=name)
-    if name == "bound_kernel_steps" and (facts.momentum or facts.optimizer not in ("sgd", "sgld")):
-        reason = "It needs each step to depend on its own batch alone, which momentum breaks."
-        return not_applicable(name, reason, PUBLISHED)
     r, n = subgaussian_r(record, information.steps, PUBLISHED), facts.n_train
     (mean, stderr), (mean_r, stderr_r) = information.statistics(), mean_and_stderr(r)
     if not mean_r[-1] > 0:
@@ -323,4 +345,5 @@ FAMILY = Family(
     obstacle=obstacle,
     probe_settings={"seed_distances": SeedDistanceSettings},
     analysis_settings=KernelAnalysis,
+    uncovered=uncovered,
 )

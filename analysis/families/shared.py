@@ -27,6 +27,7 @@ HESSIAN_TRACE = Measure(
     "tr ∇²(mean test loss) at the last weights, as the mean of vᵀHv over Rademacher vectors",
     "Hutchinson 1990; Dong et al. 2023",
     held_out=True,
+    loss_units=True,
 )
 NO_RANGE = "The losses seen in training have no range, so R is unknown. Train for more steps."
 _NO_TEST_LOSSES = (
@@ -138,9 +139,10 @@ def loss_range(record: Record, steps: Array, variant: str) -> tuple[Array, Array
     """The lowest and the highest losses until each of `steps`, (seeds, points).
 
     Theorem 1 of Dong et al. is about the loss of one fresh example, so `standard` takes single
-    examples, held-out ones among them. The paper takes the means of training batches.
+    examples, held-out ones among them. The paper takes the means of training batches. Where the
+    steps have another loss or other inputs than the gap, `standard` leaves their losses out.
     """
-    batches, kind = record.probes["loss_range"], int(variant == PUBLISHED)
+    facts, batches, kind = record.facts, record.probes["loss_range"], int(variant == PUBLISHED)
     bins = np.searchsorted(batches["shared.edges"][1:-1], steps)
     ends = []
     for name, extreme in (("lowest", np.minimum), ("highest", np.maximum)):
@@ -151,6 +153,8 @@ def loss_range(record: Record, steps: Array, variant: str) -> tuple[Array, Array
                 raise Unavailable(Status.NOT_APPLICABLE, _NO_TEST_LOSSES)
             both = extreme(sets[f"train_loss_{name}"], sets[f"test_loss_{name}"])
             points = np.searchsorted(sets["shared.steps"][:-1], steps)
-            end = extreme(end, extreme.accumulate(both, 1)[:, points])
+            plain = extreme.accumulate(both, 1)[:, points]
+            altered = facts.label_smoothing or facts.mixup or facts.augment
+            end = plain if altered else extreme(end, plain)
         ends.append(end)
     return ends[0], ends[1]

@@ -49,6 +49,7 @@ FAMILY = Family(
             "stability_loss",
             "β: the largest change of an example's loss along training, when one is swapped",
             "Tan et al., Theorem 13",
+            loss_units=True,
         ),
         Measure(
             "stability_distance",

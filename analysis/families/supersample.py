@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Array
+from ..coverage import all_of
 from ..estimators.supersample import (
     binary_js_bound,
     binary_kl_bound,
@@ -30,6 +31,8 @@ _FEW = (
     f"A supersample needs at least {_MIN_SEEDS} seeds that did not diverge, and about 30 for a "
     "useful value. Raise seeds, and train.supersample_seeds if it is set."
 )
+_NO_CLASSES = "These bounds are for the 0-1 loss, so they need a classification task."
+_NO_PAIRS = "These bounds need paired sampling. Set train.supersample=true."
 _ONE = "One supersample gives no standard error: train.supersample_seeds draws several."
 
 # For each bound: the variable whose information I about the membership bits it reads, and its
@@ -46,11 +49,11 @@ _BOUNDS: dict[str, tuple[str, Callable[[float, float, float], float]]] = {
 
 
 def obstacle(facts: Facts) -> str | None:
-    if facts.task != "classification":
-        return "These bounds are for the 0-1 loss, so they need a classification task."
-    if not facts.supersample:
-        return "These bounds need paired sampling. Set train.supersample=true."
-    return _FEW if facts.seeds < _MIN_SEEDS else None
+    return all_of(
+        None if facts.task == "classification" else _NO_CLASSES,
+        None if facts.supersample else _NO_PAIRS,
+        _FEW if facts.seeds < _MIN_SEEDS else None,
+    )
 
 
 def compute(record: Record, settings: CommonSettings) -> list[Result]:

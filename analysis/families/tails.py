@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
+from ..coverage import needs_batch_noise
 from ..estimators.power_law import MIN_EIGENVALUES, SMALLEST, fit_power_law
 from ..estimators.tail_index import increment_index, iterate_index
 from ..ranges import Several
@@ -38,11 +39,14 @@ class ProjectionSettings:
 
 def compute(record: Record, settings: CommonSettings) -> list[Result]:
     variants = STANDARD, PUBLISHED
-    indices = where_available(
-        lambda: [_bg_index(record.probes["projections"], variant) for variant in variants],
-        ["bg_index"],
-        *variants,
-    )
+    if reason := needs_batch_noise(record.facts):
+        indices = [not_applicable("bg_index", reason, variant) for variant in variants]
+    else:
+        indices = where_available(
+            lambda: [_bg_index(record.probes["projections"], variant) for variant in variants],
+            ["bg_index"],
+            *variants,
+        )
     return indices + where_available(
         lambda: _power_laws(record.probes["spectra"]), ["pl_alpha", "pl_alpha_hat"]
     )
@@ -100,7 +104,8 @@ FAMILY = Family(
         Measure("pl_alpha", _EXPONENT, _MARTIN, label="power-law index"),
         Measure("pl_alpha_hat", "mean of α·log₁₀ λ_max over layers", _MARTIN),
     ),
-    probes=lambda facts: ("projections", "spectra"),
+    probes=lambda facts: ("spectra",) if facts.full_batch else ("projections", "spectra"),
     compute=compute,
     probe_settings={"projections": ProjectionSettings, "spectra": None},
+    uncovered=lambda facts: {"bg_index": needs_batch_noise(facts)},
 )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..coverage import needs_batch_noise
 from ..estimators.geometry import lifetime_sums, ph_dimension
 from ..ranges import Positive, Several
 from ..record import Record
@@ -63,10 +64,13 @@ FAMILY = Family(
         Measure("ph_dim_euclidean", f"{_DIMENSION}, between weights", "Birdal et al. 2021"),
         Measure("ph_dim_loss", f"{_DIMENSION}, between losses", "Dupuis et al. 2023"),
         Measure("lifetime_sum_euclidean", f"{_SUM}, between weights", "Andreeva et al. 2024"),
-        Measure("lifetime_sum_loss", f"{_SUM}, between losses", "Andreeva et al. 2024"),
+        Measure(
+            "lifetime_sum_loss", f"{_SUM}, between losses", "Andreeva et al. 2024", loss_units=True
+        ),
     ),
     probes=lambda facts: ("iterates",),
     compute=compute,
+    obstacle=needs_batch_noise,
     probe_settings={"iterates": IterateSettings},
     analysis_settings=TopologyAnalysis,
 )

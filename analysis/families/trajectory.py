@@ -8,6 +8,7 @@ from typing import Annotated
 import numpy as np
 
 from ..arrays import Array
+from ..coverage import Coverage, Method, needs_batch_noise
 from ..estimators.fbm import plotted_bound, rademacher_fbm, trajectory_bound
 from ..estimators.geometry import enclosing_ball, running_diameter
 from ..estimators.hurst import (
@@ -48,9 +49,13 @@ _NO_BETA = (
 )
 _MEASURED_BETA = "That is the largest stability_loss of any seed, a lower estimate of the true β."
 _UNSTABLE = "Training blew up when one example was swapped, so the stability β is not finite."
-_NOT_PLAIN = (
-    "Theorem 13 is for plain SGD, with no momentum, weight decay, added noise or adaptive steps."
+# Its model is SGD on the loss that it bounds. The net may be any.
+_THEOREM_13 = Coverage(
+    "Theorem 13, the standard bound_fbm, is for plain SGD on batches of the plain examples.",
+    ("sgd",),
+    {Method.DROPOUT, Method.COUPLED_LAYERS},
 )
+_OF_NOISE = ("hurst", "hurst_gradient", "rademacher_fbm", "bound_fbm")
 _INDEPENDENT = (
     "The record drew independent batches at the frozen weights, and the authors draw shuffled "
     "epochs. Repeat the run's command to add those."
@@ -126,6 +131,18 @@ READINGS = {
 HURST_PROBES = {r.variant: name for name, r in READINGS.items() if r.measure == "hurst"}
 
 
+def uncovered(facts: Facts) -> dict[str, str | None]:
+    return dict.fromkeys(_OF_NOISE, needs_batch_noise(facts)) | {
+        "bound_fbm": _THEOREM_13.obstacle(facts)
+    }
+
+
+def _probes(facts: Facts) -> tuple[str, ...]:
+    if facts.full_batch:
+        return ("loss_vectors",)
+    return "gap", "loss_range", "loss_vectors", *READINGS
+
+
 def compute(record: Record, settings: TrajectoryAnalysis) -> list[Result]:
     diameter = cache(partial(_diameter, record))
     exponent = cache(partial(_hurst, record, settings))
@@ -166,9 +183,10 @@ def _diameter(record: Record, variant: str) -> Result:
 
 def _hurst(record: Record, settings: TrajectoryAnalysis, name: str) -> Result:
     """The median exponent of the probe `name`, tested against that of its surrogates."""
-    probe, reading = record.probes[name], READINGS[name].with_method(settings.hurst_method)
-    if reason := _unreadable(probe, reading, record.facts):
+    facts, reading = record.facts, READINGS[name].with_method(settings.hurst_method)
+    if reason := needs_batch_noise(facts) or _unreadable(record.probes[name], reading, facts):
         return not_applicable(reading.measure, reason, reading.variant)
+    probe = record.probes[name]
     if reading == READINGS[name]:
         found = MedianHurst(*(probe[field] for field in MedianHurst._fields))
     else:
@@ -219,18 +237,18 @@ def _theorem_13(
     record: Record, settings: TrajectoryAnalysis, bound_from: Callable[[_Formula], Result]
 ) -> Result:
     """`bound_from` applies a formula to the standard diameter, n and exponent."""
-    facts = record.facts
-    if facts.optimizer != "sgd" or facts.momentum or facts.weight_decay or facts.departure:
-        return not_applicable("bound_fbm", _NOT_PLAIN)
+    if reason := _THEOREM_13.obstacle(record.facts):
+        return not_applicable("bound_fbm", reason)
     beta, origin = settings.beta, ""
+    parts = result_or_reason(lambda: bound_from(plotted_bound), "bound_fbm")
     if beta is None:
         if "swap_twin" not in record.probes or "path_losses" not in record.probes:
-            return not_applicable("bound_fbm", _NO_BETA)
+            return not_applicable("bound_fbm", join_notes(parts.note, _NO_BETA))
         changes = loss_change(record).values
         if changes is None or not np.isfinite(changes).all():
             return not_applicable("bound_fbm", _UNSTABLE)
         beta, origin = float(changes.max()), _MEASURED_BETA
-    if (parts := bound_from(plotted_bound)).values is None:
+    if parts.values is None:
         return parts
     seen = _least_zeta(record, np.isfinite(parts.values))
     if not np.isfinite(seen):
@@ -258,10 +276,12 @@ def _least_zeta(record: Record, seeds: Array) -> float:
     return float(np.ptp(extremes))
 
 
+_of_loss = partial(Measure, loss_units=True)
+
 FAMILY = Family(
     "trajectory",
     (
-        Measure("diameter", "largest distance between two training-loss vectors", _PAPER),
+        _of_loss("diameter", "largest distance between two training-loss vectors", _PAPER),
         Measure(
             "hurst",
             "median Hurst exponent H of the gradient noise",
@@ -269,7 +289,7 @@ FAMILY = Family(
             label="Hurst parameter H",
         ),
         Measure("hurst_gradient", "the same of the batch gradient, drift included", "definition"),
-        Measure("rademacher_fbm", "12·diameter/n·√(log 4/H)", f"{_PAPER}, Theorem 11"),
+        _of_loss("rademacher_fbm", "12·diameter/n·√(log 4/H)", f"{_PAPER}, Theorem 11"),
         Measure(
             "bound_fbm",
             "2ζ·rademacher_fbm + (ζ + 2βn)·√(log(1/τ)/2n); published: 2·rademacher_fbm",
@@ -280,7 +300,7 @@ FAMILY = Family(
             headline=True,
         ),
     ),
-    probes=lambda facts: ("gap", "loss_range", "loss_vectors", *READINGS),
+    probes=_probes,
     compute=compute,
     probe_settings={
         "loss_vectors": LossVectorSettings,
@@ -289,4 +309,5 @@ FAMILY = Family(
         "frozen_series": FrozenSeriesSettings,
     },
     analysis_settings=TrajectoryAnalysis,
+    uncovered=uncovered,
 )

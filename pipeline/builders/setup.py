@@ -128,6 +128,7 @@ class Setup:
             departure=self.traits.departure,
             noise_var_fixed=config.noise_var_fixed,
             loss=loss_name(config),
+            full_batch=train.batch_size == data.n_train and train.sampling == "shuffle",
         )
 
     @cached_property

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ...analysis.families import AnalysisSettings
+from ...analysis.loss_kinds import LOSS_KIND
 from ...analysis.record import Outcome, ProbeOutputs, Record, Unavailable
 from ...analysis.results import Family, join_notes
 from ...analysis.status import Status
@@ -29,6 +30,7 @@ from ..store.status_file import JobState
 from ..store.study import StudyIndex
 from ..support.errors import UserError
 from ..support.files import DamagedFile, reading
+from .losses import loss_kinds_of
 
 _NOT_RUN = "The probe {} has not finished. Repeat the command that asked for it."
 _NOT_ASKED = "The run has no output of the probe {}. Repeat its command to add it."
@@ -103,7 +105,7 @@ def analyse(study: StudyIndex) -> tuple[Tables, list[IncompleteRun]]:
             failed |= bool(errors.reasons)
             seeds = seeds_named(job.config.seed_numbers)
             incomplete.append(IncompleteRun(labels["run"], failed, reason, seeds, errors.damage))
-    return join_rows(study.labels, rows), incomplete
+    return join_rows(study.labels, rows, loss_kinds_of(study.jobs)), incomplete
 
 
 def _unfinished(job: Job, queue: Queue) -> tuple[bool, str]:
@@ -204,10 +206,10 @@ def saved_tables(folder: StudyFolder) -> Tables:
 def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
     """CSV has no types, so the columns that the table of seeds has too take theirs from it."""
     leading = list(seeds.columns[: list(seeds.columns).index("seed")])
-    texts = ["measure", "variant", "status", "note"]
+    texts = ["measure", "variant", "status", "note", *seeds.columns.intersection([LOSS_KIND])]
     texts += [name for name in leading if pd.api.types.is_string_dtype(seeds[name].dropna())]
     types = dict.fromkeys(texts, str)
     summary = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
     for name in texts:  # `write_csv` guards text that a spreadsheet would take for a formula
         summary[name] = summary[name].str.replace(r"^'(?=[\t\r]|\s*[=+\-@])", "", regex=True)
-    return summary.fillna({"note": ""})
+    return summary.fillna({"note": "", LOSS_KIND: ""})
