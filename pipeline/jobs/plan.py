@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from ...analysis.results import join_notes
 from ..builders.model import describe, is_custom, model_name
 from ..builders.setup import Setup, Surveys, choose_device
 from ..config.checks import check_config, check_sizes
@@ -101,8 +102,9 @@ def obstacle_notices(setup: Setup, of_probes: Mapping[str, str]) -> list[str]:
         if reason := family.obstacle(setup.facts):
             notices.append(f"The family {family.name} does not apply. {reason}")
         else:
-            reasons = (of_probes[name] for name in family.probes(setup.facts) if name in of_probes)
-            notices += [f"A part of {family.name} does not apply. {each}" for each in reasons]
+            reasons = [*family.uncovered(setup.facts).values()]
+            if reason := join_notes(*reasons, *map(of_probes.get, family.probes(setup.facts))):
+                notices.append(f"A part of {family.name} does not apply. {reason}")
     return list(dict.fromkeys(notices))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...analysis.coverage import all_of
 from ...analysis.estimators.certificates import kl_inverse
 from ...analysis.families.pacbayes import PosteriorSettings
 from ..engine.hardware import pass_values
@@ -28,8 +29,12 @@ _UNMOVED = (
     "The initial weights equal the final ones, so the prior may have seen the data. Take them "
     "before training."
 )
+_UNKNOWN = (
+    "`initial` lacks {}, which may have been learnt from the data. Add its value before training "
+    "to `initial`."
+)
 _LEARNT_BUFFERS = (
-    "The theorem covers trainable weights only, and training also changed {}, as batch norm does. "
+    "The theorem covers trainable weights only, and training also changes {}, as batch norm does. "
     "risk_twin certifies such a network."
 )
 
@@ -49,12 +54,12 @@ class Posterior(FinalProbe):
         return numbers | dict.fromkeys(("train_errors", "sizes", "repeats"), ArraySpec((2,)))
 
     def obstacle(self) -> str | None:
-        if not (unknown := self.setup.unknown_at_start):
-            return None
-        return (
-            f"`initial` lacks {unknown[0]}, which may have been learnt from the data. Add its "
-            "value before training to `initial`."
-        )
+        setup = self.setup
+        unknown = [_UNKNOWN.format(name) for name in setup.unknown_at_start[:1]]
+        # Any other buffer that training changes shows only after it.
+        statistics = [name for name in setup.template[1] if name.endswith("running_mean")]
+        learnt = statistics[:1] if setup.traits.coupled and setup.facts.steps else []
+        return all_of(*map(_LEARNT_BUFFERS.format, learnt), *unknown)
 
     def phase(self) -> Phase:
         return replace(super().phase(), largest_stack=4)

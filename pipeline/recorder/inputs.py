@@ -30,6 +30,7 @@ from ..engine.network import Tensors
 from ..engine.sampling import Samples, Split
 from ..support.errors import UserError
 from .examples import LoopExamples
+from .loss_hash import hash_of_values
 from .optimizer import optimizer_config, parameters_of
 from .provenance import in_both
 from .saving import LOOP
@@ -55,6 +56,8 @@ class LoopSetup(Setup):
     batches: int
     # The test split's `loss_scale`.
     test_scale: float
+    # See `Facts.loss_hash`.
+    loss_hash: str
     # The weights and buffers before training, as one seed's stack, if they are known.
     initial: tuple[Tensors, Tensors] | None = None
 
@@ -121,6 +124,7 @@ class LoopSetup(Setup):
         return cls(
             config, dataset, network, device,
             train=train, test=test, note=note, batches=batches, test_scale=test_scale,
+            loss_hash=hash_of_values(example_loss, outputs[0], train.y),
         )  # fmt: skip
 
     @property
@@ -135,7 +139,8 @@ class LoopSetup(Setup):
 
     @cached_property
     def facts(self) -> RecordedFacts:
-        return RecordedFacts(**asdict(super().facts), batches=self.batches)
+        facts = replace(super().facts, loss_hash=self.loss_hash)
+        return RecordedFacts(**asdict(facts), batches=self.batches)
 
     @cached_property
     def samples(self) -> Samples:

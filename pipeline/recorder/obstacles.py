@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from torch.optim import Optimizer
 
 from ...analysis.families import ALWAYS
+from ...analysis.results import join_notes
 from ..builders.setup import Setup
 from ..config.measures import families_of
 from ..config.schema import OptimizerConfig
@@ -13,6 +14,7 @@ from ..probes.base import Probe, TwinProbe
 from .optimizer import cannot_continue, has_one_rate
 
 _NO_TWIN = "It trains a twin of the network, and a Recorder cannot repeat your loop."
+_TRAINED = "It needs to watch training, and the model was already trained."
 
 
 def find_obstacles(
@@ -36,19 +38,17 @@ def find_obstacles(
             p.name: phase.optimizer for p in probes if (phase := p.phase()) and phase.optimizer
         }
         needs_rate = bool(rules) or any(probe.assumes_plain_steps for probe in watching)
+        # No change to the loop would lift an obstacle of sampling, so it stands alone.
+        own = family.obstacle(setup.facts)
         if reason := _sampling_obstacle(probes):
             of_families[family.name] = reason
         elif watching and not setup.facts.steps and family.name != ALWAYS:
-            of_families[family.name] = (
-                "It needs to watch training, and the model was already trained."
-            )
-        elif not needs_rate or family.obstacle(setup.facts):
-            continue
-        elif reason := _optimizer_obstacle(optimizer, rules.values()):
+            of_families[family.name] = join_notes(_TRAINED, own)
+        elif needs_rate and (reason := _optimizer_obstacle(optimizer, rules.values())):
             if rules and watching:  # what it measures of training needs no further steps
                 of_probes |= dict.fromkeys(rules, reason)
-            else:
-                of_families[family.name] = reason
+            elif rules or optimizer is not None:
+                of_families[family.name] = join_notes(own, reason)
     return of_families, of_probes
 
 
