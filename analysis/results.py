@@ -33,6 +33,8 @@ class CommonSettings:
     gap: Annotated[str, OneOf("auto", "error_gap", "loss_gap")] = "auto"
     # The chance that a certificate or another high-probability bound fails.
     delta: Fraction = 0.05
+    # KEY:VALUE, or a list of them: what the paired table compares that key's other values with.
+    baseline: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Measure:
     # Whether its unit is that of the loss, as every bound on the loss gap's is. Such a measure is
     # compared only between runs with one kind of loss. See `loss_kinds.py`.
     loss_units: bool = False
+    # Whether one estimate stands for many seeds, whose values are then no independent samples.
+    pooled: bool = False
 
     def __post_init__(self) -> None:
         if self.bounds and BOUND_KINDS[self.bounds].unit is None:

@@ -4,7 +4,7 @@
 `join_rows` stacks the rows of all runs. docs/reports.md defines the columns.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +15,7 @@ import pandas as pd
 from .arrays import Array
 from .bound_kinds import BOUND_KINDS, RISK, BoundKind
 from .families import MEASURES, AnalysisSettings
+from .key_values import is_text, ordered, row_order, setting
 from .loss_kinds import LOSS_KIND
 from .record import Record, Unavailable
 from .results import GAPS, STANDARD, Family, Measure, Result, join_notes, where_available
@@ -149,21 +150,38 @@ def join_rows(
     """`labels` has each run's leading columns, and `runs` each run's rows, which may be none.
 
     `losses` has the kind of each run's loss. If they differ, the tables get a column for them.
+    The runs come in their `row_order`.
     """
     more = [LOSS_KIND] if len(set(losses)) > 1 else []
     if more:
         runs = _with_loss_kinds(runs, losses)
-    present = [(label, rows) for label, rows in zip(labels, runs, strict=True) if rows]
-    leading = pd.DataFrame([label for label, _ in present], columns=list(labels[0]))
-    for column in leading:  # a key that is a number for one model and text for another
-        if leading[column].dropna().map(type).nunique() > 1 and leading[column].dtype == object:
-            leading[column] = leading[column].map(str, na_action="ignore")
+    present = [(labels[place], runs[place]) for place in row_order(labels) if runs[place]]
+    leading = key_frame([label for label, _ in present], list(labels[0]))
     found = [(place, each) for place, (_, rows) in enumerate(present) for each in rows]
     return Tables(
         _frame(leading, _SUMMARY + more, [(place, each.summary) for place, each in found]),
         _frame(leading, _SEEDS + more, [(place, r.seeds) for place, r in found if r.seeds]),
         _frame(leading, _CURVES + more, [(place, r.curves) for place, r in found if r.curves]),
     )
+
+
+def key_frame(labels: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> pd.DataFrame:
+    """A row for each run, with a `key_column` for each of `keys`."""
+    return pd.DataFrame({key: key_column([label.get(key) for label in labels]) for key in keys})
+
+
+def key_column(values: Sequence[Any]) -> pd.Series:
+    """A key's values as a column that sorts numbers as numbers.
+
+    A column with lists, or with numbers beside texts, holds text in ordered categories.
+    """
+    present = [value for value in values if value is not None]
+    kinds = {type(value) for value in present}
+    if kinds <= {int, float} or kinds == {bool} or (kinds == {str} and all(map(is_text, present))):
+        return pd.Series(values)
+    texts = [None if value is None else setting(value) for value in values]
+    categories = list(map(setting, ordered(present)))
+    return pd.Series(pd.Categorical(texts, categories, ordered=True))
 
 
 def _with_loss_kinds(runs: Sequence[Sequence[Rows]], losses: Sequence[str]) -> list[list[Rows]]:

@@ -330,11 +330,15 @@ def _bound(information: Result, record: Record) -> Result:
 def _measures() -> Iterator[Measure]:
     weights, steps = _ESTIMATES
     label = "kernel information I(W; S)"
-    yield Measure(weights, "I(W_T; S), the paper's IWS", f"{_PAPER}, Section 3", label=label)
-    yield Measure(steps, "Σ_t I(W_t; B_t | W_(t−1)), the paper's IWB|W", f"{_PAPER}, Theorem 2")
+    yield Measure(
+        weights, "I(W_T; S), the paper's IWS", f"{_PAPER}, Section 3", label=label, pooled=True
+    )
+    yield Measure(
+        steps, "Σ_t I(W_t; B_t | W_(t−1)), the paper's IWB|W", f"{_PAPER}, Theorem 2", pooled=True
+    )
     for name, estimate, kind in zip(_BOUNDS, _ESTIMATES, ("weights", "steps"), strict=True):
         formula = f"√(2R²·{estimate}/n), published only"
-        yield Measure(name, formula, _PAPER, "loss", label=f"kernel bound, {kind}")
+        yield Measure(name, formula, _PAPER, "loss", label=f"kernel bound, {kind}", pooled=True)
 
 
 FAMILY = Family(

@@ -119,7 +119,7 @@ def _supersample(
     return float(np.where(membership, second, first).mean()), found
 
 
-_bound = partial(Measure, bounds="error", held_out=True)
+_bound = partial(Measure, bounds="error", held_out=True, pooled=True)
 _HELLSTROM, _WANG = "Hellström and Durisi 2022", "Wang and Mao 2023"
 _DONG = "Dong et al. 2025, Theorem 3.6"
 _KL, _JS = "max{R: kl(L_n ‖ (L_n + R)/2) ≤ ⟨I^e⟩} − L_n", "max{R: js(L_n, R) ≤ ⟨I^s⟩} − L_n"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, RISK
+from ..key_values import setting
 from ..ranking.inputs import Axis, find_axes
 from ..results import GAPS, STANDARD, Measure
 from ..status import NULL_MARK, STATUS_MARKS, VACUOUS_MARK, VIOLATED_MARK, Status
@@ -54,6 +55,7 @@ class Content:
     measures: Mapping[str, Measure] = field(default_factory=dict)
     commands: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
+    paired: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -148,13 +150,6 @@ def grid(content: Content, variant: str, measures: Sequence[str], keys: Sequence
         {key: [setting(value) for value in runs[key]] for key in keys},
         {name: [cells.get((run, name), blank) for run in ids] for name in measures},
     )
-
-
-def setting(value: Any) -> str:
-    """A config value, in full, so that two runs never look alike."""
-    if pd.isna(value):
-        return "none"
-    return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
 def cells_of(rows: pd.DataFrame) -> list[Cell]:

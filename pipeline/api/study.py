@@ -11,6 +11,7 @@ from ...analysis.arrays import Array
 from ...analysis.record import SHARED
 from ...analysis.tables import Tables
 from ..config.schema import RecordedConfig
+from ..reporting.comparison import paired_of
 from ..reporting.read import analyse, saved_tables, with_versions
 from ..store.arrays import read_arrays
 from ..store.guards import RecordsLost, check_records
@@ -51,6 +52,11 @@ class Study:
     @property
     def curves(self) -> pd.DataFrame:
         return self._tables.curves
+
+    @cached_property
+    def paired(self) -> pd.DataFrame:
+        """Each measure against the baseline of each swept key, as in `tables/paired.csv`."""
+        return paired_of(self.index, self._tables)
 
     def probe(self, run: str, name: str) -> dict[str, Array]:
         """A probe's arrays. Its family's page under docs/measures/ gives their names and axes."""

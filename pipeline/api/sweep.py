@@ -53,8 +53,9 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
     # These import torch, which a mistyped key should not wait for.
     from ..jobs.plan import plan_sweep
     from ..launch import dispatch
+    from ..reporting.comparison import check_baseline
     from ..store.layout import StudyFolder
-    from ..store.study import add_to_study
+    from ..store.study import StudyIndex, add_to_study, open_study
 
     plan = plan_sweep(sweep)
     for notice, count in plan.notices.items():
@@ -67,6 +68,9 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
     flags += ["--config-dir", config_dir] if config_dir else []
     command = shlex.join(["gapscope", "run", *flags, *overrides])
     check_addition(plan.out, plan.jobs, command)
+    if baseline := sweep.configs[0].analysis.baseline:
+        earlier = open_study(plan.out).jobs if folder.index.exists() else []
+        check_baseline(StudyIndex(folder, [*earlier, *plan.jobs]), baseline)
     if launcher.dry_run:
         dispatch.preview(folder, plan.jobs)
         return None

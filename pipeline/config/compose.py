@@ -138,6 +138,8 @@ def set_value(config: DictConfig, key: str, value: Any) -> None:
         raise UserError(f"There is no config key '{key}'. {_hint(key, known)}")
     if key in _LISTS and isinstance(value, str):
         value = [value]
+    if key == "analysis.baseline" and isinstance(value, list):  # it is kept as one text
+        value = f"[{','.join(map(str, value))}]"
     try:
         OmegaConf.update(config, key, value, force_add=free or key not in known)
     except (OmegaConfBaseException, ValueError) as error:

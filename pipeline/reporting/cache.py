@@ -27,8 +27,10 @@ class ReportCache:
     def __init__(self, study: StudyIndex) -> None:
         self._folder = folder = study.folder
         self._stamp = folder.report_cache / "stamp.json"
-        # The study has these two tables only as CSV, which would not give back the columns' types.
-        self._copies = [folder.report_cache / f"{name}.parquet" for name in ("summary", "ranking")]
+        # The study has these tables only as CSV, which would not give back the columns' types.
+        self._copies = [
+            folder.report_cache / f"{name}.parquet" for name in ("summary", "ranking", "paired")
+        ]
         self._source = _hash_files(_source())
         request = study.jobs, study.commands, study.analysis, folder.path, folder.path.resolve()
         self._inputs = [repr(request), self._source, _hash_files(_records(study))]
@@ -38,17 +40,17 @@ class ReportCache:
             stamp = read_json(self._stamp)
             self.figures, self._saved = dict(stamp["figures"]), stamp["report"]
 
-    def load(self) -> tuple[Tables, pd.DataFrame] | None:
-        """The last report's tables and ranking, if no input and no output has changed since."""
+    def load(self) -> tuple[Tables, pd.DataFrame, pd.DataFrame] | None:
+        """The last report's tables, ranking and paired table, if nothing has changed since."""
         if self._saved != self._report_key():
             return None
         others = [self._folder.table(f"{name}.parquet") for name in ("seeds", "curves")]
-        summary, ranking, seeds, curves = map(pd.read_parquet, self._copies + others)
-        return Tables(summary, seeds, curves), ranking
+        summary, ranking, paired, seeds, curves = map(pd.read_parquet, self._copies + others)
+        return Tables(summary, seeds, curves), ranking, paired
 
-    def save(self, tables: Tables, ranking: pd.DataFrame) -> None:
+    def save(self, tables: Tables, ranking: pd.DataFrame, paired: pd.DataFrame) -> None:
         """Mark the report as up to date, once all its files are written."""
-        for path, frame in zip(self._copies, (tables.summary, ranking), strict=True):
+        for path, frame in zip(self._copies, (tables.summary, ranking, paired), strict=True):
             with replacing(path, durable=False) as temporary:
                 frame.to_parquet(temporary, index=False)
         self._write(self._report_key())

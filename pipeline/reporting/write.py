@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from ...analysis.families import AnalysisSettings
+from ...analysis.key_values import row_order
 from ...analysis.ranking.table import rank_measures
 from ...analysis.report.content import Content
 from ...analysis.report.exports import latex, markdown, summary_grids, write_csv
@@ -30,6 +31,7 @@ from ..support.files import DamagedFile, read_json, reading, replacing
 from ..support.lock import wait_for
 from ..support.terminal import say
 from .cache import ReportCache
+from .comparison import check_baseline, paired_of
 from .read import IncompleteRun, analyse, with_versions
 
 _NO_RANKING = ("measure", "variant", "kendall", "runs", "status", "note")
@@ -42,6 +44,7 @@ class Report:
     study: StudyIndex
     tables: Tables
     ranking: pd.DataFrame
+    paired: pd.DataFrame
     incomplete: list[IncompleteRun]
     fresh: bool = True
 
@@ -57,12 +60,13 @@ class Report:
         ]
         return Content(
             study.folder.path.resolve().name,
-            pd.DataFrame(study.labels, dtype=object),
+            pd.DataFrame([study.labels[place] for place in row_order(study.labels)], dtype=object),
             self.tables,
             self.ranking,
             pd.DataFrame(missing, columns=["run", "state", "reason"], dtype=object),
             commands=_commands(study),
             settings=_settings(study),
+            paired=self.paired,
         )
 
 
@@ -83,6 +87,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
     with wait_for(folder.report_lock):
         stored = open_study(folder.path, store)
         study = replace(with_versions(stored), analysis=stored.analysis | settings)
+        check_baseline(study, settings.get("baseline"))
         changed = stored.moved or study != stored
         cache = ReportCache(study)
         if not changed and (cached := cache.load()):
@@ -90,7 +95,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         tables, incomplete = analyse(study)
         damage = [error for run in incomplete for error in run.damage]
         check_records(study, damage)
-        made = Report(study, tables, _rank(study, tables), incomplete)
+        made = Report(study, tables, _rank(study, tables), paired_of(study, tables), incomplete)
         content = replace(made.content(), measures=_measures(study, tables))
         _keep_replaced_results(study, tables)
         _write_tables(study, content)
@@ -99,7 +104,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
             update_study(study, settings)
         _write_page(study, content, cache)
         if not incomplete:  # a job can die or start without a change to its record
-            cache.save(tables, made.ranking)
+            cache.save(tables, made.ranking, made.paired)
         return made
 
 
@@ -155,8 +160,12 @@ def _write_tables(study: StudyIndex, content: Content) -> None:
     """No table takes its place before all have been written."""
     tables, grids = content.tables, summary_grids(content)
     seeds = [seeds_named(job.config.seed_numbers) for job in study.jobs]
-    missing = content.runs.assign(seeds=seeds).merge(content.missing, on="run")
+    by_run = dict(zip((label["run"] for label in study.labels), seeds, strict=True))
+    missing = content.runs.assign(seeds=content.runs["run"].map(by_run)).merge(
+        content.missing, on="run"
+    )
     sheets = {"summary": tables.summary, "ranking": content.ranking, "missing": missing}
+    sheets["paired"] = content.paired
     texts = {
         "summary.tex": latex(content, grids),
         "summary.md": markdown(content, grids),
@@ -216,7 +225,7 @@ def _commands(study: StudyIndex) -> list[str]:
     return [*study.commands, shlex.join(["gapscope", "report", str(study.folder.path), *overrides])]
 
 
-def _analysis_overrides(overrides: Sequence[str]) -> dict[str, object]:
+def _analysis_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     from omegaconf import OmegaConf
 
     from ..config.compose import parse_axes, set_value

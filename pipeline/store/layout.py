@@ -72,7 +72,7 @@ class StudyFolder(_Folder):
 
     TABLES: ClassVar = (
         *("summary.csv", "ranking.csv", "missing.csv", "seeds.parquet", "curves.parquet"),
-        *("summary.tex", "summary.md", "analysis.json"),
+        *("paired.csv", "summary.tex", "summary.md", "analysis.json"),
     )
 
     index = _Child(STUDY_INDEX)
