@@ -134,7 +134,7 @@ def raw_measures(net: NetNorms) -> dict[str, Array]:
     raw = {
         "params": np.full(len(net.margin), float(net.rows @ net.columns)),
         "inverse_margin": net.margin**-2,
-        "fro_over_spec": _squares(net.frobenius / net.spectral),
+        "fro_over_spec": _squares(net.frobenius / np.where(net.spectral == 0, 1, net.spectral)),
         "fro_dist": _squares(net.change_frobenius),
         "dist_spec_init": _squares(net.change_spectral),
         "param_norm": _squares(net.frobenius),

@@ -19,7 +19,7 @@ from ..results import (
     result_or_reason,
     where_available,
 )
-from .shared import DZIUGAITE, HESSIAN_TRACE, first_obstacle, hessian_trace_results, obstacles_of
+from .shared import DZIUGAITE, HESSIAN_TRACE, hessian_trace_results, obstacles_of, unmet
 
 _NO_ACCURACY = "It needs a training accuracy, which only a classifier has."
 _NO_SIGMA = {
@@ -91,7 +91,7 @@ def pac_bayes_results(probe: Mapping[str, Array], examples: int) -> list[Result]
         )
     results, obstacles = [], obstacles_of(probe)
     for name, (_, scale, needs) in _PAC_BAYES.items():
-        if reason := first_obstacle(needs, obstacles):
+        if reason := unmet(needs, obstacles):
             results.append(not_applicable(name, reason))
             continue
         endings = probe[f"{scale}_ending"]

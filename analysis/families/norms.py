@@ -1,4 +1,4 @@
-"""Norm-based bounds, and the norm, margin and path measures of Dziugaite et al. 2020."""
+"""The weights' norm, norm-based bounds, and the measures of Dziugaite et al. 2020."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,8 +11,8 @@ from ..estimators import norms as norm_bounds
 from ..estimators.norms import NetNorms, margin_at, margin_excess, raw_measures, reported
 from ..ranges import Fraction, OneOf
 from ..record import Record
-from ..results import CommonSettings, Family, Measure, Result, not_applicable
-from .shared import DZIUGAITE, first_obstacle, obstacles_of
+from ..results import CommonSettings, Family, Measure, Result, not_applicable, where_available
+from .shared import DZIUGAITE, obstacles_of, unmet
 
 _NO_CLASSES = "It needs a margin, which only a classifier has."
 _NO_MARGIN = (
@@ -81,9 +81,28 @@ def _measures() -> dict[Measure, str]:
 
 
 _NEEDS = _measures()
+_OF_ANY_MODULE = (
+    Measure("weight_norm", "‖w‖₂ of all trainable tensors", "definition", label="weight norm"),
+    Measure("weight_distance", "‖w − w⁰‖₂ of the same", "definition", label="distance from start"),
+)
 
 
 def compute(record: Record, settings: NormsAnalysis) -> list[Result]:
+    return [
+        *where_available(lambda: _of_layers(record, settings), (m.name for m in _NEEDS)),
+        *where_available(lambda: _of_any_module(record), (m.name for m in _OF_ANY_MODULE)),
+    ]
+
+
+def _of_any_module(record: Record) -> list[Result]:
+    probe = record.probes["weight_norms"]
+    norm = Result("weight_norm", probe["norm"])
+    if reason := obstacles_of(probe)["initial"]:
+        return [norm, not_applicable("weight_distance", reason)]
+    return [norm, Result("weight_distance", probe["distance"])]
+
+
+def _of_layers(record: Record, settings: NormsAnalysis) -> list[Result]:
     probe = record.probes["norms"]
     obstacles = obstacles_of(probe) | {"margin": "" if "margins" in probe else _NO_CLASSES}
     net = _net_norms(record, settings)
@@ -94,7 +113,7 @@ def compute(record: Record, settings: NormsAnalysis) -> list[Result]:
     results = []
     for measure, needs in _NEEDS.items():
         name = measure.name
-        if reason := first_obstacle(needs, obstacles):
+        if reason := unmet(needs, obstacles):
             results.append(not_applicable(name, reason))
             continue
         if name in raw:
@@ -169,9 +188,9 @@ def _without_biases(net: NetNorms, probe: Mapping[str, Array]) -> NetNorms | Non
 
 FAMILY = Family(
     "norms",
-    tuple(_NEEDS),
-    probes=lambda facts: ("norms",),
+    (*_NEEDS, *_OF_ANY_MODULE),
+    probes=lambda facts: ("norms", "weight_norms"),
     compute=compute,
-    probe_settings={"norms": None},
+    probe_settings={"norms": None, "weight_norms": None},
     analysis_settings=NormsAnalysis,
 )

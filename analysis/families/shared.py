@@ -43,9 +43,9 @@ def obstacles_of(probe: Mapping[str, Array]) -> dict[str, str]:
     return {name.removeprefix(prefix): probe[name].tobytes().decode() for name in names}
 
 
-def first_obstacle(needs: str, obstacles: Mapping[str, str]) -> str:
-    """The reason for the first of the space-separated `needs` that is not met, or ""."""
-    return next(filter(None, (obstacles[need] for need in needs.split())), "")
+def unmet(needs: str, obstacles: Mapping[str, str]) -> str:
+    """The reasons for all of the space-separated `needs` that are not met, or ""."""
+    return join_notes(*(obstacles[need] for need in needs.split()))
 
 
 def where_measured(result: Result, measured: Array, note: str = DIVERGED) -> Result:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from ...analysis.estimators.pac_bayes import EPSILON, Ending, search_sigma
 from ...analysis.families.flatness import EigenvalueSettings, HessianSettings, PerturbationSettings
 from ...analysis.families.gap import splits_tested
+from ...analysis.results import join_notes
 from ..builders.model import is_built_in
 from ..builders.setup import Setup
 from ..engine.hardware import PERTURBATION_BUDGET, trial_numerics
@@ -23,6 +25,7 @@ from ..engine.stack import Stack
 from ..engine.state import in_layout
 from .base import ArraySpec, FinalProbe
 from .norms import LayeredProbe
+from .ops.differences import difference_product, differences_hold
 from .ops.hessian import (
     hessian_product,
     join_vector,
@@ -46,21 +49,39 @@ _NOISE_STDS: dict[str, _NoiseStd] = {
     "magnitude_sigma": lambda sigma, values: (sigma * values).square_().add_(EPSILON**2).sqrt_(),
 }
 
-# Why a network has no second derivatives. It is kept, since a sweep's runs share a few networks.
-_FAULTS: WeakKeyDictionary[Network, str | None] = WeakKeyDictionary()
+# Whether a network's products come from differences, and why it has none. It is kept, since a
+# sweep's runs share a few networks.
+_ROUTES: WeakKeyDictionary[Network, tuple[bool, str | None]] = WeakKeyDictionary()
+_NO_DIFFERENCES = (
+    "Differences of its gradient cannot stand in: they need the loss's own gradient, in float64."
+)
 
 
 class _CurvatureProbe(FinalProbe):
-    """A probe that needs second derivatives, which a user's model or loss may lack."""
+    """A probe of the Hessian. Where autograd lacks it, it comes from differences of gradients."""
+
+    @property
+    def by_differences(self) -> bool:
+        return self._route()[0]
 
     def obstacle(self) -> str | None:
+        return self._route()[1]
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({"by_differences": True} if self.by_differences else {})
+
+    def _route(self) -> tuple[bool, str | None]:
         setup, network = self.setup, self.setup.network
         if is_built_in(setup.config):
-            return None
-        if network not in _FAULTS:
+            return False, None
+        if network not in _ROUTES:
             with trial_numerics(setup.device, network.module):
-                _FAULTS[network] = second_derivative_fault(setup.trial_stack())
-        return _FAULTS[network]
+                fault = second_derivative_fault(setup.trial_stack())
+                if fault and not differences_hold(setup.trial_stack()):
+                    _ROUTES[network] = False, join_notes(fault, _NO_DIFFERENCES)
+                else:
+                    _ROUTES[network] = bool(fault), None
+        return _ROUTES[network]
 
 
 class Hessian(_CurvatureProbe):
@@ -91,7 +112,11 @@ class Hessian(_CurvatureProbe):
             positions = order[:, torch.arange(draw * size, (draw + 1) * size) % count]
             vector = signs(generators, stack.network.traits.size).to(weight)
             parts = [split.part(positions) for split in splits]
-            draws.append(quadratic_forms(stack, parts, vector))
+            if self.by_differences:
+                products = torch.stack([difference_product(stack, part)(vector) for part in parts])
+                draws.append((products * vector).sum(2, dtype=torch.float64))
+            else:
+                draws.append(quadratic_forms(stack, parts, vector))
         return dict(zip(self.splits, torch.stack(draws, 2), strict=True))
 
 
@@ -119,7 +144,8 @@ class TopEigenvalue(_CurvatureProbe):
         split = random_part(stack.samples.train, settings.examples, "curvature", stack.seeds)
         draws = [stream(self.name, seed).standard_normal(size, np.float32) for seed in stack.seeds]
         start = torch.from_numpy(np.stack(draws)).to(next(iter(stack.weights.values())))
-        return top_eigenvalues(hessian_product(stack, split), start, settings.tolerance)
+        product = difference_product if self.by_differences else hessian_product
+        return top_eigenvalues(product(stack, split), start, settings.tolerance)
 
 
 class Perturbation(LayeredProbe):

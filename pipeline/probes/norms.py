@@ -1,19 +1,21 @@
-"""The probe of the family `norms`, and a base for probes that read a net layer by layer."""
+"""The probes of the family `norms`, and a base for probes that read a net layer by layer."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..builders.setup import Setup
 from ..engine.network import Network, Tensors
 from ..engine.per_example import product
 from ..engine.stack import Stack
 from .base import ArraySpec, FinalProbe
 from .ops.layers import Anatomy, Layer, anatomy_of
-from .ops.weights import Folded, circular_norm, fold, in_float64, spectral_norm
+from .ops.weights import Folded, circular_norm, fold, in_float64, joint_norm, spectral_norm
 
 _NORMS = ("frobenius", "spectral_fft", "spectral_reshaped", "largest_row_l1", "row_l2_sum")
 _DATA = ("input_rms", "input_max", "input_max_entry", "initial_hidden_rms")
@@ -23,8 +25,41 @@ _NO_START = "It needs the initial weights, and the record has none."
 _ANATOMIES: WeakKeyDictionary[Network, Anatomy] = WeakKeyDictionary()
 
 
+def _has_start(setup: Setup) -> bool:
+    return setup.initial_file is not None and setup.initial_file.exists()
+
+
+def _obstacle_arrays(setup: Setup, obstacles: dict[str, str]) -> dict[str, Tensor | ArraySpec]:
+    """`obstacles` and that of the initial weights, as UTF-8 text."""
+    texts = obstacles | {"initial": "" if _has_start(setup) else _NO_START}
+    return {
+        f"obstacle.{need}": torch.tensor(list(text.encode()), dtype=torch.uint8)
+        for need, text in texts.items()
+    }
+
+
+class WeightNorms(FinalProbe):
+    """The L2 `norm` of all trainable tensors together, and their `distance` from their start."""
+
+    name = "weight_norms"
+
+    def array_specs(self) -> dict[str, ArraySpec]:
+        return dict.fromkeys(("norm", "distance"), ArraySpec())
+
+    def shared(self) -> dict[str, Tensor | ArraySpec]:
+        return _obstacle_arrays(self.setup, {})
+
+    def measure(self, stack: Stack) -> Tensors:
+        values = {"norm": joint_norm(stack.weights.values())}
+        if _has_start(self.setup):
+            start, _ = self.setup.initial_tensors(stack.rows)
+            moves = (value - start[name] for name, value in stack.weights.items())
+            values["distance"] = joint_norm(moves)
+        return values
+
+
 class LayeredProbe(FinalProbe):
-    """A probe of the net's linear and convolutional layers, with batch norm folded into them."""
+    """A probe of the net's weight matrices, with batch norm folded into them."""
 
     @property
     def anatomy(self) -> Anatomy:
@@ -34,27 +69,25 @@ class LayeredProbe(FinalProbe):
             _ANATOMIES[setup.network] = anatomy_of(setup.network.module, examples)
         return _ANATOMIES[setup.network]
 
-    @property
-    def has_start(self) -> bool:
-        return self.setup.initial_file is not None and self.setup.initial_file.exists()
+    def settings(self) -> dict[str, Any]:
+        """An output from before other matrices counted has an obstacle in place of their norms."""
+        plain = all(layer.plain for layer in self.anatomy.layers)
+        return super().settings() | ({} if plain else {"other_matrices": True})
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
         """Each weight's shape as a matrix, and each obstacle as UTF-8 text."""
         shapes = [torch.Size(layer.shape) for layer in self.anatomy.layers]
-        obstacles = self.anatomy.obstacles | {"initial": "" if self.has_start else _NO_START}
         arrays: dict[str, Tensor | ArraySpec] = {
             "rows": torch.tensor([shape[0] for shape in shapes], dtype=torch.int64),
             "columns": torch.tensor([shape[1:].numel() for shape in shapes], dtype=torch.int64),
         }
-        for need, text in obstacles.items():
-            arrays[f"obstacle.{need}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
-        return arrays
+        return arrays | _obstacle_arrays(self.setup, self.anatomy.obstacles)
 
     def last_and_first(self, stack: Stack) -> tuple[Folded, Folded | None]:
         """The net now and at its start, in float64, each folded with its own statistics."""
         layers = self.anatomy.layers
         last = fold(layers, in_float64(stack.weights), in_float64(stack.buffers))
-        if not self.has_start:
+        if not _has_start(self.setup):
             return last, None
         return last, fold(layers, *map(in_float64, self.setup.initial_tensors(stack.rows)))
 
@@ -104,7 +137,7 @@ def _margins(outputs: Tensor, labels: Tensor) -> Tensor:
 
 
 def _weights(net: Folded, layer: Layer) -> Tensor:
-    return net.parameters[layer.weight]
+    return net.parameters[layer.weight].reshape(-1, *layer.shape)
 
 
 def _augmented(net: Folded, layer: Layer) -> Tensor:

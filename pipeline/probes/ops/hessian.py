@@ -10,11 +10,14 @@ trainable tensors, flattened and joined in the stack's order.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ...engine.hardware import HESSIAN_GRAPH_BUDGET
@@ -28,8 +31,9 @@ from .weights import in_float64
 _GRAPH_FACTOR = 3
 _WRONG_DERIVATIVE = (
     "Autograd's second derivative of the model or the loss is not the change of its gradient, as "
-    "with detach(), a backward hook or a custom Function that is differentiable only once."
+    "with detach() or a backward hook."
 )
+_ATTENTIONS = functional.scaled_dot_product_attention, functional.multi_head_attention_forward
 # Of the Lanczos iteration.
 _MOST_STEPS = 200
 # A top eigenvalue under this share of the operator's norm is judged against that share.
@@ -127,18 +131,10 @@ def second_derivative_fault(stack: Stack) -> str | None:
     A layer may lack a second derivative and still raise no error. So Hv is compared with
     (∇L(w + εv) − ∇L(w − εv))/2ε, in float64 where the module allows that.
     """
-    generator, split = torch.Generator().manual_seed(0), stack.samples.train
-
-    def noise(like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=generator).to(like)
-
-    # Away from the initial weights, whose zeros lie on the kinks of ReLUs.
-    moved = {
-        n: w + 0.02 * (w.square().mean().sqrt() + 0.1) * noise(w) for n, w in stack.weights.items()
-    }
-    direction = noise(join_vector(moved.values()))
+    stack, direction = off_the_kinks(stack)
+    moved, split = stack.weights, stack.samples.train
     try:
-        hessian_product(replace(stack, weights=moved), split)(direction)
+        hessian_product(stack, split)(direction)
     except Exception as error:
         return f"The model or the loss has no second derivative: {explain(error)}"
 
@@ -165,17 +161,32 @@ def second_derivative_fault(stack: Stack) -> str | None:
     return None if agrees else _WRONG_DERIVATIVE
 
 
-class _UnfusedWeightNorm(TorchFunctionMode):
-    """Computes weight norm, w = g · v/‖v‖, by plain operations.
+def off_the_kinks(stack: Stack) -> tuple[Stack, Tensor]:
+    """A stack near this one, whose zero weights may lie on ReLUs' kinks, and a random vector."""
+    generator = torch.Generator().manual_seed(0)
 
-    The second derivative of torch's fused kernel takes ‖v‖ for a constant, which is wrong.
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator).to(like)
+
+    moved = {
+        n: w + 0.02 * (w.square().mean().sqrt() + 0.1) * noise(w) for n, w in stack.weights.items()
+    }
+    return replace(stack, weights=moved), noise(join_vector(moved.values()))
+
+
+class _Unfused(TorchFunctionMode):
+    """Computes weight norm, w = g · v/‖v‖, and attention by plain operations.
+
+    The second derivative of torch's kernel for weight norm takes ‖v‖ for a constant, which is
+    wrong. The fused kernels for attention, which a model may ask for by name, have none.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch._weight_norm:
+        if func is torch._weight_norm:
+            direction, length, *axis = args
+            return direction * (length / torch.norm_except_dim(direction, 2, *axis))
+        with sdpa_kernel(SDPBackend.MATH) if func in _ATTENTIONS else nullcontext():
             return func(*args, **(kwargs or {}))
-        direction, length, *axis = args
-        return direction * (length / torch.norm_except_dim(direction, 2, *axis))
 
 
 def _parts(stack: Stack, split: Split) -> Iterator[Split]:
@@ -193,7 +204,7 @@ def _graphs(stack: Stack, split: Split) -> Iterator[tuple[Tensors, Tensors]]:
 def _gradients(stack: Stack, parts: list[Split], count: int) -> tuple[Tensors, list[Tensors]]:
     """The weights as leaves, and the differentiable gradient of Σ loss / `count` for each part."""
     stack.seed_randomness("evaluation", stack.step)
-    with _UnfusedWeightNorm():
+    with _Unfused():
         leaves, outputs = stack.network.differentiable_outputs(
             stack.weights, stack.buffers, parts[0].inputs()
         )

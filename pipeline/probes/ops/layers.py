@@ -1,4 +1,4 @@
-"""A module's linear and convolutional layers, and what kind of net they make.
+"""A module's weight matrices, and what kind of net they make.
 
 The norm measures hold only for some nets, such as a chain of layers with ReLUs between them. The
 module's classes cannot tell which it is, since `forward` may do anything. So one pass is traced:
@@ -23,11 +23,14 @@ from ...support.importing import explain
 # The source of the module's input, where other values have the index of an operation.
 _INPUT = -1
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
+_LAYERS = {"linear", *_CONVOLUTIONS}
 # The names of the positional arguments, for the functions whose arguments are looked at.
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _SIGNATURES = dict.fromkeys(_CONVOLUTIONS, _CONV_ARGUMENTS) | {
     "linear": ("input", "weight", "bias"),
     "batch_norm": ("input", "running_mean", "running_var", "weight", "bias", "training"),
+    "layer_norm": ("input", "normalized_shape", "weight", "bias"),
+    "rms_norm": ("input", "normalized_shape", "weight"),
 }
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 _RESHAPES = _DROPOUTS | {"flatten", "unflatten", "view", "reshape", "squeeze", "unsqueeze"}
@@ -62,9 +65,10 @@ class BatchNorm:
 
 @dataclass(frozen=True)
 class Layer:
-    """A linear map or a convolution, by the names of its tensors.
+    """A linear map, a convolution or another weight matrix, by the names of its tensors.
 
-    shape: the weight's, (out, in) or (out, in / groups, *kernel).
+    shape: the weight's, (out, in) or (out, in / groups, *kernel). That of another matrix is (its
+        first axis of a length above 1, the rest).
     size: the image that a convolution reads, without padding, and () for a linear map.
     """
 
@@ -75,13 +79,18 @@ class Layer:
     dilation: tuple[int, ...] = ()
     groups: int = 1
     norm: BatchNorm | None = None  # the batch norm that folds into it
+    # False for a matrix that is used in another way: an embedding, or a part of an attention or a
+    # recurrent layer.
+    plain: bool = True
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The layers in call order. `obstacles` says why the net lacks a property, or holds "".
+    """The plain layers in call order, and then the other weight matrices.
 
-    - `layers`: every weight matrix belongs to one of the layers.
+    `obstacles` says why the net lacks a property, or holds "".
+
+    - `layers`: its layers' weights are its own parameters, and not computed from them.
     - `chain`: each layer feeds the next and nothing else, through activations and pooling.
     - `relu`: besides the layers there are only ReLUs, pooling, sums and concatenations.
     - `two_layers`: the net is W₂ relu(W₁x + b₁) + b₂.
@@ -105,14 +114,14 @@ def anatomy_of(module: nn.Module, x: Tensor) -> Anatomy:
     layers: dict[str, Layer] = {}
     for layer in calls.values():
         layers.setdefault(layer.weight, layer)
-    stray = [name for name in flow.uses if len(shapes.get(name, ())) > 1 and name not in layers]
+    matrices = _other_matrices(flow, shapes, layers)
     obstacles = {
-        "layers": _layers_obstacle(stray, len(layers)),
+        "layers": _layers_obstacle(flow, matrices, len(layers)),
         "chain": _chain_obstacle(flow, others, len(calls) > len(layers)),
         "relu": _relu_obstacle(others),
         "two_layers": _two_layers_obstacle(flow, calls, others),
     }
-    return Anatomy(tuple(layers.values()), obstacles)
+    return Anatomy((*layers.values(), *([] if obstacles["layers"] else matrices)), obstacles)
 
 
 @dataclass(frozen=True)
@@ -134,7 +143,8 @@ class _Dataflow(TorchFunctionMode):
     """One pass over `x` (batch, ...), by a copy of `module` in evaluation mode.
 
     `operations` are in call order, and `output` is the index of the one that made the output.
-    `uses` counts the calls that read each of the module's tensors.
+    `uses` counts the calls that read each of the module's tensors. `computes_weights` says whether
+    some layer's weight is computed from the parameters.
     """
 
     def __init__(self, module: nn.Module, x: Tensor) -> None:
@@ -145,6 +155,9 @@ class _Dataflow(TorchFunctionMode):
         self.names = {id(value): name for name, value in tensors.items()}
         self.operations: list[_Operation] = []
         self.uses: Counter[str] = Counter()
+        self.parameters = set(map(id, module.parameters()))
+        self.computed: set[int] = set()
+        self.computes_weights = False
         self.producers = {id(x): _INPUT}
         self.alive = [x]  # so that no id is used twice
         with kept_randomness(x.device), torch.no_grad(), self:
@@ -159,18 +172,31 @@ class _Dataflow(TorchFunctionMode):
             return output
         given = list(_tensors([args, list(kwargs.values())]))
         self.uses.update(self.names[id(value)] for value in given if id(value) in self.names)
-        if flowing := [value for value in given if id(value) in self.producers]:
+        flowing = [value for value in given if id(value) in self.producers]
+        if not flowing:
+            self._note_computed(given, made)
+        else:
             named = dict(zip(_SIGNATURES.get(function, ()), args, strict=False)) | kwargs
             arguments = {
                 key: self.names.get(id(value), ...) if isinstance(value, Tensor) else value
                 for key, value in named.items()
             }
+            if function in _LAYERS and isinstance(weight := named.get("weight"), Tensor):
+                self.computes_weights |= id(weight) in self.computed
             sources = tuple(self.producers[id(value)] for value in flowing)
             self.producers |= {id(value): len(self.operations) for value in made}
             shape = tuple(flowing[0].shape)
             self.operations.append(_Operation(function, sources, shape, arguments))
             self.alive += made
         return output
+
+    def _note_computed(self, given: list[Tensor], made: list[Tensor]) -> None:
+        """Keep track of what is computed from the parameters alone. A view of one is not."""
+        roots = {id(value if value._base is None else value._base) for value in given}
+        if not roots.isdisjoint(self.parameters | self.computed):
+            fresh = [v for v in made if self.parameters.isdisjoint({id(v), id(v._base)})]
+            self.computed.update(map(id, fresh))
+            self.alive += fresh
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -201,7 +227,7 @@ def _layer_calls(flow: _Dataflow, shapes: _Shapes) -> tuple[dict[int, Layer], li
 
 def _is_layer(operation: _Operation, shapes: _Shapes) -> bool:
     weight, bias = (operation.arguments.get(key) for key in ("weight", "bias"))
-    if operation.function not in {"linear", *_CONVOLUTIONS}:
+    if operation.function not in _LAYERS:
         return False
     return weight in shapes and len(shapes[weight]) > 1 and bias is not ...
 
@@ -242,10 +268,25 @@ def _unknown(reason: str) -> Anatomy:
     return Anatomy((), dict.fromkeys(("layers", "chain", "relu", "two_layers"), reason))
 
 
-def _layers_obstacle(stray: list[str], depth: int) -> str:
-    if stray:
-        return f"The weight '{stray[0]}' is not that of a plain linear or convolutional layer."
-    return "" if depth else "The net has no linear or convolutional layer."
+def _other_matrices(flow: _Dataflow, shapes: _Shapes, layers: dict[str, Layer]) -> list[Layer]:
+    """The parameters in use that have two long axes, and are neither a layer's nor a norm's."""
+    norms = [each for each in flow.operations if each.function in ("layer_norm", "rms_norm")]
+    taken = {each.arguments.get(key) for each in norms for key in ("weight", "bias")} | {*layers}
+    axes = {name: [size for size in shapes.get(name, ()) if size > 1] for name in flow.uses}
+    return [
+        Layer(name, None, (sizes[0], math.prod(sizes[1:])), plain=False)
+        for name, sizes in axes.items()
+        if len(sizes) > 1 and name not in taken
+    ]
+
+
+def _layers_obstacle(flow: _Dataflow, matrices: list[Layer], depth: int) -> str:
+    if flow.computes_weights:
+        return (
+            "A layer's weight is computed from other tensors, as under weight norm, so the net's "
+            "parameters are not its weight matrices."
+        )
+    return "" if matrices or depth else "The net has no weight matrix."
 
 
 def _chain_obstacle(flow: _Dataflow, others: list[_Operation], shared: bool) -> str:

@@ -5,6 +5,7 @@ was, and makes the net one of plain layers, for which the measures are defined.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -45,8 +46,9 @@ def fold(layers: tuple[Layer, ...], weights: Tensors, buffers: Tensors) -> Folde
     """W ← cW and b ← shift + c(b − mean), with c = scale/√(variance + eps) for each channel."""
     tensors = weights | buffers
     # A frozen layer is among the buffers, but is as much a part of the net as any other.
-    names = [name for layer in layers for name in (layer.weight, layer.bias) if name]
-    parameters, fixed = {name: tensors[name] for name in names} | weights, dict(buffers)
+    plain = [name for each in layers if each.plain for name in (each.weight, each.bias) if name]
+    names = [*plain, *weights, *(layer.weight for layer in layers)]
+    parameters, fixed = {name: tensors[name] for name in names}, dict(buffers)
     for layer in layers:
         if (norm := layer.norm) is None:
             continue
@@ -68,6 +70,12 @@ def fold(layers: tuple[Layer, ...], weights: Tensors, buffers: Tensors) -> Folde
 
 def in_float64(tensors: Tensors) -> Tensors:
     return {k: v.double() if v.is_floating_point() else v for k, v in tensors.items()}
+
+
+def joint_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """The L2 norm of (seeds, ...) tensors as one vector, (seeds,) in float64."""
+    squares = [each.reshape(len(each), -1).abs().double().square_().sum(1) for each in tensors]
+    return torch.stack(squares).sum(0).sqrt()
 
 
 def spectral_norm(matrices: Tensor) -> Tensor:

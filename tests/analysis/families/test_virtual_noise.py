@@ -154,7 +154,7 @@ def test_r_is_a_subgaussian_constant_of_the_test_loss_after_memorizing(run, opti
         assert r >= (losses.max() - losses.min()) / 2 * (1 - 1e-5)
 
 
-def test_a_model_with_no_second_derivative_keeps_its_standard_bounds(run):
+def test_a_model_with_no_second_derivative_keeps_its_bounds(run):
     Path("bag_of_tokens.py").write_text(
         "from torch import nn\n"
         "def build(): return nn.Sequential(nn.EmbeddingBag(12, 4), nn.Linear(4, 2))\n"
@@ -164,7 +164,7 @@ def test_a_model_with_no_second_derivative_keeps_its_standard_bounds(run):
     own = ["model=custom", "model._target_=bag_of_tokens.build", "data=npz", "data.path=tokens.npz"]
     summary = run([*own, "seeds=1", "train.epochs=1", "measures=[information]"])
     status = summary.set_index(["measure", "variant"]).status
-    assert status["bound_logdet"].to_dict() == {"standard": "ok", "published": "not_applicable"}
+    assert status["bound_logdet"].to_dict() == {"standard": "ok", "published": "ok"}
     assert status["info_logdet", "published"] == "ok"
     assert "failed" not in set(status)
 

@@ -27,6 +27,7 @@ class Bench:
 
     def __init__(self, file, modules, x, y, initial=None, first_seed=0):
         self.config = config = Config(seeds=len(modules), first_seed=first_seed)
+        config.model = {"name": "mlp"}
         config.data.n_train = len(x)
         config.data.task = "regression" if y.is_floating_point() else "classification"
         outputs = modules[0].eval()(x).shape[1]

@@ -2,15 +2,19 @@
 
 import numpy as np
 import pytest
+import torch
 from gapscope.pipeline import load
 from gapscope.pipeline.engine.backends import MappedNetwork
+from gapscope.pipeline.engine.rng import signs, stream
 from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.launch.attempt import Requests, attempt
 from gapscope.pipeline.probes.driver import ProbesFailed
 from gapscope.pipeline.probes.information import LossRange
 from gapscope.pipeline.probes.norms import Norms
+from gapscope.pipeline.reference.curvature import dense_hessian
 from gapscope.pipeline.store.study import add_to_study
-from tiny_runs import PauseAfter
+from tiny_runs import PauseAfter, example_losses
+from torch import nn
 
 CUSTOM = ("model=custom", "model._target_=my_nets.Net", "data.n_train=60")
 NET = """
@@ -57,8 +61,12 @@ def attempted(planned):
 
 @pytest.mark.parametrize(
     ("step", "keys"),
-    [("h = Once.apply(h)", ()), ("", ("train.loss=torch.nn.MultiMarginLoss",))],
-    ids=["silently wrong", "raises"],
+    [
+        ("h = h * h.detach()", ()),
+        ("h = Once.apply(h.float()).to(h)", ()),
+        ("h = h.float().tanh().to(h)", ("train.loss=torch.nn.MultiMarginLoss",)),
+    ],
+    ids=["not the gradient", "silently wrong", "raises"],
 )
 def test_a_missing_second_derivative_is_found_before_training(write, plan, train, step, keys):
     write("my_nets.py", NET.format(step=step))
@@ -67,6 +75,42 @@ def test_a_missing_second_derivative_is_found_before_training(write, plan, train
     found = statuses(train(*keys))
     assert set(found[["hessian_trace", "hessian_top_eigenvalue"]]) == {"not_applicable"}
     assert set(found[["loss_gap", "info_logdet", "bound_logdet"]]) == {"ok"}
+
+
+FLASH = """with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            h = h.view(-1, 1, 2, 2)
+            h = nn.functional.scaled_dot_product_attention(h, h, h).flatten(1)"""
+
+
+@pytest.mark.parametrize(
+    ("step", "plainly"),
+    [
+        ("h = Once.apply(h).relu()", lambda h: h.tanh().relu()),
+        (FLASH, lambda h: (h @ h.mT / 2**0.5).softmax(-1) @ h),
+    ],
+    ids=["differences", "fused attention"],
+)
+def test_a_first_derivative_is_enough_for_the_hessian(write, train, step, plainly):
+    write("my_nets.py", NET.format(step=step))
+    study = train(*CUSTOM, *FEW, "data.n_test=50", "seeds=1", "measures=[flatness]")
+    (run,) = study.runs
+    model, data = study.model(run, 0), study.data(run, 0)
+    layers = model.first, model.norm, nn.Unflatten(1, (2, 2)), Apply(plainly), nn.Flatten()
+    net = nn.Sequential(nn.Flatten(), *layers, model.last)
+    dense = dense_hessian(net, example_losses, data.x_train, data.y_train)
+    top = float(torch.linalg.eigvalsh(dense)[-1])
+    assert study.probe(run, "top_eigenvalue")["value"] == pytest.approx([top], rel=1e-4)
+    generator = stream("hessian", 0)
+    generator.permutation(50)
+    vector = signs([generator], len(dense))[0].double()
+    form = vector @ dense_hessian(net, example_losses, data.x_test, data.y_test) @ vector
+    assert study.probe(run, "hessian")["test"][0, 0] == pytest.approx(float(form), rel=1e-4)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
 
 
 @pytest.mark.parametrize(("probe", "hook"), [(LossRange, "on_gradients"), (Norms, "measure")])

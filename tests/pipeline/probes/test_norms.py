@@ -1,5 +1,7 @@
 import copy
 import math
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,11 +10,15 @@ from gapscope.analysis.estimators.norms import margin_at
 from gapscope.analysis.families.norms import FAMILY
 from gapscope.analysis.status import Status
 from gapscope.models.resnet import ResNet18
+from gapscope.pipeline import load
+from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.probes.ops import weights as spectral_norms
 from gapscope.pipeline.probes.ops.layers import anatomy_of
 from gapscope.pipeline.probes.ops.weights import fold
+from gapscope.pipeline.store.study import add_to_study
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.parametrizations import weight_norm
 
 RANKED = {
     "bartlett_2002": 0.834799,
@@ -47,11 +53,14 @@ RAW = {
 }
 EXPECTED = RANKED | {f"bound_{name}": value for name, value in WITH_CONSTANTS.items()}
 EXPECTED |= {n: math.log(x / 20) / 2 if "log_" in n else (x / 20) ** 0.5 for n, x in RAW.items()}
+ANY = {"weight_norm": 39**0.5, "weight_distance": 9.75**0.5}
+EXPECTED |= ANY
 SUMS = {"params", "inverse_margin", "fro_over_spec", "fro_dist", "dist_spec_init", "param_norm"}
+SUMS |= set(ANY)
 PATHS = {"path_norm", "path_norm_over_margin"}
 PRODUCTS = {name for name in RAW if name.startswith("log_")}
-DEEP = set(RAW) | set(RANKED) - {"neyshabur_2019"}
-NO_MARGIN = {name for name in RAW if "margin" not in name and "main" not in name}
+DEEP = set(RAW) | set(ANY) | set(RANKED) - {"neyshabur_2019"}
+NO_MARGIN = {name for name in RAW if "margin" not in name and "main" not in name} | set(ANY)
 
 
 def applicable(results):
@@ -80,7 +89,7 @@ def test_a_seed_without_a_positive_margin_gets_a_reason(net_t):
 def test_without_initial_weights_the_other_measures_keep_their_values(net_t):
     results = net_t(start=False).results(FAMILY)
     needing = {"fro_dist", "dist_spec_init", "log_spec_init_main"}
-    kept = set(RAW) - needing | {"bartlett_2002", "bound_bartlett_2002"}
+    kept = set(RAW) - needing | {"bartlett_2002", "bound_bartlett_2002", "weight_norm"}
     assert applicable(results) == kept
     for name in kept:
         assert results[name].values[0] == pytest.approx(EXPECTED[name], rel=3e-6, abs=1e-7)
@@ -113,8 +122,8 @@ def test_a_net_with_biases_has_the_bounds_of_the_same_function_without_them(benc
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_record_without_the_norms_of_biases_gives_all_that_needs_none(bench, bias):
     case = fitted(bench, two_layers(4, 6, bias), two_layers(4, 6, bias), torch.randn(30, 4))
-    whole, arrays = case.results(FAMILY), case.arrays("norms")
-    case.arrays = lambda name: {k: v for k, v in arrays.items() if "augmented" not in k}
+    whole, arrays = case.results(FAMILY), case.arrays
+    case.arrays = lambda name: {k: v for k, v in arrays(name).items() if "augmented" not in k}
     older = case.results(FAMILY)
     assert applicable(older) == set(EXPECTED) - (BOUNDS if bias else set())
     for name in applicable(older):
@@ -173,13 +182,74 @@ def attend(net, h):
         (lambda net, h: net.extra(h) + h, nn.BatchNorm1d(6), SUMS),
         (lambda net, h: net.extra(h), nn.LayerNorm(6), SUMS),
         (lambda net, h: 3 * h.relu(), None, SUMS),
-        (attend, nn.MultiheadAttention(2, 1, batch_first=True), {"inverse_margin"}),
+        (attend, nn.MultiheadAttention(2, 1, batch_first=True), SUMS),
+        (lambda net, h: functional.linear(h, net.extra.weight.T), nn.Linear(6, 6), SUMS),
+        (lambda net, h: net.extra(h), weight_norm(nn.Linear(6, 6)), {"inverse_margin", *ANY}),
     ],
 )
 def test_only_the_measures_that_fit_a_users_net_have_values(bench, body, extra, expected):
     nets = [Own(body, extra)]
     results = bench(nets, torch.randn(9, 2, 2), torch.arange(9) % 3, nets).results(FAMILY)
     assert applicable(results) == expected
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(7, 4), nn.Parameter(torch.randn(1, 3, 4))
+        self.start = nn.Parameter(torch.randn(1, 1, 4))
+        self.block = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
+        self.norm, self.head = nn.LayerNorm((3, 4)), nn.Linear(4, 3)
+        self.tokens.requires_grad_(False)
+
+    def forward(self, x):
+        return self.head(self.norm(self.block(self.tokens(x) + self.positions + self.start))[:, 0])
+
+    def matrices(self):
+        block, attention = self.block, self.block.self_attn
+        layers = self.tokens, attention.out_proj, block.linear1, block.linear2, self.head
+        found = [self.positions[0], attention.in_proj_weight, *(each.weight for each in layers)]
+        return [each.detach().double() for each in found]
+
+
+def test_a_transformers_measures_are_those_of_its_matrices(bench):
+    last, first, x = Encoder().eval(), Encoder(), torch.randint(7, (40, 3))
+    case = fitted(bench, last, first, x)
+    results = case.results(FAMILY)
+    assert applicable(results) == SUMS
+    assert all(word in results["bartlett_2017"].note for word in ("skip connections", "ReLU"))
+    now, moves = last.matrices(), list(map(torch.sub, last.matrices(), first.matrices()))
+    top = partial(torch.linalg.matrix_norm, ord=2)
+    raw = {
+        "params": sum(each.numel() for each in now),
+        "param_norm": sum(each.norm() ** 2 for each in now),
+        "fro_over_spec": sum((each.norm() / top(each)) ** 2 for each in now),
+        "fro_dist": sum(each.norm() ** 2 for each in moves),
+        "dist_spec_init": sum(top(each) ** 2 for each in moves),
+    }
+    expected = {name: (float(x) / 40) ** 0.5 for name, x in raw.items()}
+    w, start = (
+        torch.cat([p.detach().flatten() for p in net.parameters() if p.requires_grad]).double()
+        for net in (last, first)
+    )
+    expected |= {"weight_norm": float(w.norm()), "weight_distance": float((w - start).norm())}
+    assert {name: results[name].values[0] for name in expected} == pytest.approx(expected)
+    case.config.probes.perturbation.draws = 1
+    sums = case.arrays("perturbation")
+    assert sums["squared_distance"] == pytest.approx([float(raw["fro_dist"])])
+
+
+def test_a_record_from_before_the_weight_norm_keeps_its_rows_and_is_not_replayed(plan, train):
+    keys = "data.n_train=40", "measures=[norms]"
+    whole = train(*keys, "store=other", "out=other_study").summary.set_index("measure")
+    (job,) = plan(*keys).jobs
+    del job.probes["weight_norms"]
+    add_to_study(Path("study"), [job], "gapscope run")
+    complete(job, Unattended())
+    older = load("study").summary.set_index("measure")
+    assert set(older.index[older.status != whole.status]) == set(ANY)
+    assert not any("replayed" in notice for notice in plan(*keys).notices)
+    assert train(*keys).summary.set_index("measure")["mean"].equals(whole["mean"])
 
 
 def test_layers_come_in_call_order_and_regression_has_no_margin(bench):
