@@ -32,6 +32,30 @@ class GlobalAverage(nn.Module):
         return images.mean((2, 3))
 
 
+class Dropout(nn.Dropout):
+    """Dropout that in training multiplies by its buffer `mask`, (batch, ...), if it is given one.
+
+    The engine draws the masks of many seeds at once, and passes them in. So a pass must call each
+    such layer once, on a tensor whose first axis is the batch. Without a mask it is `nn.Dropout`.
+    """
+
+    mask: Tensor | None
+
+    def __init__(self, rate: float) -> None:
+        super().__init__(rate)
+        self.register_buffer("mask", None, persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and self.mask is not None:
+            return input * self.mask
+        return super().forward(input)
+
+
+def dropped(layer: nn.Module, rate: float) -> nn.Module:
+    """A layer without tensors, then dropout. In that layer's place, it renames no tensor."""
+    return nn.Sequential(layer, Dropout(rate)) if rate else layer
+
+
 def normed_conv(channels: int, out: int, kernel: int, stride: int = 1) -> list[nn.Module]:
     """The two layers, padded so that stride 1 keeps the image's size.
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from .blocks import halve, image_shape, initialize_xavier
+from .blocks import dropped, halve, image_shape, initialize_xavier
 
 
 class CNN(nn.Sequential):
@@ -10,10 +10,13 @@ class CNN(nn.Sequential):
 
     At width 32 the convolutions have 32, 32, 48 and 48 channels and the hidden linear layer has
     48 units: 47,642 parameters for 3×16×16 images and 10 classes. Other widths scale them all.
-    A side of length 1 is not pooled. Maps (batch, channels, rows, columns) to (batch, num_outputs).
+    A side of length 1 is not pooled, and `dropout` comes before both linear layers. Maps
+    (batch, channels, rows, columns) to (batch, num_outputs).
     """
 
-    def __init__(self, input_shape: tuple[int, ...], num_outputs: int, width: int = 32) -> None:
+    def __init__(
+        self, input_shape: tuple[int, ...], num_outputs: int, width: int = 32, dropout: float = 0.0
+    ) -> None:
         channels, rows, columns = image_shape(input_shape, "cnn")
         wide = 3 * width // 2
         layers: list[nn.Module] = []
@@ -24,9 +27,9 @@ class CNN(nn.Sequential):
             channels = out
         super().__init__(
             *layers,
-            nn.Flatten(),
+            dropped(nn.Flatten(), dropout),
             nn.Linear(channels * rows * columns, wide),
-            nn.ReLU(),
+            dropped(nn.ReLU(), dropout),
             nn.Linear(wide, num_outputs),
         )
         initialize_xavier(self)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .blocks import GlobalAverage, image_shape, normed_conv
+from .blocks import GlobalAverage, dropped, image_shape, normed_conv
 
 
 class BasicBlock(nn.Module):
@@ -25,13 +25,15 @@ class BasicBlock(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """A 3×3 stem, four stages of two basic blocks, a global average and a linear layer.
+    """A 3×3 stem, four stages of two basic blocks, a global average, `dropout` and a linear layer.
 
     The stages have 1, 2, 4 and 8 times `width` channels; the usual width is 64. Maps
     (batch, channels, rows, columns) to (batch, num_outputs).
     """
 
-    def __init__(self, input_shape: tuple[int, ...], num_outputs: int, width: int = 64) -> None:
+    def __init__(
+        self, input_shape: tuple[int, ...], num_outputs: int, width: int = 64, dropout: float = 0.0
+    ) -> None:
         super().__init__()
         channels, _, _ = image_shape(input_shape, "resnet18")
         self.stem = nn.Sequential(*normed_conv(channels, width, 3), nn.ReLU())
@@ -41,7 +43,9 @@ class ResNet18(nn.Module):
             out = factor * width
             self.blocks.extend([BasicBlock(channels, out, stride), BasicBlock(out, out, 1)])
             channels = out
-        self.head = nn.Sequential(GlobalAverage(), nn.Linear(channels, num_outputs))
+        self.head = nn.Sequential(
+            dropped(GlobalAverage(), dropout), nn.Linear(channels, num_outputs)
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.blocks(self.stem(images)))

@@ -4,3 +4,4 @@ width: 64
 depth: 1
 heads: 4
 layer_norm: true
+dropout: 0.0

@@ -1,5 +1,6 @@
 """`load`: a study's tables, arrays, models and data, opened from Python."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..reporting.read import analyse, saved_tables, with_versions
 from ..store.arrays import read_arrays
 from ..store.guards import RecordsLost, check_records
 from ..store.job import Job
-from ..store.record import check_model, check_probe, mismatch
+from ..store.record import Fingerprints, check_model, check_probe, mismatch, read_progress
 from ..store.study import StudyIndex, open_study
 from ..support.errors import UserError, nearest
 from ..support.terminal import say
@@ -24,7 +25,7 @@ from ..support.terminal import say
 if TYPE_CHECKING:
     from torch import nn
 
-    from ..engine.sampling import SeedData
+    from ..engine.sampling import SeedBatch, SeedData
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,7 @@ class Study:
         tensors = State.from_flat(read_tensors(path)).model_tensors(seed - job.config.first_seed)
         dataset = load_dataset(job.config.data)
         build = builder(job.config, dataset)
-        if part := mismatch(fingerprints_of(job.config, dataset, build), job.fingerprints):
-            raise UserError(
-                f"The code of run {run} now builds something else than it trained, as the {part} "
-                "show. Restore what it reads, such as an environment variable or a file."
-            )
+        _check_as_built(run, fingerprints_of(job.config, dataset, build), job)
         module = load_tensors(build(seed), tensors)
         module.train(False)
         return module
@@ -108,6 +105,19 @@ class Study:
         return SeedData(
             train.inputs()[0], train.labels[0], test.inputs()[0], test.labels[0].clone()
         )
+
+    def batches(self, run: str, seed: int) -> "Iterator[SeedBatch]":
+        """What each of one seed's training steps took, with its random draws, on the CPU."""
+        import torch
+
+        from ..builders.batches import seed_batches
+        from ..builders.setup import Setup
+
+        job = self._unchanged_job(run, seed)
+        setup = Setup.of(replace(job.config, seeds=1, first_seed=seed), torch.device("cpu"))
+        _check_as_built(run, setup.fingerprints, job)
+        steps = int(read_progress(job)["step"][seed - job.config.first_seed])
+        return seed_batches(setup, 0, replace(setup.training, steps=steps))
 
     @cached_property
     def _jobs(self) -> dict[str, Job]:
@@ -164,6 +174,14 @@ class Study:
             choices = f"{seeds[0]} to {seeds[-1]}" if isinstance(seeds, range) else seeds
             raise UserError(f"Run {run} has no seed {seed}. Choose from {choices}.")
         return job
+
+
+def _check_as_built(run: str, fingerprints: Fingerprints, job: Job) -> None:
+    if part := mismatch(fingerprints, job.fingerprints):
+        raise UserError(
+            f"The code of run {run} now builds something else than it trained, as the {part} "
+            "show. Restore what it reads, such as an environment variable or a file."
+        )
 
 
 def load(out: str | Path | None = None) -> Study:

@@ -56,7 +56,7 @@ def loss_fingerprints(loss: Loss, shape: tuple[int, ...], y: Tensor) -> Fingerpr
                 labels = torch.randint(shape[-1], (32,))
             scales = torch.logspace(-1, 1, 32).view(-1, *[1] * len(shape))
             outputs = torch.randn(32, *shape) * scales
-            return {"loss values": _summary([loss(outputs, labels).nan_to_num(0, 0, 0)])}
+            return {"loss values": summary([loss(outputs, labels).nan_to_num(0, 0, 0)])}
 
     try:
         return _repeatable(once(), once())
@@ -78,21 +78,21 @@ def short_hash(fingerprints: Fingerprints, owner: str) -> str:
 def _behaviour(module: nn.Module, x: Tensor) -> Fingerprints:
     """Summaries of a new module's weights, outputs and gradients. It changes the module."""
     weights, buffers = tensors_of(module)
-    found = {"model weights": _summary([*weights.values(), *buffers.values()])}
+    found = {"model weights": summary([*weights.values(), *buffers.values()])}
     load_tensors(module, without_zeros(weights))
     with trial_numerics(x.device, module), fixed_seed(0), torch.enable_grad():
         module.train(False)
-        found[OUTPUTS] = _summary([module(x.clone())])
+        found[OUTPUTS] = summary([module(x.clone())])
         module.train(True)
         outputs = module(x.clone())
-        found[TRAINING_OUTPUTS] = _summary([outputs])
+        found[TRAINING_OUTPUTS] = summary([outputs])
         (outputs * torch.randn(outputs.shape)).sum().backward()
-    norm, *projections = _summary(p.grad for p in module.parameters() if p.grad is not None)
+    norm, *projections = summary(p.grad for p in module.parameters() if p.grad is not None)
     found["model gradients"] = [_GRADIENT_SLACK * norm, *projections]
     return found
 
 
-def _summary(tensors: Iterable[Tensor]) -> list[float]:
+def summary(tensors: Iterable[Tensor]) -> list[float]:
     """The norm of all the values, and their projections on a few fixed random directions."""
     generator, totals = np.random.default_rng(0), np.zeros(1 + _PROJECTIONS)
     for tensor in tensors:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 from torch.nn import functional
 
-from ..config.schema import Config
+from ..config.schema import Config, augmentation_function
 from ..data.loading import load_dataset
 from ..engine.network import Loss
 from ..support.errors import UserError, nearest
@@ -88,6 +88,8 @@ class ExampleLoss:
         self._dtype: torch.dtype | None = None
         self._losses: Callable[[Tensor, Tensor], Tensor] | None = None
         self._labels: _Labels | None = None
+        # If float targets are soft labels, the most classes that one of them can have a share of.
+        self.soft_classes = 0
         # Whether the function adds the examples' losses up, instead of averaging them.
         self.summed = False
         # Whether it divides by the total weight of the batch's labels.
@@ -98,6 +100,11 @@ class ExampleLoss:
         self._mean_divisor = self.mean_weight = 1.0
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.soft_classes and targets.is_floating_point():
+            # The expected loss under soft labels p, Σ_c p_c·ℓ(outputs, c), suits any loss.
+            shares, labels = targets.topk(self.soft_classes, 1)
+            each = self(outputs.repeat_interleave(self.soft_classes, 0), labels.flatten())
+            return (each.view(shares.shape).where(shares != 0, 0) * shares).sum(1)
         if self._losses is None:
             self._losses = self._choose(outputs, targets)
         return self._losses(outputs, targets)
@@ -331,6 +338,8 @@ def _weighed_loss(config: Config, labels: Tensor | None = None) -> ExampleLoss:
     loss = ExampleLoss(_user_loss(name), name)
     if dataset.task == "classification":
         classes = torch.arange(dataset.num_outputs)
+        any_class = config.train.label_smoothing or augmentation_function(config)
+        loss.soft_classes = len(classes) if any_class else 2
         loss.weigh(
             torch.zeros(dataset.num_outputs), dataset.y if labels is None else labels, classes
         )
@@ -362,8 +371,9 @@ def _user_loss(name: str) -> Callable[..., Any]:
 
 
 def _cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Float `labels` are soft ones, (examples, classes)."""
     # With the classes on a slow axis, the softmax is vectorized over examples.
-    return functional.cross_entropy(outputs.T[None], labels[None], reduction="none")[0]
+    return functional.cross_entropy(outputs.T[None], labels.t()[None], reduction="none")[0]
 
 
 def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from hydra.utils import get_object
 from torch import Tensor, nn
 
-from ..config.schema import RECORDED, Config
+from ..config.schema import RECORDED, Config, augmentation_function
 from ..data.dataset import Dataset
 from ..engine.attributes import copy_module, has_pre_hooks
 from ..engine.network import Loss, Network
@@ -52,6 +52,8 @@ def code_identity(config: Config) -> dict[str, str]:
 def user_targets(config: Config) -> dict[str, str]:
     """By key, the dotted names of the user's own model and loss."""
     targets = {"model._target_": _target(config)} if is_custom(config) else {}
+    if function := augmentation_function(config):
+        targets["train.augment"] = function
     return targets | ({"train.loss": config.train.loss} if "." in config.train.loss else {})
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...analysis.record import Facts
-from ..config.schema import Config, loss_name
+from ..config.schema import Config, augmentation_function, loss_name
 from ..data.dataset import Dataset
 from ..data.loading import load_dataset
 from ..engine.attributes import changed, outline
@@ -21,7 +21,7 @@ from ..engine.optimizers import initial_moments, moments_of
 from ..engine.sampling import Samples, Split
 from ..engine.stack import Stack
 from ..engine.state import State, StateAllocator
-from ..engine.survey import stacked, survey
+from ..engine.survey import stacked
 from ..store.record import Fingerprints
 from ..store.tensors import read_tensors
 from ..support.errors import UserError
@@ -41,10 +41,17 @@ from .model import (
     trial_examples,
     user_targets,
 )
+from .regularizers import (
+    augmentation_fingerprints,
+    augmentation_mixes,
+    build_regularizers,
+    survey_built_in,
+)
 from .samples import draw_samples
 
-# Surveys by model and data, since the runs of a sweep share a few between them.
-Surveys = dict[Any, tuple[Network, Fingerprints]]
+# Surveys by model and data, since the runs of a sweep share a few between them. Each ends with
+# whether the user's augmentation mixes examples.
+Surveys = dict[Any, tuple[Network, Fingerprints, bool]]
 
 
 @dataclass(frozen=True)
@@ -64,17 +71,21 @@ class Setup:
     given_samples: Samples | None = None
     fingerprints: Fingerprints = field(default_factory=dict)
     surveys: Surveys = field(default_factory=dict)
+    augment_mixes: bool = False
 
     @classmethod
     def of(cls, config: Config, device: torch.device, surveys: Surveys | None = None) -> "Setup":
         dataset = load_dataset(config.data)
+        build_regularizers(config, dataset, torch.device("cpu"))  # raises if they do not fit
         surveys = {} if surveys is None else surveys
         if (key := _survey_key(config, dataset, device)) not in surveys:
             build = builder(config, dataset)
             network = _network(config, dataset, build, device)
-            surveys[key] = network, fingerprints_of(config, dataset, build)
-        network, fingerprints = surveys[key]
-        return cls(config, dataset, network, device, fingerprints=fingerprints, surveys=surveys)
+            mixes = augmentation_mixes(config, dataset)
+            surveys[key] = network, fingerprints_of(config, dataset, build), mixes
+        network, fingerprints, mixes = surveys[key]
+        setup = cls(config, dataset, network, device, fingerprints=fingerprints, surveys=surveys)
+        return replace(setup, augment_mixes=mixes)
 
     def fitted_on(self, rows: np.ndarray) -> "Setup":
         """One in which nothing depends on the pool's examples outside the (pool,) mask `rows`.
@@ -88,7 +99,7 @@ class Setup:
         key = _survey_key(config, dataset, self.device), rows.tobytes()
         if key not in self.surveys:
             build, labels = builder(config, dataset), dataset.y[rows]
-            self.surveys[key] = _network(config, dataset, build, self.device, labels), {}
+            self.surveys[key] = _network(config, dataset, build, self.device, labels), {}, False
         return replace(self, dataset=dataset, network=self.surveys[key][0])
 
     @property
@@ -128,6 +139,11 @@ class Setup:
             departure=self.traits.departure,
             noise_var_fixed=config.noise_var_fixed,
             loss=loss_name(config),
+            label_smoothing=train.label_smoothing,
+            mixup=train.mixup,
+            dropout=max((mask.rate for mask in self.traits.masks.values()), default=0.0),
+            augment=", ".join(train.augment),
+            augment_mixes=self.augment_mixes,
             full_batch=train.batch_size == data.n_train and train.sampling == "shuffle",
         )
 
@@ -146,7 +162,9 @@ class Setup:
 
     @cached_property
     def samples(self) -> Samples:
-        return self.given_samples or draw_samples(self.dataset, self.config, self.device)
+        samples = self.given_samples or draw_samples(self.dataset, self.config, self.device)
+        regularizers = build_regularizers(self.config, self.dataset, self.device)
+        return replace(samples, regularizers=regularizers)
 
     @property
     def state_bytes(self) -> int:
@@ -225,8 +243,9 @@ def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerpri
     found = model_fingerprints(build, x) if is_custom(config) else {}
     if "." in config.train.loss:
         found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
+    found |= augmentation_fingerprints(config, dataset)
     for key, target in user_targets(config).items():
-        owner = "loss" if key == "train.loss" else "model"
+        owner = key.removeprefix("train.").removesuffix("._target_")
         found[f"{owner} files and variables"] = digest(user_code(target, key).inputs())
     return found
 
@@ -234,6 +253,10 @@ def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerpri
 def _survey_key(config: Config, dataset: Dataset, device: torch.device) -> Any:
     kind = (dataset.input_shape, dataset.num_outputs, dataset.task, dataset.x.dtype, device)
     code = [config.model, code_identity(config), config.train.loss, loss_identity(config)]
+    if function := augmentation_function(config):  # it is tried on batches of this data
+        code += [function, config.train.batch_size, vars(config.data)]
+    if "." in config.train.loss:  # see `ExampleLoss.soft_classes`
+        code.append(bool(config.train.label_smoothing))
     return json.dumps(code, sort_keys=True), kind, is_custom(config) and config.train.shared_init
 
 
@@ -250,7 +273,7 @@ def _network(
     loss = build_loss(config, labels)
     if is_custom(config):
         return checked_network(lambda seed: build(seed).to(device), loss, x, y, model_name(config))
-    return survey(build(0).to(device), loss, x, y)
+    return survey_built_in(build(0).to(device), loss, x, y)
 
 
 def choose_device(name: str) -> torch.device:

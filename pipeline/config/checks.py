@@ -17,6 +17,7 @@ from ...analysis.families import NAMES
 from ...analysis.ranges import OneOf, Range
 from ..support.errors import UserError, nearest
 from .schema import (
+    AUGMENTATIONS,
     BUILT_IN,
     FULL_BATCH,
     GENERATED,
@@ -91,6 +92,8 @@ def check_config(config: Config) -> None:
         for key, allowed in sizes.items():
             if key in config.model:
                 check_value(f"model.{key}", config.model[key], Annotated[int, allowed])
+        _check_dropout(config.model)
+    _check_augment(config.train.augment)
     for name in config.measures:
         if name not in NAMES:
             raise UserError(f"There is no family of measures '{name}'. {nearest(name, NAMES)}")
@@ -100,6 +103,32 @@ def check_config(config: Config) -> None:
         except UserError as error:
             raise UserError(f"{error} For gradient descent, set it to {FULL_BATCH}.") from None
     _check_optimizer(config.optimizer)
+
+
+def _check_dropout(model: dict[str, Any]) -> None:
+    rate = model.get("dropout", 0.0)
+    check_value("model.dropout", rate, Annotated[float, Range(0, below=1)])
+    if rate and model.get("depth") == 0:
+        raise UserError(
+            "model.dropout acts on hidden layers, and model.depth=0 has none. Remove it, or raise "
+            "model.depth."
+        )
+
+
+def _check_augment(names: list[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not (name in AUGMENTATIONS or "." in name):
+            raise UserError(
+                f"There is no train.augment '{name}'. {nearest(str(name), AUGMENTATIONS)} A "
+                "function of your own is named with its module, as in my_augment.cutout."
+            )
+        if names.count(name) > 1:
+            raise UserError(f"train.augment lists {name} twice. List it once.")
+    if len(own := [name for name in names if name not in AUGMENTATIONS]) > 1:
+        raise UserError(
+            f"train.augment takes one function of your own, and lists {' and '.join(own)}. Name "
+            "one that calls the others."
+        )
 
 
 def _check_optimizer(config: OptimizerConfig) -> None:

@@ -43,7 +43,7 @@ _OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
 _DEFAULT = "${gapscope.default:"
 _DEFAULT_NOISE_VAR: Any = f"{_DEFAULT}{OptimizerConfig.noise_var}}}"
 # The keys whose value is a list of names.
-_LISTS = ("measures", "plugins")
+_LISTS = ("measures", "plugins", "train.augment")
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,8 @@ def set_value(config: DictConfig, key: str, value: Any) -> None:
     known = _keys(config)
     if not free and key not in known and not _below_mapping(config, key):
         raise UserError(f"There is no config key '{key}'. {_hint(key, known)}")
+    if key == "train.augment" and value in (None, "none"):
+        value = []
     if key in _LISTS and isinstance(value, str):
         value = [value]
     if key == "analysis.baseline" and isinstance(value, list):  # it is kept as one text

@@ -49,6 +49,7 @@ TABLE_KEYS = (
 )
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 DECIMALS = {"point": ".", "comma": ","}
+AUGMENTATIONS = ("crop", "flip")
 _AUTO_LOSS = {"classification": "cross_entropy", "regression": "squared_error"}
 
 
@@ -119,6 +120,11 @@ class TrainConfig:
     supersample: bool = False
     supersample_seeds: Annotated[int, Range(2)] | None = None
     loss: str = "auto"
+    label_smoothing: Annotated[float, Range(0, below=1)] = 0.0
+    # The α of the Beta(α, α) distribution of the shares.
+    mixup: Annotated[float, Range(0, 1_000)] = 0.0
+    # Some of `AUGMENTATIONS`, and at most one dotted name of a user's function.
+    augment: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -178,6 +184,17 @@ class Config:
     @property
     def seed_numbers(self) -> range:
         return range(self.first_seed, self.first_seed + self.seeds)
+
+
+def augmentation_function(config: Config) -> str:
+    """The dotted name of the user's function in `train.augment`, or "" if there is none."""
+    return next((name for name in config.train.augment if name not in AUGMENTATIONS), "")
+
+
+def hashed_model(config: Config) -> dict[str, Any]:
+    """What an id hashes of `model`. A built-in model's dropout counts only where it has some."""
+    keeps_all = config.model["name"] == "custom" or config.model.get("dropout")
+    return {key: value for key, value in config.model.items() if keeps_all or key != "dropout"}
 
 
 def loss_name(config: Config) -> str:

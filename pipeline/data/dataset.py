@@ -1,6 +1,6 @@
 """A data set as training sees it: standardized tensors, and a line that describes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -36,6 +36,8 @@ class Dataset:
     description: str
     # How many examples were left out for having an input of the other set.
     overlap: int = 0
+    # What x is where the data's own value is 0, as in a black pixel. It broadcasts to one example.
+    raw_zero: Tensor = field(default_factory=lambda: torch.zeros(()))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -123,6 +125,7 @@ def to_dataset(
         raw_scale=torch.tensor(scaling.scale, dtype=torch.float32),
         description=_describe(name, examples, n_test, notes),
         overlap=examples.overlap,
+        raw_zero=torch.tensor(-scaling.mean / scaling.scale, dtype=torch.float32),
     )
 
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
+from ...models.blocks import Dropout
 from .attributes import has_hooks
 from .capture import Call, LayerCapture, blocks_of_calls
 from .network import Gradients, Loss, Network, Tensors, Traits, or_zeros, over_seeds
 from .per_example import Block, Dense, Factored, product
-from .rng import kept_randomness
+from .rng import GENERATOR_LOCK, kept_randomness
 
 # Added to each captured call's output, so that autograd gives the gradient there.
 _Zeros = list[Tensor]
@@ -71,9 +72,9 @@ class _CapturingNetwork(Network):
         """The calls of a pass on one example, which are traced once."""
         key = watched, x.shape[2:]
         if watched and key not in self._calls:
-            first = {name: value[0] for name, value in tensors.items()}
+            first = {k: value[0] for k, value in tensors.items() if k not in self.traits.masks}
             # The trace must not use up the random numbers of the pass that asked for it.
-            with kept_randomness(x.device):
+            with GENERATOR_LOCK, kept_randomness(x.device):
                 self._calls[key] = self.trace(first, watched, x[0, :1]).calls
         return self._calls.get(key, [])
 
@@ -98,7 +99,8 @@ class MappedNetwork(_CapturingNetwork):
     def _capture(
         self, watched: frozenset[str], others: Tensors, leaves: Tensors, zeros: _Zeros, x: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        each = vmap(partial(super()._capture, watched), (None, 0, 0, 0), randomness="different")
+        axes = {name: 0 if name in self.traits.masks else None for name in others}, 0, 0, 0
+        each = vmap(partial(super()._capture, watched), axes, randomness="different")
         outputs, inputs = each(others, leaves, zeros, x[:, None])
         return outputs[:, 0], inputs
 
@@ -141,14 +143,16 @@ class FusedPerceptron(CapturedNetwork):
     def __init__(self, module: nn.Module, loss: Loss, traits: Traits) -> None:
         super().__init__(module, loss, traits)
         self._layers = perceptron_layers(module)
+        # By linear layer, the name of the dropout mask on its input.
+        self._masks = dict(zip(self._layers[1:], traits.masks, strict=False))
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
-        return self._activations(weights, x)[-1]
+        return self._activations(weights | buffers, x, training)[-1]
 
     def _backward(
         self, tensors: Tensors, watched: frozenset[str], leaves: Tensors, x: Tensor, y: Tensor
     ) -> tuple[Tensor, Tensors, dict[str, Block]]:
-        *inputs, outputs = self._activations(tensors, x)
+        *inputs, outputs = self._activations(tensors, x, True)
         with torch.enable_grad():
             losses = self.losses(outputs.requires_grad_(), y)
             gradient = torch.autograd.grad(losses.sum(), outputs)[0].contiguous()
@@ -159,28 +163,42 @@ class FusedPerceptron(CapturedNetwork):
             if layer != self._layers[0]:
                 gradient = product(gradient, tensors[f"{layer}.weight"])
                 gradient = torch.ops.aten.threshold_backward.default(gradient, before, 0)  # ReLU
+                if self._masks:
+                    gradient *= tensors[self._masks[layer]]
         return losses.detach(), {}, blocks
 
-    def _activations(self, weights: Tensors, x: Tensor) -> list[Tensor]:
+    def _activations(self, tensors: Tensors, x: Tensor, training: bool) -> list[Tensor]:
         """Each linear layer's input, and then the outputs: (seeds, batch, features) each."""
         values = [x.flatten(2)]
         for layer in self._layers:
-            output = product(values[-1], weights[f"{layer}.weight"].mT)
-            if (bias := weights.get(f"{layer}.bias")) is not None:
+            if training and layer in self._masks:
+                values[-1] *= tensors[self._masks[layer]]
+            output = product(values[-1], tensors[f"{layer}.weight"].mT)
+            if (bias := tensors.get(f"{layer}.bias")) is not None:
                 output += bias[:, None]
             values.append(output if layer == self._layers[-1] else output.relu_())
         return values
 
 
 def perceptron_layers(module: nn.Module) -> list[str]:
-    """The linear layers' names if the module is [Flatten,] Linear, (ReLU, Linear)*, or else []."""
+    """The linear layers' names if the module is [Flatten,] Linear, (ReLU, Linear)*, or else [].
+
+    Either every ReLU or none has a built-in dropout layer after it.
+    """
     if type(module).forward is not nn.Sequential.forward or has_hooks(module):
         return []
     # `named_children` would skip a layer that is used again.
-    names, kinds = list(module._modules), [type(layer) for layer in module._modules.values()]
+    names, kinds = list(module._modules), [_kind(layer) for layer in module._modules.values()]
     if kinds[:1] == [nn.Flatten]:
         del names[0], kinds[0]
-    return names[::2] if kinds == [nn.Linear, *[nn.ReLU, nn.Linear] * (len(kinds) // 2)] else []
+    for hidden in (nn.ReLU, (nn.ReLU, Dropout)):
+        if kinds == [nn.Linear, *[hidden, nn.Linear] * (len(kinds) // 2)]:
+            return names[::2]
+    return []
+
+
+def _kind(layer: nn.Module | None) -> object:
+    return tuple(map(type, layer)) if type(layer) is nn.Sequential else type(layer)
 
 
 def _sum(block: Block, shape: tuple[int, ...]) -> Tensor | Factored:

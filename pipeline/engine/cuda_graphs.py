@@ -66,7 +66,8 @@ class GraphedNetwork(Network):
     def gradients(
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
     ) -> Gradients:
-        plain, key = partial(self._inner.gradients, examples=examples), (x.shape, examples)
+        plain = partial(self._inner.gradients, examples=examples)
+        key = x.shape, y.shape, examples  # a user's augmentation may soften only some labels
         self._passes[key] += 1
         if self._passes[key] == _PLAIN_PASSES + 1 and self._is_small(x):
             if len(self._replays) == _MOST_GRAPHS:

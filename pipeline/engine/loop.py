@@ -21,6 +21,7 @@ from ..support.errors import UserError
 from ..support.importing import explain
 from .network import ExampleGradientsFailed, Gradients, Network
 from .optimizers import Optimizer, learning_rate
+from .regularizers import Batch
 from .sampling import Samples, Split, epoch_order
 from .stack import Stack
 from .state import State, as_slice, as_stored
@@ -195,8 +196,10 @@ class Loop:
             callback.before_step(stack, lr)
             if network.traits.custom and stack.step == until - 1 and callback.per_example:
                 self._check_independence(stack, batch)
+            with self._naming(stack):
+                taken = stack.training_batch(batch, phase.name)
             stack.seed_randomness(phase.name, stack.step)
-            gradients = self._gradients(stack, batch)
+            gradients = self._gradients(stack, taken)
             peak_loss = torch.maximum(peak_loss, gradients.losses.mean(1).abs())
             callback.on_gradients(stack, gradients, lr)
             if optimizer is not None:
@@ -221,13 +224,13 @@ class Loop:
         if mixes:
             self.callback.fail(Obstacle(_MIXES.format(stack.step)), stack)
 
-    def _gradients(self, stack: Stack, batch: Split) -> Gradients:
+    def _gradients(self, stack: Stack, batch: Batch) -> Gradients:
         # Asked at every step, since a probe that has failed needs them no longer.
         examples = self.callback.needs_examples
         with self._naming(stack):
             try:
                 return stack.network.gradients(
-                    stack.weights, stack.buffers, batch.inputs(), batch.labels, examples
+                    stack.weights, stack.buffers | batch.masks, batch.x, batch.y, examples
                 )
             except ExampleGradientsFailed as error:
                 failure = error

@@ -24,6 +24,14 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
+class Mask:
+    """What a built-in dropout layer needs drawn for each example."""
+
+    shape: torch.Size
+    rate: float
+
+
+@dataclass(frozen=True)
 class Traits:
     """What trial passes showed about a module. See `survey.py`."""
 
@@ -33,6 +41,9 @@ class Traits:
     convolutional: frozenset[str] = frozenset()
     coupled: bool = False  # an example's output depends on the rest of its batch
     stochastic: bool = False  # training draws random numbers, as dropout does
+    # In call order, by their buffers' names. A training pass gets the masks among its `buffers`, as
+    # (seeds, batch, ...), and so built-in dropout does not make a module `stochastic`.
+    masks: dict[str, Mask] = field(default_factory=dict)
     stackable: bool = False  # vmap over seeds gives each seed's own gradients
     channels_last: bool = False  # its convolutions' weights are kept in that memory layout
     activations: int = 0  # values that one example keeps for the backward pass
@@ -189,8 +200,10 @@ class Network:
 
     def _blocks(self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> dict[str, Block]:
         """`example_gradients`, but it may update `buffers`."""
-        pairs = zip(x.split(1, 1), y.split(1, 1), strict=True)
-        each = [self._step_gradients(weights, cloned(buffers), *pair) for pair in pairs]
+        each = []
+        for place, pair in enumerate(zip(x.split(1, 1), y.split(1, 1), strict=True)):
+            masks = {name: buffers[name][:, place, None] for name in self.traits.masks}
+            each.append(self._step_gradients(weights, cloned(buffers | masks), *pair))
         rows = {name: torch.stack([one.sum(name) for one in each], 1) for name in weights}
         return {name: Dense(rows[name].reshape(*y.shape[:2], -1)) for name in self.traits.shapes}
 

@@ -7,9 +7,11 @@ the step to continue each stream.
 
 import math
 import random
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -19,6 +21,16 @@ _CPU = torch.device("cpu")
 # The values of noise that are drawn for one seed at a time. Small models draw many steps at once.
 _CPU_BLOCK = 2**14
 CUDA_BLOCK = 2**18
+# The steps whose Beta draws come from one generator.
+_BETA_BLOCK = 128
+# SplitMix64's increment, and the shift and multiplier of each round (Steele, Lea and Flood 2014).
+_GAMMA = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+# Each step has 2**_STEP_BITS words of a stream to itself.
+_STEP_BITS = 32
+
+# Held by a worker thread that seeds, draws from or restores the global generators.
+GENERATOR_LOCK = threading.RLock()
 
 
 def _sequence(purpose: str, *place: int) -> np.random.SeedSequence:
@@ -33,6 +45,49 @@ def stream(purpose: str, *place: int) -> np.random.Generator:
 def torch_seed(purpose: str, *place: int) -> int:
     """A seed for a torch generator."""
     return int(_sequence(purpose, *place).generate_state(1, np.uint64)[0] >> np.uint64(1))
+
+
+def keyed_bits(
+    purpose: str, seeds: tuple[int, ...], step: int, words: range, device: torch.device
+) -> Tensor:
+    """(seeds, words) int64 values of 64 random bits each, the same on every device.
+
+    SplitMix64's output is a hash of its position. So any words of any step are computed for all
+    seeds at once, on the device, with no generator to set up or keep.
+    """
+    start = (step << _STEP_BITS) + words.start
+    positions = torch.arange(start, start + len(words), device=device)
+    bits = _stream_starts(purpose, seeds, device) + positions.mul_(_signed(_GAMMA))
+    for shift, multiplier in _ROUNDS:
+        bits ^= (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # an unsigned shift
+        if multiplier > 1:
+            bits *= _signed(multiplier)
+    return bits
+
+
+def _signed(word: int) -> int:
+    return word - (word >> 63 << 64)
+
+
+@lru_cache(maxsize=4096)
+def _stream_starts(purpose: str, seeds: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor([[torch_seed(purpose, seed)] for seed in seeds], device=device)
+
+
+def beta_draws(
+    purpose: str, seeds: tuple[int, ...], step: int, alpha: float, device: torch.device
+) -> Tensor:
+    """(seeds,) draws from Beta(alpha, alpha), one for each seed's step."""
+    block, offset = divmod(step, _BETA_BLOCK)
+    return _beta_block(purpose, seeds, block, alpha, device)[offset]
+
+
+@lru_cache(maxsize=64)
+def _beta_block(
+    purpose: str, seeds: tuple[int, ...], block: int, alpha: float, device: torch.device
+) -> Tensor:
+    draws = [stream(purpose, seed, block).beta(alpha, alpha, _BETA_BLOCK) for seed in seeds]
+    return torch.tensor(np.stack(draws, 1), dtype=torch.float32, device=device)
 
 
 def signs(generators: Sequence[np.random.Generator], count: int) -> Tensor:

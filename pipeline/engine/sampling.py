@@ -1,11 +1,12 @@
 """The examples of a run's seeds, as rows of one shared pool, and the order of their batches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .regularizers import Regularizers
 from .rng import stream
 
 
@@ -62,12 +63,14 @@ class Samples:
     # Under `train.supersample`: the other member of each pair, and which member trains (0 or 1).
     held_out: Split | None = None
     membership: Tensor | None = None
+    # What a training pass does to examples. Evaluation takes them as they are.
+    regularizers: Regularizers = field(default_factory=Regularizers)
 
     def of_seeds(self, seeds: Tensor | slice) -> "Samples":
         held_out = None if self.held_out is None else self.held_out.of_seeds(seeds)
         membership = None if self.membership is None else self.membership[seeds]
         train, test, clean = (s.of_seeds(seeds) for s in (self.train, self.test, self.clean_test))
-        return Samples(train, test, clean, held_out, membership)
+        return Samples(train, test, clean, held_out, membership, self.regularizers)
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,20 @@ class SeedData:
     y_train: Tensor
     x_test: Tensor
     y_test: Tensor
+
+
+@dataclass(frozen=True)
+class SeedBatch:
+    """One step of one seed. Every tensor is (batch, ...), and docs/regularizers.md describes them.
+
+    `positions` index the seed's training set, and `draws` turned those examples into `x` and `y`.
+    """
+
+    positions: Tensor
+    x: Tensor
+    y: Tensor
+    masks: dict[str, Tensor]
+    draws: dict[str, Tensor]
 
 
 def epoch_order(purpose: str, sampling: str, seeds: list[int], epoch: int, size: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .hardware import pass_values
 from .network import Network, Tensors
+from .regularizers import Batch, Key
 from .rng import seed_generators, torch_seed
 from .sampling import Samples, Split
 from .state import State, as_slice, in_layout
@@ -83,6 +84,26 @@ class Stack:
         size = max(16, pass_values(self.device) // values)
         for start in range(0, len(split), size):
             yield split.part(slice(start, start + size))
+
+    def training_batch(self, split: Split, purpose: str, span: range | None = None) -> Batch:
+        """The examples as a training pass at this step takes them, with the draws of `purpose`.
+
+        `span` selects some of `split`. Without mixup, an example's draws do not depend on it.
+        """
+        regularizers, span = self.samples.regularizers, span or range(len(split))
+        start, stop = span.start, span.stop
+        if regularizers.has_function:  # it gets whole batches, as in training
+            size = regularizers.batch_size
+            start, stop = start - start % size, stop + -stop % size
+        if stop > len(split):
+            split = split.part((torch.arange(start, stop) % len(split)).expand(len(self.seeds), -1))
+        elif stop - start < len(split):
+            split = split.part(slice(start, stop))
+        key = Key(purpose, tuple(self.seeds), self.step, start, stop - start, self.device)
+        batch = regularizers.apply(split.inputs(), split.labels, self.network.traits.masks, key)
+        if len(split) == len(span):
+            return batch
+        return batch.map(lambda values: values[:, span.start - start : span.stop - start])
 
     @torch.no_grad()
     def outputs(self, split: Split) -> Tensor:

@@ -16,7 +16,7 @@ from ..builders.fingerprints import OUTPUTS, TRAINING_OUTPUTS, short_hash
 from ..builders.loss import loss_identity
 from ..builders.model import build_module, code_identity, is_custom
 from ..builders.setup import Setup
-from ..config.schema import Config, hashed_fields
+from ..config.schema import Config, hashed_fields, hashed_model
 from ..data import loading
 from ..engine.hardware import numerics
 from ..engine.stack import Stack
@@ -39,7 +39,7 @@ def run_id(config: Config) -> str:
         del optimizer["noise_var"]
     parts: dict[str, Any] = {
         "data": loading.identity(config.data),
-        "model": config.model,
+        "model": hashed_model(config),
         "optimizer": optimizer,
     }
     if code := code_identity(config):
@@ -57,7 +57,8 @@ def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dic
     if contents := loading.identity(config.data).get("contents"):
         versions["data.version"] = f"v{digest(contents, 6)}"
     for key, source in code_identity(config).items():
-        name, owner = ("train.loss", "loss") if key == "train.loss" else ("model", "model")
+        name = key.removesuffix("._target_")
+        owner = name.removeprefix("train.")
         built = f"-{short_hash(fingerprints, owner)}" if fingerprints else ""
         versions[f"{name}.version"] = f"v{digest(source, 6)}{built}"
     return versions

@@ -187,8 +187,11 @@ class _Difference:
         batch = self._epoch.part(slice(place * size, (place + 1) * size))
         # A pass moves batch-norm statistics, so this one gets copies.
         buffers = {name: value.clone() for name, value in stack.buffers.items()}
+        taken = stack.training_batch(batch, SECOND)
         stack.seed_randomness(SECOND, stack.step)
-        found = stack.network.gradients(stack.weights, buffers, batch.inputs(), batch.labels, False)
+        found = stack.network.gradients(
+            stack.weights, buffers | taken.masks, taken.x, taken.y, False
+        )
         self._second = self._read(found)["series"]
 
     def __call__(self, gradients: Gradients) -> Tensors:

@@ -13,7 +13,11 @@ _UNSHOWN = {"data.name", "model.name", "optimizer.name", "data.root"}
 # Keys that act on the examples after they are read, and so leave the data's version alone.
 _AFTER_READING = {"data.n_train", "data.n_test", "data.label_noise", "data.standardize"}
 # For each version of the user's code, the key that names that code.
-_CODE_KEYS = {"model.version": "model._target_", "train.loss.version": "train.loss"}
+_CODE_KEYS = {
+    "model.version": "model._target_",
+    "train.loss.version": "train.loss",
+    "train.augment.version": "train.augment",
+}
 # How a version starts if a run of release 0.2.0 did not record it.
 UNKNOWN = "unknown_"
 
@@ -92,6 +96,8 @@ def _versions(
             model = {key: value for key, value in shown.items() if key.startswith("model.")}
             data = _source_of("data.version", job.config), found.get("data.version")
             model["shared_init"] = job.config.train.shared_init
+            if name == "train.augment.version":  # it is tried on the run's own batches
+                model |= {key: shown[key] for key in ("train.batch_size", "data.standardize")}
             inputs = repr([source, _source_of(name, job.config), model, data])
             builds.setdefault(inputs, set()).update({built} - {""})
     column = [found.get(name) for found in versions]
@@ -108,6 +114,9 @@ def _shown_settings(job: Job) -> dict[str, Any]:
         settings |= family.columns(job.facts, job.probes)
     if job.config.model["name"] != "custom":
         del settings["model._target_"]
+        if not isinstance(job.config, RecordedConfig):
+            settings["model.dropout"] = float(settings.get("model.dropout", 0))
+    settings["train.augment"] = "+".join(job.config.train.augment) or "none"
     # A key that only other optimizers take has no value here. Momentum has one: 0.
     for key, names in OPTIMIZERS_THAT_TAKE.items():
         if key != "momentum" and job.config.optimizer.name not in (*names, "custom"):

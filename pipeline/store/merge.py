@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...analysis.families import ALWAYS, family
 from ..config.measures import PluginMeasure
-from ..config.schema import Config, RecordedConfig, flatten, hashed_fields
+from ..config.schema import Config, RecordedConfig, flatten, hashed_fields, hashed_model
 from ..support.files import digest
 from .job import Job
 from .reported import Reported
@@ -54,7 +54,7 @@ def merge_jobs(
 def settings_digest(config: Config) -> str:
     """A hash of the keys that describe training, whatever the contents of the files they name."""
     groups = {key: hashed_fields(getattr(config, key)) for key in ("data", "optimizer", "train")}
-    settings = flatten(groups | {"model": config.model})
+    settings = flatten(groups | {"model": hashed_model(config)})
     del settings["data.root"]
     return digest([settings, config.seeds, config.first_seed])
 

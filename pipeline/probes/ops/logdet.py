@@ -286,15 +286,22 @@ def _gauss(diagonal: Tensor, off_diagonal: Tensor) -> tuple[Tensor, Tensor, Tens
     return nodes.clamp(min=0), vectors[..., 0, :].square(), vectors[..., -1, :].square()
 
 
+# The purpose in the random streams of the training set's gradients.
+WHOLE_SET = "whole set"
+
+
 class SetGradients:
     """The per-example gradients of a data set at a stack's weights.
 
     Iterating gives the blocks of each chunk of examples, and the number of those examples. The
     chunks are kept if they fit in memory. Otherwise each pass computes them again.
+
+    They are gradients of the training objective. Each example gets one draw of the run's
+    regularizers, which is independent of those under another `purpose`.
     """
 
-    def __init__(self, stack: Stack, split: Split) -> None:
-        self.stack, self.split = stack, split
+    def __init__(self, stack: Stack, split: Split, purpose: str = WHOLE_SET) -> None:
+        self.stack, self.split, self.purpose = stack, split, purpose
         values = len(stack.seeds) * len(split) * stack.network.traits.gradient_size
         fits = values < SET_GRADIENTS_BUDGET.values(stack.device)
         self._kept = list(self._compute()) if fits else None
@@ -305,10 +312,13 @@ class SetGradients:
     def _compute(self) -> Iterator[tuple[list[Block], int]]:
         stack, traits = self.stack, self.stack.network.traits
         parts = stack.chunks(self.split, traits.activations + traits.gradient_size)
+        span = range(0)
         for number, part in enumerate(parts):
-            stack.seed_randomness("whole set", stack.step, number)
+            span = range(span.stop, span.stop + len(part))
+            batch = stack.training_batch(self.split, self.purpose, span)
+            stack.seed_randomness(WHOLE_SET, stack.step, number)
             blocks = stack.network.example_gradients(
-                stack.weights, stack.buffers, part.inputs(), part.labels
+                stack.weights, stack.buffers | batch.masks, batch.x, batch.y
             )
             yield list(blocks.values()), len(part)
 
