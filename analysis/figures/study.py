@@ -1,12 +1,13 @@
 """A study as the figures see it, and its tables as a panel's rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from ..arrays import Array
 from ..bound_kinds import BoundKind
+from ..loss_kinds import kind_of_runs
 from ..tables import Tables
 from .chart import COLUMNS, measure_name, setting_name, value_name
 
@@ -31,6 +32,14 @@ class StudyView:
 
     def axis_label(self, kind: BoundKind) -> str:
         return f"{kind.words} ({kind.unit or self.loss_unit})"
+
+    def by_loss_kind(self) -> list["StudyView"]:
+        """This study, or else one for each kind of loss, which is then its unit."""
+        kinds = kind_of_runs(self.tables.summary).reindex(self.runs.index)
+        if kinds.nunique() < 2:
+            return [self]
+        groups = self.runs.groupby(kinds, sort=False)
+        return [replace(self, runs=runs, loss_unit=str(kind)) for kind, runs in groups]
 
 
 def swept(runs: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:

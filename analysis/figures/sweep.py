@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, RISK, BoundKind
-from ..results import BASELINE, PUBLISHED, STANDARD
+from ..loss_kinds import loss_kinds
+from ..results import BASELINE, PUBLISHED, STANDARD, join_notes
 from ..status import NULL_MARK, NUMBERED, VIOLATED_MARK, Status
 from ..tables import GROUPS, standard_rows, targets_of
 from .chart import COLUMNS, VACUOUS, Chart, Panel, key_axis, key_name, measure_name
@@ -31,17 +32,19 @@ _VERDICTS = {
 
 
 def gap_and_bounds(study: StudyView) -> Chart:
-    """A row of panels for each kind of bound."""
-    facets, panels = _Facets.of(study.runs), []
+    """A row of panels for each kind of bound. Different losses never share a panel."""
+    panels, captions, columns = [], [], 1
     for kind, bounds in study.tables.overview(_VARIANTS):
-        for title, part, key in facets.parts:
-            rows = final_rows(study, part, [*targets_of(kind, bounds), *bounds], key)
-            rows = facets.shown(_with_limit(study, _standard_target(rows, kind), kind))
-            panels.append(Panel("points", title, key_axis(key), study.axis_label(kind), rows))
-    caption = f"The final gap and the main bounds {facets.caption}"
-    return Chart(
-        "gap_and_bounds", "Gap and bounds", caption, panels, len(facets.parts), study.footer
-    )
+        for view in [study] if kind.unit else study.by_loss_kind():
+            facets = _Facets.of(view.runs)
+            captions.append(f"The final gap and the main bounds {facets.caption}")
+            columns = max(columns, len(facets.parts))
+            for title, part, key in facets.parts:
+                rows = final_rows(study, part, [*targets_of(kind, bounds), *bounds], key)
+                rows = facets.shown(_with_limit(study, _standard_target(rows, kind), kind))
+                panels.append(Panel("points", title, key_axis(key), view.axis_label(kind), rows))
+    caption = join_notes(*captions)
+    return Chart("gap_and_bounds", "Gap and bounds", caption, panels, columns, study.footer)
 
 
 def true_error(study: StudyView) -> Chart:
@@ -116,9 +119,10 @@ def curves(study: StudyView) -> Chart:
         runs = runs.iloc[np.linspace(0, len(runs) - 1, _MOST_CURVES).round().astype(int)]
     kind, panels = BOUND_KINDS["loss"], []
     measures = [kind.target, *study.tables.main_bounds("loss", _VARIANTS)]
-    for title, part in run_groups(runs, keys):
-        rows = _standard_target(curve_rows(study, part, measures), kind)
-        panels.append(Panel("curves", title, "epoch", study.axis_label(kind), rows))
+    for view in replace(study, runs=runs).by_loss_kind():
+        for title, part in run_groups(view.runs, keys):
+            rows = _standard_target(curve_rows(study, part, measures), kind)
+            panels.append(Panel("curves", title, "epoch", view.axis_label(kind), rows))
     columns = len(panels) if len(panels) <= 3 else (len(panels) + 1) // 2
     return Chart("curves", "Gap and bounds along training", caption, panels, columns, study.footer)
 
@@ -136,7 +140,8 @@ def ranking_charts(table: pd.DataFrame, footer: str) -> list[Chart]:
     # A row's status gives it one mark, and a bound at its null may deserve both.
     both = (ranked.status == Status.AT_NULL) & (ranked.runs_violated > 0)
     ends = np.where(both, f") {VIOLATED_MARK}", ")")
-    ranked = ranked.assign(x=ranked.measure + " (" + ranked.variant + fewer + ends)
+    kinds = [kind and f", {kind}" for kind in loss_kinds(ranked)]
+    ranked = ranked.assign(x=ranked.measure + " (" + ranked.variant + kinds + fewer + ends)
     return [chart for chart in (_ranking(ranked, footer), _heatmap(ranked, footer)) if chart.panels]
 
 

@@ -3,7 +3,7 @@
 A network is one seed of one run. An axis is a swept key, or several that only change together.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import comb
 from typing import Any
 
@@ -13,6 +13,7 @@ import pandas as pd
 from ..arrays import Array
 from ..bound_kinds import BOUND_KINDS
 from ..families import MEASURES
+from ..loss_kinds import LOSS_KIND, kind_of_runs
 from ..results import BASELINE, GAPS, LARGEST_GAP, STANDARD
 from ..status import NUMBERED, Status
 from ..tables import GROUPS, standard_rows
@@ -33,6 +34,7 @@ _DEFAULTS: dict[str, Any] = {
     "reached_stop": True,
     "bounds": "",
     "at_null": False,
+    LOSS_KIND: "",
 }
 
 
@@ -129,6 +131,9 @@ class RankingData:
     n_test: Array  # (runs,) held-out sizes, NaN where unknown
     baseline: Array  # (runs,) 1/√n, NaN where unknown
     axes: tuple[Axis, ...]
+    # If the gap or the measures are in units of the loss, and the runs' losses differ: the kind of
+    # loss whose runs these are.
+    loss_kind: str = ""
 
     @property
     def has_baseline(self) -> bool:
@@ -149,6 +154,7 @@ def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[RankingData]:
     """Check the long table `seeds`, and arrange it once for each gap that its measures follow.
 
     `gap` is a measure's name, or "auto". The first sweep has the measures that are no bounds.
+    What is in units of the loss, or follows a gap that is, is arranged once for each kind of loss.
     """
     rows = _complete(seeds)
     if (once := _each_network_once(seeds, rows)) is not seeds:
@@ -164,12 +170,18 @@ def read_sweeps(seeds: pd.DataFrame, gap: str) -> list[RankingData]:
         for name, kind in (_bounds(rows) if "bounds" in seeds else built_in).items():
             if name in follows and BOUND_KINDS[kind].target in follows:
                 follows[name] = BOUND_KINDS[kind].target
-    followers: dict[str, list[str]] = {usual: []}
+    kinds = kind_of_runs(rows)
+    of_loss = set(rows["measure"][rows[LOSS_KIND] != ""].unique())
+    followers: dict[tuple[str, str], list[str]] = {(usual, ""): []}
     for name, followed in follows.items():
         if name not in (*_OUTCOMES, usual):
-            followers.setdefault(followed, []).append(name)
-    axes = find_axes(configs)
-    return [_arrange(rows, *each, baseline, axes) for each in followers.items()]
+            for kind in kinds.unique() if {name, followed} & of_loss else [""]:
+                followers.setdefault((followed, kind), []).append(name)
+    axes, sweeps = find_axes(configs), []
+    for (followed, kind), names in followers.items():
+        part = rows[rows["run"].map(kinds) == kind] if kind else rows
+        sweeps.append(replace(_arrange(part, followed, names, baseline, axes), loss_kind=kind))
+    return sweeps
 
 
 def _bounds(rows: pd.DataFrame) -> dict[str, str]:
@@ -224,7 +236,7 @@ def _arrange(
     lost = ranked & ~used
     dropped = rows[lost].assign(stopped=stopped[lost], column=column[lost[ranked]])
     measures["reasons"], measures["worst_status"] = _explain(dropped, measures, gap)
-    n_test = rows.groupby("run")["n_test"].min().to_numpy(dtype=float)
+    n_test = rows.groupby("run")["n_test"].min().reindex(range(len(baseline))).to_numpy(float)
     return RankingData(measures, values, gaps, gap, seed_ids, n_test, baseline, axes)
 
 
@@ -325,7 +337,8 @@ def _baseline(rows: pd.DataFrame, configs: pd.DataFrame) -> Array:
 def _with_baseline(rows: pd.DataFrame, baseline: Array) -> pd.DataFrame:
     added = rows.drop_duplicates(["run", "seed"])
     value = baseline[added["run"]]
-    plain = {name: _DEFAULTS[name] for name in ("variant", "status", "note", "held_out", "bounds")}
+    names = "variant", "status", "note", "held_out", "bounds", LOSS_KIND
+    plain = {name: _DEFAULTS[name] for name in names}
     added = added.assign(measure=BASELINE, value=value, usable=np.isfinite(value), **plain)
     return pd.concat([rows, added], ignore_index=True)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import Array
+from ..loss_kinds import LOSS_KIND
 from ..results import BASELINE, mean_and_stderr
 from ..status import Status
 from ..wording import share
@@ -50,20 +51,20 @@ def rank_measures(
     if not isinstance(bootstrap, int | np.integer) or bootstrap < 0:
         raise ValueError(f"bootstrap is {bootstrap!r}. Give a whole number of resamples, or 0.")
     sweeps = read_sweeps(seeds, gap)
-    columns = _columns(sweeps[0])
-    by_gap = {sweep.gap: sweep for sweep in sweeps if len(sweep.measures)}
+    columns = _columns(sweeps[0]) + [LOSS_KIND] * any(sweep.loss_kind for sweep in sweeps)
+    by_gap = {(sweep.gap, sweep.loss_kind): sweep for sweep in sweeps if len(sweep.measures)}
     if not by_gap:
         return pd.DataFrame(columns=columns)
     parts = [_rows(sweep, bootstrap, seed) for sweep in by_gap.values()]
     table = _with_verdicts(pd.concat(parts, ignore_index=True))
     rows = table.to_dict("records")
-    table["note"] = ["; ".join(_note(row, by_gap[row["gap"]], bootstrap)) for row in rows]
+    table["note"] = ["; ".join(_note(r, by_gap[r["gap"], r[LOSS_KIND]], bootstrap)) for r in rows]
     return _in_order(table)[columns]
 
 
 def _rows(sweep: RankingData, bootstrap: int, seed: int) -> pd.DataFrame:
     found = {**sweep.measures.to_dict("series"), **_statistics(sweep, bootstrap, seed)}
-    table = pd.DataFrame(found | {"gap": sweep.gap})
+    table = pd.DataFrame(found | {"gap": sweep.gap, LOSS_KIND: sweep.loss_kind})
     return table.assign(status=[_status(row) for row in table.to_dict("records")])
 
 
@@ -187,6 +188,7 @@ def _in_order(table: pd.DataFrame) -> pd.DataFrame:
         "tier": np.select(unranked, [3, 2, 1], 0),
         "held_out": table["held_out"],
         "gap": pd.factorize(table["gap"])[0],
+        LOSS_KIND: pd.factorize(table[LOSS_KIND])[0],
         "unsure": table["tracks_gap"] != "yes",
         # Fewer runs reach a high τ more easily.
         "runs": -table["runs"] * table["too_few"],
@@ -208,6 +210,8 @@ def _status(row: dict[str, Any]) -> str:
 
 def _note(row: dict[str, Any], sweep: RankingData, bootstrap: int) -> Iterator[str]:
     """All that a reader of `row` should know, clause by clause."""
+    if sweep.loss_kind:
+        yield f"ranked among the runs whose loss is {sweep.loss_kind}"
     if row["seeds_dropped"]:
         yield f"seeds dropped: {row['reasons']}"
     if row["at_null"]:

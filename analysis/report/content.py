@@ -4,7 +4,7 @@ The page, the LaTeX and Markdown files and the terminal all show such grids.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import isfinite, nan
 from pathlib import Path
@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, RISK
 from ..key_values import setting
+from ..loss_kinds import by_loss_kind
 from ..ranking.inputs import Axis, find_axes
 from ..results import GAPS, STANDARD, Measure
 from ..status import NULL_MARK, STATUS_MARKS, VACUOUS_MARK, VIOLATED_MARK, Status
@@ -116,6 +117,13 @@ class Grid:
     variant: str
     keys: dict[str, list[str]]
     measures: dict[str, list[Cell]]
+    # The kind of loss that its measures are in, if the study has several.
+    loss_kind: str = ""
+
+    @property
+    def title(self) -> str:
+        kind = f", in {self.loss_kind}" if self.loss_kind else ""
+        return f"{self.variant.capitalize()} variant{kind}"
 
     def rows(self) -> Iterator[tuple[tuple[str, ...], tuple[Cell, ...]]]:
         parts = (zip(*columns.values(), strict=True) for columns in (self.keys, self.measures))
@@ -137,19 +145,29 @@ def measured(content: Content, variant: str) -> list[str]:
     return sorted(names, key=lambda name: [name not in group for group in groups])
 
 
-def grid(content: Content, variant: str, measures: Sequence[str], keys: Sequence[str]) -> Grid:
-    """One row for each run that has one of `measures`, with or without a number."""
-    summary = content.tables.summary
+def grids(
+    content: Content, variant: str, measures: Sequence[str], keys: Sequence[str]
+) -> list[Grid]:
+    """One row for each run that has one of `measures`, with or without a number.
+
+    That is one grid, unless the runs' losses differ. Then the measures in units of the loss get a
+    grid for each kind of loss, so that no column holds numbers that do not compare.
+    """
+    summary, found = content.tables.summary, []
     rows = summary[(summary["variant"] == variant) & summary["measure"].isin(measures)]
-    places = zip(rows["run"].tolist(), rows["measure"].tolist(), strict=True)
-    cells = dict(zip(places, cells_of(rows), strict=True))
-    runs = content.runs[content.runs["run"].isin(rows["run"])]
-    ids, blank = runs["run"].tolist(), Cell("")
-    return Grid(
-        variant,
-        {key: [setting(value) for value in runs[key]] for key in keys},
-        {name: [cells.get((run, name), blank) for run in ids] for name in measures},
-    )
+    for kind, part in sorted(by_loss_kind(rows), key=lambda each: bool(each[0])):
+        places = zip(part["run"].tolist(), part["measure"].tolist(), strict=True)
+        cells = dict(zip(places, cells_of(part), strict=True))
+        runs = content.runs[content.runs["run"].isin(part["run"])]
+        ids, blank, present = runs["run"].tolist(), Cell(""), set(part["measure"].unique())
+        columns = {
+            name: [cells.get((run, name), blank) for run in ids]
+            for name in measures
+            if name in present
+        }
+        settings = {key: [setting(value) for value in runs[key]] for key in keys}
+        found.append(Grid(variant, settings, columns, kind))
+    return found
 
 
 def cells_of(rows: pd.DataFrame) -> list[Cell]:
@@ -177,9 +195,9 @@ def split_grid(whole: Grid, width: int) -> Iterator[Grid]:
     for name, cells in whole.measures.items():
         needed = size(name, cells)
         if taken and used + needed > room:
-            yield Grid(whole.variant, whole.keys, taken)
+            yield replace(whole, measures=taken)
             taken, used = {}, 0
         taken[name] = cells
         used += needed
     if taken:
-        yield Grid(whole.variant, whole.keys, taken)
+        yield replace(whole, measures=taken)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ..status import NULL_MARK, VACUOUS_MARK
 from ..wording import counted
-from .content import LEGEND, Cell, Content, Grid, grid, measured, split_grid, variants
+from .content import LEGEND, Cell, Content, Grid, grids, measured, split_grid, variants
 from .findings import seed_warnings
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -48,7 +48,11 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 
 def summary_grids(content: Content) -> list[Grid]:
     """Every measure that has a number, in tables that fit a page and hold one variant each."""
-    wholes = (grid(content, v, measured(content, v), content.keys) for v in variants(content))
+    wholes = (
+        whole
+        for variant in variants(content)
+        for whole in grids(content, variant, measured(content, variant), content.keys)
+    )
     return [part for whole in wholes for part in split_grid(whole, _WIDTH)]
 
 
@@ -58,7 +62,7 @@ def latex(content: Content, grids: Iterable[Grid]) -> str:
     for part in grids:
         frame = _frame(part, _latex_text, _latex_cell)
         # A second level of headings puts the title above the names.
-        frame.columns = pd.MultiIndex.from_product([[_title(part)], frame.columns])
+        frame.columns = pd.MultiIndex.from_product([[_latex_text(part.title)], frame.columns])
         columns = "l" * len(part.keys) + "r" * len(part.measures)
         for start in range(0, len(frame), _ROWS):
             page = frame[start : start + _ROWS].style.hide(axis="index")
@@ -71,7 +75,7 @@ def markdown(content: Content, grids: Iterable[Grid]) -> str:
     """Pipe tables, under a heading for each variant."""
     lines = [_markdown_text(" ".join(_legend(content)))]
     for part in grids:
-        if (heading := f"## {_markdown_text(_title(part))}") not in lines:
+        if (heading := f"## {_markdown_text(part.title)}") not in lines:
             lines += ["", heading]
         frame = _frame(part, _markdown_text, lambda cell: str(cell).replace("*", r"\*"))
         align = ["left"] * len(part.keys) + ["right"] * len(part.measures)
@@ -96,10 +100,6 @@ def _legend(content: Content) -> list[str]:
     if content.numbers.empty:
         lines.append("No run has a value.")
     return lines
-
-
-def _title(part: Grid) -> str:
-    return f"{part.variant.capitalize()} variant"
 
 
 def _latex_text(text: str) -> str:

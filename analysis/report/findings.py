@@ -1,10 +1,13 @@
 """What a study found, in sentences: the gap, the tightest bounds and the ranking's verdicts."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, BoundKind
+from ..loss_kinds import LOSS_KIND, MIXED_LOSSES, by_loss_kind, loss_kinds
 from ..ranking.significance import LEVEL
 from ..results import GAPS, STANDARD
 from ..status import Status
@@ -243,13 +246,19 @@ def _carried(rows: pd.DataFrame, gap: str) -> list[str]:
 
 
 def _named(rows: pd.DataFrame) -> str:
-    return listed([f"{name} ({variant})" for name, variant in rows[["measure", "variant"]].values])
+    return listed([f"{row['measure']} ({_which(row)})" for row in rows.to_dict("records")])
+
+
+def _which(row: Mapping[Hashable, Any]) -> str:
+    """What tells a ranking's row from the other rows of its measure."""
+    kind = row.get(LOSS_KIND)
+    return f"{row['variant']}, under {kind}" if kind else row["variant"]
 
 
 def _scored(rows: pd.DataFrame) -> str:
     described = []
     for row in rows.to_dict("records"):
-        facts = [row["variant"], f"τ = {row['kendall']:.2f}"]
+        facts = [_which(row), f"τ = {row['kendall']:.2f}"]
         if row["carried_by"]:
             facts.append(f"carried by {row['carried_by']}")
         if row["runs_violated"]:
@@ -273,20 +282,21 @@ def _missing(content: Content) -> list[str]:
 
 
 def _gaps(content: Content) -> list[str]:
-    sentences = []
+    sentences = [MIXED_LOSSES] if loss_kinds(content.numbers).any() else []
     for gap in GAPS:
-        rows = standard_rows(content.numbers, gap)
-        name, means = gap.replace("_", " "), rows["mean"]
-        if len(rows) > 1:
-            span = f"from {number(means.min())} to {number(means.max())}"
-            sentences.append(f"Over {counted(len(rows), 'run')}, the {name} ranges {span}.")
-        elif len(rows):
-            row = rows.iloc[0]
-            stderr = number(row["stderr"], 2)
-            error = f", with a standard error of {stderr}" if stderr else ""
-            seeds = counted(row["seeds"], "seed")
-            sentences.append(f"The {name} is {number(row['mean'])} from {seeds}{error}.")
+        for kind, rows in by_loss_kind(standard_rows(content.numbers, gap)):
+            sentences.append(_gap(rows, gap.replace("_", " ") + (f" in {kind}" if kind else "")))
     return sentences
+
+
+def _gap(rows: pd.DataFrame, name: str) -> str:
+    if len(rows) > 1:
+        span = f"from {number(rows['mean'].min())} to {number(rows['mean'].max())}"
+        return f"Over {counted(len(rows), 'run')}, the {name} ranges {span}."
+    row = rows.iloc[0]
+    stderr = number(row["stderr"], 2)
+    error = f", with a standard error of {stderr}" if stderr else ""
+    return f"The {name} is {number(row['mean'])} from {counted(row['seeds'], 'seed')}{error}."
 
 
 def _vacuous(content: Content) -> Finding:

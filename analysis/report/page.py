@@ -1,7 +1,7 @@
 """report.html: one file that needs no network."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from importlib.resources import files
@@ -10,9 +10,10 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
+from ..loss_kinds import LOSS_KIND
 from ..tables import GROUPS
 from ..wording import counted, number
-from .content import LEGEND, Cell, Content, Picture, cells_of, grid, measured, setting, variants
+from .content import LEGEND, Cell, Content, Picture, cells_of, grids, measured, setting, variants
 from .findings import findings
 
 # Beyond these a browser slows and the file no longer fits an email. The CSV files hold the rest.
@@ -62,7 +63,7 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
         findings=findings(content),
         pictures=[(picture, b64encode(picture.png.read_bytes()).decode()) for picture in pictures],
         legend=LEGEND,
-        headlines=[table for v in variants(content) if (table := _gaps_and_bounds(content, v))],
+        headlines=[table for v in variants(content) for table in _gaps_and_bounds(content, v)],
         ranges=_ranges(content),
         values=_all_values(content) if len(summary) <= _MOST_ROWS else None,
         value_count=f"{len(summary):,}",
@@ -94,27 +95,30 @@ def _columns(rows: pd.DataFrame, names: Iterable[str]) -> dict[str, list[Cell]]:
     return {name: _texts(rows[name]) for name in names}
 
 
-def _gaps_and_bounds(content: Content, variant: str) -> _Table | None:
+def _gaps_and_bounds(content: Content, variant: str) -> Iterator[_Table]:
     wanted = content.targets | content.bounds.keys()
     names = [name for name in measured(content, variant) if name in wanted]
-    if not names:
-        return None
     shown = names[: max(len(content.targets), _MOST_CELLS // len(content.runs) // 2)]
-    wide = grid(content, variant, shown, [*content.keys, "run"])
-    caption = f"Gaps and bounds, {variant} variant"
-    if len(shown) < len(names):
-        caption += f" (tables/summary.csv has {counted(len(names) - len(shown), 'more bound')})"
-    measures = wide.measures
-    if len(content.tables.summary) > _MOST_ROWS:  # the notes would be most of the file
-        measures = {name: [c._replace(note="") for c in cells] for name, cells in measures.items()}
-    columns = {key: _texts(wide.keys[key]) for key in content.keys} | measures
-    columns.setdefault("run", _texts(wide.keys["run"]))
-    return _Table(columns, shown, caption)
+    for wide in grids(content, variant, shown, [*content.keys, "run"]):
+        caption = f"Gaps and bounds, {wide.title[0].lower()}{wide.title[1:]}"
+        if more := len(names) - len(shown):
+            caption += f" (tables/summary.csv has {counted(more, 'more bound')})"
+        measures = wide.measures
+        if len(content.tables.summary) > _MOST_ROWS:  # the notes would be most of the file
+            measures = {n: [c._replace(note="") for c in cells] for n, cells in measures.items()}
+        columns = {key: _texts(wide.keys[key]) for key in content.keys} | measures
+        columns.setdefault("run", _texts(wide.keys["run"]))
+        yield _Table(columns, list(measures), caption)
+
+
+def _identifying(rows: pd.DataFrame) -> list[str]:
+    """The columns that must agree for two rows to compare."""
+    return ["measure", "variant", *rows.columns.intersection([LOSS_KIND])]
 
 
 def _ranges(content: Content) -> _Table:
     """Each measure's range over the runs."""
-    rows = content.numbers.groupby(["measure", "variant"], sort=False).agg(
+    rows = content.numbers.groupby(_identifying(content.numbers), sort=False).agg(
         lowest=("mean", "min"),
         median=("mean", "median"),
         highest=("mean", "max"),
@@ -125,13 +129,13 @@ def _ranges(content: Content) -> _Table:
     )
     numeric = list(rows)
     rows = rows.reset_index()
-    columns = _columns(rows, ["measure", "variant"]) | {n: _numbers(rows[n]) for n in numeric[:3]}
+    columns = _columns(rows, _identifying(rows)) | {n: _numbers(rows[n]) for n in numeric[:3]}
     return _Table(columns | _columns(rows, numeric[3:]), numeric)
 
 
 def _all_values(content: Content) -> _Table:
     rows = content.tables.summary
-    columns = _columns(rows, ["measure", "variant", *content.keys])
+    columns = _columns(rows, [*_identifying(rows), *content.keys])
     columns["mean"] = [mean._replace(note="") for mean in cells_of(rows)]
     columns |= {"null": _numbers(rows["null"]), "p_value": _numbers(rows["p_value"], 2)}
     columns |= _columns(rows, ["seeds", "status", "note"])
@@ -141,7 +145,7 @@ def _all_values(content: Content) -> _Table:
 def _ranking(rows: pd.DataFrame) -> _Table:
     if not (rows["runs"] > 1).any():
         return _Table({})
-    columns = _columns(rows, ["measure", "variant", "gap"])
+    columns = _columns(rows, [*_identifying(rows), "gap"])
     columns |= {title: _numbers(rows[name].round(12), 2) for name, title in _RANKING.items()}
     columns["runs"] = _texts(rows["runs"])
     columns["tracks the gap"] = _texts(rows["tracks_gap"])

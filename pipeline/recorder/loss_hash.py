@@ -33,4 +33,4 @@ def hash_of_values(loss: ExampleLoss, output: Tensor, targets: Tensor) -> str:
         return ""
     # Class weights are divided by their mean over the training set, which differs between loops.
     values = values / values.sum() if loss.weighted else values
-    return "v" + digest([f"{float(half.mean()):.3g}" for half in values.chunk(2)], 6)
+    return "v" + digest([f"{value:.3g}" for value in values.tolist()], 6)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -16,7 +17,7 @@ from ...analysis.figures.study import StudyView
 from ...analysis.report.content import Picture
 from ...analysis.report.exports import write_csv
 from ...analysis.tables import Tables
-from ..config.schema import TRAINING_KEYS, Config, scales_of
+from ..config.schema import TRAINING_KEYS, Config, loss_name, scales_of
 from ..store.arrays import read_arrays
 from ..store.job import Job
 from ..store.record import diverged_seeds
@@ -61,7 +62,9 @@ def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Ch
     for name in filter(papers.FIGURES.__contains__, scales):
         view = _view(index, tables, f"{name}:{scales[name]}")
         if view.tables.summary.run.isin(view.runs.index).any():
-            charts.append(papers.paper_chart(name, view, _scale(index, scales[name])))
+            for place, part in enumerate(view.by_loss_kind()):
+                chart = papers.paper_chart(name, part, _scale(index, scales[name]))
+                charts.append(replace(chart, name=f"{name}_loss{place + 1}") if place else chart)
     charts += [sweep.true_error(study), sweep.gap_and_bounds(study), sweep.curves(study)]
     charts += sweep.ranking_charts(ranking, study.footer)
     return [chart for chart in charts if chart.panels]
@@ -86,10 +89,11 @@ def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study
 
 
 def _loss_unit(job: Job) -> str:
-    if job.config.train.loss != "auto":
-        return "loss units"
-    if job.facts.task == "classification":
+    name = loss_name(job.config)
+    if name == "cross_entropy":
         return "nats"
+    if name != "squared_error" or job.facts.task == "classification":
+        return "loss units"
     return "target variances" if job.config.data.standardize else "squared target units"
 
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from ...analysis.bound_kinds import BOUND_KINDS, RISK
-from ...analysis.report.content import MARKS, Cell, Content, Grid, grid, split_grid
+from ...analysis.loss_kinds import MIXED_LOSSES, loss_kinds
+from ...analysis.report.content import MARKS, Cell, Content, Grid, grids, split_grid
 from ...analysis.report.findings import certificates, seed_warnings, violations
 from ...analysis.results import STANDARD
 from ...analysis.tables import targets_of
@@ -53,6 +54,8 @@ def _show_gaps_and_bounds(content: Content) -> None:
     marks += _show_table(content, targets, bounds)
     say("Standard variants, mean over seeds ± standard error.")
     say("A gap's standard error covers the seeds, the test set and the pool.")
+    if loss_kinds(content.tables.summary).any():
+        say(MIXED_LOSSES)
     for mark, meaning in MARKS.items():
         if mark in marks:
             say(f"{mark} {meaning}")
@@ -64,7 +67,13 @@ def _show_gaps_and_bounds(content: Content) -> None:
 
 def _show_table(content: Content, targets: list[str], bounds: list[str]) -> str:
     """Returns the marks that it printed."""
-    whole = grid(content, STANDARD, targets + bounds, content.keys)
+    wholes = grids(content, STANDARD, targets + bounds, content.keys)
+    return "".join(_show_grid(whole, targets) for whole in wholes)
+
+
+def _show_grid(whole: Grid, targets: list[str]) -> str:
+    if whole.loss_kind:
+        say(f"In {whole.loss_kind}:")
     short = [key.rpartition(".")[2] for key in whole.keys]
     keys = {
         _stacked(brief if short.count(brief) == 1 else key): cells[:_MOST_ROWS]
