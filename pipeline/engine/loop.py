@@ -7,8 +7,8 @@ callback asks for, or a review, which ends the seeds that are done or have diver
 import bisect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -19,9 +19,10 @@ from ...analysis.wording import seeds_named
 from ..config.schema import OptimizerConfig
 from ..support.errors import UserError
 from ..support.importing import explain
-from .network import ExampleGradientsFailed, Gradients, Network
+from .custom_optimizer import CustomOptimizer, CustomUpdates, Instances
+from .step import StepPass
+from .network import ExampleGradientsFailed, Gradients, Network, Tensors
 from .optimizers import Optimizer, learning_rate
-from .regularizers import Batch
 from .sampling import Samples, Split, epoch_order
 from .stack import Stack
 from .state import State, as_slice, as_stored
@@ -55,6 +56,8 @@ class Phase:
     twin: str = ""
     # A limit on the seeds in a stack, for slow probes: a pause waits for the stacks under way.
     largest_stack: int | None = None
+    # The user's optimizer, if `optimizer` names one.
+    custom: CustomOptimizer | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:
@@ -120,7 +123,7 @@ class Control(Protocol):
 
 
 class PassFailed(UserError):
-    """The model or the loss raised an error for some seeds."""
+    """The model, the loss or the optimizer raised an error for some seeds."""
 
     def __init__(self, phase: Phase, stack: Stack, error: Exception) -> None:
         why = str(error) if isinstance(error, UserError) else explain(error)
@@ -148,6 +151,7 @@ class Loop:
         sync_steps = set(self.callback.sync_steps())
         pace = _REVIEW_EVERY if phase.stop_loss is None else self._steps_per_epoch
         stops = sorted(sync_steps | {phase.steps})
+        instances = self._instances  # made here, before any thread asks for it
         self._close()
         while len(running := (state.outcome == Outcome.RUNNING).nonzero()[:, 0]):
             step = int(state.step[running].min())
@@ -161,6 +165,8 @@ class Loop:
             if step % pace == 0 or step == phase.steps:
                 self.workers.map(self._review, self.workers.partition(running))
                 self._close()
+        if instances is not None and phase.label == TRAINING:  # further steps go on from these
+            instances.save()
         self.callback.on_run_end(state)
 
     def set_loss_limits(self) -> None:
@@ -180,9 +186,7 @@ class Loop:
         stack = self._stack(network, rows)
         moments = {name: value[rows].to(stack.device) for name, value in state.optimizer.items()}
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
-        optimizer = None
-        if config is not None:
-            optimizer = Optimizer(config, stack.weights, moments, phase.name, stack.seeds)
+        optimizer = self._optimizer(stack, moments)
         train, size, ordered, lr = stack.samples.train, phase.batch_size, None, 0.0
 
         while stack.step < until:
@@ -197,13 +201,13 @@ class Loop:
             if network.traits.custom and stack.step == until - 1 and callback.per_example:
                 self._check_independence(stack, batch)
             with self._naming(stack):
-                taken = stack.training_batch(batch, phase.name)
-            stack.seed_randomness(phase.name, stack.step)
-            gradients = self._gradients(stack, taken)
+                step = StepPass.of(stack, batch, phase.name)
+            gradients = self._gradients(step)
             peak_loss = torch.maximum(peak_loss, gradients.losses.mean(1).abs())
             callback.on_gradients(stack, gradients, lr)
             if optimizer is not None:
-                optimizer.step(stack.step, lr, gradients)
+                with self._naming(stack):
+                    optimizer.step(stack.step, lr, gradients, step.repeat)
             stack.step += 1
             if self.control.pausing():
                 break
@@ -216,6 +220,18 @@ class Loop:
             for name, value in values.items():
                 tensors[name][index] = value.to(tensors[name].device)
         state.step[rows] = stack.step
+        if self._instances is not None:
+            self._instances.release(stack)
+
+    def _optimizer(self, stack: Stack, moments: Tensors) -> Optimizer | CustomUpdates | None:
+        config, name = self.phase.optimizer, self.phase.name
+        if config is None:
+            return None
+        if self._instances is None:
+            return Optimizer(config, stack.weights, moments, name, stack.seeds)
+        with self._naming(stack):
+            own = self._instances.of(stack)
+        return CustomUpdates(config, stack, own, name, self._instances.custom.draws)
 
     def _check_independence(self, stack: Stack, batch: Split) -> None:
         """A user's module may mix its examples only in large batches, or after a warm-up."""
@@ -224,17 +240,14 @@ class Loop:
         if mixes:
             self.callback.fail(Obstacle(_MIXES.format(stack.step)), stack)
 
-    def _gradients(self, stack: Stack, batch: Batch) -> Gradients:
-        # Asked at every step, since a probe that has failed needs them no longer.
-        examples = self.callback.needs_examples
-        with self._naming(stack):
+    def _gradients(self, step: StepPass) -> Gradients:
+        with self._naming(step.stack):
             try:
-                return stack.network.gradients(
-                    stack.weights, stack.buffers | batch.masks, batch.x, batch.y, examples
-                )
+                # Asked at every step, since a probe that has failed needs them no longer.
+                return step.gradients(self.callback.needs_examples)
             except ExampleGradientsFailed as error:
                 failure = error
-        self.callback.fail(failure.__cause__ or failure, stack)
+        self.callback.fail(failure.__cause__ or failure, step.stack)
         return failure.gradients
 
     def _advance_all(self, running: Tensor, until: int) -> None:
@@ -293,12 +306,14 @@ class Loop:
 
     def _pause_if_asked(self) -> None:
         if self.control.pausing():
+            if self._instances is not None:
+                self._instances.save()
             self.checkpoint()
             self.control.paused()
 
     @contextmanager
     def _naming(self, stack: Stack) -> Iterator[None]:
-        """Add the step and the seeds to an error of the model or the loss."""
+        """Add the step and the seeds to an error of the model, the loss or the optimizer."""
         try:
             yield
         except Exception as error:
@@ -308,6 +323,10 @@ class Loop:
         stack = Stack.of(self.state, rows, self.seeds, self.samples, network)
         stack.helpers = self.workers.helpers
         return stack
+
+    @cached_property
+    def _instances(self) -> Instances | None:
+        return self.phase.custom and Instances(self.phase.custom, self.state)
 
     @property
     def _steps_per_epoch(self) -> int:

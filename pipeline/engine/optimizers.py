@@ -1,23 +1,31 @@
 """Update rules on stacked weights.
 
 SGD, Adam and AdamW match `torch.optim`'s. SGLD is SGD's step followed by Gaussian noise, of the
-variance `noise_var` in each coordinate.
+variance `noise_var` in each coordinate. SAM (Foret et al. 2021, arXiv:2010.01412) is SGD's step
+with the batch's gradient at w + ρg/‖g‖ in the place of g, its gradient at w.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..config.schema import OptimizerConfig
 from .network import Gradients, Tensors
-from .per_example import Factored, add_product
+from .per_example import Dense, Factored, add_product, product
 from .rng import GaussianNoise
 from .state import StateAllocator, as_stored
 
-_BETAS = (0.9, 0.999)
-_EPSILON = 1e-8
+# Makes the step's pass again at other weights. See `StepPass.repeat`.
+Repeat = Callable[..., Gradients]
+
+# What keeps SAM's ascent and clipping from dividing by a norm of 0. The second is torch's.
+_SAM_FLOOR = 1e-12
+_CLIP_FLOOR = 1e-6
+# Reading and scaling one entry of a gradient takes as long as this many terms of a matrix product.
+_ENTRY_COST = 32
 
 
 class Optimizer:
@@ -41,8 +49,16 @@ class Optimizer:
             size = sum(part.shape[1] for part in self._flat)
             self._noise = GaussianNoise(purpose, seeds, size, self._flat[0].device)
 
-    def step(self, number: int, lr: float, gradients: Gradients) -> None:
-        """Make the update `number`, counted from 0."""
+    def step(
+        self, number: int, lr: float, gradients: Gradients, repeat: Repeat | None = None
+    ) -> None:
+        """Make the update `number`, counted from 0. Only SAM needs `repeat`."""
+        config = self._config
+        if config.name == "sam":
+            assert repeat is not None
+            gradients = repeat(_ascended(self._weights, gradients, config.rho))
+        if config.clip is not None:
+            gradients = clipped(gradients, config.clip, factored=not moments_of(config))
         self._follow(gradients, lr)
         if self._noise is not None:
             self._noise.add(number, self._flat, math.sqrt(self._config.noise_var))
@@ -67,11 +83,14 @@ class Optimizer:
         if "count" in moments:
             moments["count"] += 1
             pairs = zip(weights, means, strict=True)
-            directions = [_adam_direction(mean, name, moments) for name, mean in pairs]
+            directions = [_adam_direction(config, mean, name, moments) for name, mean in pairs]
         else:
             directions = [moments[f"velocity.{name}"] for name in weights]
             torch._foreach_mul_(directions, config.momentum)
             torch._foreach_add_(directions, means)
+            if config.nesterov:
+                torch._foreach_add_(means, directions, alpha=config.momentum)
+                directions = list(means)
         torch._foreach_add_(values, directions, alpha=-lr)
 
 
@@ -114,6 +133,64 @@ def initial_moments(
     return moments
 
 
+def clipped(gradients: Gradients, limit: float, factored: bool = False) -> Gradients:
+    """Each seed's mean gradient scaled to a norm of at most `limit`, as `clip_grad_norm_` does.
+
+    With `factored`, a linear map's gradient is not multiplied out if its norm is cheaper without.
+    """
+    sums = {
+        name: total if factored and _has_cheap_norm(total) else gradients.sum(name)
+        for name, total in gradients.sums.items()
+    }
+    norms = _norms(list(sums.values())) / gradients.losses.shape[1]
+    factors = (limit / (norms + _CLIP_FLOOR)).clamp_(max=1.0)
+    for name, total in sums.items():
+        if isinstance(total, Factored):
+            outputs = total.outputs.values
+            scaled = Dense(outputs * _along(factors, outputs))
+            sums[name] = Factored(total.inputs, scaled, total.positions)
+        elif total is gradients.sums[name]:  # a probe may still hold it
+            sums[name] = total * _along(factors, total)
+        else:
+            total.mul_(_along(factors, total))
+    return replace(gradients, sums=sums, examples=None)
+
+
+def _ascended(weights: Tensors, gradients: Gradients, rho: float) -> Tensors:
+    """w + ρg/‖g‖ for each seed, in new tensors."""
+    sums = {name: gradients.sum(name) for name in weights}
+    factors = rho / (_norms(list(sums.values())) + _SAM_FLOOR * gradients.losses.shape[1])
+    return {
+        name: torch.addcmul(weight, sums[name], _along(factors, weight))
+        for name, weight in weights.items()
+    }
+
+
+def _has_cheap_norm(total: Tensor | Factored) -> bool:
+    if not isinstance(total, Factored):
+        return False
+    rows, width = total.inputs.shape[1:]
+    return rows**2 * (width + total.outputs.size) < _ENTRY_COST * total.size
+
+
+def _norms(sums: Sequence[Tensor | Factored]) -> Tensor:
+    """(seeds,) L2 norms over all tensors. For factors, ‖XᵀD‖² is the sum of XXᵀ ∘ DDᵀ."""
+    parts = []
+    for total in sums:
+        if isinstance(total, Factored):
+            terms = product(total.inputs, total.inputs.mT).mul_(total.outputs.gram)
+            parts.append(terms.sum((1, 2)).clamp_(min=0).sqrt_())
+        else:
+            in_memory = total.mT if total.dim() == 3 and total.mT.is_contiguous() else total
+            parts.append(torch.linalg.vector_norm(in_memory.reshape(len(total), -1), dim=1))
+    return torch.linalg.vector_norm(torch.stack(parts), dim=0)
+
+
+def _along(values: Tensor, like: Tensor) -> Tensor:
+    """(seeds,) values in a shape that broadcasts with the (seeds, ...) tensor `like`."""
+    return values.view(-1, *[1] * (like.dim() - 1))
+
+
 def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
     """Add `alpha` times the gradients. A factored one is multiplied straight into its weight."""
     targets, sums = [], []
@@ -127,12 +204,12 @@ def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
         torch._foreach_add_(targets, sums, alpha=alpha)
 
 
-def _adam_direction(gradient: Tensor, name: str, moments: Tensors) -> Tensor:
-    mean = moments[f"mean.{name}"].lerp_(gradient, 1 - _BETAS[0])
-    square = moments[f"square.{name}"].lerp_(gradient.square_(), 1 - _BETAS[1])
+def _adam_direction(config: OptimizerConfig, gradient: Tensor, name: str, moments: Tensors) -> Tensor:
+    mean = moments[f"mean.{name}"].lerp_(gradient, 1 - config.betas[0])
+    square = moments[f"square.{name}"].lerp_(gradient.square_(), 1 - config.betas[1])
     count = moments["count"]
     if (skipped := moments.get(f"skipped.{name}")) is not None:
         count = count - skipped
-    count = count.view(-1, *[1] * (gradient.dim() - 1))
-    first, second = ((1 - beta**count).to(gradient.dtype) for beta in _BETAS)
-    return mean / (square / second).sqrt_().add_(_EPSILON).mul_(first)
+    count = _along(count, gradient)
+    first, second = ((1 - beta**count).to(gradient.dtype) for beta in config.betas)
+    return mean / (square / second).sqrt_().add_(config.eps).mul_(first)

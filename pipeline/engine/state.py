@@ -17,13 +17,15 @@ class State:
     """Every tensor is (seeds, ...). Those of `progress` are on the CPU.
 
     A record's files hold a state as `flat` names it. That of the initial weights has no optimizer
-    and no progress.
+    and no progress. Only `instances` differs: under each seed's number it has the bytes of that
+    seed's custom optimizer, on the CPU. See `optimizer_state.py`.
     """
 
     weights: Tensors
     buffers: Tensors
     optimizer: Tensors = field(default_factory=dict)
     progress: Tensors = field(default_factory=dict)
+    instances: Tensors = field(default_factory=dict)
 
     @classmethod
     def from_flat(cls, flat: Tensors) -> "State":
@@ -71,8 +73,10 @@ class State:
 
     def restore(self, flat: Tensors) -> None:
         """Take the values of `flat`, which must hold every tensor."""
+        self.instances.clear()
         for name, value in self.flat().items():
             value.copy_(flat[name])
+        self.instances.update(State.from_flat(flat).instances)
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,9 @@ class Division:
 
 
 def divide_cores(
-    traits: Traits, seeds: int, batch: int, device: torch.device, cores: int
+    traits: Traits, seeds: int, batch: int, device: torch.device, cores: int, serial: bool = False
 ) -> Division:
+    """With `serial`, one worker takes all steps."""
     size, values = stack_size(traits, batch, device), step_values(traits, batch)
     # On a small step, waking torch's own threads takes longer than the work that they share.
     small = values * min(seeds, size) < _VALUES_PER_WORKER
@@ -62,7 +63,7 @@ def divide_cores(
     # as long on a value as a linear map does.
     work = values * (3 if traits.channels_last and size == 1 else 1)
     worthwhile = (seeds if traits.stackable else 1) * work // _VALUES_PER_WORKER
-    busy = max(1, min(most, seeds, worthwhile))
+    busy = 1 if serial else max(1, min(most, seeds, worthwhile))
 
     def with_remainder(threads: int) -> int:
         """A further thread for each seed that would be left for a last, partly idle round.
@@ -113,10 +114,12 @@ class Workers:
         batch: int,
         device: torch.device,
         most: int | None = None,
+        serial: bool = False,
     ) -> None:
-        """`most` limits the seeds in a stack."""
+        """`most` limits the seeds in a stack. With `serial`, the stacks take turns."""
         self._cores = torch.get_num_threads()
-        self._division = division = divide_cores(network.traits, seeds, batch, device, self._cores)
+        division = divide_cores(network.traits, seeds, batch, device, self._cores, serial)
+        self._division = division
         self._stack_size = min(division.stack_size, most or seeds)
         graphed = device.type == "cuda" and can_be_graphed(network)
         self._pools = [_Pool(network, graphed, division.workers)]

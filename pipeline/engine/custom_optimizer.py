@@ -1,0 +1,286 @@
+"""Any `torch.optim.Optimizer` on stacked seeds.
+
+Each seed has an instance of its own, over ordinary parameters of its own, so the update need not be
+elementwise. The passes stay stacked: a step hands each instance its seed's gradient, and copies the
+new weights back into the stack.
+
+A closure is called from inside one seed's `step`. To stack those passes too, the closure starts the
+next seed's `step` before it answers, and so on. The innermost one makes a single pass for all that
+wait. That covers every pass of SAM. A seed that asks yet again, as in LBFGS, gets a pass alone.
+"""
+
+import inspect
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..config.schema import OptimizerConfig
+from .hardware import STATE_BUDGET
+from .network import Gradients, Tensors
+from .optimizer_state import Snapshot, restore
+from .optimizers import Repeat, clipped
+from .per_example import Factored, product
+from .rng import seed_generators, torch_seed
+from .stack import Stack
+from .state import State, StateAllocator, as_slice
+
+# The most seeds whose steps wait inside one another. Each takes about ten of Python's 1,000 frames.
+_MOST_NESTED = 34
+# Under this key a parameter group keeps its rate from before the schedule.
+_UNSCHEDULED = "lr_before_schedule"
+# Odd and near 2⁶⁴ over the golden ratio, so that its multiples spread evenly.
+_STRIDE = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class CustomOptimizer:
+    """How to make a seed's optimizers, which is one unless the user splits the parameters.
+
+    `packages` hold the user's code. `draws` says whether that may use the global generators, which
+    torch's own optimizers never do. States that outgrow memory go to files under `spill`.
+    """
+
+    build: Callable[[Tensors], list[torch.optim.Optimizer]]
+    packages: tuple[str, ...]
+    draws: bool
+    spill: Path | None = None
+
+
+class Instance:
+    """One seed's optimizers, over copies of its `weights`. `saved` is a state to go on from."""
+
+    def __init__(
+        self, custom: CustomOptimizer, weights: Tensors, seed: int, saved: Tensor | None = None
+    ) -> None:
+        layout = torch.contiguous_format
+        self.parameters: Tensors = {
+            name: nn.Parameter(value.clone(memory_format=layout)) for name, value in weights.items()
+        }
+        if custom.draws:
+            seed_generators(torch_seed("optimizer", seed), next(iter(weights.values())).device)
+        with torch.enable_grad():
+            self.optimizers = custom.build(self.parameters)
+        if saved is not None:
+            restore(self.optimizers, self.parameters, saved, custom.packages)
+        alone = len(self.optimizers) == 1
+        self._closures = [_closure_argument(each, alone) for each in self.optimizers]
+        self.takes_closure = any(self._closures)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.optimizers for group in each.param_groups]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.optimizers, self.parameters)
+
+    def set_gradients(self, gradients: Iterable[Tensor | None]) -> None:
+        for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
+            parameter.grad = gradient
+
+    def scale_rates(self, factor: float) -> None:
+        """As `LambdaLR` does. Without a schedule the rates are left to the optimizer."""
+        for group in self.groups:
+            if factor != 1 or _UNSCHEDULED in group:
+                group["lr"] = group.setdefault(_UNSCHEDULED, group["lr"]) * factor
+
+    @torch.enable_grad()
+    def step(self, closure: Callable[[], Tensor]) -> None:
+        for optimizer, argument in zip(self.optimizers, self._closures, strict=True):
+            if argument is None:
+                optimizer.step()
+            elif argument.kind is argument.KEYWORD_ONLY:
+                optimizer.step(closure=closure)  # type: ignore[arg-type]
+            else:
+                optimizer.step(closure)  # type: ignore[arg-type]
+
+
+def _closure_argument(optimizer: torch.optim.Optimizer, alone: bool) -> inspect.Parameter | None:
+    """The argument of its `step` that is given the closure, if it gets one.
+
+    An optional closure may change what a user's optimizer does, so it is passed. Torch's own would
+    only call it for the gradient that they already have. And where several optimizers share a step,
+    the later ones would take their gradient at weights that the first has moved.
+    """
+    arguments = inspect.signature(type(optimizer).step).parameters
+    first = next(islice(arguments.values(), 1, None), None)
+    if first is None or (first.default is first.empty and first.kind < first.VAR_POSITIONAL):
+        return first
+    if not alone or type(optimizer).step.__module__.startswith("torch.optim."):
+        return None
+    if "closure" in arguments:
+        return arguments["closure"].replace(kind=first.KEYWORD_ONLY)
+    return first if first.kind is first.VAR_POSITIONAL else None
+
+
+@dataclass
+class Instances:
+    """The optimizers of a phase's seeds. Those in use stay alive, and `state` holds the rest."""
+
+    custom: CustomOptimizer
+    state: State
+    _alive: dict[int, Instance] = field(default_factory=dict)
+
+    def of(self, stack: Stack) -> list[Instance]:
+        for place, seed in enumerate(stack.seeds):
+            if seed not in self._alive:
+                weights = {name: value[place] for name, value in stack.weights.items()}
+                saved = self.state.instances.get(str(seed))
+                self._alive[seed] = Instance(self.custom, weights, seed, saved)
+        return [self._alive[seed] for seed in stack.seeds]
+
+    def release(self, stack: Stack) -> None:
+        """Save and drop the stack's instances, if those of all seeds would not fit its device."""
+        weights = sum(value[0].nbytes for value in stack.weights.values())
+        size = len(self.state.step) * (self._alive[stack.seeds[0]].snapshot().nbytes + weights)
+        if size > STATE_BUDGET.bytes(stack.device):
+            cpu = torch.device("cpu")
+            files = StateAllocator(cpu, self.custom.spill if size > STATE_BUDGET.bytes(cpu) else None)
+            for seed in stack.seeds:
+                packed = self._alive.pop(seed).snapshot().packed()
+                self.state.instances[str(seed)] = files.keep(packed)
+
+    def save(self) -> None:
+        """Bring `state` up to date."""
+        for seed, instance in self._alive.items():
+            self.state.instances[str(seed)] = instance.snapshot().packed()
+
+
+class CustomUpdates:
+    """Updates a stack's weights in place through its seeds' `instances`.
+
+    `purpose` keys the random numbers that they draw. `config.lr` is their largest rate.
+    """
+
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        stack: Stack,
+        instances: list[Instance],
+        purpose: str,
+        draws: bool,
+    ) -> None:
+        self._config, self._stack, self._instances = config, stack, instances
+        self._keys = [torch_seed(f"{purpose} optimizer", seed) for seed in stack.seeds if draws]
+        # Views of the stack's weights, and the instances' parameters, seed after seed.
+        by_seed = zip(*(value.unbind() for value in stack.weights.values()), strict=True)
+        self._views = list(by_seed)
+        self._flat_views = [view for views in self._views for view in views]
+        self._parameters = [p for each in instances for p in each.parameters.values()]
+        self._takes_closure = instances[0].takes_closure
+        # What the step under way has come to. All go by the seeds' places in the stack.
+        self._unstarted: deque[int] = deque()
+        self._waiting: list[int] = []
+        self._answers: dict[int, _Answer] = {}
+        self._errors: list[Exception] = []
+        # The passes that each seed's last step took.
+        self.passes = [0] * len(instances)
+
+    def step(self, number: int, lr: float, gradients: Gradients, repeat: Repeat) -> None:
+        """Make the update `number`, counted from 0."""
+        instances, self._number, self._repeat = self._instances, number, repeat
+        if self._stack.network.traits.plain:  # its pass may itself change weights
+            torch._foreach_copy_(self._parameters, self._flat_views)
+        self._first = dict(enumerate(self._answers_from(gradients)))
+        self.passes = [1] * len(instances)
+        # A seed whose loss has blown up is over, and a line search might never end on it.
+        places = gradients.losses.sum(1).isfinite().nonzero()[:, 0].tolist()
+        self._factor = lr / self._config.lr
+        for group in np.array_split(places, math.ceil(len(places) / _MOST_NESTED) or 1):
+            self._unstarted += group.tolist()
+            self._start_steps()
+        if self._errors:
+            raise self._errors[0]
+        torch._foreach_copy_(self._flat_views, self._parameters)
+
+    def _start_steps(self) -> None:
+        while self._unstarted:
+            place = self._unstarted.popleft()
+            instance, means = self._instances[place], self._first[place][1]
+            if self._takes_closure:  # which may be asked for these again, after `zero_grad`
+                means = [None if each is None else each.clone() for each in means]
+            instance.set_gradients(means)
+            instance.scale_rates(self._factor)
+            self._seed_draws(place)
+            try:
+                instance.step(partial(self._closure, place))
+            except Exception as error:
+                self._fail(instance, error)
+            instance.set_gradients([None] * len(means))
+
+    def _closure(self, place: int) -> Tensor:
+        """The batch's mean loss at the seed's present weights. It sets the gradients."""
+        instance, first = self._instances[place], self._first.pop(place, None)
+        with torch.no_grad():
+            # Most optimizers begin by asking for the pass that the step has already made.
+            if first and all(map(torch.equal, instance.parameters.values(), self._views[place])):
+                loss, means = first
+            else:
+                self._waiting.append(place)
+                self._start_steps()
+                if place not in self._answers:
+                    self._answer_waiting()
+                loss, means = self._answers.pop(place)
+                self.passes[place] += 1
+                self._seed_draws(place)
+        instance.set_gradients(means)
+        return loss
+
+    def _answer_waiting(self) -> None:
+        places = self._waiting
+        each = [self._instances[place].parameters for place in places]
+        if len(places) == 1:
+            weights = {name: value.detach()[None] for name, value in each[0].items()}
+            index: slice | Tensor = slice(places[0], places[0] + 1)
+        else:
+            weights = {name: torch.stack([one[name] for one in each]) for name in each[0]}
+            index = as_slice(torch.tensor(places))
+        answers = self._answers_from(self._repeat(weights, index))
+        self._answers.update(zip(places, answers, strict=True))
+        self._waiting = []
+
+    def _answers_from(self, gradients: Gradients) -> "list[_Answer]":
+        if self._config.clip is not None:
+            gradients = clipped(gradients, self._config.clip)
+        seeds, batch = gradients.losses.shape
+        means = [
+            [None] * seeds if name in gradients.unused else _mean(gradients.sums[name], batch)
+            for name in self._stack.weights
+        ]
+        by_seed = map(list, zip(*means, strict=True))
+        return list(zip(gradients.losses.mean(1).unbind(), by_seed, strict=True))
+
+    def _seed_draws(self, place: int) -> None:
+        """Key the seed's next draws by its step, and by the passes that it has had in that step."""
+        if self._keys:
+            count = self._number * 1009 + self.passes[place]
+            seed_generators((self._keys[place] + count * _STRIDE) % 2**63, self._stack.device)
+
+    def _fail(self, instance: Instance, error: Exception) -> None:
+        """Factorizations raise an error on infinite numbers. That ends one seed, not the run."""
+        parameters = instance.parameters.values()
+        values = [each for p in parameters for each in (p, p.grad) if each is not None]
+        if all(each.norm().isfinite() for each in values):
+            self._errors.append(error)
+        else:
+            for parameter in parameters:
+                parameter.detach().fill_(math.nan)
+
+
+# One seed's mean loss, and its gradient for each trainable tensor that the pass reached.
+_Answer = tuple[Tensor, list[Tensor | None]]
+
+
+def _mean(total: Tensor | Factored, batch: int) -> tuple[Tensor, ...]:
+    """Each seed's mean gradient, in new memory and in the ordinary layout."""
+    if isinstance(total, Factored):
+        return product((total.outputs.values / batch).mT, total.inputs).unbind()
+    return (total / batch).contiguous().unbind()
