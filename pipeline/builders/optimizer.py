@@ -17,10 +17,10 @@ from ...analysis.wording import listed
 from ..config.schema import KEYS_OF_ANY_OPTIMIZER, OptimizerConfig
 from ..engine.custom_optimizer import CustomOptimizer, CustomUpdates, Instance
 from ..engine.hardware import trial_numerics
-from ..engine.step import StepPass
 from ..engine.network import Tensors
 from ..engine.rng import kept_randomness
 from ..engine.stack import Stack
+from ..engine.step import StepPass
 from ..support.errors import UserError, nearest
 from ..support.files import digest
 from ..support.importing import explain, user_code, user_object
@@ -32,7 +32,7 @@ _TRIAL_STEPS = 4
 
 
 def optimizer_identity(config: OptimizerConfig) -> str:
-    """A hash of the source of the user's optimizer, and of the files and variables that it reads."""
+    """A hash of the optimizer's source, and of the files and variables that it reads."""
     code = [user_code(target, key) for key, target in _targets(config).items()]
     return digest([[each.digest(), each.inputs()] for each in code])
 
@@ -65,7 +65,9 @@ def peak_rate(custom: CustomOptimizer, weights: Tensors) -> float | None:
     """The largest rate of a new instance's parameter groups, if any has one."""
     with kept_randomness(next(iter(weights.values())).device):
         rates = [group.get("lr") for group in Instance(custom, weights, 0).groups]
-    return max((float(rate) for rate in rates if isinstance(rate, Real | Tensor)), default=0) or None
+    return (
+        max((float(rate) for rate in rates if isinstance(rate, Real | Tensor)), default=0) or None
+    )
 
 
 def rehearse(config: OptimizerConfig, custom: CustomOptimizer, stack: Stack) -> str:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from ...analysis.record import Facts
-from ..config.schema import Config, augmentation_function, loss_name
+from ..config.schema import Config, OptimizerConfig, augmentation_function, loss_name
 from ..data.dataset import Dataset
 from ..data.loading import load_dataset
 from ..engine.attributes import changed, outline
+from ..engine.custom_optimizer import CustomOptimizer
 from ..engine.hardware import STATE_BUDGET
 from ..engine.loop import TRAINING, Phase
 from ..engine.network import Network, Tensors, Traits
@@ -41,6 +42,7 @@ from .model import (
     trial_examples,
     user_targets,
 )
+from .optimizer import custom_optimizer, peak_rate, rehearse
 from .regularizers import (
     augmentation_fingerprints,
     augmentation_mixes,
@@ -148,17 +150,38 @@ class Setup:
         )
 
     @cached_property
+    def custom_optimizer(self) -> CustomOptimizer | None:
+        config = self.config.optimizer
+        return custom_optimizer(config, self.spill) if config._target_ else None
+
+    def rehearse_optimizer(self) -> str:
+        """Raise an error for a fault of the user's optimizer, or else say how it will run."""
+        assert self.custom_optimizer is not None
+        if (key := (self.network, self.config.optimizer)) not in self.surveys:
+            notice = rehearse(self.config.optimizer, self.custom_optimizer, self.trial_stack())
+            self.surveys[key] = self.network, {"notice": notice}
+        return self.surveys[key][1]["notice"]
+
+    @cached_property
     def training(self) -> Phase:
-        train, optimizer = self.config.train, self.config.optimizer
-        steps = self.facts.steps
-        return Phase(TRAINING, steps, train.batch_size, train.sampling, optimizer, train.stop_loss)
+        train, optimizer, custom = self.config.train, self.config.optimizer, self.custom_optimizer
+        if custom is not None:
+            optimizer = replace(optimizer, lr=peak_rate(custom, self.template[0]) or optimizer.lr)
+        steps, size = self.facts.steps, train.batch_size
+        return Phase(
+            TRAINING, steps, size, train.sampling, optimizer, train.stop_loss, custom=custom
+        )
 
     def further_steps(self, steps: int, plain: bool = False) -> Phase:
         """More training on independent batches, at the peak rate; with `plain`, by plain SGD."""
-        optimizer = replace(self.config.optimizer, schedule="constant", warmup=0.0)
+        rule, custom = self.training.optimizer, self.training.custom
+        assert rule is not None
+        rule = replace(rule, schedule="constant", warmup=0.0)
         if plain:
-            optimizer = replace(optimizer, name="sgd", momentum=0.0)
-        return Phase("further steps", steps, self.config.train.batch_size, "iid", optimizer)
+            kept = {key: getattr(rule, key) for key in ("lr", "weight_decay", "noise_var")}
+            rule, custom = OptimizerConfig(**kept), None
+        size = self.config.train.batch_size
+        return Phase("further steps", steps, size, "iid", rule, custom=custom)
 
     @cached_property
     def samples(self) -> Samples:
@@ -168,7 +191,8 @@ class Setup:
 
     @property
     def state_bytes(self) -> int:
-        copies = 1 + len(moments_of(self.config.optimizer))
+        # A custom optimizer is taken to keep two moments, as Adam does.
+        copies = 3 if self.config.optimizer._target_ else 1 + len(moments_of(self.config.optimizer))
         return 4 * copies * self.traits.size * self.config.seeds
 
     @cached_property

@@ -143,7 +143,9 @@ class Instances:
         size = len(self.state.step) * (self._alive[stack.seeds[0]].snapshot().nbytes + weights)
         if size > STATE_BUDGET.bytes(stack.device):
             cpu = torch.device("cpu")
-            files = StateAllocator(cpu, self.custom.spill if size > STATE_BUDGET.bytes(cpu) else None)
+            files = StateAllocator(
+                cpu, self.custom.spill if size > STATE_BUDGET.bytes(cpu) else None
+            )
             for seed in stack.seeds:
                 packed = self._alive.pop(seed).snapshot().packed()
                 self.state.instances[str(seed)] = files.keep(packed)

@@ -76,8 +76,10 @@ def pass_values(device: torch.device) -> int:
     return GPU_PASS_BUDGET.values(device) if device.type == "cuda" else _CPU_VALUES
 
 
-def step_values(traits: Traits, batch: int) -> int:
-    """About how many values a measured step of one seed holds at once."""
+def step_values(traits: Traits, batch: int, examples: bool = True) -> int:
+    """About how many values a step of one seed holds at once, with per-example gradients or not."""
+    if not examples:
+        return 2 * traits.size + 2 * batch * traits.activations
     gram = 0 if traits.coupled else 6 * min(batch, 3 * traits.size) ** 2
     return 2 * traits.size + batch * (traits.activations + traits.gradient_size) + gram
 

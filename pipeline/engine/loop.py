@@ -20,12 +20,12 @@ from ..config.schema import OptimizerConfig
 from ..support.errors import UserError
 from ..support.importing import explain
 from .custom_optimizer import CustomOptimizer, CustomUpdates, Instances
-from .step import StepPass
 from .network import ExampleGradientsFailed, Gradients, Network, Tensors
 from .optimizers import Optimizer, learning_rate
 from .sampling import Samples, Split, epoch_order
 from .stack import Stack
 from .state import State, as_slice, as_stored
+from .step import StepPass
 from .threads import Workers
 
 TRAINING = "training"

@@ -68,7 +68,9 @@ class Snapshot:
     def packed(self) -> Tensor:
         """The bytes of a safetensors file."""
         layout = torch.contiguous_format
-        tensors = {k: v.to("cpu", copy=True, memory_format=layout) for k, v in self._tensors.items()}
+        tensors = {
+            k: v.to("cpu", copy=True, memory_format=layout) for k, v in self._tensors.items()
+        }
         return _as_tensor(save(tensors | {_TREE: _as_tensor(json.dumps(self._tree).encode())}))
 
     def _node(self, value: Any, path: str) -> Any:
@@ -265,7 +267,9 @@ class _Reader:
     def _read_object(self, old: Any, name: str, fields: dict[str, Any]) -> Any:
         if _name(type(old)) != name:
             is_namespace = name == _name(types.SimpleNamespace)
-            old = types.SimpleNamespace() if is_namespace else object.__new__(self._class(old, name))
+            old = (
+                types.SimpleNamespace() if is_namespace else object.__new__(self._class(old, name))
+            )
         attributes = vars(self._note(old))
         found = {key: self.value(node, attributes.get(key)) for key, node in fields.items()}
         attributes.clear()

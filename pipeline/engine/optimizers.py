@@ -204,7 +204,9 @@ def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
         torch._foreach_add_(targets, sums, alpha=alpha)
 
 
-def _adam_direction(config: OptimizerConfig, gradient: Tensor, name: str, moments: Tensors) -> Tensor:
+def _adam_direction(
+    config: OptimizerConfig, gradient: Tensor, name: str, moments: Tensors
+) -> Tensor:
     mean = moments[f"mean.{name}"].lerp_(gradient, 1 - config.betas[0])
     square = moments[f"square.{name}"].lerp_(gradient.square_(), 1 - config.betas[1])
     count = moments["count"]

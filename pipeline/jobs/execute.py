@@ -175,9 +175,9 @@ class PhaseRunner:
         )
         self._started = time.perf_counter() - self.seconds
         seeds = setup.config.seed_numbers
-        with Workers(
-            setup.network, len(seeds), phase.batch_size, setup.device, phase.largest_stack
-        ) as workers:
+        # A custom optimizer may draw from the global generators, and its steps are mostly Python.
+        limits = phase.largest_stack, phase.custom is not None
+        with Workers(setup.network, len(seeds), phase.batch_size, setup.device, *limits) as workers:
             loop = Loop(
                 phase, self.state, seeds, setup.samples, self.probes, workers, control, self._save
             )
@@ -270,6 +270,8 @@ def _copy_for(phase: Phase, final: State, setup: Setup) -> State:
     weights = {name: final.weights[name] for name in setup.traits.shapes}  # in the module's order
     groups = weights, final.buffers, final.optimizer if with_moments else {}
     state = State.at_start(*({k: setup.allocator.keep(v) for k, v in g.items()} for g in groups))
+    if phase.custom is not None:
+        state.instances.update(final.instances)
     state.progress["loss_limit"].copy_(final.progress["loss_limit"])
     return state
 

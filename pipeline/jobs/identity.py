@@ -15,6 +15,7 @@ import torch
 from ..builders.fingerprints import OUTPUTS, TRAINING_OUTPUTS, short_hash
 from ..builders.loss import loss_identity
 from ..builders.model import build_module, code_identity, is_custom
+from ..builders.optimizer import optimizer_identity
 from ..builders.setup import Setup
 from ..config.schema import Config, hashed_fields, hashed_model
 from ..data import loading
@@ -37,6 +38,8 @@ def run_id(config: Config) -> str:
     optimizer = hashed_fields(config.optimizer)
     if config.optimizer.name != "sgld":
         del optimizer["noise_var"]
+    if config.optimizer._target_:
+        optimizer["code"] = optimizer_identity(config.optimizer)
     parts: dict[str, Any] = {
         "data": loading.identity(config.data),
         "model": hashed_model(config),
@@ -61,6 +64,8 @@ def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dic
         owner = name.removeprefix("train.")
         built = f"-{short_hash(fingerprints, owner)}" if fingerprints else ""
         versions[f"{name}.version"] = f"v{digest(source, 6)}{built}"
+    if config.optimizer._target_:
+        versions["optimizer.version"] = f"v{digest(optimizer_identity(config.optimizer), 6)}"
     return versions
 
 

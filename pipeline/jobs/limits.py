@@ -96,9 +96,12 @@ def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
     outputs = {probe.name: probe.size() for probe in probes}
     largest = max(outputs, key=lambda name: outputs[name])
     seeds, schedule = f"seeds={config.seeds}", f"the sizes under probes.{largest}"
-    step = 4 * step_values(setup.traits, facts.batch_size)
+    by_example = [probe.name for probe in probes if probe.needs_examples]
+    step = 4 * step_values(setup.traits, facts.batch_size, bool(by_example))
     samples = 16 * config.seeds * (facts.n_train + facts.n_test)
     batch = f"train.batch_size={facts.batch_size} or the model's size"
+    if by_example:
+        batch += f", or leave the family with the probe {by_example[0]} out of measures"
     data = setup.dataset.x.nbytes + setup.dataset.x_test.nbytes
     less_data = "data.resize or the number of examples"
     if any(isinstance(probe, TwinProbe) for probe in probes):  # a twin may need a copy

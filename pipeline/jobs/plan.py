@@ -147,6 +147,8 @@ def _notices(setup: Setup, job: Job, probes: list[Probe]) -> list[str]:
         notices.append(f"Data: {setup.dataset.description}")
     if is_custom(setup.config):
         notices.append(describe(model_name(setup.config), setup.network))
+    if setup.custom_optimizer is not None:
+        notices.append(setup.rehearse_optimizer())
     of_probes = {probe.name: reason for probe in probes if (reason := probe.obstacle())}
     notices += obstacle_notices(setup, of_probes)
     if job.id != source_id(job.id) and not job.folder.path.exists():

@@ -15,6 +15,7 @@ _AFTER_READING = {"data.n_train", "data.n_test", "data.label_noise", "data.stand
 # For each version of the user's code, the key that names that code.
 _CODE_KEYS = {
     "model.version": "model._target_",
+    "optimizer.version": "optimizer._target_",
     "train.loss.version": "train.loss",
     "train.augment.version": "train.augment",
 }
