@@ -25,17 +25,23 @@ from ..data.loading import load_dataset
 from ..engine.network import Loss
 from ..support.errors import UserError, nearest
 from ..support.importing import explain, user_object
+from .convention import Convention
 
 Function = Callable[..., Any]
 # Float targets with no more values than this may be classes, as the 0 and 1 of a single logit are.
 _MOST_FLOAT_LABELS = 16
 
 
-def build_loss(config: Config, labels: Tensor | None = None) -> Loss:
-    """The loss of each example. Class weights are averaged over `labels`, by default the pool's."""
+def build_loss(
+    config: Config, labels: Tensor | None = None, convention: Convention | None = None
+) -> Loss:
+    """The loss of each example. Class weights are averaged over `labels`, by default the pool's.
+
+    `convention` is the model's, and says how a user's loss is called.
+    """
     name = config.train.loss
     if "." in name:
-        return _weighed_loss(config, labels)
+        return _weighed_loss(config, labels, convention)
     if name == "auto":
         name = "cross_entropy" if config.data.task == "classification" else "squared_error"
     if name not in _LOSSES:
@@ -80,8 +86,8 @@ class ExampleLoss:
     first if it may have class weights or ignore a label.
     """
 
-    def __init__(self, function: Function, name: str) -> None:
-        self.name = name
+    def __init__(self, function: Function, name: str, convention: Convention | None = None) -> None:
+        self.name, self._arguments = name, (convention or Convention()).loss_arguments
         if isinstance(function, nn.Module):
             function = copy.deepcopy(function).float()
         self._given, self._unreduced = function, _unreduced(function)
@@ -108,6 +114,11 @@ class ExampleLoss:
         if self._losses is None:
             self._losses = self._choose(outputs, targets)
         return self._losses(outputs, targets)
+
+    def of_batch(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean of what the function itself returns."""
+        self._settle(outputs, targets)
+        return self._apply(self._given, outputs, targets).mean()
 
     def weigh(self, output: Tensor, train: Tensor, test: Tensor) -> None:
         """Find what the function divides by, from one example's output and all the targets."""
@@ -272,9 +283,9 @@ class ExampleLoss:
 
     def _apply(self, function: Function, outputs: Tensor, targets: Tensor) -> Tensor:
         if self._dtype is None:
-            return function(outputs, targets)
+            return function(*self._arguments(outputs, targets))
         targets = targets.to(self._dtype) if targets.is_floating_point() else targets
-        return function(outputs.to(self._dtype), targets).to(outputs.dtype)
+        return function(*self._arguments(outputs.to(self._dtype), targets)).to(outputs.dtype)
 
     def _choose(self, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """The fastest way to the examples' losses: unreduced, by vmap, or in a loop."""
@@ -333,9 +344,11 @@ def _close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first.double(), second.double(), 1e-3, 1e-6, equal_nan=True)
 
 
-def _weighed_loss(config: Config, labels: Tensor | None = None) -> ExampleLoss:
+def _weighed_loss(
+    config: Config, labels: Tensor | None = None, convention: Convention | None = None
+) -> ExampleLoss:
     name, dataset = config.train.loss, load_dataset(config.data)
-    loss = ExampleLoss(_user_loss(name), name)
+    loss = ExampleLoss(user_loss(name), name, convention)
     if dataset.task == "classification":
         classes = torch.arange(dataset.num_outputs)
         any_class = config.train.label_smoothing or augmentation_function(config)
@@ -352,7 +365,7 @@ def _weighed_loss(config: Config, labels: Tensor | None = None) -> ExampleLoss:
     return loss
 
 
-def _user_loss(name: str) -> Callable[..., Any]:
+def user_loss(name: str) -> Callable[..., Any]:
     function = user_object(name, "train.loss")
     if inspect.isclass(function):
         try:

@@ -6,21 +6,25 @@ The module is one of `gapscope.models`, or the user's own (`model=custom`).
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from hydra.utils import get_object
 from torch import Tensor, nn
 
-from ..config.schema import RECORDED, Config, augmentation_function
+from ..config.schema import RECORDED, Config, augmentation_function, loss_name
 from ..data.dataset import Dataset
+from ..data.fields import Layout
 from ..engine.attributes import copy_module, has_pre_hooks
 from ..engine.network import Loss, Network
 from ..engine.rng import fixed_seed, torch_seed
 from ..support.errors import UserError, nearest
 from ..support.importing import explain, user_code, user_object
-from .loss import ExampleLoss
+from .binary import SINGLE, as_binary, needs_one_output, with_loss
+from .convention import Binary, Convention, convention_of, find_call, find_convention
+from .loss import ExampleLoss, user_loss
 
 # Gives the module of a seed, with its initial weights.
 Build = Callable[[int], nn.Module]
@@ -58,10 +62,11 @@ def user_targets(config: Config) -> dict[str, str]:
 
 
 def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
-    """The module with one seed's initial weights, on the CPU."""
+    """The module with one seed's initial weights, on the CPU, without its convention's hooks."""
     constructor, name = _constructor(config), model_name(config)
     given = {k: v for k, v in config.model.items() if k not in ("name", "_target_")}
-    offered = {"input_shape": dataset.input_shape, "num_outputs": dataset.num_outputs}
+    shape = _several_inputs(dataset) or dataset.input_shape
+    offered = {"input_shape": shape, "num_outputs": _outputs_offered(config, dataset)}
     named = inspect.signature(constructor).parameters
     arguments = {key: value for key, value in offered.items() if key in named}
     if _embeds_tokens(config):
@@ -81,25 +86,31 @@ def build_module(config: Config, dataset: Dataset, seed: int) -> nn.Module:
                     f"{name} returns a {type(module).__name__}. Set model._target_ to an "
                     "nn.Module class, or to a function that returns an nn.Module."
                 )
-            return as_built(module, dataset.x[:_BUILD_EXAMPLES])
+            return as_built(module, dataset.x[:_BUILD_EXAMPLES], dataset.layout)
     except UserError:
         raise
     except Exception as error:
         keys = "".join(f" model.{key}={value}" for key, value in given.items())
         raise UserError(
-            f"Building {name} for inputs of shape {dataset.input_shape} raised {explain(error)} "
+            f"Building {name} for inputs of shape {shape} raised {explain(error)} "
             f"Check the model against the data{f', and the keys{keys}' if keys else ''}."
         ) from error
 
 
 def builder(config: Config, dataset: Dataset) -> Build:
-    """`build_module` by seed, with copies if the constructor hands out layers that it keeps."""
-    build = partial(build_module, config, dataset)
-    if is_custom(config):
-        first, second = build(0), build(0)
-        if not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters())):
-            return lambda seed: copy_module(build(seed))
-    return build
+    """`build_module` by seed, as the engine calls it: with its `Convention` attached.
+
+    It gives copies if the constructor hands out layers that it keeps.
+    """
+    build: Build = partial(build_module, config, dataset)
+    if not is_custom(config):
+        _check_inputs(config, dataset)
+        if _outputs_offered(config, dataset) == dataset.num_outputs:
+            return build
+    first, second = build(0), build(0)
+    shares = not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters()))
+    convention = _convention(config, dataset, copy_module(first) if shares else first)
+    return lambda seed: convention.attach(copy_module(build(seed)) if shares else build(seed))
 
 
 def trial_examples(dataset: Dataset) -> tuple[Tensor, Tensor]:
@@ -117,11 +128,6 @@ def trial_rows(pool: int) -> list[int]:
 def check_fit(config: Config, dataset: Dataset, module: nn.Module, loss: Loss) -> None:
     """Raise an error unless the module and the loss, on the CPU, work on the data."""
     (x, y), name = trial_examples(dataset), model_name(config)
-    if not (is_custom(config) or _embeds_tokens(config) or x.is_floating_point()):
-        raise UserError(
-            f"The inputs are integer tokens, and {name} takes numbers. Use model=transformer or "
-            "model=custom with an embedding, or add data.standardize=true to read them as numbers."
-        )
     with fixed_seed(0), torch.enable_grad():
         outputs = trial_outputs(module, x, name)
         wanted = (len(x), dataset.num_outputs)
@@ -139,13 +145,15 @@ def check_fit(config: Config, dataset: Dataset, module: nn.Module, loss: Loss) -
             loss.check(outputs, y)
 
 
-def as_built(module: nn.Module, x: Tensor) -> nn.Module:
+def as_built(module: nn.Module, x: Tensor, layout: Layout | None = None) -> nn.Module:
     """Change `module` in place: float32, with every tensor known to torch, in training mode."""
     module.float()
     if lazy := [p for p in module.parameters() if isinstance(p, nn.UninitializedParameter)]:
         module.train(False)
+        x, name = x.to(lazy[0].device, copy=True), type(module).__name__
+        call = Convention() if layout is None else find_call(module, x, layout, name)
         with torch.no_grad():
-            module(x.to(lazy[0].device, copy=True))
+            call.output(module, x)
     for layer in module.modules():
         # A plain tensor attribute, such as random features, then belongs to its seed and device.
         # Hooks such as spectral_norm's keep attributes that they compute anew in each pass.
@@ -176,7 +184,7 @@ def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
         try:
             module.train(training)
             outputs = module(x.clone())
-            if training and isinstance(outputs, Tensor):
+            if training:
                 outputs.sum().backward()
         except Exception as error:
             raise UserError(
@@ -184,11 +192,6 @@ def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
                 f"{explain(error)} Its forward pass must take one such batch, and be "
                 "differentiable in float32."
             ) from error
-        if not isinstance(outputs, Tensor):
-            raise UserError(
-                f"{name} returns a {type(outputs).__name__}. Its forward pass must return one "
-                "tensor, the logits or predictions: wrap it in a module that picks that out."
-            )
         if outputs.shape[:1] != x.shape[:1]:
             raise UserError(
                 f"{name} returns the shape {tuple(outputs.shape)} for a batch of shape "
@@ -207,7 +210,8 @@ def describe(name: str, network: Network) -> str:
         path = "Its seeds can be stacked."
     else:
         path = "It runs one seed at a time, since it draws random numbers."
-    return f"{size} {path} {gradient_path(network)}"
+    sentences = size, convention_of(network.module).describe(), path, gradient_path(network)
+    return " ".join(filter(None, sentences))
 
 
 def gradient_path(network: Network) -> str:
@@ -223,6 +227,74 @@ def gradient_path(network: Network) -> str:
         ways = (("Gram rules", ruled), ("torch.func", others))
         examples = "; ".join(f"{way} for {_some(keys)}" for way, keys in ways if keys)
     return f"Per-example gradients: {examples}."
+
+
+def _convention(config: Config, dataset: Dataset, module: nn.Module) -> Convention:
+    """From trial passes, which may change `module`."""
+    (x, y), name, loss = trial_examples(dataset), model_name(config), loss_name(config)
+    two_classes = len(dataset.classes) == 2
+    wanted = [(dataset.num_outputs,), *(SINGLE if two_classes or dataset.num_outputs == 1 else ())]
+    layout = dataset.layout if is_custom(config) else None
+    convention, outputs = find_convention(module, x, layout, wanted, name)
+    if outputs is None:
+        return convention
+    if not (two_classes and outputs.shape[1:] in SINGLE and outputs.numel() == len(x)):
+        return with_loss(convention, user_loss(loss), outputs, y) if "." in loss else convention
+    if "." in loss and (found := as_binary(convention, user_loss(loss), outputs)):
+        return found
+    if loss != "cross_entropy":
+        raise UserError(
+            f"{name} has one output for two classes, and train.loss={loss} is no loss of one "
+            "output and a label 0 or 1. Remove train.loss for a logit, or name such a loss, as "
+            "torch.nn.BCEWithLogitsLoss and torch.nn.MSELoss are."
+        )
+    if _ends_in_sigmoid(outputs):
+        raise UserError(
+            f"{name} ends in a sigmoid, and the default loss takes a logit. Remove the sigmoid, or "
+            "add train.loss=torch.nn.BCELoss."
+        )
+    return replace(convention, binary=Binary(tuple(outputs.shape[1:])))
+
+
+def _ends_in_sigmoid(outputs: Tensor) -> bool:
+    node = outputs.grad_fn
+    while node and node.name().startswith(("Squeeze", "Unsqueeze", "View", "Select")):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith("Sigmoid")
+
+
+def _outputs_offered(config: Config, dataset: Dataset) -> int:
+    """One for each class or target, but only one in all if the loss takes no more."""
+    if len(dataset.classes) == 2 and "." in (name := config.train.loss):
+        return 1 if _needs_one_output(name, user_object(name, "train.loss")) else 2
+    return dataset.num_outputs
+
+
+@cache
+def _needs_one_output(name: str, loaded: object) -> bool:
+    """`loaded` is here only so that the cache notices an edit."""
+    with fixed_seed(0):
+        return needs_one_output(user_loss(name))
+
+
+def _several_inputs(dataset: Dataset) -> dict[str, tuple[int, ...]]:
+    """Their shapes by name, or {} if there is only one."""
+    return dataset.layout.shapes if dataset.layout and len(dataset.layout.fields) > 1 else {}
+
+
+def _check_inputs(config: Config, dataset: Dataset) -> None:
+    """Raise an error unless a built-in model can take the data's inputs."""
+    name = model_name(config)
+    if _several_inputs(dataset):
+        raise UserError(
+            f"The data has the inputs {dataset.layout}, and {name} takes one tensor. Use "
+            "model=custom, or give the data one input."
+        )
+    if not (_embeds_tokens(config) or dataset.x.is_floating_point()):
+        raise UserError(
+            f"The inputs are integer tokens, and {name} takes numbers. Use model=transformer or "
+            "model=custom with an embedding, or add data.standardize=true to read them as numbers."
+        )
 
 
 def _embeds_tokens(config: Config) -> bool:

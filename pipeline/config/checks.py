@@ -24,6 +24,7 @@ from .schema import (
     OPTIMIZERS_THAT_TAKE,
     TABLE_KEYS,
     USER_DATA,
+    USER_FILES,
     Config,
     DataConfig,
     LauncherConfig,
@@ -32,10 +33,12 @@ from .schema import (
 
 # For each `data` key that only some data takes, the names of that data.
 _DATA_THAT_TAKES = {
-    "path": USER_DATA,
+    "path": USER_FILES,
     "test_fraction": USER_DATA,
-    "resize": tuple(name for name in BUILT_IN + USER_DATA if name not in (*GENERATED, "table")),
+    "resize": tuple(name for name in BUILT_IN + USER_FILES if name not in (*GENERATED, "table")),
     "modulus": ("modular",),
+    "_target_": ("custom",),
+    "arguments": ("custom",),
 } | dict.fromkeys(TABLE_KEYS, ("table",))
 _LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "workers", "wait")
 # The sbatch options that resuming, `status` and `cancel` depend on.
@@ -162,7 +165,12 @@ def check_data(config: DataConfig) -> None:
                 f"data.{key} does not apply to data={config.name}. Remove it, or choose data that "
                 f"takes it: {', '.join(f'data={name}' for name in names)}."
             )
-    if config.name in USER_DATA and not config.path:
+    if config.name == "custom" and not config._target_:
+        raise UserError(
+            "data=custom needs a function that returns a Dataset. Add data._target_=my_data.load "
+            "for the function load in the file my_data.py."
+        )
+    if config.name in USER_FILES and not config.path:
         what = "FOLDER" if config.name == "folder" else "FILE"
         raise UserError(f"data={config.name} reads your own data. Add data.path={what}.")
 

@@ -32,7 +32,16 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from ..support.errors import UserError, nearest
-from .schema import BUILT_IN, KEYS_OF_ANY_OPTIMIZER, Config, OptimizerConfig, flatten, from_dict
+from .schema import (
+    BUILT_IN,
+    KEYS_OF_ANY_DATA,
+    KEYS_OF_ANY_OPTIMIZER,
+    Config,
+    DataConfig,
+    OptimizerConfig,
+    flatten,
+    from_dict,
+)
 
 MAX_RUNS = 20_000
 SITE_FOLDER = Path("~/.config/gapscope")
@@ -42,6 +51,9 @@ _OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
 # chosen by the user: see `Config.noise_var_fixed`.
 _DEFAULT = "${gapscope.default:"
 _DEFAULT_NOISE_VAR: Any = f"{_DEFAULT}{OptimizerConfig.noise_var}}}"
+# For the typed groups that may be the user's own, the keys that do not go to the user's code.
+_COMMON_KEYS = {"data": KEYS_OF_ANY_DATA, "optimizer": KEYS_OF_ANY_OPTIMIZER}
+_CUSTOM_GROUPS = ("model", *_COMMON_KEYS)
 # The keys whose value is a list of names.
 _LISTS = ("measures", "plugins", "train.augment")
 
@@ -128,11 +140,11 @@ def _values(override: Override, text: str) -> list[Any]:
 
 def set_value(config: DictConfig, key: str, value: Any) -> None:
     """Set a dotted key, or raise an error that offers the nearest key or the right type."""
-    # A custom model or optimizer takes any key. It is checked against the constructor later.
+    # A custom group takes any key. It is checked against the signature of its target later.
     group, _, rest = key.partition(".")
-    free = group in ("model", "optimizer") and OmegaConf.select(config, f"{group}.name") == "custom"
-    if free and group == "optimizer" and rest and _is_argument(rest.partition(".")[0]):
-        key = f"optimizer.arguments.{rest}"
+    free = group in _CUSTOM_GROUPS and OmegaConf.select(config, f"{group}.name") == "custom"
+    if free and group in _COMMON_KEYS and rest and _is_argument(group, rest.partition(".")[0]):
+        key = f"{group}.arguments.{rest}"
     known = _keys(config)
     if not free and key not in known and not _below_mapping(config, key):
         raise UserError(f"There is no config key '{key}'. {_hint(key, known)}")
@@ -152,9 +164,9 @@ def set_value(config: DictConfig, key: str, value: Any) -> None:
         ) from error
 
 
-def _is_argument(key: str) -> bool:
-    """Whether `optimizer.KEY` goes to the constructor of a custom optimizer."""
-    return key not in (*KEYS_OF_ANY_OPTIMIZER, "arguments")
+def _is_argument(group: str, key: str) -> bool:
+    """Whether `GROUP.KEY` goes to the user's code, if the group is `custom`."""
+    return key not in (*_COMMON_KEYS[group], "arguments")
 
 
 def _keys(config: DictConfig) -> set[str]:
@@ -185,7 +197,8 @@ def _hint(key: str, known: set[str]) -> str:
 class _ConfigFile(Config):
     """What a config file may hold. `quick` is gone by the time that a `Config` is made."""
 
-    # Only the keys that the files give, since a custom optimizer takes any and gets no defaults.
+    # Only the keys that the files give, since a custom group takes any and gets no defaults.
+    data: dict[str, Any] = field(default_factory=dict)  # type: ignore[assignment]
     optimizer: dict[str, Any] = field(default_factory=dict)  # type: ignore[assignment]
     quick: dict[str, Any] = field(default_factory=dict)
 
@@ -203,20 +216,21 @@ class _Loader(ConfigLoaderImpl):
             del config["quick"]
         if any(default.config_path == "scale/quick" for default in defaults):
             config.merge_with(quick)
-        return _with_typed_optimizer(config)
+        _give_type(config, "data", DataConfig())
+        _give_type(config, "optimizer", OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR))
+        return config
 
 
-def _with_typed_optimizer(config: DictConfig) -> DictConfig:
-    """Put an `OptimizerConfig` with the files' values in the place of their free mapping."""
-    given: Any = OmegaConf.to_container(config.optimizer)
+def _give_type(config: DictConfig, group: str, defaults: DataConfig | OptimizerConfig) -> None:
+    """Put `defaults`, with the files' values, in the place of a group's free mapping."""
+    given: Any = OmegaConf.to_container(config[group])
     if given.get("name") == "custom":
-        arguments = {key: given.pop(key) for key in list(given) if _is_argument(key)}
+        arguments = {key: given.pop(key) for key in list(given) if _is_argument(group, key)}
         given["arguments"] = arguments | given.get("arguments", {})
-    typed = OmegaConf.merge(OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR), given)
+    typed = OmegaConf.merge(defaults, given)
     with open_dict(config):
-        del config["optimizer"]
-        config.optimizer = typed
-    return config
+        del config[group]
+        config[group] = typed
 
 
 class _Composer:
@@ -315,8 +329,8 @@ class _Composer:
         options = self.options(axis.key, ObjectType.CONFIG)
         if str(value) not in options:
             hint = nearest(str(value), options)
-            if (group := axis.key) in ("model", "optimizer") and "." in str(value):
-                hint = f"For a class of your own, use {group}=custom {group}._target_={value}."
+            if (group := axis.key) in _CUSTOM_GROUPS and "." in str(value):
+                hint = f"For code of your own, use {group}=custom {group}._target_={value}."
             raise UserError(f"There is no {axis.key} '{value}'. {hint}")
         in_defaults = axis.key in Config.__annotations__ or axis.key in _OTHER_DEFAULTS
         adds = axis.text.startswith(f"+{axis.key}") and not in_defaults

@@ -26,7 +26,8 @@ TRAINING_KEYS = (*TRAINING_GROUPS, "seeds", "first_seed")
 # the Recorder gives to the data of a user's own loop.
 GENERATED = ("synthetic", "modular")
 BUILT_IN = ("digits", *GENERATED, "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn")
-USER_DATA = ("folder", "npz", "table")
+USER_FILES = ("folder", "npz", "table")
+USER_DATA = (*USER_FILES, "custom")
 RECORDED = "recorded"
 
 # The built-in values of `optimizer.name`, and the keys that mean the same for a user's optimizer.
@@ -42,6 +43,11 @@ OPTIMIZERS_THAT_TAKE = {
 # The value of `train.batch_size` for gradient descent.
 FULL_BATCH = "full"
 
+# The `data` keys that mean the same for a user's function. All others go to that function.
+KEYS_OF_ANY_DATA = (
+    *("name", "_target_", "root", "n_train", "n_test", "label_noise"),
+    *("task", "standardize", "test_fraction"),
+)
 # The `data` keys that only `data=table` takes.
 TABLE_KEYS = (
     *("header", "separator", "decimal", "sheet", "missing"),
@@ -80,6 +86,13 @@ class DataConfig:
     drop: list[str] = field(default_factory=list)
     keep: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
+    # For `data=custom`: the function, and every given key that is not among `KEYS_OF_ANY_DATA`.
+    _target_: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def as_typed(self) -> dict[str, Any]:
+        """Its keys and values as a command would give them."""
+        return _as_typed(self, KEYS_OF_ANY_DATA)
 
 
 @dataclass(unsafe_hash=True)
@@ -103,10 +116,14 @@ class OptimizerConfig:
 
     def as_typed(self) -> dict[str, Any]:
         """Its keys and values as a command would give them."""
-        if self._target_ is None:
-            return {k: v for k, v in vars(self).items() if k not in ("_target_", "arguments")}
-        keys = {key: getattr(self, key) for key in KEYS_OF_ANY_OPTIMIZER}
-        return keys | {f"arguments.{k}" if k in keys else k: v for k, v in self.arguments.items()}
+        return _as_typed(self, KEYS_OF_ANY_OPTIMIZER)
+
+
+def _as_typed(config: DataConfig | OptimizerConfig, common: Sequence[str]) -> dict[str, Any]:
+    if config._target_ is None:
+        return {k: v for k, v in vars(config).items() if k not in ("_target_", "arguments")}
+    keys = {key: getattr(config, key) for key in common}
+    return keys | {f"arguments.{k}" if k in keys else k: v for k, v in config.arguments.items()}
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """A data set as training sees it: standardized tensors, and a line that describes them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from ...analysis.wording import counted
 from .examples import Examples
+from .fields import Layout
 from .preprocess import fixed_subset, input_groups
 from .scaling import input_scaling, plain_scaling, scaling_of
 
@@ -38,10 +41,37 @@ class Dataset:
     overlap: int = 0
     # What x is where the data's own value is 0, as in a black pixel. It broadcasts to one example.
     raw_zero: Tensor = field(default_factory=lambda: torch.zeros(()))
+    # How x packs the inputs, if they are a mapping.
+    layout: Layout | None = None
+    # One example's label as a user's loop has it, if y holds it in another shape or type.
+    given_label: Tensor | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return tuple(self.x.shape[1:])
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether all the inputs are floats, so that two examples can be mixed."""
+        return self.x.is_floating_point() and not (self.layout and self.layout.integer_columns)
+
+    def unpacked(self, x: Tensor) -> Any:
+        """(examples, ...) inputs as the user's code takes them: a tensor, or a dict of tensors."""
+        return x if self.layout is None else self.layout.unpack(x)
+
+    def packed(self, x: Any) -> Tensor:
+        """The reverse of `unpacked`. It raises ValueError for other fields than the data's."""
+        if self.layout is None:
+            return x
+        if not isinstance(x, Mapping):
+            raise ValueError(f"the inputs are a {type(x).__name__}, not a dict of {self.layout}")
+        return self.layout.pack(x)
+
+    def as_given(self, x: Tensor, y: Tensor) -> tuple[Any, Tensor]:
+        """(examples, ...) inputs and labels as the user's code takes them."""
+        if (label := self.given_label) is not None:
+            y = y.to(label.dtype).reshape(-1, *label.shape)
+        return self.unpacked(x), y
 
     @cached_property
     def first_copies(self) -> np.ndarray:
@@ -97,7 +127,8 @@ def to_dataset(
         scaling = scaling_of(x[fit_on], x, examples.indicators, standardize)
     if examples.tokens and not standardize:
         inputs = [torch.tensor(part).contiguous() for part in (x, x_test)]
-        notes.append("integers kept as tokens (data.standardize=true reads them as numbers)")
+        if examples.layout is None:
+            notes.append("integers kept as tokens (data.standardize=true reads them as numbers)")
     else:
         inputs = [torch.from_numpy(scaling.apply(part)) for part in (x, x_test)]
     if scaling.limited:
@@ -126,12 +157,14 @@ def to_dataset(
         description=_describe(name, examples, n_test, notes),
         overlap=examples.overlap,
         raw_zero=torch.tensor(-scaling.mean / scaling.scale, dtype=torch.float32),
+        layout=examples.layout,
     )
 
 
 def _describe(name: str, examples: Examples, n_test: int, notes: list[str]) -> str:
     shape, classes = examples.x.shape[1:], examples.classes
     features = counted(shape[0], "feature") if len(shape) == 1 else "×".join(map(str, shape))
+    features = str(examples.layout or features)
     if classes:
         shown = ", ".join(classes[:10]) + (", …" if len(classes) > 10 else "")
         task = f"classification into {len(classes):,} classes ({shown})"

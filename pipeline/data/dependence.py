@@ -14,6 +14,8 @@ from .preprocess import fixed_order
 # By name, each (rows,) with NaN for an empty cell. A Series for each is slow in a wide table.
 Columns = dict[str, np.ndarray]
 _SAMPLE_ROWS = 1_000
+# For a copy of the target. Wider arrays are not put together from columns by hand.
+MOST_COLUMNS_SEARCHED = 1_000
 
 
 def leak_notes(columns: Columns, y: np.ndarray, remedy: str) -> list[str]:

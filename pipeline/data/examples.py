@@ -3,11 +3,15 @@
 import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..support.errors import UserError
 from ..support.host_memory import memory_limit
+
+if TYPE_CHECKING:
+    from .fields import Layout
 
 MAX_BYTES = 64 * 2**30
 
@@ -18,11 +22,13 @@ class Examples:
 
     x: (pool, ...); four axes are images (pool, channels, height, width).
     y: (pool,) int64 indices into `classes`, or (pool, outputs) floats when there are no classes.
-    indicators: how many of the last columns are 0/1 codes, which are never standardized.
+    indicators: how many of the last columns are codes, which are never standardized.
     notes: what the reader did to the data, for the user to read.
     empty: if a table had empty cells of numbers, their (rows, numeric columns) masks in `x` and in
         `x_test`.
     overlap: how many examples were left out for having an input of the other set.
+    layout: how `x` packs the inputs, if they are a mapping.
+    prepared: whether the user's code has made the inputs ready for a model.
     """
 
     x: np.ndarray
@@ -34,6 +40,8 @@ class Examples:
     notes: tuple[str, ...] = ()
     empty: tuple[np.ndarray, np.ndarray] | None = None
     overlap: int = 0
+    layout: "Layout | None" = None
+    prepared: bool = False
 
     def filled_from(self, rows: np.ndarray | slice) -> "Examples":
         """With each empty cell set to its column's median over those `rows` of the pool, or 0."""
@@ -59,6 +67,8 @@ class Examples:
     def digest(self) -> str:
         """A hash of what was read, whatever the file's name, place or spelling."""
         digest = hashlib.sha256(repr((self.classes, self.indicators)).encode())
+        if self.layout is not None:
+            digest.update(repr(self.layout).encode())
         for array in (self.x, self.y, self.x_test, self.y_test):
             digest.update(repr((array.shape, array.dtype.str)).encode())
             digest.update(np.ascontiguousarray(array).data)

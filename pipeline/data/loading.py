@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..config.checks import check_data
-from ..config.schema import TABLE_KEYS, USER_DATA, DataConfig, absolute, data_root
+from ..config.schema import TABLE_KEYS, USER_DATA, USER_FILES, DataConfig, absolute, data_root
 from ..support.errors import UserError, nearest
+from ..support.importing import user_code
 from .builtin import SOURCES, fetch, read_builtin
 from .examples import Examples
 from .scaling import input_scaling
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from .dataset import Dataset
 
 _MAX_DEFAULT_N_TRAIN = 5_000
+_readings = count()
 
 
 def load_dataset(config: DataConfig, fit_on: np.ndarray | None = None) -> "Dataset":
@@ -55,14 +58,20 @@ def resolve(config: DataConfig) -> DataConfig:
             other = ", or change data.test_fraction if the test set is split off"
             raise UserError(
                 f"data.{key}={asked} is more than the {size:,} examples in the {part} of "
-                f"{config.path or config.name}. Set data.{key} to at most {size}"
-                f"{other if config.name in USER_DATA else ''}."
+                f"{config.path or config._target_ or config.name}. Set data.{key} to at most "
+                f"{size}{other if config.name in USER_DATA else ''}."
             )
+    if config.standardize and examples.layout and examples.tokens:
+        raise UserError(
+            f"data.standardize=true changes floats only, and the inputs {examples.layout} have "
+            "none. Remove data.standardize."
+        )
     n_train = pool if config.name in USER_DATA else min(max(1, pool // 2), _MAX_DEFAULT_N_TRAIN)
-    standardize = config.name != "synthetic" and not examples.tokens
+    standardize = config.name != "synthetic" and not (examples.tokens or examples.prepared)
     return replace(
         config,
-        root=str(data_root(config)),
+        # A user's function keeps its own default.
+        root=None if config._target_ and not config.root else str(data_root(config)),
         path=str(absolute(config.path)) if config.path else None,
         n_train=config.n_train or n_train,
         n_test=config.n_test or test,
@@ -95,21 +104,37 @@ def identity(config: DataConfig) -> dict[str, Any]:
     return found
 
 
-def refresh() -> None:
-    """Have the next call look at the files again. Between refreshes nothing is checked on disk."""
+def refresh(call_again: bool = False) -> None:
+    """Have the next call look at the files again. Between refreshes nothing is checked on disk.
+
+    Which files a user's function reads is not known. It is called again if its code has changed, or
+    with `call_again`, which a new command asks for and its runs do not.
+    """
     _stamp.cache_clear()
+    if call_again:
+        _reading.cache_clear()
 
 
 def _examples(config: DataConfig) -> Examples:
     place = absolute(config.path) if config.path else data_root(config)
     keys = "resize", "modulus", "test_fraction", *TABLE_KEYS
     options = repr([getattr(config, key) for key in keys])
+    if config._target_:
+        code = user_code(config._target_, "data._target_")
+        call = config._target_, config.arguments, bool(config.root)
+        options += repr([call, code.digest(), code.inputs(), _reading()])
     by_task = _reads(config.name, place, options, _stamp(config.name, place))
     if config.task not in by_task:
         examples = _read(config, place)
         # Filed under the task that was found too, since the resolved config asks for that.
         by_task[config.task] = by_task[examples.task] = examples
     return by_task[config.task]
+
+
+@cache
+def _reading() -> int:
+    """A number that changes when the users' functions are to be called again."""
+    return next(_readings)
 
 
 @lru_cache(maxsize=6)
@@ -132,6 +157,10 @@ def _read(config: DataConfig, path: Path) -> Examples:
         from .folder import read_folder
 
         return read_folder(config, path)
+    if config.name == "custom":
+        from .custom import read_custom
+
+        return read_custom(config)
     return read_builtin(config)
 
 
@@ -143,7 +172,7 @@ def _stamp(name: str, place: Path) -> int:
         if name in SOURCES:
             fetch(DataConfig(name, root=str(place)))
             files = SOURCES[name].paths(place)
-        elif name in USER_DATA:
+        elif name in USER_FILES:
             _check_path(name, place)
             files = [place]
             if name == "folder":

@@ -8,13 +8,11 @@ import numpy as np
 
 from ..config.schema import DataConfig
 from ..support.errors import UserError
-from .dependence import leak_notes
+from .dependence import MOST_COLUMNS_SEARCHED, leak_notes
 from .examples import Examples
 from .preprocess import encode_targets, resize, split
 
 _CHANNELS = (1, 3, 4)
-# For a copy of the target. Wider arrays are not put together from columns by hand.
-_MOST_COLUMNS_SEARCHED = 1_000
 _HOW_TO_SAVE = "np.savez(FILE, x=x, y=y), adding x_test and y_test if you have a test set"
 
 
@@ -22,8 +20,8 @@ def read_npz(config: DataConfig, path: Path) -> Examples:
     arrays = _arrays(path)
     x, y = _joined(arrays, "x", path), _joined(arrays, "y", path)
     x, notes = _inputs(x, config, path)
-    y, classes = _targets(y, config.task, path)
-    if x.ndim == 2 and x.shape[1] <= _MOST_COLUMNS_SEARCHED:
+    y, classes = targets_of(y, config.task, f"y in {path}")
+    if x.ndim == 2 and x.shape[1] <= MOST_COLUMNS_SEARCHED:
         columns = {f"x[:, {index}]": column for index, column in enumerate(x.T)}
         notes += leak_notes(columns, y, "remove a copy from x")
     return split(x, y, classes, len(arrays["x"]), config.test_fraction, *notes)
@@ -49,7 +47,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
                 f"{path} needs exactly one array named {name}, and holds "
                 f"{', '.join(found) or 'none'}. Save it with {_HOW_TO_SAVE}."
             )
-        _check_values(arrays[name], f"{name} in {path}", text=name.startswith("y"))
+        check_values(arrays[name], f"{name} in {path}", text=name.startswith("y"))
     for x, y in zip(wanted[::2], wanted[1::2], strict=True):
         if len(arrays[x]) != len(arrays[y]):
             raise UserError(
@@ -59,7 +57,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _check_values(array: np.ndarray, what: str, text: bool) -> None:
+def check_values(array: np.ndarray, what: str, text: bool) -> None:
     if array.ndim == 0 or array.size == 0:
         raise UserError(f"The array {what} has shape {array.shape}. Put one example in each row.")
     if array.dtype.kind not in ("biufUS" if text else "biuf"):
@@ -109,8 +107,8 @@ def _inputs(x: np.ndarray, config: DataConfig, path: Path) -> tuple[np.ndarray, 
     return x.astype(np.promote_types(x.dtype, np.float32)), notes
 
 
-def _targets(y: np.ndarray, task: str, path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
-    what = f"y in {path}"
+def targets_of(y: np.ndarray, task: str, what: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """`encode_targets`, also for one-hot rows and for several outputs."""
     if y.size == len(y):
         return encode_targets(y.reshape(-1), task, what)
     if y.ndim == 2 and y.dtype.kind in "biuf":

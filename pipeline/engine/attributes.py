@@ -34,6 +34,22 @@ _NUMBERS: tuple[Any, ...] = (int, float, np.number, np.bool_)
 _MOST_ITEMS = 256
 
 
+class Adapter:
+    """Its methods are hooks by which gapscope calls a module. They are no part of the model."""
+
+    def attach(self, module: nn.Module) -> nn.Module:
+        raise NotImplementedError
+
+    @staticmethod
+    def owns(hook: Any) -> bool:
+        return isinstance(getattr(hook, "__self__", None), Adapter)
+
+
+def adapter_of(module: nn.Module) -> Adapter | None:
+    hooks: Any = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return next((hook.__self__ for hook in hooks if Adapter.owns(hook)), None)
+
+
 @dataclass(frozen=True)
 class Attribute:
     """The entry `key` of a dictionary or list, or the contents of a closure's cell."""
@@ -140,7 +156,8 @@ def is_library(kind: Any) -> bool:
 
 
 def _hooks(owner: Any, kinds: tuple[str, ...]) -> tuple[Any, ...]:
-    return tuple(hook for kind in kinds for hook in (getattr(owner, kind) or {}).values())
+    hooks = (hook for kind in kinds for hook in (getattr(owner, kind) or {}).values())
+    return tuple(hook for hook in hooks if not Adapter.owns(hook))
 
 
 def has_gradient_hooks(module: nn.Module) -> bool:
@@ -240,6 +257,8 @@ def copy_module(module: nn.Module) -> nn.Module:
         for kind, register in zip(_TENSOR_HOOKS, registers, strict=True):
             for hook in _hooks(given, (kind,)) if parameter.requires_grad else ():
                 register(copy.deepcopy(hook, memo))
+    if (adapter := adapter_of(module)) and not adapter_of(copied):  # TorchScript copies no hooks
+        adapter.attach(copied)
     return copied
 
 

@@ -115,7 +115,7 @@ def _data_name(config: Config) -> str:
     data = config.data
     if data.path:
         return f"{Path(data.path).name} ({data.name})"
-    name = DATA_SETS.get(data.name, data.name)
+    name = data._target_ or DATA_SETS.get(data.name, data.name)
     return f"{name} (stand-in)" if config.stand_in else name
 
 

@@ -323,6 +323,8 @@ def _two_layers_obstacle(flow: _Dataflow, calls: dict[int, Layer], others: list[
     first, second = calls
     between = [operation.function for operation in flow.operations[first:second]]
     functions = [operation.function for operation in others if operation.function not in _RESHAPES]
+    if flow.operations[-1].function == "pad":  # it sets a constant beside a single output
+        functions.pop()
     dense = all(
         not layer.size and math.prod(flow.operations[place].shape[1:]) == layer.shape[1]
         for place, layer in calls.items()

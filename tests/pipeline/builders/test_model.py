@@ -84,7 +84,7 @@ def test_the_loaded_model_has_the_recorded_loss(net, train, parts):
         ({"init": "self.requires_grad_(False)"}, [], "no trainable parameters"),
         ({"init": "self.all = [nn.PReLU() for _ in range(10**9)]"}, [], "parameter tensors"),
         ({"step": "h = self.first(h)"}, [], r"shape \(5, 1, 8, 8\).*line 14"),
-        ({"result": "self.last(h), h"}, [], "returns a tuple"),
+        ({"result": "self.last(h), -self.last(h)"}, [], "any of item 0.*item 1.*`logits`"),
         ({"result": "h"}, [], r"\(5, 4\).*needs \(5, 10\)"),
         ({"result": "self.last(h).mean(0)"}, [], "one row for each example"),
         ({"result": "self.last(h).detach()"}, [], "differentiable"),
