@@ -18,4 +18,5 @@ class Status(StrEnum):
 NUMBERED = (Status.OK, Status.AT_NULL, Status.VIOLATED)
 # What tables and figures put after a number.
 VACUOUS_MARK, NULL_MARK, VIOLATED_MARK = "*", "°", "!"
+PARTIAL_MARK = "†"  # some of the run's seeds have no value
 STATUS_MARKS: dict[str, str] = {Status.AT_NULL: NULL_MARK, Status.VIOLATED: VIOLATED_MARK}

@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Sequence
 from math import floor, isfinite, log10
 
+# It stands for the dollar signs around a formula in a label that a user meant as math. Unicode
+# reserves this code point for a program's own use, so every other dollar sign stays a dollar sign.
+MATH = "\ufdd0"
+
 
 def number(value: float, digits: int = 3) -> str:
     """Rounded to significant digits, with no exponent from 0.0001 to a million. NaN is blank."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from .api import paper
 from .support.errors import UserError, nearest
 
 
@@ -64,6 +65,8 @@ def _parser(command: str, purpose: str) -> ArgumentParser:
     if command == "report":
         meaning = "an analysis. key, or store=PATH for the study's records; it holds from now on"
         add("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
+    if command in ("table", "plot"):
+        paper.add_arguments(command, parser)
     if command == "measures":
         add("families", nargs="*", metavar="FAMILY", help="only these families")
     return parser
@@ -185,6 +188,8 @@ _COMMANDS = {
     "status": (_status, "show each run's state, progress and failure"),
     "cancel": (_cancel, "stop a study's queued and running jobs"),
     "report": (_report, "turn a study's records into tables, figures and report.html"),
+    "table": (paper.table, "print one table for a paper, as Markdown, LaTeX or CSV"),
+    "plot": (paper.plot, "draw one figure for a paper, as PDF, PNG or SVG"),
     "fetch": (_fetch, "download the data that a config needs"),
     "verify": (_verify, "set a config's numbers beside the reference libraries'"),
     "measures": (_measures, "list each measure with its formula, source and needs"),

@@ -23,7 +23,7 @@ DATA_SETS = {
 }
 _VALUES = {
     "model": {"mlp": "MLP", "cnn": "CNN", "nin": "NiN", "resnet18": "ResNet-18", "vgg16": "VGG-16"},
-    "optimizer": {"sgd": "SGD", "sgld": "SGLD", "adam": "Adam", "adamw": "AdamW"},
+    "optimizer": {"sgd": "SGD", "sgld": "SGLD", "adam": "Adam", "adamw": "AdamW", "sam": "SAM"},
     "data": {},
 }
 # Each key's name and unit.
@@ -39,10 +39,21 @@ _KEYS = {
     "optimizer.noise_var": ("noise variance", ""),
     "train.batch_size": ("batch size", "examples"),
     "train.epochs": ("epochs", ""),
+    "train.label_smoothing": ("label smoothing", ""),
+    "train.mixup": ("mixup α", ""),
+    "train.augment": ("augmentation", ""),
+    "train.loss": ("loss", ""),
+    "model.dropout": ("dropout", ""),
+    "optimizer.rho": ("SAM's ρ", ""),
+    "optimizer.clip": ("gradient clipping", ""),
 }
 
 # The series of a panel's upper limit on useful bounds. It is drawn as a guide, not as data.
 VACUOUS = "vacuous above this line"
+# The series of a forest plot.
+CLEAR, UNCLEAR = "p < 0.05 after Holm's correction", "could be luck"
+# With `auto`, the values decide between a linear and a logarithmic axis.
+Scale = Literal["auto", "linear", "log", "symlog"]
 COLUMNS = ["series", "measure", "variant", "x", "y", "low", "high", "status"]
 
 
@@ -54,21 +65,35 @@ class Panel:
     | --- | --- | --- |
     | points | a swept key's value | a final value, between `low` and `high` |
     | curves | the epoch | a value along training, between `low` and `high` |
+    | scatter | a measure, between `x_low` and `x_high` | another, between `low` and `high` |
+    | forest | a comparison's name | a difference, between `low` and `high` |
     | correlations | a measure's name | a correlation, between `low` and `high` |
     | agreement, sign_error | a measure's name | its cell in the heat map's column `series` |
     | path | with `y` and `z`, a position | at the time `step` |
+
+    If `rows` has a column `style`, that picks the dashes and the marker, by its place in `styles`.
     """
 
-    kind: Literal["points", "curves", "correlations", "agreement", "sign_error", "path"]
+    kind: Literal[
+        "points", "curves", "scatter", "forest", "correlations", "agreement", "sign_error", "path"
+    ]
     title: str
     xlabel: str
     ylabel: str
     rows: pd.DataFrame
+    xscale: Scale = "auto"
+    yscale: Scale = "auto"
+    styles: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Chart:
-    """`panels` fill a grid of `columns` row by row. `footer` is printed under them."""
+    """`panels` fill a grid of `columns` row by row. `caption` and `footer` are printed under them.
+
+    A chart with neither is for a paper, and its legend tells of the points that have no value.
+    With `facets`, the panels share their x axis and only the outer ones are labelled. `width` is
+    in inches, and follows from the panels by default. `notes` are for the terminal.
+    """
 
     name: str
     title: str
@@ -76,6 +101,13 @@ class Chart:
     panels: list[Panel]
     columns: int
     footer: str
+    facets: bool = False
+    width: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def for_paper(self) -> bool:
+        return not (self.caption or self.footer)
 
     @cached_property
     def numbers(self) -> pd.DataFrame:
@@ -90,7 +122,7 @@ class Chart:
 
     def fingerprint(self) -> str:
         """Changes when any number or label does."""
-        labels = [(panel.kind, panel.title, panel.xlabel, panel.ylabel) for panel in self.panels]
+        labels = [vars(panel) | {"rows": None} for panel in self.panels]
         text = repr([replace(self, panels=[]), labels]) + self.numbers.to_csv()
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 

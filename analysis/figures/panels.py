@@ -1,36 +1,41 @@
 """Drawing each kind of panel on its axes, and the colours, markers and legend that they share."""
 
-import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps, ticker
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
 
 from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import VIOLATED_MARK, Status
-from .chart import VACUOUS, Chart, Panel, measure_name
+from ..wording import counted
+from . import ticks
+from .chart import CLEAR, UNCLEAR, VACUOUS, Chart, Panel, measure_name
 from .study import is_numeric
+from .text import literal
 
 # Okabe and Ito's colour-blind-safe palette, with Paul Tol's wine and indigo for its faint yellow.
 _PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#332288")
 GREY = "#666666"
 _DASHES = {STANDARD: "-", PUBLISHED: (0, (3.5, 1.8))}
-_BELOW_AXIS = {"marker": 7, "markersize": 5, "linestyle": "none"}
+_STYLES = (*_DASHES.values(), (0, (1, 1.3)), "-.", (0, (7, 2)), (0, (4, 1.2, 1, 1.2, 1, 1.2)))
+_NO_VALUE: dict[str, Any] = {"marker": "x", "markersize": 5, "linestyle": "none"}
+_BELOW_AXIS: dict[str, Any] = {"marker": 7, "markersize": 5, "linestyle": "none"}
 _VIOLATED: dict[str, Any] = {"color": "#C00000", "weight": "bold", "size": 11}
 _VIOLATED["annotation_clip"] = False
 RC: dict[Any, Any] = {
-    "text.parse_math": False,  # labels hold users' text
     "font.size": 9,
     "axes.titlesize": 9.5,
     "axes.titley": 1.0,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
     "grid.color": "#E8E8E8",
     "legend.frameon": False,
     "lines.linewidth": 1.5,
@@ -38,6 +43,7 @@ RC: dict[Any, Any] = {
     "xtick.labelsize": 8,
     "ytick.labelsize": 8,
     "pdf.fonttype": 42,  # publishers reject Type 3
+    "svg.hashsalt": "gapscope",  # the same figure gives the same file
 }
 _MARKERS = "os^DPX<>"
 _MOST_ENTRIES = 24
@@ -45,7 +51,6 @@ _sample: Callable[..., Line2D] = partial(Line2D, [], [], color=GREY)  # a line f
 
 # Values that span this factor get a logarithmic axis.
 _WIDE = 15
-_MOST_TICKS = 8
 _MOST_PRINTED_CELLS = 160
 
 
@@ -60,38 +65,48 @@ _FIXED = {
     measure_name("loss_gap"): Look("black", "o"),
     measure_name("error_gap"): Look("#7F4F24", "*"),
     VACUOUS: Look(GREY, "none"),
+    CLEAR: Look("#0072B2", "s"),
 }
 
 
 def looks(chart: Chart) -> dict[str, Look]:
     """A look for each series that has a value."""
-    shown = [p.rows for p in chart.panels if p.kind in ("points", "curves", "correlations")]
+    shown = [p.rows for p in chart.panels if p.kind not in ("agreement", "sign_error", "path")]
     names = list(dict.fromkeys(name for rows in shown for name in rows.series[rows.y.notna()]))
-    free = [name for name in names if name not in _FIXED]
+    fixed = _FIXED | ({UNCLEAR: Look(GREY, "o")} if chart.panels[0].kind == "forest" else {})
+    free = [name for name in names if name not in fixed]
     many = len(free) > len(_PALETTE)
     colours = colormaps["viridis"](np.linspace(0, 0.9, len(free))) if many else _PALETTE
     found = {name: Look(colours[i], _MARKERS[i % len(_MARKERS)]) for i, name in enumerate(free)}
-    return {name: (found | _FIXED)[name] for name in sorted(names, key=VACUOUS.__eq__)}
+    return {name: (found | fixed)[name] for name in sorted(names, key=VACUOUS.__eq__)}
 
 
 def legend_entries(
     chart: Chart, series: dict[str, Look], clipped: bool
 ) -> list[tuple[str, Line2D]]:
     """The series, then the variants, then the marks. `clipped` says that a point is off an axis."""
-    if not series:
-        return []
-    kinds = {panel.kind for panel in chart.panels}
-    entries = []
+    entries, first = [], chart.panels[0]
+    joined = first.kind in ("points", "curves")
     for name, look in list(series.items())[:_MOST_ENTRIES]:
-        line = ":" if name == VACUOUS else "none" if kinds == {"correlations"} else "-"
-        entries.append((name, _sample(color=look.colour, marker=look.marker, linestyle=line)))
+        line = ":" if name == VACUOUS else "-" if joined or first.styles else "none"
+        marker = "none" if first.styles else look.marker
+        if name:
+            entries.append((name, _sample(color=look.colour, marker=marker, linestyle=line)))
     if len(series) > _MOST_ENTRIES:
         entries.append((f"and {len(series) - _MOST_ENTRIES} more", _sample(linestyle="none")))
+    for name in first.styles:
+        dashes, marker = _style(first, name)
+        entries.append((name, _sample(marker=marker, linestyle=dashes if joined else "none")))
     drawn = chart.numbers[chart.numbers.y.notna()]
     for variant, dashes in _DASHES.items():
-        # A panel of correlations names the variant beside each measure.
-        if (drawn.variant == variant).any() and kinds != {"correlations"}:
+        # The other panels name the variant beside each measure.
+        if (drawn.variant == variant).any() and joined and "style" not in drawn:
             entries.append((f"{variant} variant", _sample(linestyle=dashes)))
+    if chart.for_paper and first.kind != "forest":
+        for status, rows in chart.numbers[chart.numbers.y.isna()].groupby("status", sort=False):
+            mark = _NO_VALUE if rows.x.notna().any() else {"linestyle": "none"}
+            words = "no value" if rows.x.notna().any() else counted(rows.run.nunique(), "run")
+            entries.append((f"{words}: {str(status).replace('_', ' ')}", _sample(**mark)))
     if (drawn.status == Status.AT_NULL).any():
         hollow = _sample(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
         entries.append(("hollow: at its null (chance)", hollow))
@@ -117,55 +132,105 @@ def log_range(rows: pd.DataFrame) -> tuple[float, float] | None:
     return max(positive.y.min(), finals.min() / 10) / 1.4, positive.y.max() * 1.4
 
 
-def below(rows: pd.DataFrame, ends: tuple[float, float] | None) -> pd.Series:
-    """The rows that fall under the axis, apart from those taken before training."""
-    trained = rows.step != 0 if "step" in rows else True
-    return (rows.y < (ends[0] if ends else -np.inf)) & trained
+def full_log_range(rows: pd.DataFrame) -> tuple[float, float]:
+    """The ends of a logarithmic y axis that was asked for. It holds every positive value."""
+    positive = rows.y[rows.y > 0]
+    low, high = (positive.min(), max(positive.max(), rows.high.max())) if len(positive) else (1, 10)
+    margin = max((high / low) ** 0.06, 1.05)
+    return low / margin, high * margin
+
+
+def below(panel: Panel, ends: tuple[float, float] | None) -> pd.Series:
+    """The rows that fall under the axis, apart from those that `_untrained` leaves out."""
+    return (panel.rows.y < (ends[0] if ends else -np.inf)) & ~_untrained(panel, ends)
+
+
+def _untrained(panel: Panel, ends: tuple[float, float] | None) -> pd.Series:
+    """A gap starts at about zero, so an automatic logarithmic axis starts after the first step."""
+    hidden = ends is not None and panel.kind == "curves" and panel.yscale == "auto"
+    return panel.rows.step == 0 if hidden else pd.Series(False, panel.rows.index)
 
 
 def draw_lines(
     axes: Axes, panel: Panel, looks: dict[str, Look], ends: tuple[float, float] | None
 ) -> None:
-    """A panel of points or curves. `ends` is the range of a logarithmic y axis, if it has one."""
-    rows = panel.rows[panel.rows.x.notna()]
-    axes.set_ylabel(panel.ylabel.replace(" (", "\n(") if len(panel.ylabel) > 34 else panel.ylabel)
+    """Points, curves or a scatter. `ends` is the range of a logarithmic y axis, if it has one."""
     axes.grid(axis="y")
-    if ends is not None:
-        axes.set_yscale("log")
-        axes.set_ylim(ends)
-        _plain_log_ticks(axes.yaxis, ends[1] / ends[0])
-    else:
-        axes.locator_params(axis="y", nbins=5)
-    joined = is_numeric(rows.x)
-    rows = rows.assign(x=_place_x(axes, rows.x, panel.kind == "points"), off=below(rows, ends))
-    if ends is not None and panel.kind == "curves":
-        rows = rows[rows.step != 0]
-    lines = rows[rows.series.isin(looks)].sort_values("x", kind="stable")
-    for (name, variant), line in lines.groupby(["series", "variant"], sort=False):
-        look = looks[str(name)]
-        x, y = line.x.to_numpy(float), line.y.where(~line.off).to_numpy(float)
-        drawn = x, y
-        if not joined or len(x) == 1:  # with no line to join them, a stub carries the dashes
-            half = 0.0 if joined else 0.5 if name == VACUOUS else 0.2
-            drawn = (x[:, None] + [-half, half, np.nan]).ravel(), np.repeat(y, 3)
+    rows = panel.rows.assign(off=below(panel, ends).to_numpy())
+    named = not is_numeric(rows.x.dropna())
+    rows = rows[rows.x.notna().to_numpy() & ~_untrained(panel, ends).to_numpy()]
+    rows = rows.assign(x=ticks.positions(rows.x)).sort_values("x", kind="stable")
+    styled = "style" in rows
+    lines = rows.groupby(["series", "style" if styled else "variant"], sort=False)
+    # Lines that the user chose stand side by side over a name, so that none hides another.
+    room = min(0.16, 0.7 / max(lines.ngroups, 1)) if named and styled else 0.0
+    for place, ((name, style), line) in enumerate(lines):
+        x = line.x.to_numpy(float) + room * (place - (lines.ngroups - 1) / 2)
+        look = looks.get(str(name), Look(GREY, "none"))
+        if styled and line.y.isna().any():
+            on_axis = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            lacking = x[line.y.isna()]
+            axes.plot(lacking, 0 * lacking, color=look.colour, **on_axis, **_NO_VALUE)
+            axes.update_datalim(np.c_[lacking, lacking], updatey=False)
+        if name not in looks:
+            continue
+        dashes, marker = _style(panel, str(style)) if styled else (_DASHES[str(style)], "")
+        look = look._replace(marker=marker or look.marker)
+        y = line.y.where(~line.off).to_numpy(float)
+        if panel.kind == "scatter" or (named and styled):
             axes.vlines(x, line.low, line.high, color=look.colour, linewidth=1)
-        elif name != VACUOUS:
-            axes.fill_between(x, line.low, line.high, color=look.colour, alpha=0.18, linewidth=0)
-        dashes = ":" if name == VACUOUS else _DASHES[str(variant)]
-        axes.plot(*drawn, color=look.colour, linestyle=dashes)
-        every = max(1, len(x) // (4 if panel.kind == "curves" else 24))
-        marked = (np.arange(len(x))[::-1] % every) == 0
-        _markers(axes, x[marked], y[marked], line.status[marked], look, variant == PUBLISHED)
-        broken = (line.status == Status.VIOLATED).to_numpy() & line.y.notna().to_numpy()
-        if panel.kind == "curves":  # a bound is judged where training ends
-            broken = broken & (x == x[-1])
-        _mark_violated(axes, x[broken], np.fmax(y, ends[0] if ends else -np.inf)[broken])
-        if ends is not None and line.off.any():
-            floor = np.full(line.off.sum(), ends[0])
-            axes.plot(x[line.off], floor, color=look.colour, clip_on=False, **_BELOW_AXIS)  # type: ignore[arg-type]
+            if panel.kind == "scatter":
+                axes.hlines(y, line.x_low, line.x_high, color=look.colour, linewidth=1)
+        else:
+            _line(axes, line.assign(y=y), look, ":" if name == VACUOUS else dashes, named)
+        _marks(axes, panel, line.assign(x=x, y=y), look, ends, style == PUBLISHED and not styled)
 
 
-def draw_correlations(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
+def _line(axes: Axes, line: pd.DataFrame, look: Look, dashes: Any, named: bool) -> None:
+    """One series with its band. A point with no neighbour gets a bar, since it can have no band."""
+    x, y = line.x.to_numpy(float), line.y.to_numpy(float)
+    is_limit = line.series.iloc[0] == VACUOUS
+    gaps = np.pad(np.isnan(y), 1, constant_values=True)
+    alone = (gaps[:-2] & gaps[2:] & ~gaps[1:-1]) | named
+    if alone.any():
+        axes.vlines(x[alone], line.low[alone], line.high[alone], color=look.colour, linewidth=1)
+    if named:  # with no line to join them, a stub carries the dashes
+        half = 0.5 if is_limit else 0.2
+        x, y = (x[:, None] + [-half, half, np.nan]).ravel(), np.repeat(y, 3)
+    elif not is_limit and len(x) > 1:
+        axes.fill_between(x, line.low, line.high, color=look.colour, alpha=0.18, linewidth=0)
+    axes.plot(x, y, color=look.colour, linestyle=dashes)
+
+
+def _marks(
+    axes: Axes, panel: Panel, line: pd.DataFrame, look: Look, ends: tuple | None, small: bool
+) -> None:
+    """The markers of one series, with those of its statuses. A long line gets only some."""
+    x, y, status = line.x.to_numpy(float), line.y.to_numpy(float), line.status
+    every = {"curves": len(x) // 4, "points": len(x) // 24}.get(panel.kind) or 1
+    marked = (np.arange(len(x))[::-1] % every) == 0
+    broken = (status == Status.VIOLATED).to_numpy() & (~np.isnan(y) | line.off.to_numpy())
+    if panel.kind == "curves":  # a bound is judged where training ends
+        broken = broken & (x == x[-1])
+    else:
+        marked |= (status != Status.OK).to_numpy()
+    _markers(axes, x[marked], y[marked], status[marked], look, small)
+    _mark_violated(axes, x[broken], np.fmax(y, ends[0] if ends else -np.inf)[broken])
+    if ends is not None and line.off.any():
+        floor = np.full(line.off.sum(), ends[0])
+        axes.plot(x[line.off], floor, color=look.colour, clip_on=False, **_BELOW_AXIS)
+
+
+def _style(panel: Panel, name: str) -> tuple[Any, str]:
+    """The dashes and the marker of one of `panel.styles`. With no style, the series has its own."""
+    if not name:
+        return "-", _MARKERS[0] if panel.styles else ""
+    place = panel.styles.index(name)
+    return _STYLES[place % len(_STYLES)], _MARKERS[place % len(_MARKERS)]
+
+
+def draw_intervals(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
+    """Correlations or differences, with a row for each name in `x`."""
     names = list(dict.fromkeys(panel.rows.x))
     rows = panel.rows.assign(place=panel.rows.x.map(names.index))
     # Series that share a measure's row get different heights within it.
@@ -178,11 +243,25 @@ def draw_correlations(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
         _markers(axes, part.y.to_numpy(float), place, part.status, look, False)
         broken = ((part.status == Status.VIOLATED) & part.y.notna()).to_numpy()
         _mark_violated(axes, part.y.to_numpy(float)[broken], place[broken])
-    stripes = range(0, len(names), 2)
-    axes.barh(stripes, 2.2, 1, -1.1, color="#F3F3F3", zorder=0)
+    across = axes.get_yaxis_transform()
+    stripes = [[(0, y - 0.5), (1, y - 0.5), (1, y + 0.5), (0, y + 0.5)] for y in range(len(names))]
+    shade = PolyCollection(stripes[::2], color="#F3F3F3", linewidth=0, zorder=0, transform=across)
+    axes.add_collection(shade, autolim=False)
     axes.axvline(0, color=GREY, linewidth=0.8)
-    axes.set(xlim=(-1.08, 1.08), xticks=[-1, -0.5, 0, 0.5, 1])
     axes.set(ylim=(max(len(names), 1) - 0.5, -0.5), yticks=[])
+    if panel.kind == "correlations":
+        axes.set(xlim=(-1.08, 1.08), xticks=[-1, -0.5, 0, 0.5, 1])
+        return
+    ends = np.append(rows[["y", "low", "high"]].to_numpy(float), 0)
+    low, high = np.nanmin(ends), np.nanmax(ends)
+    margin = 0.08 * (high - low) or 1
+    axes.set_xlim(low - margin, high + margin)
+    ticks.linear(axes.xaxis, low, high, ticks.size_of(axes)[0])
+    for place, status in rows.loc[rows.y.isna(), ["place", "status"]].to_numpy():
+        words = literal(status.replace("_", " "))
+        axes.text(
+            0.5, place, words, transform=across, size=7.5, color=GREY, ha="center", va="center"
+        )
 
 
 def draw_heatmap(axes: Axes, panel: Panel) -> None:
@@ -197,7 +276,7 @@ def draw_heatmap(axes: Axes, panel: Panel) -> None:
             ink = "white" if abs(merit[row, column]) > 0.65 else "black"
             text = f"{cells[row, column]:.2f}"
             axes.text(column + 0.5, row + 0.55, text, color=ink, size=7, ha="center", va="center")
-    axes.set_xticks(np.arange(len(keys)) + 0.5, [textwrap.fill(key, 9) for key in keys], size=7)
+    ticks.name_ticks(axes, keys, 0.5)
     axes.set(ylim=(len(names), 0), yticks=[])
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
@@ -227,31 +306,3 @@ def _markers(axes: Axes, x: Any, y: Any, status: pd.Series, look: Look, small: b
 def _mark_violated(axes: Axes, x: Any, y: Any) -> None:
     for point in zip(x, y, strict=True):
         axes.annotate(VIOLATED_MARK, point, (3, 1), textcoords="offset points", **_VIOLATED)
-
-
-def _place_x(axes: Axes, x: pd.Series, tick_each: bool) -> pd.Series:
-    """Set up the x axis for numbers or for names, and return the positions."""
-    if not is_numeric(x):
-        names = list(dict.fromkeys(x))
-        every = -(-len(names) // _MOST_TICKS) or 1
-        labels = [textwrap.fill(str(name), 40 // len(names[::every])) for name in names[::every]]
-        axes.set_xticks(range(0, len(names), every), labels)
-        axes.set_xlim(-0.5, max(len(names), 1) - 0.5)
-        return x.map(names.index)
-    levels = np.unique(x)
-    gaps = np.diff(levels)
-    if tick_each and len(levels) > 2 and levels[0] > 0 and gaps[-1] > 1.9 * gaps[0]:
-        axes.set_xscale("log")
-        _plain_log_ticks(axes.xaxis, levels[-1] / levels[0])
-    else:
-        axes.locator_params(axis="x", nbins=5)
-    if tick_each and len(levels) <= _MOST_TICKS:
-        axes.set_xticks(levels, [f"{level:g}" for level in levels])
-    return x
-
-
-def _plain_log_ticks(axis: Any, span: float) -> None:
-    """Matplotlib's own labels are mathtext, and its minor ticks double the time to draw."""
-    axis.set_major_locator(ticker.LogLocator(subs=(1,) if span > 300 else (1, 3), numticks=8))
-    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    axis.set_minor_locator(ticker.NullLocator())

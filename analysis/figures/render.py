@@ -1,148 +1,312 @@
-"""From a chart to a PDF and a PNG.
+"""From a chart to a matplotlib figure and its files.
 
-The layout is worked out in inches from the lengths of the labels. With `layout="constrained"`
-a report's figures take 40% longer, and their size and legend would still need these estimates.
+The layout is worked out in inches from the measured widths of the labels, which are wrapped to fit.
+With `layout="constrained"` a report's figures take 40% longer, and it neither wraps a label nor
+sizes the figure.
 """
 
-import math
-import textwrap
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
-from matplotlib import style
+from matplotlib import rc_context, style
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from ..status import STATUS_MARKS
-from . import panels
+from . import panels, text, ticks
 from .chart import Chart, Panel
 from .panels import GREY, RC, Look, legend_entries, looks
 
-_LINES = ("points", "curves")
+_LINES = ("points", "curves", "scatter")
 _HEAT_MAPS = ("agreement", "sign_error")
-# The kinds of panel that have a row for each measure.
-_LISTS = ("correlations", *_HEAT_MAPS)
-# In inches: a panel's size, and then the spaces around it.
-_WIDTH, _HEIGHT, _LIST_ROW = 3.1, 2.3, 0.17
-_BETWEEN, _BELOW, _LINE, _MARGIN = 0.8, 0.62, 0.16, 0.15
-# The width of an average character at 8 points.
-_CHARACTER = 0.064
+# The kinds of panel that have a row for each name.
+_LISTS = ("correlations", "forest", *_HEAT_MAPS)
+# In inches: a panel's size, the least that it may be, and the longest name beside it.
+_WIDTH, _HEIGHT, _LIST_ROW, _NARROWEST, _NAME = 3.1, 2.3, 0.17, 0.9, 3.2
+# In inches: the figure's edge, what a label may overhang, and a legend entry without its text.
+_MARGIN, _OVERHANG, _HANDLE = 0.12, 0.25, 0.52
+# In points.
+_LABEL, _TITLE, _HEADING, _SMALL, _FOOTER = 9, 9.5, 11, 8, 7.5
+# Without a date, the same figure gives the same file.
+_FORMATS: dict[str, dict[str, Any]] = {
+    "pdf": {"metadata": {"CreationDate": None}},
+    "svg": {"metadata": {"Date": None}},
+    "png": {"dpi": 300},
+}
+
+
+class TooNarrow(ValueError):
+    """The width of a chart leaves no room for its panels. The argument is the least that would."""
+
+
+class EmbeddingFigure(Figure):
+    """A figure whose files embed TrueType fonts, whatever matplotlib's settings are by then."""
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*args, **kwargs)
+
+    def _repr_png_(self) -> bytes:
+        """How a notebook shows a figure that pyplot did not make."""
+        self.savefig(picture := BytesIO(), format="png", dpi=140)
+        return picture.getvalue()
 
 
 def save(chart: Chart, pdf: Path, png: Path) -> None:
-    with style.context(RC, after_reset=True), warnings.catch_warnings():
-        # A user's name in a script that the font lacks shows as boxes, and is whole in the CSV.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    """The two files of a report's figure."""
+    with _own_style():
         figure = _render(chart)
-        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        figure.savefig(pdf, format="pdf", **_FORMATS["pdf"])
         figure.savefig(png, format="png", dpi=140, pil_kwargs={"compress_level": 3})
 
 
-def _render(chart: Chart) -> Figure:
-    grid = [chart.panels[i : i + chart.columns] for i in range(0, len(chart.panels), chart.columns)]
-    names = [name for panel in chart.panels if panel.kind in _LISTS for name in panel.rows.x]
-    left = max(_BETWEEN, 0.3 + _CHARACTER * max(map(len, names), default=0))
-    between = 0.3 if names else _BETWEEN
-    inner = max(_WIDTH, 5.4 - left if chart.columns == 1 else 0)
-    width = left + chart.columns * (inner + between) - between + 0.4
-    series = looks(chart)
-    ends = _log_ranges(chart)
-    clipped = any(panels.below(p.rows, ends.get(p.ylabel)).any() for p in chart.panels)
-    entries = legend_entries(chart, series, clipped)
-    longest = max((len(label) for label, _ in entries), default=0)
-    across = max(1, min(len(entries), int(width / (0.62 + _CHARACTER * longest))))
-    legend = 0.18 * math.ceil(len(entries) / across) + 0.1
-    if any(panel.kind in _HEAT_MAPS for panel in chart.panels):
-        legend += 0.45
-    text = " ".join([chart.caption, chart.footer, chart.absences()])
-    footer = textwrap.wrap(text, int((width - 2 * _MARGIN) / (0.9 * _CHARACTER)))
-    above = [0.14 + _LINE * max(_title(panel).count("\n") + 1 for panel in row) for row in grid]
-    heights = [max(map(_height, row)) for row in grid]
-    bottom = _MARGIN + 0.135 * len(footer) + legend
-    height = 0.42 + sum(above) + sum(heights) + _BELOW * len(grid) + bottom
-
-    figure = Figure((width, height))
-    figure.text(_MARGIN / width, 1 - 0.14 / height, chart.title, size=11, weight="bold", va="top")
-    figure.text(_MARGIN / width, 0.1 / height, "\n".join(footer), size=7.5, color=GREY)
-    top = height - 0.42
-    first: dict[str, Axes] = {}
-    for row, space, tall in zip(grid, above, heights, strict=True):
-        top -= space + tall
-        for column, panel in enumerate(row):
-            start = (left + column * (inner + between)) / width
-            box = (start, top / height, inner / width, tall / height)
-            axes = figure.add_axes(box, projection="3d" if panel.kind == "path" else None)
-            if panel.kind in _LINES and first.setdefault(panel.ylabel, axes) is not axes:
-                axes.sharey(first[panel.ylabel])
-            _draw(axes, panel, series, ends.get(panel.ylabel))
-            if column == 0 and panel.kind in _LISTS:
-                _name_rows(axes, panel)
-            if row is grid[-1] and panel.kind in _HEAT_MAPS:
-                place = (start, (bottom - 0.12) / height, inner / width, 0.09 / height)
-                _colour_bar(figure.add_axes(place), panel)
-        top -= _BELOW
-    if entries:
-        labels, handles = zip(*entries, strict=True)
-        anchor = (0.5, (bottom + 0.08) / height)
-        options = {"ncols": across, "fontsize": 8, "handlelength": 2.6, "columnspacing": 1.2}
-        figure.legend(handles, labels, loc="upper center", bbox_to_anchor=anchor, **options)
+def figure_of(chart: Chart) -> Figure:
+    with _own_style():
+        figure = _render(chart)
+        figure.draw_without_rendering()  # ticks are made on first use, in the style of that moment
     return figure
 
 
-def _draw(
-    axes: Axes, panel: Panel, series: dict[str, Look], ends: tuple[float, float] | None
-) -> None:
-    axes.set(title=_title(panel), xlabel=panel.xlabel)
-    if panel.kind == "correlations":
-        panels.draw_correlations(axes, panel, series)
-    elif panel.kind in _LISTS:
-        panels.draw_heatmap(axes, panel)
-    elif panel.kind == "path":
-        panels.draw_path(axes, panel)
+def write(figure: Figure, path: Path, format: str) -> None:
+    with _own_style():
+        figure.savefig(path, format=format, **_FORMATS[format])
+
+
+@contextmanager
+def _own_style() -> Iterator[None]:
+    with style.context(RC, after_reset=True), warnings.catch_warnings():
+        # A user's name in a script that the font lacks shows as boxes, and is whole in the CSV.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+@dataclass(frozen=True)
+class _YAxis:
+    """The rows of all panels of one quantity, and their axis's ends if it is logarithmic."""
+
+    rows: pd.DataFrame
+    ends: tuple[float, float] | None
+
+
+class _Layout:
+    """The sizes of a chart's panels and of the spaces around them, in inches, and their labels."""
+
+    def __init__(self, chart: Chart, y_axes: dict[str, _YAxis]) -> None:
+        self.chart, count = chart, chart.columns
+        self.grid = [chart.panels[i : i + count] for i in range(0, len(chart.panels), count)]
+        self.name_width = min(_NAME, 0.42 * (chart.width or np.inf))
+        self.line_height = _HEIGHT if len(self.grid) == 1 or not chart.facets else 1.7
+        if chart.width:
+            self.line_height = min(self.line_height, max(1.2, 0.6 * chart.width / count))
+        numbers = {name: ticks.y_label_width(axis.rows, axis.ends) for name, axis in y_axes.items()}
+        spaces = np.zeros(count)
+        for place, panel in enumerate(chart.panels):
+            if panel.kind in _LINES:
+                space = numbers[panel.ylabel] + 0.18 + text.height(self.ylabel(place), _LABEL)
+            elif panel.kind in _LISTS and place % count == 0:
+                lines = (line for name in self.row_names(panel) for line in name)
+                space = 0.12 + max((text.width(line, _SMALL) for line in lines), default=0)
+            else:
+                space = 0.65 if panel.kind == "path" else 0.22
+            spaces[place % count] = max(spaces[place % count], space)
+        spaces += _MARGIN
+        right = 0.55 if chart.panels[0].kind == "path" else _OVERHANG
+        fixed = spaces.sum() + right
+        self.inner = max(_WIDTH, 5.4 - spaces[0] if count == 1 and not chart.for_paper else 0)
+        if chart.width:
+            self.inner = (chart.width - fixed) / count
+            if self.inner < _NARROWEST:
+                raise TooNarrow(fixed + count * _NARROWEST)
+        self.width = fixed + count * self.inner
+        self.starts = spaces.cumsum() + self.inner * np.arange(count)
+
+    def title(self, panel: Panel) -> str:
+        return text.wrapped(panel.title, self.inner, _TITLE, 4)
+
+    def xlabel(self, place: int) -> str:
+        inner = self.chart.facets and place + self.chart.columns < len(self.chart.panels)
+        return "" if inner else text.wrapped(self.chart.panels[place].xlabel, self.inner, _LABEL)
+
+    def ylabel(self, place: int) -> str:
+        label, is_first = self.chart.panels[place].ylabel, place % self.chart.columns == 0
+        if self.chart.facets and not is_first and self.chart.panels[place - 1].ylabel == label:
+            return ""
+        if text.width(label, _LABEL) <= self.line_height:
+            return text.literal(" ".join(label.split()))
+        parts = label.replace(" (", "\n(").split("\n")  # a unit gets a line of its own
+        return "\n".join(text.wrapped(part, self.line_height, _LABEL) for part in parts)
+
+    def row_names(self, panel: Panel) -> list[list[str]]:
+        """The lines of each name beside a list. A heat map's names carry their statuses' marks."""
+        statuses: dict[str, set[str]] = {}
+        for name, status in zip(panel.rows.x, panel.rows.status, strict=True):
+            statuses.setdefault(name, set()).add(status if panel.kind in _HEAT_MAPS else "")
+        marked = (
+            f"{name} {''.join(mark for status, mark in STATUS_MARKS.items() if status in seen)}"
+            for name, seen in statuses.items()
+        )
+        return [text.lines_of(name, self.name_width, _SMALL, 4) for name in marked]
+
+    def above(self, row: list[Panel]) -> float:
+        return 0.14 + max(text.height(self.title(panel), _TITLE) for panel in row)
+
+    def height(self, panel: Panel) -> float:
+        if panel.kind not in _LISTS:
+            return _WIDTH - 0.3 if panel.kind == "path" else self.line_height
+        names = [text.literal("\n".join(lines)) for lines in self.row_names(panel)] or ["x"]
+        roomy = panel.kind == "forest" or (
+            panel.kind == "correlations" and panel.rows.x.duplicated().any()
+        )
+        tallest = max(text.height(name, _SMALL) for name in names) + 0.03
+        return max((1.4 if roomy else 1) * _LIST_ROW, tallest) * len(names)
+
+    def below(self, place: int) -> float:
+        panel = self.chart.panels[place]
+        if panel.kind == "path":
+            return 0.6
+        names = ticks.names_on(panel) if panel.kind in (*_LINES, *_HEAT_MAPS) else []
+        labels = ticks.fitted(names, self.inner).height if names else text.height("0", ticks.SIZE)
+        return 0.2 + labels + text.height(self.xlabel(place), _LABEL)
+
+
+def _render(chart: Chart) -> Figure:
+    y_axes, series = _y_axes(chart), looks(chart)
+    layout = _Layout(chart, y_axes)
+    width, room, count = layout.width, layout.width - 2 * _MARGIN, chart.columns
+    lines = [panel for panel in chart.panels if panel.kind in _LINES]
+    clipped = any(panels.below(panel, y_axes[panel.ylabel].ends).any() for panel in lines)
+    entries = legend_entries(chart, series, clipped)
+    labels, across, legend = _fitted_legend([label for label, _ in entries], room)
+    heading = text.wrapped(chart.title, room / 1.15, _HEADING)  # bold letters are wider
+    words = "" if chart.for_paper else " ".join([chart.caption, chart.footer, chart.absences()])
+    footer = text.wrapped(words, room, _FOOTER)
+    has_map = chart.panels[0].kind in _HEAT_MAPS
+    under_legend = _MARGIN / 2 + text.height(footer, _FOOTER)
+    bottom = under_legend + legend + 0.6 * has_map
+    head = text.height(heading, _HEADING) + _MARGIN * bool(heading)
+    above = list(map(layout.above, layout.grid))
+    heights = [max(map(layout.height, row)) for row in layout.grid]
+    places = np.split(np.arange(len(chart.panels)), range(count, len(chart.panels), count))
+    below = [max(map(layout.below, row)) for row in places]
+    height = head + sum(above) + sum(heights) + sum(below) + bottom
+
+    figure = EmbeddingFigure((width, height))
+    if heading:
+        corner = _MARGIN / width, 1 - _MARGIN / height
+        figure.text(*corner, heading, size=_HEADING, weight="bold", va="top")
+    if footer:
+        figure.text(_MARGIN / width, 0.06 / height, footer, size=_FOOTER, color=GREY, va="bottom")
+    top = height - head
+    first: dict[str, Axes] = {}
+    for row, over, tall, under in zip(places, above, heights, below, strict=True):
+        top -= over + tall
+        for start, place in zip(layout.starts / width, row, strict=False):
+            panel, box = (
+                chart.panels[place],
+                (start, top / height, layout.inner / width, tall / height),
+            )
+            axes = figure.add_axes(box, projection="3d" if panel.kind == "path" else None)
+            axes.set(title=layout.title(panel), xlabel=layout.xlabel(place))
+            if panel.kind in _LINES:
+                _set_axes(axes, layout, place, y_axes[panel.ylabel], first)
+            _draw(axes, panel, series, y_axes)
+            if place % count == 0 and panel.kind in _LISTS:
+                _name_rows(axes, panel, layout.row_names(panel))
+            if row is places[-1] and has_map:
+                bar = (start, (bottom - 0.14) / height, layout.inner / width, 0.09 / height)
+                _colour_bar(figure.add_axes(bar), panel)
+        top -= under
+    if entries:
+        anchor = (0.5, (under_legend + legend) / height)
+        options = {"ncols": across, "fontsize": _SMALL, "handlelength": 2.6, "columnspacing": 1.2}
+        options |= {"loc": "upper center", "bbox_to_anchor": anchor, "borderaxespad": 0}
+        figure.legend([handle for _, handle in entries], labels, **options)
+    return figure
+
+
+def _fitted_legend(names: list[str], room: float) -> tuple[list[str], int, float]:
+    """The wrapped labels, the most columns that fit in `room` inches, and the legend's height."""
+    if not names:
+        return [], 1, 0.0
+    lines = [text.lines_of(name, room - _HANDLE, _SMALL) for name in names]
+    labels = [text.literal("\n".join(each)) for each in lines]
+    widths = [_HANDLE + max(text.width(line, _SMALL) for line in each) for each in lines]
+    heights = [text.height(label, _SMALL) + 0.05 for label in labels]
+    counts = range(1, len(names) + 1)
+    fits = (n for n in counts if sum(map(max, np.array_split(widths, n))) <= room)
+    rows = -(-len(names) // max(fits, default=1))
+    across = -(-len(names) // rows)
+    return labels, across, 0.1 + max(map(sum, np.array_split(heights, across)))
+
+
+def _y_axes(chart: Chart) -> dict[str, _YAxis]:
+    """Panels of one quantity share their axis, which is logarithmic if any of them needs it."""
+    sharing: dict[str, list[Panel]] = {}
+    for panel in chart.panels:
+        if panel.kind in _LINES:
+            sharing.setdefault(panel.ylabel, []).append(panel)
+    found = {}
+    for ylabel, group in sharing.items():
+        parts = [
+            each.rows.assign(series=each.rows.series + str(i))
+            for i, each in enumerate(group)
+            if len(each.rows)
+        ]
+        rows, ends = pd.concat(parts or [group[0].rows]), None
+        if group[0].yscale == "log":
+            ends = panels.full_log_range(rows)
+        elif group[0].yscale == "auto" and any(map(panels.log_range, parts)):
+            ends = panels.log_range(rows)
+        found[ylabel] = _YAxis(rows, ends)
+    return found
+
+
+def _set_axes(axes: Axes, layout: _Layout, place: int, y: _YAxis, first: dict[str, Axes]) -> None:
+    """Give a panel its scales and ticks. `first` has the first axes of each quantity so far."""
+    chart, panel = layout.chart, layout.chart.panels[place]
+    axes.set_ylabel(layout.ylabel(place))
+    if chart.facets and first:
+        axes.sharex(next(iter(first.values())))
+    if not (chart.facets and first) or ticks.names_on(panel):
+        ticks.set_x(axes, panel, chart.numbers.x if chart.facets else panel.rows.x)
+    if first.setdefault(panel.ylabel, axes) is axes:
+        ticks.set_y(axes, y.rows, y.ends)
     else:
-        panels.draw_lines(axes, panel, series, ends)
-    if panel.rows.y.isna().all() and panel.kind not in _HEAT_MAPS:
+        axes.sharey(first[panel.ylabel])
+
+
+def _draw(axes: Axes, panel: Panel, series: dict[str, Look], y_axes: dict[str, _YAxis]) -> None:
+    if panel.kind in _LINES:
+        panels.draw_lines(axes, panel, series, y_axes[panel.ylabel].ends)
+    elif panel.kind in _HEAT_MAPS:
+        panels.draw_heatmap(axes, panel)
+    elif panel.kind in _LISTS:
+        panels.draw_intervals(axes, panel, series)
+    else:
+        panels.draw_path(axes, panel)
+    if panel.rows.y.isna().all() and panel.kind not in ("forest", *_HEAT_MAPS):
         axes.text(0.5, 0.5, "no values", transform=axes.transAxes, ha="center", color=GREY)
 
 
-def _log_ranges(chart: Chart) -> dict[str, tuple[float, float] | None]:
-    """Panels of one quantity share their axis, which is logarithmic if any of them needs it."""
-    parts: dict[str, list[pd.DataFrame]] = {}
-    for place, panel in enumerate(chart.panels):
-        if panel.kind in _LINES and len(rows := panel.rows):
-            parts.setdefault(panel.ylabel, []).append(rows.assign(series=rows.series + str(place)))
-    return {
-        ylabel: panels.log_range(pd.concat(frames))
-        for ylabel, frames in parts.items()
-        if any(map(panels.log_range, frames))
-    }
-
-
-def _name_rows(axes: Axes, panel: Panel) -> None:
-    """Write the measures' names beside a panel. Tick labels would be slower to draw."""
-    is_map, beside = panel.kind in _HEAT_MAPS, axes.get_yaxis_transform()
-    for place, (name, statuses) in enumerate(panel.rows.groupby("x", sort=False).status):
-        earned = "".join(mark for status, mark in STATUS_MARKS.items() if status in set(statuses))
-        text, y = (f"{name} {earned}".rstrip(), place + 0.5) if is_map else (str(name), place)
-        axes.text(-0.02, y, text, transform=beside, size=8, ha="right", va="center")
+def _name_rows(axes: Axes, panel: Panel, names: list[list[str]]) -> None:
+    """Write the names beside a panel. Tick labels would be slower to draw."""
+    beside = axes.get_yaxis_transform()
+    for place, lines in enumerate(names):
+        name, y = text.literal("\n".join(lines)), place + 0.5 * (panel.kind in _HEAT_MAPS)
+        axes.text(-0.02, y, name, transform=beside, size=_SMALL, ha="right", va="center")
 
 
 def _colour_bar(axes: Axes, panel: Panel) -> None:
     ends, colours = ((-1, 1), "RdBu") if panel.kind == "agreement" else ((0, 1), "RdBu_r")
     shades = ScalarMappable(Normalize(*ends), colours)
-    ticks = [ends[0], sum(ends) / 2, ends[1]]
-    axes.figure.colorbar(shades, axes, orientation="horizontal", label=panel.ylabel, ticks=ticks)
-
-
-def _title(panel: Panel) -> str:
-    return textwrap.fill(panel.title, 42, max_lines=4)
-
-
-def _height(panel: Panel) -> float:
-    if panel.kind not in _LISTS:
-        return _WIDTH - 0.3 if panel.kind == "path" else _HEIGHT
-    crowded = panel.kind == "correlations" and panel.rows.x.duplicated().any()
-    return (1.4 if crowded else 1) * _LIST_ROW * max(panel.rows.x.nunique(), 1)
+    marks = [ends[0], sum(ends) / 2, ends[1]]
+    axes.figure.colorbar(shades, axes, orientation="horizontal", label=panel.ylabel, ticks=marks)

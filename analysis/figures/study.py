@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
 from ..arrays import Array
 from ..bound_kinds import BoundKind
+from ..key_values import ordered, setting
 from ..loss_kinds import kind_of_runs
 from ..tables import Tables
 from .chart import COLUMNS, measure_name, setting_name, value_name
@@ -42,17 +44,35 @@ class StudyView:
         return [replace(self, runs=runs, loss_unit=str(kind)) for kind, runs in groups]
 
 
-def swept(runs: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
-    """The keys that tell the runs apart, leaving out any that earlier keys determine."""
-    keys: list[str] = []
-    distinct = 1
+def swept(
+    runs: pd.DataFrame, without: Sequence[str] = (), given: pd.DataFrame | None = None
+) -> list[str]:
+    """The keys that tell the runs apart, leaving out any that earlier keys determine.
+
+    The columns of `given`, which has the same runs, count as earlier keys.
+    """
+
+    def refined(groups: Array, column: pd.Series) -> Array:
+        return pd.factorize(groups * (len(runs) + 1) + pd.factorize(column)[0] + 1)[0]
+
+    groups = np.zeros(len(runs), int)
+    for _, column in () if given is None else given.items():
+        groups = refined(groups, column)
+    keys = []
     for key in runs.columns.drop(list(without), errors="ignore"):
-        if runs[key].nunique(dropna=False) > 1:
-            count = len(runs[[*keys, key]].drop_duplicates())
-            if count > distinct:
-                keys.append(key)
-                distinct = count
+        if (finer := refined(groups, runs[key])).max(initial=0) > groups.max(initial=0):
+            keys.append(key)
+            groups = finer
     return keys
+
+
+def in_order(runs: pd.DataFrame) -> pd.DataFrame:
+    """Sorted by its columns, from left to right. Numbers sort by size, and texts as they came."""
+    ranks = []
+    for _, column in runs.items():
+        places = {setting(value): place for place, value in enumerate(ordered(column))}
+        ranks.append([places[setting(value)] for value in column])
+    return runs.iloc[np.lexsort(ranks[::-1])] if ranks else runs
 
 
 def described(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:

@@ -1,19 +1,23 @@
 """`load`: a study's tables, arrays, models and data, opened from Python."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from ...analysis.arrays import Array
 from ...analysis.record import SHARED
+from ...analysis.results import STANDARD
 from ...analysis.tables import Tables
 from ..config.schema import RecordedConfig
+from ..reporting.cache import ReportCache
 from ..reporting.comparison import paired_of
+from ..reporting.paper_table import PaperTable, paper_table
 from ..reporting.read import analyse, saved_tables, with_versions
+from ..reporting.selection import Names, Selection, Where, split_names
 from ..store.arrays import read_arrays
 from ..store.guards import RecordsLost, check_records
 from ..store.job import Job
@@ -23,6 +27,7 @@ from ..support.errors import UserError, nearest
 from ..support.terminal import say
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from torch import nn
 
     from ..engine.sampling import SeedBatch, SeedData
@@ -58,6 +63,77 @@ class Study:
     def paired(self) -> pd.DataFrame:
         """Each measure against the baseline of each swept key, as in `tables/paired.csv`."""
         return paired_of(self.index, self._tables)
+
+    def table(
+        self,
+        measures: Names = (),
+        *,
+        variant: str = STANDARD,
+        where: Where = (),
+        keys: Names = (),
+        labels: Mapping[str, str] | None = None,
+        math: bool = False,
+        digits: int | None = None,
+        numbers: bool = False,
+    ) -> pd.DataFrame:
+        """A paper's table, with a row for each run. docs/paper.md describes the arguments.
+
+        A cell is text such as `0.071 ± 0.004`, and `attrs["legend"]` explains its marks. With
+        `numbers`, each measure has three columns: its unrounded mean, standard error and status.
+        """
+        options = {"keys": keys, "labels": labels, "math": math, "digits": digits}
+        return self._table(measures, where, variant=variant, **options).frame(numbers)
+
+    def table_text(
+        self,
+        measures: Names = (),
+        *,
+        format: str = "latex",
+        transpose: bool = False,
+        **options: Any,
+    ) -> str:
+        """`table` as `gapscope table` prints it: in `latex`, `markdown` or `csv`."""
+        return self._table(measures, **options).text(format, transpose)
+
+    def plot(
+        self,
+        x: str | None = None,
+        y: Names = (),
+        *,
+        hue: Names | None = None,
+        col: str | None = None,
+        row: str | None = None,
+        logx: bool = False,
+        logy: bool | Names = False,
+        overlay: bool = False,
+        paired: bool = False,
+        variant: str = STANDARD,
+        where: Where = (),
+        labels: Mapping[str, str] | None = None,
+        math: bool = False,
+        xlabel: str | None = None,
+        ylabel: str | list[str] | None = None,
+        width: float | None = None,
+    ) -> "Figure":
+        """A paper's figure: the measures `y` against `epoch`, `step`, a key or another measure.
+
+        With `paired`, it is the forest plot of their paired differences. What the figure marks or
+        leaves out is said on standard error. docs/paper.md describes the arguments.
+        """
+        from ..reporting import paper_plot
+
+        if paired and any([x, hue, col, row, logx, logy, overlay]):
+            raise UserError("A forest plot has axes of its own. With --paired, give only --y.")
+        if not paired and not (x and split_names(y)):
+            raise UserError("Say what to plot, as in --x epoch --y train_error,test_error.")
+        chosen = self._selection(where, None if paired else (), x in paper_plot.TIMES)
+        quantities, words = chosen.quantities(y, variant), chosen.labels(labels, math, words=True)
+        if x:
+            layout = hue or (), col, row, logx, logy, overlay
+            chart = paper_plot.measures_chart(chosen, x, quantities, *layout, words)
+        else:
+            chart = paper_plot.paired_chart(chosen, quantities, words)
+        return paper_plot.paper_figure(chart, words, math, xlabel, ylabel, width)
 
     def probe(self, run: str, name: str) -> dict[str, Array]:
         """A probe's arrays. Its family's page under docs/measures/ gives their names and axes."""
@@ -123,6 +199,15 @@ class Study:
     def _jobs(self) -> dict[str, Job]:
         names = (label["run"] for label in self.index.labels)
         return dict(zip(names, self.index.jobs, strict=True))
+
+    def _table(self, measures: Names, where: Where = (), **options: Any) -> PaperTable:
+        chosen = self._selection(where, () if measures else ["measure", "bounds"], False)
+        return paper_table(chosen, measures, **options)
+
+    def _selection(self, where: Where, seeds: Sequence[str] | None, curves: bool) -> Selection:
+        """Saved tables serve while they are up to date, and only what is needed of them is read."""
+        tables = vars(self).get("_tables") or ReportCache(self.index).tables(seeds, curves)
+        return Selection.of(self.index, tables or self._tables, where)
 
     @cached_property
     def _tables(self) -> Tables:

@@ -5,7 +5,7 @@ shows. Both cover gapscope's source, so an edit of the analysis or the plotting 
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,13 +32,14 @@ class ReportCache:
             folder.report_cache / f"{name}.parquet" for name in ("summary", "ranking", "paired")
         ]
         self._source = _hash_files(_source())
-        request = study.jobs, study.commands, study.analysis, folder.path, folder.path.resolve()
+        request = study.jobs, study.commands, study.analysis, folder.path.resolve()
         self._inputs = [repr(request), self._source, _hash_files(_records(study))]
-        self._saved = None
+        self._saved = self._saved_tables = None
         self.figures: dict[str, str] = {}
         with suppress(DamagedFile), reading(self._stamp):
             stamp = read_json(self._stamp)
             self.figures, self._saved = dict(stamp["figures"]), stamp["report"]
+            self._saved_tables = stamp["tables"]
 
     def load(self) -> tuple[Tables, pd.DataFrame, pd.DataFrame] | None:
         """The last report's tables, ranking and paired table, if nothing has changed since."""
@@ -48,12 +49,32 @@ class ReportCache:
         summary, ranking, paired, seeds, curves = map(pd.read_parquet, self._copies + others)
         return Tables(summary, seeds, curves), ranking, paired
 
-    def save(self, tables: Tables, ranking: pd.DataFrame, paired: pd.DataFrame) -> None:
-        """Mark the report as up to date, once all its files are written."""
+    def tables(self, seeds: Sequence[str] | None, curves: bool) -> Tables | None:
+        """The last report's tables, if they and the records have not changed since.
+
+        Only the columns `seeds` of that table are read, or all for None, and `curves` if wanted.
+        """
+        if self._saved_tables != self._tables_key():
+            return None
+        summary, of_seeds, of_curves = self._table_files()
+        return Tables(
+            pd.read_parquet(summary),
+            pd.DataFrame() if seeds == () else pd.read_parquet(of_seeds, columns=seeds),
+            pd.read_parquet(of_curves) if curves else pd.DataFrame(),
+        )
+
+    def save(
+        self, tables: Tables, ranking: pd.DataFrame, paired: pd.DataFrame, complete: bool
+    ) -> None:
+        """Mark the tables as up to date, once all the report's files are written.
+
+        The report as a whole is so only if `complete`, since a job can die or start without a
+        change to its record. That changes no number.
+        """
         for path, frame in zip(self._copies, (tables.summary, ranking, paired), strict=True):
             with replacing(path, durable=False) as temporary:
                 frame.to_parquet(temporary, index=False)
-        self._write(self._report_key())
+        self._write(self._report_key() if complete else None, self._tables_key())
 
     def key_of(self, chart: Chart) -> str:
         """A hash that changes with the chart's numbers and labels, and with the code."""
@@ -67,10 +88,19 @@ class ReportCache:
     def _report_key(self) -> str:
         folder = self._folder
         outputs = [folder.report, *folder.tables.glob("*"), *folder.figures.glob("*")]
-        return digest([self._inputs, _hash_files(outputs + self._copies)], 32)
+        # The page names the folder as it was typed.
+        return digest([self._inputs, str(folder.path), _hash_files(outputs + self._copies)], 32)
 
-    def _write(self, report: str | None) -> None:
-        write_json(self._stamp, {"report": report, "figures": self.figures}, durable=False)
+    def _tables_key(self) -> str:
+        return digest([self._inputs, _hash_files(self._table_files())], 32)
+
+    def _table_files(self) -> list[Path]:
+        others = (self._folder.table(f"{name}.parquet") for name in ("seeds", "curves"))
+        return [path.resolve() for path in (self._copies[0], *others)]
+
+    def _write(self, report: str | None, tables: str | None = None) -> None:
+        stamp = {"report": report, "tables": tables, "figures": self.figures}
+        write_json(self._stamp, stamp, durable=False)
 
 
 def _records(study: StudyIndex) -> Iterator[Path]:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ...analysis.arrays import Array
 from ...analysis.families.trajectory import TrajectoryAnalysis
-from ...analysis.figures import papers, sweep
+from ...analysis.figures import forest, papers, sweep
 from ...analysis.figures.chart import DATA_SETS, Chart
 from ...analysis.figures.study import StudyView
 from ...analysis.report.content import Picture
@@ -34,10 +34,14 @@ _AXES += ["train.batch_size"]
 
 
 def draw_figures(
-    study: StudyIndex, tables: Tables, ranking: pd.DataFrame, cache: ReportCache
+    study: StudyIndex,
+    tables: Tables,
+    ranking: pd.DataFrame,
+    cache: ReportCache,
+    paired: pd.DataFrame | None = None,
 ) -> list[Picture]:
     """Bring the study's figures up to date. A figure that would not change is not drawn again."""
-    folder, charts = study.folder.figures, _charts(study, tables, ranking)
+    folder, charts = study.folder.figures, _charts(study, tables, ranking, paired)
     keys = {chart.name: cache.key_of(chart) for chart in charts}
     unchanged = {name for name, key in keys.items() if cache.figures.get(name) == key}
     # So that an interruption cannot leave a new picture under its old key.
@@ -54,7 +58,9 @@ def draw_figures(
     return [Picture(c.title, c.caption, folder / f"{c.name}.png") for c in charts]
 
 
-def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Chart]:
+def _charts(
+    index: StudyIndex, tables: Tables, ranking: pd.DataFrame, paired: pd.DataFrame | None
+) -> list[Chart]:
     if tables.summary.empty:
         return []
     study, scales = _view(index, tables), scales_of(job.config for job in index.jobs)
@@ -66,6 +72,7 @@ def _charts(index: StudyIndex, tables: Tables, ranking: pd.DataFrame) -> list[Ch
                 chart = papers.paper_chart(name, part, _scale(index, scales[name]))
                 charts.append(replace(chart, name=f"{name}_loss{place + 1}") if place else chart)
     charts += [sweep.true_error(study), sweep.gap_and_bounds(study), sweep.curves(study)]
+    charts += [] if paired is None else [forest.paired_chart(paired, study.footer)]
     charts += sweep.ranking_charts(ranking, study.footer)
     return [chart for chart in charts if chart.panels]
 

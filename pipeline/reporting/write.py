@@ -103,8 +103,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         if changed:
             update_study(study, settings)
         _write_page(study, content, cache)
-        if not incomplete:  # a job can die or start without a change to its record
-            cache.save(tables, made.ranking, made.paired)
+        cache.save(tables, made.ranking, made.paired, complete=not incomplete)
         return made
 
 
@@ -188,7 +187,7 @@ def _write_page(study: StudyIndex, content: Content, cache: ReportCache) -> None
     from ...analysis.report.page import page
     from .figures import draw_figures
 
-    pictures = draw_figures(study, content.tables, content.ranking, cache)
+    pictures = draw_figures(study, content.tables, content.ranking, cache, content.paired)
     with replacing(study.folder.report, durable=False) as temporary:
         temporary.write_text(page(content, pictures), encoding="utf-8")
 

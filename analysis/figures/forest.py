@@ -1,0 +1,64 @@
+"""The forest plot of a study's paired differences."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from ..wording import counted
+from .chart import CLEAR, COLUMNS, UNCLEAR, Chart, Panel
+from .labels import Labels, Quantity
+
+_USUAL = ("test_error", "error_gap", "loss_gap", "test_loss")
+_MOST_PANELS = 2
+_MOST_COLUMNS = 3
+_MOST_ROWS = 40
+_LEVEL = 0.05
+
+
+def usual_quantities(paired: pd.DataFrame) -> list[Quantity]:
+    """The test error and its gap, or for a regression the loss gap and the test loss."""
+    present = set(paired.measure[paired.difference.notna()].unique())
+    return [Quantity(name) for name in _USUAL if name in present][:_MOST_PANELS]
+
+
+def forest_chart(paired: pd.DataFrame, quantities: Sequence[Quantity], labels: Labels) -> Chart:
+    """A panel for each quantity, and in it a row for each value of a key against its baseline."""
+    comparison = ["key", "value", "baseline"]
+    paired = paired.astype(dict.fromkeys(comparison, object))
+    listing = paired[comparison].drop_duplicates()
+    names = [
+        f"{labels.setting(key, value)} vs {labels.value(key, baseline)}"
+        for key, value, baseline in listing.itertuples(index=False)
+    ]
+    listing = listing.assign(x=names)
+    panels, notes = [], []
+    for quantity in quantities:
+        # Each comparison takes the place of a run, so that the standard variant can stand in.
+        rows = quantity.rows(paired.merge(listing).rename(columns={"x": "run"}))
+        rows = rows.set_index("run").reindex(names).assign(x=names, measure=quantity.measure)
+        status = rows.status.astype(object).fillna("not measured")
+        series = (rows.p_holm < _LEVEL).map({True: CLEAR, False: UNCLEAR})
+        rows = rows.assign(y=rows.difference, series=series, status=status)
+        xlabel = f"difference in {labels.quantity(quantity)}"
+        panels.append(Panel("forest", "", xlabel, "", rows[COLUMNS].reset_index(drop=True)))
+        remarks = rows.note[rows.note.notna() & (rows.note != "")]
+        notes += [f"{quantity.measure}, {name}: {note}" for name, note in remarks.items()]
+    columns = min(len(panels), _MOST_COLUMNS)
+    return Chart("paired", "", "", panels, columns, "", notes=tuple(notes))
+
+
+def paired_chart(paired: pd.DataFrame, footer: str) -> Chart:
+    """The figure of any study that has a paired table."""
+    if paired.empty:
+        return Chart("paired", "", "", [], 1, "")
+    quantities = usual_quantities(paired)
+    paired = paired[paired.measure.isin([each.measure for each in quantities])]
+    caption = (
+        "Each value of a swept key minus its baseline, seed by seed, with a 95% interval. Holm's "
+        "correction covers all of paired.csv, whose notes say which runs each row uses."
+    )
+    places = paired.groupby(["key", "value"], sort=False, dropna=False, observed=True).ngroup()
+    if (count := places.nunique()) > _MOST_ROWS:
+        caption += f" These are the first {_MOST_ROWS} of {counted(count, 'comparison')}."
+    chart = forest_chart(paired[places < _MOST_ROWS], quantities, Labels())
+    return Chart("paired", "Paired differences", caption, chart.panels, chart.columns, footer)
