@@ -51,7 +51,8 @@ _KEYS = {
 # The series of a panel's upper limit on useful bounds. It is drawn as a guide, not as data.
 VACUOUS = "vacuous above this line"
 # The series of a forest plot.
-CLEAR, UNCLEAR = "p < 0.05 after Holm's correction", "could be luck"
+CLEAR, UNCLEAR = "p < 0.05 after Holm's correction", "p ≥ 0.05 after Holm's correction"
+UNTESTED = "no test"
 # With `auto`, the values decide between a linear and a logarithmic axis.
 Scale = Literal["auto", "linear", "log", "symlog"]
 COLUMNS = ["series", "measure", "variant", "x", "y", "low", "high", "status"]

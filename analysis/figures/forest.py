@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from ..wording import counted
-from .chart import CLEAR, COLUMNS, UNCLEAR, Chart, Panel
+from .chart import CLEAR, COLUMNS, UNCLEAR, UNTESTED, Chart, Panel
 from .labels import Labels, Quantity
 
 _USUAL = ("test_error", "error_gap", "loss_gap", "test_loss")
@@ -38,6 +38,7 @@ def forest_chart(paired: pd.DataFrame, quantities: Sequence[Quantity], labels: L
         rows = rows.set_index("run").reindex(names).assign(x=names, measure=quantity.measure)
         status = rows.status.astype(object).fillna("not measured")
         series = (rows.p_holm < _LEVEL).map({True: CLEAR, False: UNCLEAR})
+        series = series.mask(rows.p_holm.isna(), UNTESTED)
         rows = rows.assign(y=rows.difference, series=series, status=status)
         xlabel = f"difference in {labels.quantity(quantity)}"
         panels.append(Panel("forest", "", xlabel, "", rows[COLUMNS].reset_index(drop=True)))

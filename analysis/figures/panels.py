@@ -15,7 +15,7 @@ from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import VIOLATED_MARK, Status
 from ..wording import counted
 from . import ticks
-from .chart import CLEAR, UNCLEAR, VACUOUS, Chart, Panel, measure_name
+from .chart import CLEAR, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel, measure_name
 from .study import is_numeric
 from .text import literal
 
@@ -66,6 +66,8 @@ _FIXED = {
     measure_name("error_gap"): Look("#7F4F24", "*"),
     VACUOUS: Look(GREY, "none"),
     CLEAR: Look("#0072B2", "s"),
+    UNCLEAR: Look(GREY, "o"),
+    UNTESTED: Look(GREY, "d"),
 }
 
 
@@ -73,12 +75,11 @@ def looks(chart: Chart) -> dict[str, Look]:
     """A look for each series that has a value."""
     shown = [p.rows for p in chart.panels if p.kind not in ("agreement", "sign_error", "path")]
     names = list(dict.fromkeys(name for rows in shown for name in rows.series[rows.y.notna()]))
-    fixed = _FIXED | ({UNCLEAR: Look(GREY, "o")} if chart.panels[0].kind == "forest" else {})
-    free = [name for name in names if name not in fixed]
+    free = [name for name in names if name not in _FIXED]
     many = len(free) > len(_PALETTE)
     colours = colormaps["viridis"](np.linspace(0, 0.9, len(free))) if many else _PALETTE
     found = {name: Look(colours[i], _MARKERS[i % len(_MARKERS)]) for i, name in enumerate(free)}
-    return {name: (found | fixed)[name] for name in sorted(names, key=VACUOUS.__eq__)}
+    return {name: (found | _FIXED)[name] for name in sorted(names, key=VACUOUS.__eq__)}
 
 
 def legend_entries(

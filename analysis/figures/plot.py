@@ -144,7 +144,9 @@ def _colour_keys(
         notes.append(f"The runs also differ in {listed(others)}, which the colours show.")
     lines = pd.concat([lines, runs[others]], axis=1)
     varying = [key for key in runs.columns.drop("run") if swept(runs[[key]], given=lines)]
-    if len(along := [key for key in varying if key != plot.x]) > (plot.x not in varying):
+    along = [key for key in varying if key != plot.x]
+    # The number of parameters is expected to follow one key.
+    if len(along) > (plot.x in ("parameters", Quantity("params"))):
         notes.append(f"Along a line, the runs also differ in {listed(along)}.")
     return [*hue, *others], notes
 

@@ -214,10 +214,12 @@ def _render(chart: Chart) -> Figure:
                 chart.panels[place],
                 (start, top / height, layout.inner / width, tall / height),
             )
-            axes = figure.add_axes(box, projection="3d" if panel.kind == "path" else None)
-            axes.set(title=layout.title(panel), xlabel=layout.xlabel(place))
             if panel.kind in _LINES:
-                _set_axes(axes, layout, place, y_axes[panel.ylabel], first)
+                axes = _line_axes(figure, box, chart, panel, y_axes[panel.ylabel], first)
+                axes.set_ylabel(layout.ylabel(place))
+            else:
+                axes = figure.add_axes(box, projection="3d" if panel.kind == "path" else None)
+            axes.set(title=layout.title(panel), xlabel=layout.xlabel(place))
             _draw(axes, panel, series, y_axes)
             if place % count == 0 and panel.kind in _LISTS:
                 _name_rows(axes, panel, layout.row_names(panel))
@@ -270,18 +272,17 @@ def _y_axes(chart: Chart) -> dict[str, _YAxis]:
     return found
 
 
-def _set_axes(axes: Axes, layout: _Layout, place: int, y: _YAxis, first: dict[str, Axes]) -> None:
-    """Give a panel its scales and ticks. `first` has the first axes of each quantity so far."""
-    chart, panel = layout.chart, layout.chart.panels[place]
-    axes.set_ylabel(layout.ylabel(place))
-    if chart.facets and first:
-        axes.sharex(next(iter(first.values())))
-    if not (chart.facets and first) or ticks.names_on(panel):
+def _line_axes(
+    figure: Figure, box: Any, chart: Chart, panel: Panel, y: _YAxis, first: dict[str, Axes]
+) -> Axes:
+    """Axes with their scales and ticks. `first` has the first axes of each quantity so far."""
+    same_x = figure.axes[0] if chart.facets and figure.axes else None
+    axes = figure.add_axes(box, sharex=same_x, sharey=first.get(panel.ylabel))
+    if same_x is None or ticks.names_on(panel):
         ticks.set_x(axes, panel, chart.numbers.x if chart.facets else panel.rows.x)
     if first.setdefault(panel.ylabel, axes) is axes:
         ticks.set_y(axes, y.rows, y.ends)
-    else:
-        axes.sharey(first[panel.ylabel])
+    return axes
 
 
 def _draw(axes: Axes, panel: Panel, series: dict[str, Look], y_axes: dict[str, _YAxis]) -> None:
