@@ -182,15 +182,16 @@ class Study:
             train.inputs()[0], train.labels[0], test.inputs()[0], test.labels[0].clone()
         )
 
-    def batches(self, run: str, seed: int) -> "Iterator[SeedBatch]":
-        """What each of one seed's training steps took, with its random draws, on the CPU."""
-        import torch
+    def batches(self, run: str, seed: int, device: str = "cpu") -> "Iterator[SeedBatch]":
+        """What each of one seed's training steps took, with its random draws.
 
+        Only a user's augmentation draws other numbers on another `device` than the run's.
+        """
         from ..builders.batches import seed_batches
-        from ..builders.setup import Setup
+        from ..builders.setup import Setup, choose_device
 
         job = self._unchanged_job(run, seed)
-        setup = Setup.of(replace(job.config, seeds=1, first_seed=seed), torch.device("cpu"))
+        setup = Setup.of(replace(job.config, seeds=1, first_seed=seed), choose_device(device))
         _check_as_built(run, setup.fingerprints, job)
         steps = int(read_progress(job)["step"][seed - job.config.first_seed])
         return seed_batches(setup, 0, replace(setup.training, steps=steps))

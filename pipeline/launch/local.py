@@ -19,7 +19,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from ...analysis.wording import seeds_named
-from ..builders.model import is_custom
+from ..builders.model import user_targets
 from ..builders.setup import choose_device
 from ..engine.hardware import total_memory
 from ..store.job import Job
@@ -103,7 +103,7 @@ def can_run_in_process(job: Job) -> bool:
     facts, config = job.facts, job.config
     state = facts.parameters * facts.seeds
     small = state < _SMALL_STATE and state * facts.steps * facts.batch_size < _SMALL_WORK
-    return small and not (is_custom(config) or config.plugins or "." in config.train.loss)
+    return small and not (user_targets(config) or config.plugins)
 
 
 def _gpus(jobs: Sequence[Job]) -> list[str]:

@@ -13,11 +13,18 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from ..engine.attributes import copy_module
-from ..engine.network import Loss
+from ..engine.network import Loss, Tensors
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def masked(module: nn.Module, masks: Tensors) -> nn.Module:
+    """`module` itself, with (batch, ...) `masks` put into its built-in dropout layers."""
+    for name, mask in masks.items():
+        module.get_submodule(name.removesuffix(".mask")).mask = mask
+    return module
 
 
 def batch_gradient(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
@@ -52,15 +59,15 @@ def backpack_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> l
     return [len(x) * weight.grad_batch.flatten(1) for weight in trainable(module)]  # type: ignore[attr-defined]
 
 
-def looped_gradients(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> list[Tensor]:
+def looped_gradients(
+    module: nn.Module, loss: Loss, x: Tensor, y: Tensor, masks: Tensors | None = None
+) -> list[Tensor]:
     """Per-example gradients by one backward pass each, which works for any layer."""
-    module = copy_module(module).train()
-    each = [
-        torch.autograd.grad(
-            loss(module(one_x.clone()), one_y).sum(), trainable(module), materialize_grads=True
-        )
-        for one_x, one_y in zip(x.split(1), y.split(1), strict=True)
-    ]
+    module, each = copy_module(module).train(), []
+    for place, (one_x, one_y) in enumerate(zip(x.split(1), y.split(1), strict=True)):
+        masked(module, {name: mask[place, None] for name, mask in (masks or {}).items()})
+        total = loss(module(one_x.clone()), one_y).sum()
+        each.append(torch.autograd.grad(total, trainable(module), materialize_grads=True))
     return [torch.stack(same).reshape(len(x), -1) for same in zip(*each, strict=True)]
 
 

@@ -18,16 +18,19 @@ from ...analysis.estimators.geometry import enclosing_ball
 from ...analysis.estimators.hurst import hurst
 from ...analysis.families import ProbeSettings, family
 from ...analysis.record import SHARED
-from ..builders.setup import Setup
+from ..builders.batches import seed_batch
+from ..builders.setup import Setup, choose_device
 from ..config.compose import Sweep
 from ..config.schema import Config, from_dict
 from ..engine.hardware import numerics
 from ..engine.optimizers import learning_rate
+from ..engine.regularizers import Batch
 from ..engine.rng import GaussianNoise
 from ..engine.sampling import epoch_order
 from ..engine.state import State
 from ..jobs.execute import Unattended, complete
 from ..jobs.plan import plan_sweep
+from ..probes.ops.logdet import WHOLE_SET
 from ..probes.trajectory import SECOND
 from ..store.arrays import read_arrays
 from ..store.job import Job
@@ -116,6 +119,14 @@ class _CheckedSeed:
         self.train = samples.train.inputs()[0], samples.train.labels[0]
         self.test = samples.test.inputs()[0], samples.test.labels[0]
         self.number = job.config.first_seed + 1
+        # A user's augmentation draws other numbers on another device.
+        self._on_device = Setup.of(job.config, choose_device(job.config.device), self.setup.surveys)
+
+    def batch(self, purpose: str, step: int, positions: Tensor | slice) -> Batch:
+        """Some of the training examples as the regularizers gave them to a pass, in float64."""
+        train = self._on_device.samples.train.of_seeds(slice(1, 2))
+        part = train.part(positions if isinstance(positions, slice) else positions[None])
+        return seed_batch(self._on_device, 1, part, purpose, step).map(lambda v: _double(v.cpu()))
 
     def probe(self, name: str, job: Job | None = None) -> dict[str, Array]:
         job = job or self.job
@@ -142,16 +153,17 @@ def _gradient_checks(seed: _CheckedSeed, lanczos: Job) -> Iterator[Check]:
     if reason:
         yield Check("gradient statistics", "BackPACK", skipped=reason)
         return
-    (x, y), loss, phase = seed.train, setup.network.loss, setup.training
+    loss, phase = setup.network.loss, setup.training
     by_backpack = _backpack_handles(seed)
     library = "BackPACK" if by_backpack else "autograd loop"
 
     def per_example(step: int, positions: Tensor | slice) -> list[Tensor]:
-        module, batch = seed.module(step).double(), (_double(x[positions]), _double(y[positions]))
+        purpose = WHOLE_SET if isinstance(positions, slice) else phase.name
+        module, batch = seed.module(step).double(), seed.batch(purpose, step, positions)
         if not by_backpack:
-            return gradients.looped_gradients(module, loss, *batch)
-        with gradients.extended(module) as module:
-            return gradients.backpack_gradients(module, loss, *batch)
+            return gradients.looped_gradients(module, loss, batch.x, batch.y, batch.masks)
+        with gradients.extended(gradients.masked(module, batch.masks)) as module:
+            return gradients.backpack_gradients(module, loss, batch.x, batch.y)
 
     def statistics(step: int, positions: Tensor | slice, divisor: int) -> dict[str, float]:
         found = per_example(step, positions)
@@ -162,7 +174,7 @@ def _gradient_checks(seed: _CheckedSeed, lanczos: Job) -> Iterator[Check]:
     each_step = []
     for step in range(facts.steps):
         epoch, place = divmod(step, facts.steps_per_epoch)
-        order = epoch_order(phase.name, phase.sampling, [seed.number], epoch, len(x))
+        order = epoch_order(phase.name, phase.sampling, [seed.number], epoch, facts.n_train)
         each_step.append(statistics(step, order[0].split(facts.batch_size)[place], 1))
     steps = [0, facts.steps // 2, facts.steps]
     whole = [statistics(step, slice(None), facts.batch_size) for step in steps]
@@ -229,13 +241,14 @@ def _rise_check(seed: _CheckedSeed) -> Check:
 
 def _backpack_handles(seed: _CheckedSeed) -> bool:
     """Whether BackPACK handles the model. It fails on some layers, and is wrong on shared ones."""
-    module, loss, (x, y) = seed.module(), seed.setup.network.loss, seed.train
+    module, loss = seed.module().double(), seed.setup.network.loss
+    batch = seed.batch(WHOLE_SET, 0, slice(2))
     try:
-        with gradients.extended(module) as copy:
-            found = gradients.backpack_gradients(copy, loss, x[:2], y[:2])
+        with gradients.extended(gradients.masked(module, batch.masks)) as copy:
+            found = gradients.backpack_gradients(copy, loss, batch.x, batch.y)
     except Exception:
         return False
-    looped = gradients.looped_gradients(module, loss, x[:2], y[:2])
+    looped = gradients.looped_gradients(module, loss, batch.x, batch.y, batch.masks)
     return all(torch.allclose(a, b, 1e-3, 1e-5) for a, b in zip(found, looped, strict=True))
 
 
@@ -255,11 +268,16 @@ def _noise_check(seed: _CheckedSeed) -> Check:
     if setup.traits.stochastic or not probe["measured"]:
         reason = _RANDOM_MASKS if setup.traits.stochastic else "The seed diverged."
         return Check(name, "autograd", skipped=reason)
-    (x, y), phase = map(_double, seed.train), setup.further_steps(1)
-    orders = [epoch_order(each, "iid", [seed.number], 0, len(x)) for each in (phase.name, SECOND)]
-    batches = torch.cat(orders)[:, : phase.batch_size]
-    module, loss = seed.module().double(), setup.network.loss
-    first, second = (gradients.batch_gradient(module, loss, x[each], y[each]) for each in batches)
+    phase, module, loss = setup.further_steps(1), seed.module().double(), setup.network.loss
+
+    def gradient(purpose: str) -> Tensor:
+        order = epoch_order(purpose, "iid", [seed.number], 0, setup.facts.n_train)
+        batch = seed.batch(purpose, 0, order[0, : phase.batch_size])
+        return gradients.batch_gradient(
+            gradients.masked(module, batch.masks), loss, batch.x, batch.y
+        )
+
+    first, second = gradient(phase.name), gradient(SECOND)
     noise = (first - second).numpy() / np.sqrt(2)
     # A deep net's rounding is relative to its largest entries, and TF32 may be on for batch norm.
     allowed = (1e-2 if setup.traits.coupled else 1e-4) * np.abs(noise).max() + 1e-9
