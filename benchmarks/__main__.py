@@ -14,6 +14,7 @@ from . import (
     certificates,
     commands,
     library,
+    methods,
     ranking,
     recording,
     timing,
@@ -28,7 +29,7 @@ _DONG = [
 ]
 _DEFAULT = ("A", "B", "C", "D", "E")
 _OTHERS = (
-    *("B-short", "slurm", "families", "wide", "recorder", "growth"),
+    *("B-short", "slurm", "families", "methods", "wide", "recorder", "growth"),
     *("certificates", "calibration", "validity", "ranking-verdicts", "ranking-cost"),
 )
 
@@ -66,6 +67,9 @@ def main() -> None:
     parser.add_argument(
         "--only", help="for a workload with named cases, those whose name contains this"
     )
+    parser.add_argument(
+        "--length", type=float, default=1.0, help="for methods, a factor on the number of steps"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cifar-folder", help="a folder of CIFAR-10 images, instead of a download")
     arguments = parser.parse_args()
@@ -87,6 +91,7 @@ def main() -> None:
         "E": lambda: commands.local_pool(repeats),
         "slurm": commands.submission,
         "families": training.family_costs,
+        "methods": lambda: methods.compare(arguments.only, arguments.length),
         "wide": lambda: wide.compare(arguments.only),
         "recorder": recording.compare,
         "growth": commands.growth,

@@ -31,7 +31,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from .timing import gapscope, product_rate, spread
 
-_LOSS = torch.nn.CrossEntropyLoss()
 # Eight of the 64 runs, in which each key takes each value four times and every pair is balanced.
 _LEADERBOARD_RUNS = (0b000000, 0b001011, 0b010101, 0b011110, 0b100110, 0b101101, 0b110011, 0b111000)
 # These measure along the training, so that a stored run cannot serve them.
@@ -64,16 +63,19 @@ def compare(overrides: Sequence[str], repeats: int) -> None:
     print(f"  {work / 1e12:.1f} TFLOP in products: {share:.0%} of the machine's rate")
 
 
-def baseline_seconds(setup: Setup, measure: bool, sample: float = 3.0) -> float:
+def baseline_seconds(
+    setup: Setup, measure: bool, sample: float = 3.0, augment: Callable | None = None
+) -> float:
     """One seed's steps for `sample` seconds after a warm-up, scaled to all steps and seeds."""
     config, facts, split = setup.config, setup.facts, setup.samples.train.of_seeds(slice(1))
     x, y = split.inputs()[0], split.labels[0]
+    loss = torch.nn.CrossEntropyLoss(label_smoothing=config.train.label_smoothing)
 
     def seconds(steps: int) -> float:
         module = build_module(config, setup.dataset, 0).to(setup.device)
         batches = torch.randint(len(x), (steps, facts.batch_size), device=setup.device)
         started = time.perf_counter()
-        train(module, _LOSS, x, y, config.optimizer, batches, measure)[1].item()
+        train(module, loss, x, y, config.optimizer, batches, measure, augment)[1].item()
         return (time.perf_counter() - started) / steps
 
     seconds(3)
