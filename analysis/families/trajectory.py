@@ -1,5 +1,6 @@
 """The bounds of Tan et al.: the loss vectors' diameter, and the gradient noise's Hurst exponent."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -41,6 +42,10 @@ from .stability import loss_change
 # A function of the diameter, n and the Hurst exponent.
 _Formula = Callable[..., Array]
 
+# The fewest coordinates that a seed records.
+_LEAST_SERIES = 64
+# The test against the null gets at least this many degrees of freedom, however few the seeds.
+_FREEDOM = 8
 _PAPER = "Tan et al."
 _NOT_FINITE = "A training example's loss is not finite."
 _NO_BETA = (
@@ -141,6 +146,11 @@ def _probes(facts: Facts) -> tuple[str, ...]:
     if facts.full_batch:
         return ("loss_vectors",)
     return "gap", "loss_range", "loss_vectors", *READINGS
+
+
+def series_sizes(series: int, seeds: int) -> tuple[int, int]:
+    """The coordinates that each seed records, for `series` in all, and its surrogates of them."""
+    return max(_LEAST_SERIES, math.ceil(series / seeds)), 1 + math.ceil(_FREEDOM / seeds)
 
 
 def compute(record: Record, settings: TrajectoryAnalysis) -> list[Result]:

@@ -12,6 +12,7 @@ from ...analysis.arrays import Array
 from ...analysis.record import SHARED
 from ...analysis.results import STANDARD
 from ...analysis.tables import Tables
+from ...analysis.wording import seeds_named
 from ..config.schema import RecordedConfig
 from ..reporting.cache import ReportCache
 from ..reporting.comparison import paired_of
@@ -21,6 +22,7 @@ from ..reporting.selection import Names, Selection, Where, split_names
 from ..store.arrays import read_arrays
 from ..store.guards import RecordsLost, check_records
 from ..store.job import Job
+from ..store.joined import arrays_of
 from ..store.record import Fingerprints, check_model, check_probe, mismatch, read_progress
 from ..store.study import StudyIndex, open_study
 from ..support.errors import UserError, nearest
@@ -45,7 +47,7 @@ class Study:
 
     @property
     def runs(self) -> list[str]:
-        return list(self._jobs)
+        return [label["run"] for label in self.index.labels]
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -137,11 +139,17 @@ class Study:
 
     def probe(self, run: str, name: str) -> dict[str, Array]:
         """A probe's arrays. Its family's page under docs/measures/ gives their names and axes."""
-        job = self._job(run)
-        if name not in job.probes:
-            raise UserError(f"Run {run} has no probe '{name}'. {nearest(name, job.probes)}")
-        check_probe(job, path := job.output(name))
-        return {key.removeprefix(SHARED): value for key, value in read_arrays(path).items()}
+        found = self.index.run_named(run)
+        for job in found.jobs:
+            check_model(job)
+        if name not in (names := found.merged.probes):
+            raise UserError(f"Run {run} has no probe '{name}'. {nearest(name, names)}")
+        if len(found.jobs) > 1 or job.taken:
+            arrays = arrays_of(found, name)
+        else:
+            check_probe(job, path := job.output(name))
+            arrays = read_arrays(path)
+        return {key.removeprefix(SHARED): value for key, value in arrays.items()}
 
     def model(self, run: str, seed: int, initial: bool = False) -> "nn.Module":
         """One seed's trained (or initial) model, on the CPU, in evaluation mode."""
@@ -196,11 +204,6 @@ class Study:
         steps = int(read_progress(job)["step"][seed - job.config.first_seed])
         return seed_batches(setup, 0, replace(setup.training, steps=steps))
 
-    @cached_property
-    def _jobs(self) -> dict[str, Job]:
-        names = (label["run"] for label in self.index.labels)
-        return dict(zip(names, self.index.jobs, strict=True))
-
     def _table(self, measures: Names, where: Where = (), **options: Any) -> PaperTable:
         chosen = self._selection(where, () if measures else ["measure", "bounds"], False)
         return paper_table(chosen, measures, **options)
@@ -250,15 +253,13 @@ class Study:
             )
         return job
 
-    def _job(self, run: str, seed: int | None = None) -> Job:
-        if run not in self._jobs:
-            raise UserError(f"The study has no run '{run}'. {nearest(str(run), self.runs)}")
-        job = self._jobs[run]
-        check_model(job)
-        seeds = job.config.seed_numbers
-        if seed is not None and seed not in seeds:
-            choices = f"{seeds[0]} to {seeds[-1]}" if isinstance(seeds, range) else seeds
+    def _job(self, run: str, seed: int) -> Job:
+        """The job whose record has the seed."""
+        found = self.index.run_named(run)
+        if seed not in found.seeds:
+            choices = seeds_named(found.seeds).partition(" ")[2]
             raise UserError(f"Run {run} has no seed {seed}. Choose from {choices}.")
+        check_model(job := found.job_of(seed))
         return job
 
 

@@ -99,8 +99,8 @@ def _with_failures(report: "Report", failures: "list[tuple[Job, str]]") -> "Repo
     """Add the failures that no status file tells of, as after a full disk or a cancelled job."""
     study, reasons = report.study, {job.key: why for job, why in failures}
     named = {
-        label["run"]: reasons.get(job.key)
-        for job, label in zip(study.jobs, study.labels, strict=True)
+        label["run"]: next((reasons[job.key] for job in run.jobs if job.key in reasons), None)
+        for run, label in zip(study.runs, study.labels, strict=True)
     }
     incomplete = [
         replace(each, failed=True, reason=why)

@@ -40,7 +40,7 @@ _DATA_THAT_TAKES = {
     "_target_": ("custom",),
     "arguments": ("custom",),
 } | dict.fromkeys(TABLE_KEYS, ("table",))
-_LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "workers", "wait")
+_LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "seeds_per_job", "workers", "wait")
 # The sbatch options that resuming, `status` and `cancel` depend on.
 _RESERVED_OPTIONS = ("array", "job-name", "output", "error", "signal", "wrap", "wait", "clusters")
 _annotations = cache(partial(get_type_hints, include_extras=True))

@@ -151,6 +151,7 @@ class LauncherConfig:
     name: Annotated[str, OneOf("local", "slurm")] = "local"
     dry_run: bool = False
     checkpoint_seconds: Annotated[float, Range(0.1, math.inf)] = 300.0
+    seeds_per_job: Annotated[int, Range(1, 10_000)] | None = None
     # For the local pool.
     workers: Annotated[int, Range(1, 512)] | None = None
     # For SLURM.
@@ -194,6 +195,8 @@ class Config:
     origins: list[str] = field(default_factory=list, compare=False)
     # Set by gapscope: whether a command or a config file gave `optimizer.noise_var`.
     noise_var_fixed: bool = False
+    # Set by gapscope: all the seeds of the run, if this record's are to be compared with others.
+    compared_seeds: list[int] = field(default_factory=list)
     device: Annotated[str, OneOf("auto", "cpu", "cuda")] = "auto"
     out: str | None = None
     store: str = "outputs/runs"

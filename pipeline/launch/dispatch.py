@@ -3,6 +3,7 @@
 from ..store.job import Job
 from ..store.labels import labels_of
 from ..store.layout import StudyFolder
+from ..store.runs import runs_of
 from ..support.terminal import say, show_table
 from . import local
 from .slurm import job_arrays
@@ -17,7 +18,7 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
 
 def preview(study: StudyFolder, jobs: list[Job]) -> None:
     """Show what `launch` would do, and write nothing."""
-    labels = labels_of(jobs)
+    labels = labels_of(runs_of(jobs))
     rows = (["" if value is None else value for value in label.values()] for label in labels)
     show_table(list(labels[0]), rows)
     if jobs[0].config.launcher.name == "local":

@@ -14,6 +14,7 @@ from ...analysis.families.trajectory import (
     GradientSeriesSettings,
     LossVectorSettings,
     NoiseSeriesSettings,
+    series_sizes,
 )
 from ..builders.setup import Setup
 from ..engine.loop import Phase
@@ -24,10 +25,6 @@ from ..engine.sampling import Split, epoch_order
 from ..engine.stack import Stack
 from .base import ArraySpec, Reader, ScheduledProbe, SeriesProbe, spaced_steps
 
-# The fewest coordinates that a seed records.
-_LEAST_SERIES = 64
-# The test against the null gets at least this many degrees of freedom, however few the seeds.
-_FREEDOM = 8
 # The purpose in the random streams of `NoiseSeries`' second batches.
 SECOND = "second"
 # By default `NoiseSeries` records one coordinate for this many of `GradientSeries`.
@@ -75,10 +72,8 @@ class GradientSeries(SeriesProbe):
         return generator.permutation(self.steps)
 
     def array_specs(self) -> dict[str, ArraySpec]:
-        seeds, series = self.setup.config.seeds, self.settings()["series"]
-        size = sum(math.prod(self.setup.traits.shapes[name]) for name in self.sampled())
-        count = min(size, max(_LEAST_SERIES, math.ceil(series / seeds)))
-        surrogates = 1 + math.ceil(_FREEDOM / seeds)
+        count, surrogates = series_sizes(self.settings()["series"], self.setup.config.seeds)
+        count = min(count, sum(math.prod(self.setup.traits.shapes[n]) for n in self.sampled()))
         return {
             "series": ArraySpec((self.steps, count), torch.float32),
             "coordinates": ArraySpec((count,), torch.int64, 0),

@@ -18,8 +18,8 @@ from ...analysis.report.content import Picture
 from ...analysis.report.exports import write_csv
 from ...analysis.tables import Tables
 from ..config.schema import TRAINING_KEYS, Config, loss_name, scales_of
-from ..store.arrays import read_arrays
 from ..store.job import Job
+from ..store.joined import joined_arrays, shares_with, side_by_side
 from ..store.record import diverged_seeds
 from ..store.study import StudyIndex
 from ..support.files import replacing
@@ -80,9 +80,9 @@ def _charts(
 def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> StudyView:
     """All runs, or those of one experiment."""
     chosen = [
-        (label, job)
-        for label, job in zip(index.labels, index.jobs, strict=True)
-        if origin is None or origin in job.config.origins
+        (label, run.merged)
+        for label, run in zip(index.labels, index.runs, strict=True)
+        if origin is None or origin in run.config.origins
     ]
     jobs = {label["run"]: job for label, job in chosen}
     runs = pd.DataFrame(label for label, _ in chosen).set_index("run")
@@ -92,7 +92,7 @@ def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study
     unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
     footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
     method = index.analysis_of(chosen[-1][1]).of(TrajectoryAnalysis).hurst_method
-    return StudyView(runs, tables, footer, unit, partial(_gradient_series, jobs), method)
+    return StudyView(runs, tables, footer, unit, partial(_gradient_series, index), method)
 
 
 def _loss_unit(job: Job) -> str:
@@ -104,10 +104,11 @@ def _loss_unit(job: Job) -> str:
     return "target variances" if job.config.data.standardize else "squared target units"
 
 
-def _gradient_series(jobs: dict[str, Job], run: str, probe: str) -> Array:
-    job = jobs[run]
-    arrays = read_arrays(job.output(probe))
-    return arrays["series"][~diverged_seeds(job) & arrays["measured"]]
+def _gradient_series(index: StudyIndex, run: str, probe: str) -> Array:
+    shares = shares_with(probe, index.run_named(run).jobs)
+    kept = side_by_side(shares, (~diverged_seeds(share.job) for share in shares))
+    arrays = joined_arrays(probe, shares, kept)
+    return arrays["series"][arrays["measured"]]
 
 
 def _scale(index: StudyIndex, scale: str) -> str:

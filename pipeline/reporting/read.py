@@ -1,40 +1,27 @@
 """Getting a study's tables: from its records, or as the last report saved them."""
 
-import sys
-import traceback
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from ...analysis.families import AnalysisSettings
 from ...analysis.loss_kinds import LOSS_KIND
-from ...analysis.record import Outcome, ProbeOutputs, Record, Unavailable
-from ...analysis.results import Family, join_notes
-from ...analysis.status import Status
-from ...analysis.tables import Rows, RunInput, Tables, failure_rows, join_rows, rows_of
+from ...analysis.results import join_notes
+from ...analysis.tables import Rows, Tables, failure_rows, join_rows
 from ...analysis.wording import seeds_named
-from ..config.measures import families_of
 from ..config.schema import RecordedConfig
 from ..launch.slurm.queue import Queue
-from ..store.arrays import SeedArrays, read_about, read_arrays
 from ..store.job import Job
-from ..store.labels import UNKNOWN, unknown_versions
 from ..store.layout import StudyFolder
-from ..store.record import check_probe, read_progress
+from ..store.runs import UNKNOWN, Run, unknown_versions
 from ..store.status_file import JobState
 from ..store.study import StudyIndex
 from ..support.errors import UserError
 from ..support.files import DamagedFile, reading
+from .inputs import ErrorLog, rows_of_run
 from .losses import loss_kinds_of
-
-_NOT_RUN = "The probe {} has not finished. Repeat the command that asked for it."
-_NOT_ASKED = "The run has no output of the probe {}. Repeat its command to add it."
-_SUPERSEDED = "From an earlier version or earlier settings of the probe {}."
 
 
 @dataclass(frozen=True)
@@ -51,61 +38,37 @@ class IncompleteRun:
     damage: list[DamagedFile]
 
 
-@dataclass
-class _ErrorLog:
-    """Collects the errors that are met while one run is analysed."""
-
-    job: Job
-    reasons: list[str] = field(default_factory=list)
-    damage: list[DamagedFile] = field(default_factory=list)
-
-    def add(self, subject: str, error: Exception) -> str:
-        """Returns the note for the failed rows. `subject` is a family, a probe or `the run`."""
-        reason = str(error)
-        if isinstance(error, DamagedFile):
-            self.damage.append(error)
-        if not isinstance(error, UserError):
-            what = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-            reason = f"The analysis of {subject} raised {what}. {self._log(subject, error)}"
-        self.reasons.append(reason)
-        return reason
-
-    def _log(self, subject: str, error: Exception) -> str:
-        """Add the traceback to the run's log, once, and say where it is."""
-        log = self.job.folder.log
-        text = f"The analysis of {subject} failed\n{''.join(traceback.format_exception(error))}"
-        try:
-            with log.open("a+", encoding="utf-8", errors="replace") as file:
-                file.seek(0)
-                if text not in file.read():
-                    file.write(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S} {text}")
-        except OSError:
-            print(text, file=sys.stderr)
-            return "Its traceback went to standard error, since the store is read-only."
-        return f"Its traceback is in {log}."
-
-
 def analyse(study: StudyIndex) -> tuple[Tables, list[IncompleteRun]]:
     """The tables of what is done, and what is missing from them."""
     rows: list[list[Rows]] = []
     incomplete = []
     queue = cache(lambda: Queue(study.folder))
-    for job, labels in zip(study.jobs, study.labels, strict=True):
-        errors = _ErrorLog(job)
-        failed, reason = (False, "") if job.is_done() else _unfinished(job, queue())
+    for run, labels in zip(study.runs, study.labels, strict=True):
+        errors = ErrorLog(run.jobs[0].folder.log)
+        undone = [(job, *_unfinished(job, queue())) for job in run.jobs if not job.is_done()]
+        failures = {job.id: reason for job, failed, reason in undone if failed}
         try:
-            if job.is_trained():
-                run = _read(job, study.analysis_of(job), reason if failed else "", errors)
-                rows.append(rows_of(run))
+            if any(job.is_trained() for job in run.jobs):
+                rows.append(rows_of_run(run, study.analysis_of(run.merged), failures, errors))
             else:
-                rows.append(failure_rows(reason) if failed else [])
+                rows.append(failure_rows(join_notes(*failures.values())) if failures else [])
         except Exception as error:  # one run must not cost the study its tables
             rows.append(failure_rows(errors.add("the run", error)))
-        if reason := join_notes(reason, *errors.reasons):
-            failed |= bool(errors.reasons)
-            seeds = seeds_named(job.config.seed_numbers)
+        if reason := join_notes(*_reasons(run, undone), *errors.reasons):
+            failed, seeds = bool(failures or errors.reasons), seeds_named(run.seeds)
             incomplete.append(IncompleteRun(labels["run"], failed, reason, seeds, errors.damage))
-    return join_rows(study.labels, rows, loss_kinds_of(study.jobs)), incomplete
+    return join_rows(study.labels, rows, loss_kinds_of([r.merged for r in study.runs])), incomplete
+
+
+def _reasons(run: Run, undone: list[tuple[Job, bool, str]]) -> list[str]:
+    """Each reason once, with the seeds that it concerns unless those are all of the run's."""
+    seeds: dict[str, set[int]] = {}
+    for job, _, reason in undone:
+        seeds.setdefault(reason, set()).update(job.seeds)
+    return [
+        reason if len(some) == len(run.seeds) else f"{seeds_named(some).capitalize()}: {reason}"
+        for reason, some in seeds.items()
+    ]
 
 
 def _unfinished(job: Job, queue: Queue) -> tuple[bool, str]:
@@ -121,51 +84,6 @@ def _unfinished(job: Job, queue: Queue) -> tuple[bool, str]:
     if status.state == JobState.RUNNING:
         return False, f"It has not finished: it was last seen running{where}."
     return False, "It has not finished: it is waiting to start."
-
-
-def _read(job: Job, settings: AnalysisSettings, failure: str, errors: _ErrorLog) -> RunInput:
-    """The run as the analysis takes it. `failure` is why its missing probes are missing."""
-    config, progress = job.config, read_progress(job)
-    kept = progress["outcome"] != Outcome.DIVERGED
-    families = families_of(config)
-    paths, notes, absent = {}, {}, {}
-    for name in dict.fromkeys(name for family in families for name in _probes(family, job)):
-        if name not in job.probes:
-            absent[name] = Unavailable(Status.NOT_APPLICABLE, _NOT_ASKED.format(name))
-            continue
-        path, why_missing = job.output(name), failure or _NOT_RUN.format(name)
-        if not path.exists():
-            absent[name] = Unavailable(Status.FAILED, why_missing)
-            continue
-        try:
-            check_probe(job, path)
-        except DamagedFile as error:
-            absent[name] = Unavailable(Status.FAILED, errors.add(name, error))
-            continue
-        about = read_about(path)
-        if obstacle := about.get("obstacle"):
-            absent[name] = Unavailable(Status.NOT_APPLICABLE, obstacle)
-            continue
-        if reason := about.get("failure"):  # only a Recorder's probes leave a file when they fail
-            absent[name] = Unavailable(Status.FAILED, reason)
-            errors.reasons.append(reason)
-            continue
-        paths[name], notes[name] = path, about.get("note", "")
-        if notes[name] and about["course"] == "training":  # a replay can diverge by itself
-            kept &= read_arrays(path, "measured")[""]
-        if path.stem != job.probes[name]:
-            notes[name] = join_notes(notes[name], _SUPERSEDED.format(name), why_missing)
-    probes = ProbeOutputs({name: SeedArrays(path, kept) for name, path in paths.items()}, absent)
-    seeds = np.array(config.seed_numbers)
-    reached = (progress["outcome"] == Outcome.REACHED_LOSS) | (config.train.stop_loss is None)
-    record = Record(job.facts, kept, seeds[kept], progress["step"][kept], probes, config.data.name)
-    return RunInput(record, seeds, reached, families, settings, notes, errors.add)
-
-
-def _probes(family: Family, job: Job) -> tuple[str, ...]:
-    with suppress(Exception):  # it is raised again, and reported, among the family's results
-        return family.probes(job.facts)
-    return ()
 
 
 def with_versions(study: StudyIndex) -> StudyIndex:

@@ -24,17 +24,23 @@ def show_status(out: str | None) -> int:
     """Print a line for each run, then the failures and how to go on. Returns the exit status."""
     study = open_study(out)
     queue = Queue(study.folder)
-    statuses = [_with_record_checked(study, job, queue.status_of(job)) for job in study.jobs]
+    # A run whose seeds lie in several records has a line for each.
+    lines = [
+        (job, label | {"seeds": f"{job.seeds[0]}-{job.seeds[-1]}" if run.jobs[1:] else None})
+        for run, label in zip(study.runs, study.labels, strict=True)
+        for job in run.jobs
+    ]
+    statuses = [_with_record_checked(study, job, queue.status_of(job)) for job, _ in lines]
     keys = [key for key in differing(study.labels) if key != "run"]
-    keys = keys or ["data", "model", "optimizer"]
+    keys = [*(keys or ["data", "model", "optimizer"]), "seeds"]
     rows = [["run", *keys, "state", "progress", "job", "note"]]
     # The runs that ended badly, grouped by state and reason, so that each cause is told once.
     stopped: dict[tuple[JobState, str], dict[str, JobStatus]] = {}
-    for job, label, status in zip(study.jobs, study.labels, statuses, strict=True):
+    for (job, label), status in zip(lines, statuses, strict=True):
         settings = ["" if label[key] is None else str(label[key]) for key in keys]
         note = status.reason
         if status.state in (JobState.FAILED, JobState.INTERRUPTED, JobState.MISSING):
-            name = f"{label['run']} ({seeds_named(job.config.seed_numbers)})"
+            name = f"{label['run']} ({seeds_named(job.seeds)})"
             stopped.setdefault((status.state, note), {})[name] = status
             note = ""
         rows.append(

@@ -158,7 +158,7 @@ def _rank(study: StudyIndex, tables: Tables) -> pd.DataFrame:
 def _write_tables(study: StudyIndex, content: Content) -> None:
     """No table takes its place before all have been written."""
     tables, grids = content.tables, summary_grids(content)
-    seeds = [seeds_named(job.config.seed_numbers) for job in study.jobs]
+    seeds = [seeds_named(run.seeds) for run in study.runs]
     by_run = dict(zip((label["run"] for label in study.labels), seeds, strict=True))
     missing = content.runs.assign(seeds=content.runs["run"].map(by_run)).merge(
         content.missing, on="run"

@@ -1,4 +1,4 @@
-"""A job: one run as a command asked for it, with the outputs that it needs in its record."""
+"""A job: one record as a command asked for it, with the outputs that it needs."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,13 +12,15 @@ from .layout import RunFolder
 
 # The probe that counts each seed's steps in a record of 0.2.0, whose manifest has no progress.
 STEP_COUNTER = "batch_gradients"
+# The probe that compares all the seeds of a run. One of the run's records holds its output.
+ALL_SEEDS_PROBE = "seed_distances"
 
 
 @dataclass(frozen=True)
 class Job:
     """A resolved config with what planning found out about it.
 
-    `id` names the run's folder in the store, and `probes` gives the key of each probe's output.
+    `id` names the record's folder in the store, and `probes` gives the key of each probe's output.
     `view` holds what tells apart two jobs of one study that share their training: SGD's virtual
     noise, and swept `probes.` keys. `asked` is a hash of the training keys as they were given,
     before the data filled in their defaults. `commands` has a hash of each command that asked.
@@ -42,6 +44,19 @@ class Job:
     successors: list[str] = field(default_factory=list)
     # Outputs to compute again, by key, with the state that their files had when it was decided.
     retry: dict[str, list[int] | None] = field(default_factory=dict)
+    # The seeds that the study takes from the record, if it takes only some.
+    taken: list[int] = field(default_factory=list)
+    # As `asked`, but whatever the seeds.
+    asked_setting: str = ""
+    # The `probes.` keys that `gapscope extend` set, which outlast a repeat of an earlier command.
+    extended: dict[str, Any] = field(default_factory=dict)
+    # The ids that a Recorder's run had before more seeds joined it.
+    former_ids: list[str] = field(default_factory=list)
+
+    @property
+    def seeds(self) -> list[int]:
+        """The seeds that the study takes from the record."""
+        return self.taken or list(self.config.seed_numbers)
 
     @property
     def folder(self) -> RunFolder:
@@ -91,8 +106,14 @@ class Job:
         def both(first: list[str], second: list[str]) -> list[str]:
             return list(dict.fromkeys(first + second))
 
+        # The probes that only the earlier request has keep its settings.
+        left = earlier.probes.keys() - self.probes.keys()
+        settings = {k: v for k, v in vars(earlier.config.probes).items() if k in left}
+        compared = (earlier if ALL_SEEDS_PROBE in left else self).config.compared_seeds
         config = replace(
             self.config,
+            probes=replace(self.config.probes, **settings),
+            compared_seeds=compared,
             measures=both(earlier.config.measures, self.config.measures),
             origins=both(earlier.config.origins, self.config.origins),
             plugins=merged_plugins(earlier.config.plugins, self.config.plugins),
@@ -106,7 +127,16 @@ class Job:
         }
         served = {name: earlier.output(name).stem for name in probes if name in earlier.probes}
         superseded = {name: key for name, key in served.items() if key != probes[name]}
-        return replace(self, config=config, probes=probes, commands=commands, superseded=superseded)
+        taken = sorted({*self.taken, *earlier.taken}) if self.taken and earlier.taken else []
+        return replace(
+            self,
+            config=config,
+            probes=probes,
+            commands=commands,
+            superseded=superseded,
+            taken=taken,
+            former_ids=both(earlier.former_ids, self.former_ids),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...analysis.families import FAMILIES
+from ...analysis.wording import seeds_named
 from ..config.schema import OPTIMIZERS_THAT_TAKE, Config, RecordedConfig, differing, flatten
 from .job import Job
+from .runs import Run, runs_of, unknown_versions
 
 # Keys that the columns `data`, `model` and `optimizer` stand for, or that change no number.
 _UNSHOWN = {"data.name", "model.name", "optimizer.name", "data.root"}
@@ -19,12 +21,11 @@ _CODE_KEYS = {
     "train.loss.version": "train.loss",
     "train.augment.version": "train.augment",
 }
-# How a version starts if a run of release 0.2.0 did not record it.
-UNKNOWN = "unknown_"
 
 
-def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
-    """Each job's name, its groups, the keys that differ, and versions that no key explains."""
+def labels_of(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Each run's name, its groups, the keys that differ, and versions that no key explains."""
+    jobs = [run.merged for run in runs]
     settings = [_shown_settings(job) for job in jobs]
     keys = differing(settings)
     if all(job.config.train.batch_size == job.config.data.n_train for job in jobs):
@@ -48,6 +49,28 @@ def labels_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
     return labels
 
 
+def titles_of(labels: Sequence[dict[str, Any]]) -> list[str]:
+    """Each run's name for a message, such as `r1a2b3 (optimizer.lr=0.1, model.width=64)`."""
+    pairs = zip(labels, _told_apart(labels), strict=True)
+    return [f"{label['run']} ({settings})" for label, settings in pairs]
+
+
+def job_titles(jobs: Sequence[Job]) -> dict[tuple[str, str], str]:
+    """By `Job.key`, a record's id with its run's settings, and its seeds if it has only some."""
+    runs, titles = runs_of(jobs), {}
+    for run, settings in zip(runs, _told_apart(labels_of(runs)), strict=True):
+        for job in run.jobs:
+            seeds = f"; {seeds_named(job.seeds)}" if len(run.jobs) > 1 else ""
+            titles[job.key] = f"{job.id} ({settings}{seeds})"
+    return titles
+
+
+def _told_apart(labels: Sequence[dict[str, Any]]) -> list[str]:
+    """The settings that tell each run from the others, or else its data, model and optimizer."""
+    keys = [key for key in differing(labels) if key != "run"] or ["data", "model", "optimizer"]
+    return [", ".join(f"{k}={each[k]}" for k in keys if each[k] is not None) for each in labels]
+
+
 def training_settings(config: Config) -> dict[str, Any]:
     groups = {"data": vars(config.data), "model": config.model}
     return flatten(groups | {"optimizer": config.optimizer.as_typed(), "train": vars(config.train)})
@@ -60,20 +83,6 @@ def _source_of(name: str, config: Config) -> str:
         return str(settings.get(_CODE_KEYS[name]))
     unrelated = {*_AFTER_READING, "data.root"}
     return repr({k: v for k, v in settings.items() if k.startswith("data.") and k not in unrelated})
-
-
-def unknown_versions(job: Job) -> dict[str, str]:
-    """Stand-ins for versions that were not recorded. The runs of one command share theirs."""
-    config = job.config
-    if job.versions or isinstance(config, RecordedConfig):
-        return {}
-    from_user = {
-        "data.version": config.data.path is not None,
-        "model.version": config.model["name"] == "custom",
-        "train.loss.version": "." in config.train.loss,
-    }
-    mark = job.commands[0][:6] if job.commands else job.id
-    return {name: UNKNOWN + mark for name, applies in from_user.items() if applies}
 
 
 def _versions(

@@ -7,6 +7,7 @@ is a hash of what it trains, so any store that has the id, with the same fingerp
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -19,7 +20,7 @@ from ...analysis.families import ALWAYS, NAMES, AnalysisSettings
 from ...analysis.wording import listed
 from ..config.measures import PluginMeasure
 from ..config.schema import Config, RecordedConfig, absolute
-from ..support.errors import UserError
+from ..support.errors import UserError, nearest
 from ..support.files import (
     FORMAT,
     DamagedFile,
@@ -36,6 +37,7 @@ from .layout import LATEST, RunFolder, StudyFolder
 from .merge import merge_jobs
 from .record import differing_part
 from .reported import Reported
+from .runs import Run, runs_of
 
 _NOT_A_STUDY = (
     "If this folder is a study, restore the file from a copy. Otherwise name another folder: the "
@@ -62,9 +64,37 @@ class StudyIndex:
     moved: bool = False
 
     @cached_property
+    def runs(self) -> list[Run]:
+        return runs_of(self.jobs)
+
+    @cached_property
     def labels(self) -> list[dict[str, Any]]:
-        """Each job's leading columns."""
-        return labels_of(self.jobs)
+        """Each run's leading columns."""
+        return labels_of(self.runs)
+
+    def run_named(self, name: str) -> Run:
+        """By its name in the tables, by the id of any of its records, or by an earlier name."""
+        if name not in self._names:
+            names = [label["run"] for label in self.labels]
+            raise UserError(f"The study has no run '{name}'. {nearest(str(name), names)}")
+        return self._names[name]
+
+    @cached_property
+    def _names(self) -> dict[str, Run]:
+        names, seen = {}, Counter[str]()
+        for run in self.runs:
+            for name in (each for job in run.jobs for each in (job.id, *job.former_ids)):
+                seen[name] += 1
+                names[name if seen[name] == 1 else f"{name}-{seen[name]}"] = run
+        return names | {each["run"]: run for each, run in zip(self.labels, self.runs, strict=True)}
+
+    def record_folders(self) -> set[Path]:
+        """Every folder of a store that the study uses, a Recorder's single loops included."""
+        return {
+            Path(job.config.store, name)
+            for job in self.jobs
+            for name in (job.id, *getattr(job.config, "loops", ()))
+        }
 
     @cached_property
     def reported(self) -> Reported:
