@@ -21,7 +21,7 @@ import pandas as pd
 
 from .arrays import Array
 from .families import MEASURES
-from .loss_kinds import loss_kinds
+from .loss_kinds import LOSS_KIND
 from .tables import Tables
 
 LEVEL = 0.05
@@ -36,7 +36,11 @@ _MOST_GROUPS = 10
 
 @dataclass(frozen=True)
 class Samples:
-    """The tables as dense arrays. `measures` has the `measure` and `variant` of each column."""
+    """The tables as dense arrays. `measures` names the columns.
+
+    It has their `measure` and `variant`, and their `loss_kind` if the tables do. So runs are neither
+    compared nor averaged across losses of different kinds.
+    """
 
     measures: pd.DataFrame
     numbers: Array  # (seeds,) the seed numbers that several runs have
@@ -48,14 +52,13 @@ class Samples:
     errors: Array  # (runs, measures) standard errors from the seeds
     shared: Array  # (runs, measures) standard errors from the test set and the pool
     statuses: Array  # (runs, measures)
-    units: Array  # (runs, measures) numbers that are equal where two values are in the same units
     pooled: Array  # (measures,) whether one estimate stands for many seeds
 
     @classmethod
     def of(cls, runs: pd.DataFrame, tables: Tables) -> "Samples":
         """Every measure that has a number, for the `runs` in their order."""
-        names, index = ["measure", "variant"], pd.Index(runs["run"])
-        summary = tables.summary[tables.summary["mean"].notna()]
+        index, summary = pd.Index(runs["run"]), tables.summary[tables.summary["mean"].notna()]
+        names = ["measure", "variant", *summary.columns.intersection([LOSS_KIND])]
         measures = summary[names].drop_duplicates(ignore_index=True)
         columns = pd.MultiIndex.from_frame(measures)
 
@@ -68,8 +71,6 @@ class Samples:
         where = places(summary)
         statistics[where] = summary[["seeds", "mean", "stderr", "stderr_seeds"]]
         statuses[where] = summary["status"]
-        units = np.zeros(statuses.shape, int)
-        units[where] = pd.factorize(loss_kinds(summary))[0]
         counts, means, total, errors = np.moveaxis(statistics, 2, 0)
         shared = np.sqrt(np.fmax(total**2 - np.nan_to_num(errors) ** 2, 0))
 
@@ -87,7 +88,7 @@ class Samples:
         sets[run[taken], slot[taken]] = seeds[["train_set", "test_set"]][taken]
         pooled = [name in MEASURES and MEASURES[name].pooled for name in measures["measure"]]
         by_seed = np.asarray(numbers)[common], values, sets
-        by_run = trained.sum(1), counts, means, errors, shared, statuses, units
+        by_run = trained.sum(1), counts, means, errors, shared, statuses
         return cls(measures, *by_seed, *by_run, np.array(pooled, bool))
 
 
@@ -149,8 +150,7 @@ def differences(samples: Samples, pairs: Pairs) -> Differences:
     """After less before, for every comparison and measure."""
     sides, pooled = (pairs.before, pairs.after), samples.pooled
     first, second = (samples.values[side] for side in sides)
-    same_units = samples.units[pairs.before] == samples.units[pairs.after]
-    paired = np.isfinite(first) & np.isfinite(second) & same_units[:, None]
+    paired = np.isfinite(first) & np.isfinite(second)
     count = paired.sum(1)
     # A pair with one seed has no spread, so it counts only if no other pair has more.
     used = (count > 1) | ((count == 1) & (pairs.repeated(pairs.total(count > 1)) == 0))

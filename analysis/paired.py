@@ -15,6 +15,7 @@ import pandas as pd
 from .arrays import Array
 from .differences import Differences, Pairs, Samples, differences
 from .key_values import baselines_in, is_named, is_text, ordered, setting
+from .loss_kinds import LOSS_KIND
 from .ranking.inputs import Axis, find_axes, joint_levels
 from .ranking.significance import holm
 from .results import join_notes
@@ -113,7 +114,7 @@ def paired_table(runs: pd.DataFrame, tables: Tables, baseline: str | None = None
     table["p_holm"] = holm(table["p_value"].to_numpy())
     for name in ("value", "baseline"):
         table[name] = key_column([setting(v) if pd.isna(v) else v for v in table[name]])
-    return table[COLUMNS]
+    return table[[*COLUMNS, *table.columns.intersection([LOSS_KIND])]]
 
 
 def _rows(key: SweptKey, samples: Samples, named: str | None) -> pd.DataFrame:
@@ -163,11 +164,17 @@ def _remarks(
     sides, used = (pairs.before, pairs.after), found.used
     count, no_interval, pooled = pairs.total(used), np.isnan(found.stderr), samples.pooled
     statuses = np.where(count > 0, str(Status.OK), str(Status.NOT_APPLICABLE)).astype(object)
-    measured = np.isfinite(samples.means[pairs.before] + samples.means[pairs.after])
-    same_units = samples.units[pairs.before] == samples.units[pairs.after]
+    has_value = np.isfinite(samples.means)
+    measured = pairs.total(has_value[pairs.before] & has_value[pairs.after]) > 0
+    # The same measure, in whichever kind of loss a run has.
+    by_measure = pd.DataFrame(has_value.T).groupby(
+        [samples.measures[n] for n in ("measure", "variant")]
+    )
+    in_any = by_measure.transform("max").to_numpy().T
+    both = pairs.total(in_any[[*sides]].all(0) & has_value[[*sides]].any(0)) > 0
     reasons = {
-        _NO_VALUE: pairs.total(measured) == 0,
-        _OTHER_LOSS: pairs.total(measured & same_units) == 0,
+        _OTHER_LOSS: ~measured & both,
+        _NO_VALUE: ~measured,
         _NO_SEED: count == 0,
         _ONE_SEED: found.seeds == 1,
         _NO_ERROR: no_interval & pooled,

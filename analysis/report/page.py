@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
+from ..key_values import ordered
 from ..loss_kinds import LOSS_KIND
 from ..tables import GROUPS
 from ..wording import counted, number
@@ -19,6 +20,7 @@ from .findings import findings
 # Beyond these a browser slows and the file no longer fits an email. The CSV files hold the rest.
 _MOST_CELLS = 12_000
 _MOST_ROWS = 2_500
+_MOST_PAIRED = 500
 _RANKING = {
     "kendall": "Kendall τ",
     "kendall_low": "τ low",
@@ -67,6 +69,7 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
         ranges=_ranges(content),
         values=_all_values(content) if len(summary) <= _MOST_ROWS else None,
         value_count=f"{len(summary):,}",
+        paired=_paired(content),
         ranking=_ranking(content.ranking),
         measures=[content.measures[name] for name in names],
         missing=_Table(_columns(missing, ["run", *content.keys, "state", "reason"])),
@@ -84,7 +87,12 @@ def _about(content: Content) -> str:
 
 
 def _texts(values: Iterable[Any]) -> list[Cell]:
-    return [Cell(setting(value)) for value in values]
+    """In a column with lists each cell gets its rank, since a browser would sort them as text."""
+    texts = list(map(setting, values))
+    if not any(text.startswith(("[", "(")) for text in texts):
+        return list(map(Cell, texts))
+    ranks = {text: rank for rank, text in enumerate(ordered(texts))}
+    return [Cell(text, value=ranks[text]) for text in texts]
 
 
 def _numbers(values: Iterable[float], digits: int = 3) -> list[Cell]:
@@ -140,6 +148,23 @@ def _all_values(content: Content) -> _Table:
     columns |= {"null": _numbers(rows["null"]), "p_value": _numbers(rows["p_value"], 2)}
     columns |= _columns(rows, ["seeds", "status", "note"])
     return _Table(columns, ["mean", "null", "p_value", "seeds"])
+
+
+def _paired(content: Content) -> _Table:
+    """The rows that have a difference, with those of the gaps and the test error first."""
+    if content.paired.empty:
+        return _Table({})
+    rows = content.paired.dropna(subset="difference")
+    rows = rows.iloc[(~rows["measure"].isin(content.targets)).argsort(kind="stable")]
+    caption = ""
+    if len(rows) > _MOST_PAIRED:
+        caption = f"The first {_MOST_PAIRED:,} rows (tables/paired.csv has all {len(rows):,})"
+        rows = rows[:_MOST_PAIRED]
+    numbers = {name: _numbers(rows[name]) for name in ("difference", "low", "high")}
+    numbers |= {"p": _numbers(rows["p_value"], 2), "p (Holm)": _numbers(rows["p_holm"], 2)}
+    numbers |= _columns(rows, ["seeds", "pairs"])
+    columns = _columns(rows, ["key", "value", "baseline", *_identifying(rows)])
+    return _Table(columns | numbers | _columns(rows, ["status", "note"]), list(numbers), caption)
 
 
 def _ranking(rows: pd.DataFrame) -> _Table:

@@ -13,8 +13,8 @@ import pandas as pd
 from ..arrays import Array
 from ..differences import Samples, differences
 from ..key_values import is_number, setting
+from ..loss_kinds import by_loss_kind
 from ..paired import SweptKey
-from ..ranking.inputs import joint_levels
 from ..results import GAPS
 from ..tables import Tables, standard_rows
 from ..wording import listed, number, with_error
@@ -39,30 +39,39 @@ class _Change:
 
 def trends(content: Content) -> list[str]:
     """One sentence or two for each swept key and gap."""
-    tables, measured = content.tables, {}
-    for name in (*GAPS, "test_error"):
-        summary, seeds = (standard_rows(table, name) for table in (tables.summary, tables.seeds))
-        if summary["mean"].notna().any():
-            measured[name] = Samples.of(content.runs, Tables(summary, seeds, tables.curves))
-    errors = measured.pop("test_error", None)
-    keys = [SweptKey(content.runs, content.axes, axis, axis.name) for axis in content.axes]
-    return [
-        _trend(key, name.replace("_", " "), gaps, errors)
-        for key in keys
-        for name, gaps in measured.items()
-        if key.name != "run"
-    ]
+    errors = next(iter(_samples(content, "test_error").values()), None)
+    gaps = {name.replace("_", " "): _samples(content, name) for name in GAPS}
+    sentences = []
+    for axis in (axis for axis in content.axes if axis.name != "run"):
+        key = SweptKey(content.runs, content.axes, axis, axis.name)
+        for gap, by_kind in gaps.items():
+            measured = [np.isfinite(each.means[:, 0]) for each in by_kind.values()]
+            if len(by_kind) > 1 and all(len({*axis.levels[runs]}) == 1 for runs in measured):
+                sentences.append(
+                    f"Along {key.name} the kind of loss changes, so the {gap}s do not compare."
+                )
+                continue
+            for kind, each in by_kind.items():
+                sentences.append(_trend(key, f"{gap} in {kind}" if kind else gap, each, errors))
+    return sentences
+
+
+def _samples(content: Content, measure: str) -> dict[str, Samples]:
+    """One measure of every run, for each kind of loss in which it has a number."""
+    tables = content.tables
+    summary, seeds = (standard_rows(table, measure) for table in (content.numbers, tables.seeds))
+    return {
+        kind: Samples.of(content.runs, Tables(rows, seeds, tables.curves))
+        for kind, rows in by_loss_kind(summary)
+    }
 
 
 def _trend(swept: SweptKey, gap: str, gaps: Samples, errors: Samples | None) -> str:
     key, axis = swept.name, swept.axis
     if len(axis.keys) > 1:
         key += f" (which changes together with {listed(axis.keys[1:])})"
-    measured = np.isfinite(gaps.means[:, 0])
-    grid = _grid(swept, measured, gaps.units[:, 0])
+    grid = _grid(swept, np.isfinite(gaps.means[:, 0]))
     if grid.shape[1] < 2:
-        if _grid(swept, measured, np.zeros(len(measured), int)).shape[1] > 1:
-            return f"Along {key} the kind of loss changes, so the {gap}s do not compare."
         return f"No two runs with a measured {gap} differ in {key} alone."
     levels, means = axis.levels[grid[0]], gaps.means[grid, 0].mean(axis=0)
     ordered = all(map(is_number, swept.values[levels]))
@@ -101,10 +110,10 @@ def _trend(swept: SweptKey, gap: str, gaps: Samples, errors: Samples | None) -> 
     return f"The {gap} {claim} ({size}).{against}{turn}{mixed}"
 
 
-def _grid(swept: SweptKey, measured: Array, units: Array) -> Array:
+def _grid(swept: SweptKey, measured: Array) -> Array:
     """Run numbers with no hole, shaped (settings of the other keys, values of this key)."""
-    runs, others = np.arange(len(measured)), joint_levels([swept.contexts, units], len(measured))
-    cells = pd.DataFrame({"other": others, "level": swept.axis.levels, "run": runs})
+    runs = np.arange(len(measured))
+    cells = pd.DataFrame({"other": swept.contexts, "level": swept.axis.levels, "run": runs})
     cells = cells[measured].drop_duplicates(["other", "level"])
     fullest = cells["level"][cells["other"] == cells["other"].mode()[0]]
     block = cells[cells["level"].isin(fullest)].pivot(index="other", columns="level", values="run")

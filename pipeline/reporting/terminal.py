@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+import pandas as pd
+
 from ...analysis.bound_kinds import BOUND_KINDS, RISK
+from ...analysis.key_values import setting
 from ...analysis.loss_kinds import MIXED_LOSSES, loss_kinds
 from ...analysis.report.content import MARKS, Cell, Content, Grid, grids, split_grid
 from ...analysis.report.findings import certificates, seed_warnings, violations
 from ...analysis.results import STANDARD
-from ...analysis.tables import targets_of
-from ...analysis.wording import number
+from ...analysis.tables import standard_rows, targets_of
+from ...analysis.wording import number, with_error
 from ..support.terminal import console, say, show_table
 from .write import Report
 
@@ -16,6 +19,7 @@ from .write import Report
 _LARGE_ERROR = 0.25
 _MOST_ROWS = 40
 _MOST_PROBLEMS = 10
+_MOST_CHANGES = 12
 
 
 def show_report(report: Report) -> int:
@@ -23,6 +27,7 @@ def show_report(report: Report) -> int:
     content = report.content()
     if len(content.tables.summary):
         _show_gaps_and_bounds(content)
+        _show_paired(report.paired)
         configs = [job.config for job in report.study.jobs]
         if families := dict.fromkeys(name for config in configs for name in config.measures):
             say(f"The tables hold the families {', '.join(families)}.")
@@ -63,6 +68,26 @@ def _show_gaps_and_bounds(content: Content) -> None:
         say(sentence)
     if (more := content.tables.summary["run"].nunique() - _MOST_ROWS) > 0:
         say(f"{more} more runs are in summary.csv.")
+
+
+def _show_paired(paired: pd.DataFrame) -> None:
+    """How the test error and its gap change along each key, if that takes only a few lines."""
+    rows = standard_rows(paired, "test_error", "error_gap")
+    rows = standard_rows(paired, "test_loss", "loss_gap") if rows.empty else rows
+    rows = rows[rows["difference"].notna() & (loss_kinds(rows) == "")]
+    lines: dict[str, dict[str, str]] = {}
+    for row in rows.to_dict("records"):
+        change = f"{row['key']}: {setting(row['baseline'])} to {setting(row['value'])}"
+        size = with_error(row["difference"], row["high"] - row["difference"])
+        sign = "+" if row["difference"] > 0 else ""
+        lines.setdefault(change, {})[row["measure"]] = sign + "±".join(filter(None, size))
+    if 0 < len(lines) <= _MOST_CHANGES:
+        names = list(rows["measure"].unique())
+        say("\nChanges, seed by seed, ± their 95% interval. paired.csv has notes and all measures.")
+        show_table(
+            ["change", *names], ([c, *(x.get(n, "") for n in names)] for c, x in lines.items())
+        )
+        say("")
 
 
 def _show_table(content: Content, targets: list[str], bounds: list[str]) -> str:

@@ -150,12 +150,28 @@ def test_one_estimate_for_all_seeds_gets_the_error_of_both_runs(make_content):
 
 def test_losses_of_different_kinds_are_not_compared(make_content):
     content = make_content(along("train.loss", ["mse", "cross_entropy"], "error_gap"))
-    summary = content.tables.summary
-    summary["loss_kind"] = summary["train.loss"].where(summary.measure == "loss_gap", "")
+    for rows in (content.tables.summary, content.tables.seeds):
+        rows["loss_kind"] = rows["train.loss"].where(rows.measure == "loss_gap", "")
     table = paired_table(content.runs, content.tables)
-    assert table.status.tolist() == ["not_applicable", "ok"]
+    assert table.status.tolist() == ["not_applicable", "ok", "not_applicable"]
     assert "different kinds" in table.note[0]
     assert "do not compare" in trends(content)[0]
+
+
+def test_losses_of_different_kinds_are_not_averaged(make_content):
+    effects, noise = {"mse": 1, "cross_entropy": 100}, draws(2, 5)
+    content = make_content(
+        [
+            ({"a.x": x, "train.loss": loss}, {"loss_gap": x * effects[loss] + noise[x] / 100})
+            for loss in effects
+            for x in (0, 1)
+        ]
+    )
+    for rows in (content.tables.summary, content.tables.seeds):
+        rows["loss_kind"] = rows["train.loss"]
+    table = paired_table(content.runs, content.tables).query("key == 'a.x'")
+    assert dict(zip(table.loss_kind, table.difference.round(), strict=True)) == effects
+    assert "loss gap in mse rose with a.x" in trends(content)[0]
 
 
 def test_the_findings_give_the_tables_interval_also_on_different_data(make_content):
