@@ -84,6 +84,14 @@ _COVERAGE = Coverage(
 )
 _ONE_EXAMPLE = "A batch of one example has no gradient covariance. Use train.batch_size=2 or more."
 _ERROR_LIMIT = 0.02
+# The largest matrix that is factored at every step of gradient descent.
+_LARGEST_SIDE = 2048
+_NO_BATCH_LOGDETS = (
+    "The published log-dets would factor the whole training set's covariance at every step, which "
+    f"is done up to {_LARGEST_SIDE:,} examples or parameters. The standard ones apply."
+)
+_OF_LOGDETS = tuple(f"{kind}_{name}" for kind in ("info", "bound") for name in LOGDETS)
+_OF_LANGEVIN = ("bound_second_moment", "bound_high_probability", "bound_error")
 _BORROWED = "Seeds took turns at the whole-set points, so single seeds' values are rough."
 _NEEDS_NOISE = "It holds for SGLD only: SGD's virtual noise has no such bound."
 _ONE_SEED = "With one seed, the standard error is the sampling error alone."
@@ -124,6 +132,10 @@ class NoisedLossSettings:
 
 def obstacle(facts: Facts) -> str | None:
     return all_of(_COVERAGE.obstacle(facts), _ONE_EXAMPLE if facts.batch_size < 2 else None)
+
+
+def has_batch_logdets(facts: Facts) -> bool:
+    return not facts.full_batch or min(facts.n_train, facts.parameters) <= _LARGEST_SIDE
 
 
 def _probes(facts: Facts) -> tuple[str, ...]:
@@ -283,8 +295,11 @@ class _Rows:
             rows |= {f"info_{name}": self._sum, f"bound_{name}": self._expected_gap}
         if self.standard:
             rows |= {"info_shift": self._sum, "info_total": self._total}
-        others = ("bound_second_moment", "bound_high_probability", "bound_error")
-        return rows | dict.fromkeys(others, self._langevin_bound)
+        rows |= dict.fromkeys(_OF_LANGEVIN, self._langevin_bound)
+        if not self.standard and not has_batch_logdets(self.facts):
+            absent = partial(not_applicable, reason=_NO_BATCH_LOGDETS, variant=self.variant)
+            rows |= dict.fromkeys(_OF_LOGDETS + (() if self.sgd else _OF_LANGEVIN), absent)
+        return rows
 
     def _r(self, measure: str) -> Result:
         if self.sgd and self.standard:

@@ -154,7 +154,7 @@ def loss_range(record: Record, steps: Array, variant: str) -> tuple[Array, Array
             both = extreme(sets[f"train_loss_{name}"], sets[f"test_loss_{name}"])
             points = np.searchsorted(sets["shared.steps"][:-1], steps)
             plain = extreme.accumulate(both, 1)[:, points]
-            altered = facts.label_smoothing or facts.mixup or facts.augment
+            altered = facts.label_smoothing or facts.mixup or facts.augment or facts.dropout
             end = plain if altered else extreme(end, plain)
         ends.append(end)
     return ends[0], ends[1]

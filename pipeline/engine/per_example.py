@@ -42,6 +42,10 @@ class Dense:
             self.known_gram = product(self.values, self.values.mT)
         return self.known_gram
 
+    def squared_norms(self) -> Tensor:
+        """The diagonal of `gram`, (seeds, batch), without the rest of it."""
+        return torch.linalg.vector_norm(self.values, dim=2).square_()
+
     def total(self) -> Tensor:
         """The sum over examples, (seeds, size)."""
         return self.values.sum(1)
@@ -100,6 +104,11 @@ class Factored:
                 gram = gram.unflatten(1, by_example).sum(2).unflatten(2, by_example).sum(3)
             self.known_gram = gram
         return self.known_gram
+
+    def squared_norms(self) -> Tensor:
+        if self.positions > 1:
+            return Dense(self.dense()).squared_norms()
+        return Dense(self.inputs).squared_norms().mul_(self.outputs.squared_norms())
 
     def total(self) -> Tensor:
         return product(self.inputs.mT, self.outputs.values).flatten(1)

@@ -20,6 +20,8 @@ from .rng import GENERATOR_LOCK, beta_draws, keyed_bits, seed_generators
 # A crop shifts an image by up to this share of its side: the usual 4 pixels of 32.
 _CROP_DIVISOR = 8
 _CPU = torch.device("cpu")
+# The purposes in the random streams of the whole sets' gradients.
+WHOLE_SET, TEST_SET = "whole set", "test set"
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,13 @@ class Regularizers:
         """The new x and y, and on the CPU the seed that each example's call had."""
         size, found = self.batch_size, []
         calls = replace(key, first=key.first // size, count=key.count // size, device=_CPU)
-        seeds = calls.bits("augment")[..., 0].bitwise_and_(2**63 - 1)
+        seeds = calls.bits("augment")[..., 0]
+        if key.purpose in (WHOLE_SET, TEST_SET):
+            # A call may draw once for its whole batch. The information bounds then hold given that
+            # draw, so both sets must be seen under the same one.
+            once = replace(calls, purpose=WHOLE_SET, first=0, count=1)
+            seeds = once.bits("augment")[..., 0].expand_as(seeds)
+        seeds = seeds.bitwise_and(2**63 - 1)
         for row, of_calls in enumerate(seeds.tolist()):
             found += map(function, x[row].split(size), y[row].split(size), of_calls)
         inputs, labels = zip(*found, strict=True)

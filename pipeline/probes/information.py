@@ -21,6 +21,7 @@ from ...analysis.families.information import (
     BatchGradientSettings,
     CovarianceSettings,
     NoisedLossSettings,
+    has_batch_logdets,
 )
 from ..builders.setup import Setup
 from ..engine.network import Gradients, Tensors
@@ -114,7 +115,7 @@ class BatchGradients(Probe):
     `first_NAME` is a term at the bin's first step, the only step with the log-dets by tensor
     (`layers`) and of the diagonal. `max_squared_norm` is the bin's largest ‖g_i‖². For SGD,
     `octave_steps` and `octave_scale` sum 1 and c/b by the octave of c/b, so that the whole set's
-    log-dets can be read at the scales that the steps had.
+    log-dets can be read at the scales that the steps had. A large full batch gets no log-dets.
     """
 
     name = "batch_gradients"
@@ -127,10 +128,12 @@ class BatchGradients(Probe):
         super().__init__(setup)
         facts, bins = setup.facts, setup.config.probes.of(BatchGradientSettings).bins
         self.edges = spaced_steps(facts.steps, bins + 1, 3 if facts.stop_loss else 2)
+        self._logdets = has_batch_logdets(facts)
         self._pending: dict[int, _Pending] = {}
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"noise_var": self.setup.facts.noise_var}
+        marker = {} if self._logdets else {"logdets": False}
+        return super().settings() | {"noise_var": self.setup.facts.noise_var} | marker
 
     def array_specs(self) -> dict[str, ArraySpec]:
         bins = len(self.edges) - 1
@@ -153,8 +156,9 @@ class BatchGradients(Probe):
         blocks, batch = list(gradients.examples.values()), gradients.losses.shape[1]
         scale = lr**2 / self.setup.facts.noise_var
         place = bisect.bisect_right(self.edges, stack.step) - 1
-        gram, by_tensor, of_diagonal = GramMatrix.of(blocks, batch), [], None
-        if stack.step == self.edges[place]:
+        gram = (GramMatrix.of if self._logdets else GramMatrix.of_trace)(blocks, batch)
+        by_tensor, of_diagonal = [], None
+        if self._logdets and stack.step == self.edges[place]:
             by_tensor = gram.by_tensor(blocks, batch)
             diagonal = mean_and_diagonal([(blocks, batch)])[1]
             of_diagonal = half_logdet_of_diagonal(diagonal, scale / _divisor(batch))
@@ -176,6 +180,8 @@ class BatchGradients(Probe):
         rows, bins = stack.rows.numpy()[None], np.array([[step.bin] for step in steps])
         latest = self.scratch["latest"].numpy()
         terms, last = _terms(steps, batch, self.setup.facts.parameters, latest[rows[0]])
+        if not self._logdets:
+            terms["logdet"] = np.full_like(terms["logdet"], np.nan)
         latest[rows[0], 0], latest[rows[0], 1] = batch, last
         if "octave_steps" in self.arrays:
             scales = terms["scale"] / batch
@@ -460,7 +466,7 @@ class NoisedLosses(ScheduledProbe):
 
 
 class LossRange(Probe):
-    """The `lowest` and `highest` losses in each bin of training steps, which give R.
+    """The `lowest` and `highest` losses that the steps had in each bin of them, for R.
 
     They are (seeds, bins, 2): of single examples, and of the batches' means.
     """

@@ -24,13 +24,12 @@ from ..config.compose import Sweep
 from ..config.schema import Config, from_dict
 from ..engine.hardware import numerics
 from ..engine.optimizers import learning_rate
-from ..engine.regularizers import Batch
+from ..engine.regularizers import WHOLE_SET, Batch
 from ..engine.rng import GaussianNoise
 from ..engine.sampling import epoch_order
 from ..engine.state import State
 from ..jobs.execute import Unattended, complete
 from ..jobs.plan import plan_sweep
-from ..probes.ops.logdet import WHOLE_SET
 from ..probes.trajectory import SECOND
 from ..store.arrays import read_arrays
 from ..store.job import Job

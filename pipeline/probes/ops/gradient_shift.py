@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...engine.network import Tensors
+from ...engine.regularizers import TEST_SET
 from ...engine.rng import signs, stream
 from ...engine.sampling import random_part
 from ...engine.stack import Stack
@@ -22,7 +23,7 @@ def gradient_shift(stack: Stack, train_mean: Tensor, classification: bool) -> Te
     deviation is that over draws of the whole test set, which all seeds share.
     """
     test = random_part(stack.samples.test, _TEST_EXAMPLES, "dispersion", stack.seeds)
-    gradients = SetGradients(stack, test, "test set")
+    gradients = SetGradients(stack, test, TEST_SET)
     mean, diagonal = mean_and_diagonal(gradients)
     shift, scatter = train_mean - mean, diagonal.sum(1, dtype=torch.float64)
     within, pairs = scatter, len(test) * max(1, len(test) - 1)

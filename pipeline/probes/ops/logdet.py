@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ...engine.hardware import SET_GRADIENTS_BUDGET
 from ...engine.per_example import Block, cholesky_diagonal, concatenate, log1p, product
+from ...engine.regularizers import WHOLE_SET
 from ...engine.rng import signs, stream
 from ...engine.sampling import Split
 from ...engine.stack import Stack
@@ -65,6 +66,14 @@ class GramMatrix:
         squared_norms = torch.linalg.vector_norm(dense, dim=2).square_()
         dense -= dense.mean(1, keepdim=True)
         return cls(product(dense.mT, dense), squared_norms, centred=True)
+
+    @classmethod
+    def of_trace(cls, blocks: Sequence[Block], examples: int) -> "GramMatrix":
+        """A 1×1 stand-in with the trace of S = Σ_i g_i g_iᵀ − examples·ḡḡᵀ, in linear time."""
+        squared_norms = torch.stack([block.squared_norms() for block in blocks]).sum(0).double()
+        total = torch.cat([block.total() for block in blocks], 1).double()
+        trace = squared_norms.sum(1) - total.square().sum(1) / examples
+        return cls(trace.clamp_(min=0)[:, None, None], squared_norms, centred=True)
 
     def by_tensor(self, blocks: Sequence[Block], examples: int) -> list["GramMatrix"]:
         """One for each of the `blocks` that this was made of. Use only their `matrix`."""
@@ -286,10 +295,6 @@ def _gauss(diagonal: Tensor, off_diagonal: Tensor) -> tuple[Tensor, Tensor, Tens
     return nodes.clamp(min=0), vectors[..., 0, :].square(), vectors[..., -1, :].square()
 
 
-# The purpose in the random streams of the training set's gradients.
-WHOLE_SET = "whole set"
-
-
 class SetGradients:
     """The per-example gradients of a data set at a stack's weights.
 
@@ -297,7 +302,7 @@ class SetGradients:
     chunks are kept if they fit in memory. Otherwise each pass computes them again.
 
     They are gradients of the training objective. Each example gets one draw of the run's
-    regularizers, which is independent of those under another `purpose`.
+    regularizers, from the streams of `purpose`.
     """
 
     def __init__(self, stack: Stack, split: Split, purpose: str = WHOLE_SET) -> None:

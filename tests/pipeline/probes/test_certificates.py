@@ -125,6 +125,27 @@ def test_nothing_of_the_twin_depends_on_its_fold(source, twin_tensors, monkeypat
     assert not np.allclose(*(stored_arrays(job)["weights.0.weight"] for job in (first, second)))
 
 
+@pytest.mark.parametrize("optimizer", ["sam", "custom optimizer._target_=torch.optim.RMSprop"])
+def test_no_regularizer_lets_the_fold_reach_the_twin(optimizer, twin_tensors):
+    Path("views.py").write_text("def blend(x, y): return (x + x.mean(0)) / 2, y\n")
+    rng = np.random.default_rng(0)
+    x, y = 1 + rng.standard_normal((240, 1, 4, 4)), rng.integers(3, size=240)
+    keys = [*CERTIFIED, *f"optimizer={optimizer}".split(), "optimizer.clip=1", "seeds=1"]
+    keys += ["train.mixup=1", "train.label_smoothing=0.1", "model.dropout=0.2"]
+    keys += ["train.augment=[crop,flip,views.blend]", "data.n_train=200", "data.n_test=40"]
+
+    def trained(name):
+        np.savez(name, x=x[:200], y=y[:200], x_test=x[200:], y_test=y[200:])
+        return finished(*keys, "data=npz", f"data.path={name}.npz"), twin_tensors.pop(0)
+
+    first, before = trained("first")
+    changed = fold_of(first, 58)[1].examples.rows[0].numpy()
+    x[changed], y[changed] = 30 * rng.standard_normal((58, 1, 4, 4)), 2
+    second, after = trained("second")
+    torch.testing.assert_close(before, after, rtol=0, atol=0)
+    assert not np.allclose(*(stored_arrays(job)["weights.1.weight"] for job in (first, second)))
+
+
 def test_the_twin_has_the_runs_noise_and_masks(twin_tensors, monkeypatch):
     Path("mine.py").write_text(OWN_CODE)
     np.savez("blobs", **dict(zip("xy", blobs(np.random.default_rng(0), 600), strict=True)))
