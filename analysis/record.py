@@ -11,6 +11,16 @@ from .status import Status
 SHARED = "shared."
 
 
+def at_step(name: str, step: int) -> str:
+    """The name that a probe's array has at one step, in that probe's output along training."""
+    return f"{SHARED if name.startswith(SHARED) else ''}{step}.{name.removeprefix(SHARED)}"
+
+
+def texts_of(array: Array) -> list[str]:
+    """The text of each row of UTF-8 bytes, which are padded with zeros."""
+    return [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in array]
+
+
 @dataclass(frozen=True)
 class Facts:
     """What is known about a run before it starts."""

@@ -6,7 +6,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,9 @@ _SUMMARY += ["status", "vacuous", "note"]
 _SEEDS = ["seed", "measure", "variant", "value", "status", "note", "n_test", "held_out"]
 _SEEDS += ["reached_stop", "bounds", "train_set", "test_set", "at_null"]
 _CURVES = ["measure", "variant", "step", "epoch", *_STATISTICS, "status"]
+_OVER_TIME = ["measure", "variant", "gap", "spearman", "spearman_stderr", "baseline", "margin"]
+_OVER_TIME += ["margin_stderr", "changes", "changes_stderr", "changes_null", "p_value", "p_holm"]
+_OVER_TIME += ["follows_gap", "held_out", "seeds", "points", "status", "note"]
 
 _IN_TRAINING = "The seed's loss or weights blew up in training."
 _NOT_FINITE = "The value is not finite."
@@ -46,6 +49,8 @@ class Tables:
     summary: pd.DataFrame
     seeds: pd.DataFrame
     curves: pd.DataFrame
+    # How well each measure follows the gap along training. See `along_training.py`.
+    over_time: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def networks(self) -> pd.DataFrame:
         """One row for each seed of each trained run: `run`, `diverged` and `missed_stop`."""
@@ -71,7 +76,8 @@ class Tables:
     def main_bounds(self, kind: str, variants: Sequence[str]) -> list[str]:
         """The headline bounds of a kind that apply to some run, and the tightest in most runs.
 
-        The tightest is sought in the standard variant, and a status of `ok` beats a lower value.
+        A plugin's bound counts as a headline. The tightest is sought in the standard variant,
+        and a status of `ok` beats a lower value.
         """
         rows = self.summary[self.summary.variant.isin(variants)]
         applying = set(rows.measure[rows.status != Status.NOT_APPLICABLE].unique())
@@ -81,6 +87,7 @@ class Tables:
             if measure.headline and measure.bounds == kind and name in applying
         ]
         names = self.seeds.measure[self.seeds.bounds == kind].unique()
+        headlines += [name for name in names if name in applying and name not in MEASURES]
         rows = standard_rows(rows, *names).dropna(subset="mean")
         rows = rows.assign(doubted=rows.status != Status.OK, other=~rows.measure.isin(headlines))
         tightest = rows.sort_values(["doubted", "mean", "other"]).drop_duplicates("run").measure
@@ -115,6 +122,8 @@ class RunInput:
     settings: AnalysisSettings
     probe_notes: Mapping[str, str]
     on_error: Callable[[str, Exception], str]
+    # By a probe's name, its output along training, for the seeds of `record`.
+    along: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -125,6 +134,16 @@ class Rows:
     seeds: Columns | None = None
     curves: Columns | None = None
     loss_units: bool = False
+    over_time: Columns | None = None
+
+    def by_point(self) -> Columns | None:
+        """`curves`, with a status, a number of seeds and a note for each point."""
+        if self.curves is None or "note" in self.curves:
+            return self.curves
+        size = len(self.curves["step"])
+        texts = {"status": self.curves["status"], "note": ""}
+        columns = {name: np.full(size, text, object) for name, text in texts.items()}
+        return self.curves | columns | {"seeds": np.full(size, self.summary["seeds"])}
 
 
 def rows_of(run: RunInput) -> list[Rows]:
@@ -158,10 +177,15 @@ def join_rows(
     present = [(labels[place], runs[place]) for place in row_order(labels) if runs[place]]
     leading = key_frame([label for label, _ in present], list(labels[0]))
     found = [(place, each) for place, (_, rows) in enumerate(present) for each in rows]
+    curves, of_points = [(place, r.curves) for place, r in found if r.curves], []
+    if any("note" in part for _, part in curves):
+        curves = [(place, part) for place, r in found if (part := r.by_point())]
+        of_points = ["seeds", "note"]
     return Tables(
         _frame(leading, _SUMMARY + more, [(place, each.summary) for place, each in found]),
         _frame(leading, _SEEDS + more, [(place, r.seeds) for place, r in found if r.seeds]),
-        _frame(leading, _CURVES + more, [(place, r.curves) for place, r in found if r.curves]),
+        _frame(leading, _CURVES + of_points + more, curves),
+        _frame(leading, _OVER_TIME, [(place, r.over_time) for place, r in found if r.over_time]),
     )
 
 

@@ -15,6 +15,7 @@ from ..tables import standard_rows
 from ..verdicts import CLEAR
 from ..wording import counted, listed, number, share
 from .content import Content, setting
+from .over_time import OVER_TIME_HINT, over_time
 from .trends import trends
 
 _CHOOSING = (
@@ -50,6 +51,7 @@ def findings(content: Content) -> list[Finding]:
             _vacuous(content),
             _at_null(content),
             Finding("Measures that track the gap", tracking(content)),
+            Finding("Along training", over_time(content.tables.over_time), OVER_TIME_HINT),
         ]
     return [finding for finding in found if finding.sentences]
 

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import nn
 
-    from ..engine.sampling import SeedBatch, SeedData
+    from ..builders.measure_data import MeasureData
+    from ..engine.sampling import SeedBatch
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,11 @@ class Study:
             chart = paper_plot.paired_chart(chosen, quantities, words)
         return paper_plot.paper_figure(chart, words, math, xlabel, ylabel, width)
 
+    @property
+    def over_time(self) -> pd.DataFrame:
+        """How well each measure follows the gap along training, as in `tables/over_time.csv`."""
+        return self._tables.over_time
+
     def probe(self, run: str, name: str) -> dict[str, Array]:
         """A probe's arrays. Its family's page under docs/measures/ gives their names and axes."""
         found = self.index.run_named(run)
@@ -151,8 +157,15 @@ class Study:
             arrays = read_arrays(path)
         return {key.removeprefix(SHARED): value for key, value in arrays.items()}
 
-    def model(self, run: str, seed: int, initial: bool = False) -> "nn.Module":
-        """One seed's trained (or initial) model, on the CPU, in evaluation mode."""
+    def model(
+        self, run: str, seed: int, initial: bool = False, step: int | None = None
+    ) -> "nn.Module":
+        """One seed's trained (or initial) model, on the CPU, in evaluation mode.
+
+        With `step`, it is the model after so many updates, at a point of `probes.along_training`.
+        A seed that stopped before that step has its last weights.
+        """
+        from ..builders.convention import as_given
         from ..builders.model import builder
         from ..builders.setup import fingerprints_of
         from ..data.loading import load_dataset
@@ -161,7 +174,9 @@ class Study:
         from ..store.tensors import read_tensors
 
         job = self._unchanged_job(run, seed)
-        if not (path := job.folder.initial if initial else job.folder.final).exists():
+        if initial and step is not None:
+            raise UserError("initial=True stands for step=0. Give only one of the two.")
+        if not (path := _weights_file(job, run, seed, 0 if initial else step)).exists():
             raise UserError(
                 f"The weights of run {run} are gone: there is no {path}. Restore the file, or "
                 "delete the run's folder and repeat its command to train it again."
@@ -170,24 +185,28 @@ class Study:
         dataset = load_dataset(job.config.data)
         build = builder(job.config, dataset)
         _check_as_built(run, fingerprints_of(job.config, dataset, build), job)
-        module = load_tensors(build(seed), tensors)
+        module = as_given(load_tensors(build(seed), tensors))
         module.train(False)
         return module
 
-    def data(self, run: str, seed: int) -> "SeedData":
-        """One seed's training and test sets, on the CPU."""
+    def data(self, run: str, seed: int) -> "MeasureData":
+        """One seed's training and test sets, initial model and loss, on the CPU."""
         import torch
 
+        from ..builders.convention import given_loss
+        from ..builders.measure_data import measure_data
         from ..builders.samples import draw_samples
+        from ..builders.setup import Setup
         from ..data.loading import load_dataset
-        from ..engine.sampling import SeedData
 
         job = self._unchanged_job(run, seed)
         one_seed = replace(job.config, seeds=1, first_seed=seed)
-        samples = draw_samples(load_dataset(one_seed.data), one_seed, torch.device("cpu"))
-        train, test = samples.train, samples.test
-        return SeedData(
-            train.inputs()[0], train.labels[0], test.inputs()[0], test.labels[0].clone()
+        dataset, cpu = load_dataset(one_seed.data), torch.device("cpu")
+        return measure_data(
+            dataset,
+            draw_samples(dataset, one_seed, cpu),
+            lambda: self.model(run, seed, initial=True),
+            lambda: given_loss(Setup.of(one_seed, cpu).network),
         )
 
     def batches(self, run: str, seed: int, device: str = "cpu") -> "Iterator[SeedBatch]":
@@ -269,6 +288,22 @@ def _check_as_built(run: str, fingerprints: Fingerprints, job: Job) -> None:
             f"The code of run {run} now builds something else than it trained, as the {part} "
             "show. Restore what it reads, such as an environment variable or a file."
         )
+
+
+def _weights_file(job: Job, run: str, seed: int, step: int | None) -> Path:
+    folder = job.folder
+    if step is None or step == 0:
+        return folder.final if step is None else folder.initial
+    if not job.is_trained():
+        raise UserError(f"Run {run} has not finished training. Repeat its command to go on.")
+    last = int(read_progress(job)["step"][seed - job.config.first_seed])
+    saved = [each for each in folder.saved_steps() if each < last]
+    if step not in saved and step not in range(last, job.facts.steps + 1):
+        raise UserError(
+            f"Run {run} has no weights of seed {seed} at step {step!r}. It has the steps "
+            f"{', '.join(map(str, [0, *saved, last]))}. probes.along_training=N keeps N of them."
+        )
+    return folder.weights_file(int(step), last)
 
 
 def load(out: str | Path | None = None) -> Study:

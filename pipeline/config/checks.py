@@ -16,6 +16,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from ...analysis.families import NAMES
 from ...analysis.ranges import OneOf, Range
 from ..support.errors import UserError, nearest
+from .measures import MAIN, needs_this_process
 from .schema import (
     AUGMENTATIONS,
     BUILT_IN,
@@ -97,6 +98,12 @@ def check_config(config: Config) -> None:
                 check_value(f"model.{key}", config.model[key], Annotated[int, allowed])
         _check_dropout(config.model)
     _check_augment(config.train.augment)
+    if config.launcher.name == "slurm" and needs_this_process(config):
+        raise UserError(
+            f"plugins=[{MAIN}] names measures of this notebook or script, which a SLURM job cannot "
+            "import. Move them to a file and name that, or add them to the finished runs with "
+            "launcher=local, which retrains nothing."
+        )
     for name in config.measures:
         if name not in NAMES:
             raise UserError(f"There is no family of measures '{name}'. {nearest(name, NAMES)}")

@@ -26,6 +26,7 @@ from ..engine.optimizers import moments_of
 from ..engine.state import State
 from ..engine.threads import Workers
 from ..probes import probe_class
+from ..probes.along_training import AlongTraining, StepWeights, measure_points
 from ..probes.base import Probe, TwinProbe
 from ..probes.driver import ProbeSet, device_name, raise_failures
 from ..store.arrays import read_about
@@ -73,6 +74,9 @@ def _compute(job: Job, control: Control, surveys: Surveys | None) -> None:
     probes = [probe_class(name)(setup) for name in job.missing_probes()]
     _check_unchanged(job, setup, probes)
     write_fingerprints(folder, job.fingerprints)
+    if any(isinstance(probe, AlongTraining) for probe in probes):
+        keeper = StepWeights(setup, folder)
+        probes += [keeper] if keeper.lacks_files(check=True) else []
     watching = ProbeSet([probe for probe in probes if probe.phase() is None])
     has_weights = job.is_trained() and folder.initial.exists() and folder.final.exists()
     # Nets with batch norm have no gradient statistics to protect, so they may use TF32.
@@ -104,6 +108,8 @@ def probe_final_state(
     folder: RunFolder, setup: Setup, probes: Sequence[Probe], control: Control
 ) -> list[ProbeSet]:
     """Run those of `probes` that do not watch training, and write their outputs."""
+    curves = ProbeSet([probe for probe in probes if isinstance(probe, AlongTraining)])
+    probes = [probe for probe in probes if probe not in curves.probes]
     # Twins go first, as the progress display expects.
     by_phase = _by_phase(sorted(probes, key=lambda probe: not isinstance(probe, TwinProbe)))
     for phase, sharing in by_phase.items():
@@ -116,7 +122,13 @@ def probe_final_state(
             sharing.notes.update(dict.fromkeys(sharing.names, note))
         sharing.write(folder, runner.state.progress["closed"], runner.seconds)
         runner.discard()
-    return list(by_phase.values())
+
+    def run(phase: Phase, state: State, sharing: ProbeSet, control: Control) -> None:
+        PhaseRunner(folder, setup, phase, state, sharing).run(control)
+
+    if curves.probes:
+        measure_points(folder, curves, run, control)
+    return [*by_phase.values(), curves]
 
 
 def write_record(

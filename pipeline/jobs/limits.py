@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from torch.overrides import TorchFunctionMode
 from ..builders.model import build_module, code_identity, is_custom
 from ..builders.setup import Setup
 from ..config.sbatch import NODE_MEMORY, job_memory
-from ..config.schema import Config
+from ..config.schema import Config, absolute
 from ..data.dataset import Dataset
 from ..engine.hardware import step_values
+from ..probes.along_training import AlongTraining, disk_bytes
 from ..probes.base import Probe, TwinProbe
+from ..store.job import Job
 from ..support.errors import UserError
 
 MAX_PARAMETERS = 1_000_000_000
@@ -93,10 +96,12 @@ def check_model_size(config: Config, dataset: Dataset) -> None:
 def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
     """Refuse a run that would not fit in memory or on disk, and name the keys to lower."""
     config, facts, memory = setup.config, setup.facts, job_memory(setup.config.launcher)
-    outputs = {probe.name: probe.size() for probe in probes}
+    # The points along training are measured one by one, after the others have left memory.
+    outputs = {p.name: p.size() for p in probes if not isinstance(p, AlongTraining)}
     largest = max(outputs, key=lambda name: outputs[name])
     seeds, schedule = f"seeds={config.seeds}", f"the sizes under probes.{largest}"
     by_example = [probe.name for probe in probes if probe.needs_examples]
+    points = f"probes.along_training={config.probes.along_training}"
     step = 4 * step_values(setup.traits, facts.batch_size, bool(by_example))
     samples = 16 * config.seeds * (facts.n_train + facts.n_test)
     batch = f"train.batch_size={facts.batch_size} or the model's size"
@@ -117,6 +122,7 @@ def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
         (samples, memory // 2, "of memory for its training sets", f"{seeds} or data.n_train"),
         (sum(outputs.values()), memory // 2, "of memory for its probes", f"{seeds} or {schedule}"),
         (2 * setup.state_bytes, MAX_RECORD_BYTES, "of disk", f"{seeds} or the model's size"),
+        (disk_bytes(probes), MAX_RECORD_BYTES, "of disk", f"{points} or {seeds}"),
     ):
         if need > limit:
             more = _more_memory(config) if limit <= memory and "memory" in what else ""
@@ -124,6 +130,25 @@ def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
                 f"The run would need about {need / 1e9:,.1f} GB {what}, and the limit is "
                 f"{limit / 1e9:,.1f} GB. Lower {remedy}{more}."
             )
+
+
+def disk_to_add(job: Job, probes: Sequence[Probe]) -> int:
+    """The bytes that the job's points along training will add to its record, at most."""
+    if not any(isinstance(probe, AlongTraining) for probe in probes):
+        return 0
+    missing = job.missing_probes()
+    return disk_bytes([p for p in probes if p.name in missing], job.folder.saved_steps())
+
+
+def check_free_disk(store: str, need: int) -> None:
+    """Refuse points along training that would fill the store's disk."""
+    folder = next(each for each in (absolute(store), *absolute(store).parents) if each.exists())
+    if need and need > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"The points of probes.along_training would need about {need / 1e9:,.1f} GB of disk, "
+            f"and {folder} has {free / 1e9:,.1f} GB free. Lower probes.along_training or seeds, or "
+            "choose another store."
+        )
 
 
 def _more_memory(config: Config) -> str:

@@ -24,6 +24,7 @@ from ..config.schema import (
 )
 from ..data import loading
 from ..probes import probe_class
+from ..probes.along_training import AlongTraining, StepWeights, along_training
 from ..probes.base import Probe
 from ..store.job import Job
 from ..store.layout import OUTPUTS
@@ -32,7 +33,7 @@ from ..support import importing
 from ..support.errors import UserError
 from ..support.files import digest
 from .identity import run_id, source_id, stored_id, versions_of
-from .limits import check_model_size, check_run_size
+from .limits import check_free_disk, check_model_size, check_run_size, disk_to_add
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def plan_sweep(sweep: Sweep) -> Plan:
     swept = differing(by_config)
     jobs: dict[tuple[str, str], Job] = {}
     notices: Counter[str] = Counter()
+    disk: dict[str, int] = {}
     for config, settings in zip(sweep.configs, by_config, strict=True):
         setup = _checked_setup(config, surveys)
         probes = probes_of(setup)
@@ -77,6 +79,8 @@ def plan_sweep(sweep: Sweep) -> Plan:
         else:
             notices.update(_notices(setup, job, probes))
         jobs[job.key] = job
+        disk[job.id] = max(disk.get(job.id, 0), disk_to_add(job, probes))
+    check_free_disk(sweep.configs[0].store, sum(disk.values()))
     return Plan(_study_folder(sweep), list(jobs.values()), notices)
 
 
@@ -89,7 +93,8 @@ def probes_of(setup: Setup) -> list[Probe]:
         for name in each.probes(setup.facts)
     ]
     names += setup.config.probes.requested()
-    return [probe_class(name)(setup) for name in dict.fromkeys(names)]
+    probes = [probe_class(name)(setup) for name in dict.fromkeys(names)]
+    return [*probes, *along_training(probes)]
 
 
 def obstacle_notices(setup: Setup, of_probes: Mapping[str, str]) -> list[str]:
@@ -164,6 +169,10 @@ def _notices(setup: Setup, job: Job, probes: list[Probe]) -> list[str]:
             notices.append(
                 f"Training will be replayed, for probes that watch it: {', '.join(watching)}."
             )
+        elif StepWeights(setup, job.folder).lacks_files() and any(
+            isinstance(probe, AlongTraining) and probe.name in missing for probe in probes
+        ):
+            notices.append("Training will be replayed, for the weights of probes.along_training.")
     return notices
 
 

@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_limits
 from ...analysis.wording import seeds_named
 from ..builders.model import user_targets
 from ..builders.setup import choose_device
+from ..config.measures import needs_this_process
 from ..engine.hardware import total_memory
 from ..store.job import Job
 from ..store.layout import StudyFolder
@@ -92,7 +93,7 @@ def divide(jobs: Sequence[Job], runs: int) -> list[Slot]:
     state = max(job.facts.parameters * job.facts.seeds for job in jobs)
     fitting = total_memory(torch.device("cpu")) // (_BYTES_PER_WORKER + _BYTES_PER_WEIGHT * state)
     count = jobs[0].config.launcher.workers or len(gpus) or min(cores, fitting)
-    count = max(1, min(count, runs))
+    count = 1 if _stay_in_process(jobs) else max(1, min(count, runs))
     return [
         Slot(max(1, cores // count), gpus[i % len(gpus)] if gpus else None) for i in range(count)
     ]
@@ -104,6 +105,11 @@ def can_run_in_process(job: Job) -> bool:
     state = facts.parameters * facts.seeds
     small = state < _SMALL_STATE and state * facts.steps * facts.batch_size < _SMALL_WORK
     return small and not (user_targets(config) or config.plugins)
+
+
+def _stay_in_process(jobs: Sequence[Job]) -> bool:
+    """No worker can import the measures of a notebook, so its runs take turns on all the cores."""
+    return any(needs_this_process(job.config) for job in jobs)
 
 
 def _gpus(jobs: Sequence[Job]) -> list[str]:
@@ -143,7 +149,7 @@ class _Pool:
 
     def _work_in_process(self, slot: Slot) -> None:
         """Run in this process a sweep's only run, or else its small ones."""
-        only_run = _count_runs(self._jobs) == 1
+        only_run = _count_runs(self._jobs) == 1 or _stay_in_process(self._jobs)
 
         def suits(job: Job) -> bool:
             return only_run or (slot.gpu is None and can_run_in_process(job))

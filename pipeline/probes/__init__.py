@@ -7,7 +7,7 @@ is a subclass of `Probe` with that `name`.
 from importlib import import_module
 
 from ...analysis.families import FAMILIES
-from ..config.measures import PROBE_PREFIX
+from ..config.measures import ALONG_SUFFIX, PROBE_PREFIX
 from .base import Probe
 
 _MODULES = {probe: family.name for family in FAMILIES for probe in family.probe_settings}
@@ -15,6 +15,10 @@ _MODULES = {probe: family.name for family in FAMILIES for probe in family.probe_
 
 def probe_class(name: str) -> type[Probe]:
     """The class of a built-in probe or of a plugin's. Only its own family's module is imported."""
+    if name.endswith(ALONG_SUFFIX):
+        from .along_training import along_probe
+
+        return along_probe(name, probe_class(name.removesuffix(ALONG_SUFFIX)))
     if name.startswith(PROBE_PREFIX):
         from .plugin import plugin_probe
 

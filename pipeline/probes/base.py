@@ -9,11 +9,14 @@
 | at the training of a twin, which has other data | `TwinProbe` | `twin`, and hooks |
 | in any other way | `Probe` | the hooks of `engine.loop.Callback` |
 
+Under `probes.along_training`, each `FinalProbe` is also taken at earlier weights, with no code of
+its own: see `along_training.py`.
+
 `driver.ProbeSet` runs probes, both in gapscope's training loop and in a user's loop (`Recorder`).
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -33,6 +36,8 @@ Reader = Callable[..., Tensors]
 
 # A stack's readings are copied into a `SeriesProbe`'s arrays once they have this many values.
 _BUFFERED_VALUES = 2**17
+# The length of a row of `text_array`.
+TEXT_BYTES = 600
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,10 @@ class Probe(Callback):
                 array = torch.full(array.shape, array.fill, dtype=array.dtype)
             self.arrays[f"shared.{name}"] = array
 
+    def output(self) -> Mapping[str, Tensor]:
+        """The arrays for its file, once it has finished."""
+        return self.arrays
+
     def write(self, name: str, rows: Tensor, values: Tensor, at: int | slice | None = None) -> None:
         """Store the values of some seeds, whole or at a place on the array's second axis."""
         array = self.arrays[name]
@@ -149,7 +158,13 @@ class Probe(Callback):
 
 
 class FinalProbe(Probe):
-    """A probe of each seed's last weights."""
+    """A probe of each seed's last weights, and of those at each point along training.
+
+    It reads them from the stack that it is given, never from the record's final state.
+    """
+
+    # At a point along training: the key of the output that it joins, and its arrays' prefix there.
+    stored_as: tuple[str, str] | None = None
 
     def measure(self, stack: Stack) -> Tensors:
         """A (seeds, ...) value for each of `array_specs`."""
@@ -311,6 +326,12 @@ class Moves:
     def __call__(self) -> Tensor:
         before, self._last = self._last, torch.cat(self._views, 1)
         return torch.sub(self._last, before, out=before)
+
+
+def text_array(texts: Sequence[str]) -> Tensor:
+    """(texts, TEXT_BYTES) UTF-8, cut short or padded with zeros. `record.texts_of` reads it."""
+    rows = (text.encode()[:TEXT_BYTES].ljust(TEXT_BYTES, b"\0") for text in texts)
+    return torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).view(-1, TEXT_BYTES)
 
 
 def require_independent_outputs(stack: Stack) -> None:

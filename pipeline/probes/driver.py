@@ -1,6 +1,7 @@
 """Running probes: the one driver behind both gapscope's training loop and `Recorder`."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -40,6 +41,8 @@ class ProbeSet(Callback):
     failures: dict[str, ProbesFailed] = field(default_factory=dict)
     # A remark to store with a probe's output.
     notes: dict[str, str] = field(default_factory=dict)
+    # The step that an error names, if the stacks hold the saved weights of an earlier one.
+    step: int | None = None
     _sync_steps: dict[str, set[int]] = field(default_factory=dict)
 
     @property
@@ -113,7 +116,9 @@ class ProbeSet(Callback):
                 self.obstacles[name] = str(error)
                 log.info("The probe %s does not apply. %s", name, error)
                 continue
-            where = f" for {seeds_named(stack.seeds)} at step {stack.step}" if stack else ""
+            where = ""
+            if stack:
+                where = f" for {seeds_named(stack.seeds)} at step {self.step or stack.step}"
             why = str(error) if isinstance(error, UserError) else explain(error)
             self.failures[name] = failure = ProbesFailed(f"The probe {name} failed{where}: {why}")
             failure.__cause__ = error
@@ -177,11 +182,11 @@ class ProbeSet(Callback):
                 about["note"] = self.notes[probe.name]
             if probe.name in self.obstacles:
                 about["obstacle"] = self.obstacles[probe.name]
-                arrays = {"measured": torch.zeros_like(measured)}
+                arrays: Mapping[str, Tensor] = {"measured": torch.zeros_like(measured)}
             elif probe.name in self.failures:
                 continue
             else:
-                arrays = probe.arrays | {"measured": measured}
+                arrays = ChainMap({"measured": measured}, probe.output())  # type: ignore[arg-type]
             write_tensors(folder.probe(probe.key), arrays, about)
 
     def free_memory(self) -> None:

@@ -9,33 +9,32 @@ import inspect
 import logging
 import math
 import numbers
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..config.measures import PROBE_PREFIX
+from ..builders.convention import as_given, given_loss
+from ..builders.measure_data import measure_data
+from ..config.measures import USED_LOSS, PluginMeasure
 from ..engine.network import Tensors
 from ..engine.rng import fixed_seed, torch_seed
-from ..engine.sampling import SeedData
 from ..engine.stack import Stack
 from ..store.arrays import read_arrays
 from ..store.layout import RunFolder
-from ..support.importing import explain, user_code, user_object
-from ..support.sources import is_installed
-from .base import ArraySpec, FinalProbe
+from ..support.importing import explain, user_code
+from ..support.live_code import code_objects, is_user_module
+from .base import TEXT_BYTES, ArraySpec, FinalProbe, text_array
 
 log = logging.getLogger("gapscope")
 
-_REASON_BYTES = 600
-_WAYS_TO_THE_TEST_SET = {"x_test", "y_test", "__dict__", "__getstate__", "__reduce__"}
 # The user's function may draw from the global generators, which threads cannot share.
 _one_at_a_time = threading.Lock()
 
@@ -62,15 +61,23 @@ class PluginProbe(FinalProbe):
     """`value` is NaN where the function failed, and `reason` then says why, in UTF-8.
 
     `held_out` says whether the function reached for the test set, or for what a plugin kept of it.
+    `shared.used_loss` is there if it reached for the run's loss.
     """
 
     version = 2
 
+    @cached_property
+    def plugin(self) -> PluginMeasure:
+        entries = map(PluginMeasure.parse, self.setup.config.plugins)
+        return next(each for each in entries if each.probe == self.name)
+
     @property
     def target(self) -> str:
-        return self.name.removeprefix(PROBE_PREFIX)
+        return f"{self.plugin.module}.{self.plugin.name}"
 
     def settings(self) -> dict[str, Any]:
+        if self.plugin.version:
+            return {"source": self.plugin.version}
         inputs = user_code(self.target, "plugins").inputs()
         return {"source": user_code(self.target, "plugins").digest()} | (
             {"inputs": inputs} if inputs else {}
@@ -79,9 +86,16 @@ class PluginProbe(FinalProbe):
     def array_specs(self) -> dict[str, ArraySpec]:
         return {
             "value": ArraySpec(),
-            "reason": ArraySpec((_REASON_BYTES,), torch.uint8, 0),
+            "reason": ArraySpec((TEXT_BYTES,), torch.uint8, 0),
             "held_out": ArraySpec((), torch.bool, False),
         }
+
+    def start(self) -> None:
+        super().start()
+        self.scratch[USED_LOSS] = torch.tensor(False)
+
+    def output(self) -> Tensors:
+        return self.arrays | (self.scratch if self.scratch[USED_LOSS] else {})
 
     def measure(self, stack: Stack) -> Tensors:
         with _one_at_a_time:
@@ -90,20 +104,20 @@ class PluginProbe(FinalProbe):
                 for place, row in enumerate(stack.rows.tolist())
             ]
         values, reasons, held_out = zip(*found, strict=True)
-        texts = [reason.encode()[:_REASON_BYTES].ljust(_REASON_BYTES, b"\0") for reason in reasons]
         return {
             "value": torch.tensor(values, dtype=torch.float64),
-            "reason": torch.tensor([list(text) for text in texts], dtype=torch.uint8),
+            "reason": text_array(reasons),
             "held_out": torch.tensor(held_out),
         }
 
     @cached_property
     def _successes(self) -> dict[int, _Value]:
         """By row, the values of an earlier try that failed for other seeds."""
-        initial = self.setup.initial_file
-        if not (initial and (path := RunFolder(initial.parent).probe(self.key)).exists()):
+        (key, prefix), final = self.stored_as or (self.key, ""), self.setup.final_file
+        if not (final and (path := RunFolder(final.parent).probe(key)).exists()):
             return {}
-        arrays = read_arrays(path)
+        arrays = read_arrays(path, prefix)
+        self.scratch[USED_LOSS] |= USED_LOSS in arrays
         return {
             row: _Value(value, "", bool(arrays["held_out"][row]))
             for row, value in enumerate(np.asarray(arrays.get("value", ())).tolist())
@@ -112,49 +126,44 @@ class PluginProbe(FinalProbe):
 
     def _of_seed(self, stack: Stack) -> _Value:
         """The function gets copies, so that it may change them."""
-        model, train, test = stack.module(0), stack.samples.train, stack.samples.test
-        reads: list[str | _Place] = []  # its ways to the test set, by name or through a memo
-        data = _watched(reads.append)(
-            train.inputs()[0], train.labels[0].clone(), test.inputs()[0], test.labels[0].clone()
-        )
-        function = user_object(self.target, "plugins")
+
+        def initial() -> nn.Module:
+            weights, buffers = self.setup.initial_tensors(stack.rows)
+            return as_given(replace(stack, weights=weights, buffers=buffers).module(0))
+
+        uses: set[str] = set()
+        model, function = as_given(stack.module(0)), self.plugin.function()
+        loss = partial(given_loss, stack.network)
+        data = measure_data(self.setup.dataset, stack.samples, initial, loss, uses.add)
         memos = _memos_of(function)
-        reads += _test_set_memos.keys() & memos.keys()
+        if _test_set_memos.keys() & memos.keys():
+            uses.add("test set")
         try:
             seed = torch_seed("plugin", stack.seeds[0])
             with fixed_seed(seed, stack.device), torch.enable_grad():
-                value = function(model, data)
+                value, reason = self._checked(function(model, data))
+            if reason:
+                log.info("Seed %d: %s", stack.seeds[0], reason)
         except (Exception, SystemExit) as error:
             log.exception("The plugin %s failed for seed %d", self.target, stack.seeds[0])
-            return _Value(math.nan, f"{self.target} raised {explain(error)}", bool(reads))
+            value, reason = math.nan, f"{self.target} raised {explain(error)}"
         finally:
-            if reads:
+            if "test set" in uses:
                 _mark_changed(memos, _memos_of(function))
-        if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
-            value = value.item()
+        self.scratch[USED_LOSS] |= "loss" in uses
+        return _Value(value, reason, "test set" in uses)
+
+    def _checked(self, value: Any) -> tuple[float, str]:
+        """What the function returned as a number, or else NaN and the reason."""
+        what = f"a {type(value).__name__}"
+        if isinstance(value, Tensor | np.ndarray):
+            what += f" of shape {tuple(value.shape)}"
+            value = value.item() if math.prod(value.shape) == 1 else value
         if not isinstance(value, numbers.Real):
-            reason = f"{self.target} returned a {type(value).__name__}, not one number."
-        elif not math.isfinite(value):
-            reason = f"{self.target} returned {value}."
-        else:
-            return _Value(float(value), "", bool(reads))
-        log.info("Seed %d: %s", stack.seeds[0], reason)
-        return _Value(math.nan, reason, bool(reads))
-
-
-def _watched(on_read: Callable[[str], None]) -> type[SeedData]:
-    """A `SeedData` that tells of each way to its test set: by name, by `vars`, or by a copy."""
-
-    class Watched(SeedData):
-        def __getattribute__(self, name: str) -> Any:
-            if name in _WAYS_TO_THE_TEST_SET:
-                on_read(name)
-            return super().__getattribute__(name)
-
-        def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-            return SeedData, tuple(vars(self).values())
-
-    return Watched
+            return math.nan, f"{self.target} returned {what}, not one number."
+        if not math.isfinite(value):
+            return math.nan, f"{self.target} returned {value}."
+        return float(value), ""
 
 
 def plugin_probe(name: str) -> type[PluginProbe]:
@@ -186,8 +195,9 @@ def _visit(value: Any, found: _Memos) -> Iterator[Any]:
         found[id(value), ""] = value, (len(value), [*map(id, islice(items, _MOST_ITEMS))])
         yield from islice(items, _MOST_ITEMS)
     elif inspect.isfunction(value):
-        if _is_user_module(value.__module__):
-            yield from _named(value.__globals__, _names(value.__code__), found)
+        if is_user_module(value.__module__):
+            names = (name for code in code_objects(value.__code__) for name in code.co_names)
+            yield from _named(value.__globals__, names, found)
         for cell in value.__closure__ or ():
             if "empty" not in repr(cell):
                 found[id(cell), ""] = cell, id(cell.cell_contents)
@@ -197,10 +207,10 @@ def _visit(value: Any, found: _Memos) -> Iterator[Any]:
         found[id(value), ""] = value, value.cache_info().misses
         yield value.__wrapped__
     elif inspect.isclass(value):
-        if _is_user_module(value.__module__):
+        if is_user_module(value.__module__):
             found[id(value), ""] = value, [*map(id, vars(value).values())]
             yield from (getattr(each, "__func__", each) for each in vars(value).values())
-    elif isinstance(value, SimpleNamespace) or _is_user_module(type(value).__module__):
+    elif isinstance(value, SimpleNamespace) or is_user_module(type(value).__module__):
         yield from (getattr(value, "__dict__", ()), type(value))
 
 
@@ -208,19 +218,7 @@ def _named(scope: dict[str, Any], names: Iterable[str], found: _Memos) -> Iterat
     """`_visit` for the variables `names`, in `scope` and in the user's modules that it names."""
     names = set(names)
     modules = [each for name in names if inspect.ismodule(each := scope.get(name))]
-    for variables in (scope, *(vars(each) for each in modules if _is_user_module(each.__name__))):
+    for variables in (scope, *(vars(each) for each in modules if is_user_module(each.__name__))):
         for name in names & variables.keys():
             found[id(variables), name] = variables, id(variables[name])
             yield variables[name]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _names(each)
-
-
-def _is_user_module(module: str | None) -> bool:
-    library = str(module).partition(".")[0] in ("gapscope", *sys.stdlib_module_names)
-    return not library and not is_installed(getattr(sys.modules.get(str(module)), "__file__", None))

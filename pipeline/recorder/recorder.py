@@ -37,6 +37,7 @@ from .obstacles import find_obstacles
 from .optimizer import current_rate, hyperparameters, moments, on_mean_loss
 from .provenance import Tally, without_copies
 from .saving import FinishedLoop, check_study, save
+from .step_weights import loop_weights
 from .steps import StepCheck
 
 # The notices that this process has given, with their studies, so that later seeds do not repeat.
@@ -101,7 +102,7 @@ class Recorder:
                 setup = replace(setup, initial=start, unknown_at_start=unknown)
             self._setup = setup
             config.obstacles, of_probes = find_obstacles(setup, optimizer)
-            self._probes = ProbeSet(probes_of(setup), dict(of_probes))
+            self._probes = ProbeSet([*probes_of(setup), *loop_weights(setup)], dict(of_probes))
             self._in_training = self._probes.only(lambda probe: probe.phase() is None)
             # The probes to give up if the loop's steps turn out not to be plain.
             self._need_plain = self._probes.only(

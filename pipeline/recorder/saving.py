@@ -39,6 +39,7 @@ from ..support.files import DamagedFile, digest, read_json, write_json
 from ..support.lock import wait_for
 from ..support.terminal import say
 from .identity import contents
+from .step_weights import LoopWeights
 
 # The entry that marks a probe which only some of a run's seeds were recorded with.
 _PARTIAL = "partial"
@@ -90,6 +91,9 @@ def _save_loop(loop: FinishedLoop) -> Job:
     keys = {probe.name: probe.key for probe in probes.probes}
     job = Job(_name(loop, first), setup.config, setup.facts, keys, loop.view)
     write_tensors(job.folder.initial, first)
+    for probe in probes.probes:
+        if isinstance(probe, LoopWeights):
+            probe.move_to(job.folder)
     known = probes.only(lambda probe: probe.phase() is None or probe.name in probes.obstacles)
     for name, key in keys.items():
         lacking = name in probes.failures or name not in known.names

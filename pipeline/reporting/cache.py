@@ -29,7 +29,8 @@ class ReportCache:
         self._stamp = folder.report_cache / "stamp.json"
         # The study has these tables only as CSV, which would not give back the columns' types.
         self._copies = [
-            folder.report_cache / f"{name}.parquet" for name in ("summary", "ranking", "paired")
+            folder.report_cache / f"{name}.parquet"
+            for name in ("summary", "ranking", "paired", "over_time")
         ]
         self._source = _hash_files(_source())
         request = study.jobs, study.commands, study.analysis, folder.path.resolve()
@@ -46,8 +47,10 @@ class ReportCache:
         if self._saved != self._report_key():
             return None
         others = [self._folder.table(f"{name}.parquet") for name in ("seeds", "curves")]
-        summary, ranking, paired, seeds, curves = map(pd.read_parquet, self._copies + others)
-        return Tables(summary, seeds, curves), ranking, paired
+        summary, ranking, paired, over_time, seeds, curves = map(
+            pd.read_parquet, self._copies + others
+        )
+        return Tables(summary, seeds, curves, over_time), ranking, paired
 
     def tables(self, seeds: Sequence[str] | None, curves: bool) -> Tables | None:
         """The last report's tables, if they and the records have not changed since.
@@ -71,7 +74,9 @@ class ReportCache:
         The report as a whole is so only if `complete`, since a job can die or start without a
         change to its record. That changes no number.
         """
-        for path, frame in zip(self._copies, (tables.summary, ranking, paired), strict=True):
+        for path, frame in zip(
+            self._copies, (tables.summary, ranking, paired, tables.over_time), strict=True
+        ):
             with replacing(path, durable=False) as temporary:
                 frame.to_parquet(temporary, index=False)
         self._write(self._report_key() if complete else None, self._tables_key())

@@ -12,6 +12,7 @@ import pandas as pd
 from ...analysis.arrays import Array
 from ...analysis.families.trajectory import TrajectoryAnalysis
 from ...analysis.figures import forest, papers, sweep
+from ...analysis.figures.along_training import along_training
 from ...analysis.figures.chart import DATA_SETS, Chart
 from ...analysis.figures.study import StudyView
 from ...analysis.report.content import Picture
@@ -72,6 +73,7 @@ def _charts(
                 chart = papers.paper_chart(name, part, _scale(index, scales[name]))
                 charts.append(replace(chart, name=f"{name}_loss{place + 1}") if place else chart)
     charts += [sweep.true_error(study), sweep.gap_and_bounds(study), sweep.curves(study)]
+    charts.append(along_training(study))
     charts += [] if paired is None else [forest.paired_chart(paired, study.footer)]
     charts += sweep.ranking_charts(ranking, study.footer)
     return [chart for chart in charts if chart.panels]

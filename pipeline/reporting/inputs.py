@@ -15,14 +15,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ...analysis.along_training import rows_with_curves
 from ...analysis.arrays import Array
 from ...analysis.families import ALWAYS, AnalysisSettings
 from ...analysis.record import Outcome, ProbeOutputs, Record, Unavailable
 from ...analysis.results import Family, join_notes
 from ...analysis.status import Status
-from ...analysis.tables import Rows, RunInput, rows_of
+from ...analysis.tables import Rows, RunInput
 from ...analysis.wording import seeds_named
-from ..config.measures import families_of
+from ..config.measures import ALONG_SUFFIX, families_of
 from ..store.arrays import read_about, read_arrays
 from ..store.job import ALL_SEEDS_PROBE, Job
 from ..store.joined import (
@@ -109,6 +110,8 @@ def rows_of_run(
     families = families_of(run.config)
     needs = {family.name: _probes(family, run) for family in families}
     probes = list(dict.fromkeys(name for names in needs.values() for name in names))
+    curves = [name + ALONG_SUFFIX for name in probes]
+    probes += [name for name in curves if any(name in job.probes for job in run.jobs)]
     parts = {
         job.id: _read_part(job, probes, failures.get(job.id, ""), len(run.jobs) > 1, errors)
         for job in run.jobs
@@ -132,7 +135,7 @@ def rows_of_run(
         )
         chosen = [parts[share.job.id] for share in shares]
         found = _input(shares, chosen, distances, note, members, settings, errors)
-        for each in rows_of(found):
+        for each in rows_with_curves(found):
             name = each.summary["measure"], each.summary["variant"]
             if name not in rows or rows[name].summary["seeds"] < each.summary["seeds"]:
                 rows[name] = each
@@ -246,8 +249,16 @@ def _input(
             present[name] = joined_arrays(name, shares, kept)
         elif set(seeds) <= set(compared_seeds(sources[0].job)):
             present[name] = distances_among(sources[0].job, seeds)
+    along = {}
+    for name in [name for name in present if name + ALONG_SUFFIX in notes]:
+        if absence := absent.get(curve := name + ALONG_SUFFIX):
+            notes[name] = join_notes(notes[name], f"It has no curve along training. {absence}")
+            continue
+        along[name] = present.pop(curve)
+        if (remark := notes[curve]) not in notes[name]:
+            notes[name] = join_notes(notes[name], f"Its curve: {remark}")
     facts, numbers = replace(parts[-1].job.facts, seeds=len(seeds)), np.array(seeds)
     probes = ProbeOutputs(present, absent)
     record = Record(facts, kept, numbers[kept], steps[kept], probes, config.data.name)
     reached = (outcome == Outcome.REACHED_LOSS) | (config.train.stop_loss is None)
-    return RunInput(record, numbers, reached, families, settings, notes, errors.add)
+    return RunInput(record, numbers, reached, families, settings, notes, errors.add, along)

@@ -118,7 +118,11 @@ def saved_tables(folder: StudyFolder) -> Tables:
     with reading(path := folder.table("curves.parquet"), remedy):
         curves = pd.read_parquet(path)
     with reading(path := folder.table("summary.csv"), remedy):
-        return Tables(_read_summary(path, seeds), seeds, curves)
+        tables = Tables(_read_summary(path, seeds), seeds, curves)
+    if not (path := folder.table("over_time.csv")).exists():  # as in tables before release 0.5.0
+        return tables
+    with reading(path, remedy):
+        return replace(tables, over_time=_read_summary(path, seeds).fillna({"follows_gap": ""}))
 
 
 def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
@@ -128,6 +132,7 @@ def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
     texts += [name for name in leading if pd.api.types.is_string_dtype(seeds[name].dropna())]
     types = dict.fromkeys(texts, str)
     summary = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
-    for name in texts:  # `write_csv` guards text that a spreadsheet would take for a formula
+    for name in summary.columns.intersection(texts):
+        # `write_csv` guards text that a spreadsheet would take for a formula.
         summary[name] = summary[name].str.replace(r"^'(?=[\t\r]|\s*[=+\-@])", "", regex=True)
     return summary.fillna({"note": "", LOSS_KIND: ""})

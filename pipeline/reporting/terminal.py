@@ -9,6 +9,7 @@ from ...analysis.key_values import setting
 from ...analysis.loss_kinds import MIXED_LOSSES, loss_kinds
 from ...analysis.report.content import MARKS, Cell, Content, Grid, grids, split_grid
 from ...analysis.report.findings import certificates, seed_warnings, violations
+from ...analysis.report.over_time import over_time
 from ...analysis.results import STANDARD
 from ...analysis.tables import standard_rows, targets_of
 from ...analysis.wording import number, with_error
@@ -28,6 +29,8 @@ def show_report(report: Report) -> int:
     if len(content.tables.summary):
         _show_gaps_and_bounds(content)
         _show_paired(report.paired)
+        for line in over_time(content.tables.over_time)[:1]:
+            say(line)
         configs = [job.config for job in report.study.jobs]
         if families := dict.fromkeys(name for config in configs for name in config.measures):
             say(f"The tables hold the families {', '.join(families)}.")

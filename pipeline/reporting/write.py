@@ -164,7 +164,7 @@ def _write_tables(study: StudyIndex, content: Content) -> None:
         content.missing, on="run"
     )
     sheets = {"summary": tables.summary, "ranking": content.ranking, "missing": missing}
-    sheets["paired"] = content.paired
+    sheets |= {"paired": content.paired, "over_time": tables.over_time}
     texts = {
         "summary.tex": latex(content, grids),
         "summary.md": markdown(content, grids),

@@ -16,6 +16,7 @@ from safetensors import safe_open
 
 from ...analysis.arrays import Array
 from ...analysis.record import SHARED
+from ..config.measures import ALONG_SUFFIX
 from ..support.files import DamagedFile, reading, state_of
 from .layout import RunFolder
 
@@ -75,7 +76,10 @@ def read_about(path: Path) -> dict[str, Any]:
 
 
 class SeedArrays(Mapping[str, Array]):
-    """A probe's arrays for the `kept` seeds. Each is read on first use, since most are large."""
+    """A probe's arrays for the `kept` seeds. Each is read on first use, since most are large.
+
+    It is then kept, unless the file is one along training, whose size grows with its points.
+    """
 
     def __init__(self, path: Path, kept: Array) -> None:
         with reading(path):
@@ -91,7 +95,9 @@ class SeedArrays(Mapping[str, Array]):
         if array is None:
             with reading(self._path):
                 array = self._file.get_tensor(name)
-            array = self._read[name] = array if name.startswith(SHARED) else array[self._kept]
+            array = array if name.startswith(SHARED) else array[self._kept]
+            if ALONG_SUFFIX not in self._path.name:
+                self._read[name] = array
         return array
 
     def __iter__(self) -> Iterator[str]:
@@ -103,8 +109,9 @@ class SeedArrays(Mapping[str, Array]):
 
 def _place(path: Path) -> str:
     """`RUN/FILE`, from the names of the run's folder and of the file."""
-    is_probe = path == RunFolder(path.parent.parent).probe(path.stem)
-    return f"{(path.parent.parent if is_probe else path.parent).name}/{path.name}"
+    above = RunFolder(path.parent.parent)
+    is_nested = path == above.probe(path.stem) or path.parent == above.steps
+    return f"{(above.path if is_nested else path.parent).name}/{path.name}"
 
 
 @lru_cache(maxsize=2**16)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...analysis.record import Facts
-from ..config.measures import PROBE_PREFIX, PluginMeasure, merged_plugins
+from ..config.measures import ALONG_SUFFIX, PROBE_PREFIX, PluginMeasure, merged_plugins
 from ..config.schema import RECORDED, Config, RecordedConfig, RecordedFacts, from_dict
 from ..support.files import DamagedFile, digest, read_versioned, state_of
 from .layout import RunFolder
@@ -109,6 +109,8 @@ class Job:
         # The probes that only the earlier request has keep its settings.
         left = earlier.probes.keys() - self.probes.keys()
         settings = {k: v for k, v in vars(earlier.config.probes).items() if k in left}
+        if self.config.probes.along_training is None and any(ALONG_SUFFIX in k for k in left):
+            settings |= {k: v for k, v in vars(earlier.config.probes).items() if "along_" in k}
         compared = (earlier if ALL_SEEDS_PROBE in left else self).config.compared_seeds
         config = replace(
             self.config,
@@ -120,10 +122,14 @@ class Job:
         )
         commands = both(earlier.commands, self.commands)
         plugins = {PluginMeasure.parse(entry).probe for entry in config.plugins}
+        # An earlier curve would not end at the value of a probe that has changed.
+        changed = {name for name, key in self.probes.items() if earlier.probes.get(name) != key}
+        stale = {name + ALONG_SUFFIX for name in changed - {"gap"}} - self.probes.keys()
         probes = {
             name: key
             for name, key in (earlier.probes | self.probes).items()
-            if name in plugins or not name.startswith(PROBE_PREFIX)
+            if name.removesuffix(ALONG_SUFFIX) in plugins or not name.startswith(PROBE_PREFIX)
+            if name not in stale
         }
         served = {name: earlier.output(name).stem for name in probes if name in earlier.probes}
         superseded = {name: key for name, key in served.items() if key != probes[name]}

@@ -42,6 +42,18 @@ class RunFolder(_Folder):
     fingerprints = _Child("fingerprints.json")
     initial = _Child("initial.safetensors")
     final = _Child("final.safetensors")
+    steps = _Child("steps")  # a folder: the weights at the points of `probes.along_training`
+
+    def weights_at(self, step: int) -> Path:
+        return self.steps / f"{step}.safetensors"
+
+    def weights_file(self, step: int, last: int) -> Path:
+        """The file with the weights after `step` updates, in a run that ended after `last`."""
+        return self.final if step >= last else self.weights_at(step) if step else self.initial
+
+    def saved_steps(self) -> list[int]:
+        """The steps that have a `weights_at`."""
+        return sorted(int(path.stem) for path in self.steps.glob("[0-9]*.safetensors"))
 
     def probe(self, key: str) -> Path:
         return self.path / "probes" / f"{key}.safetensors"
@@ -72,7 +84,7 @@ class StudyFolder(_Folder):
 
     TABLES: ClassVar = (
         *("summary.csv", "ranking.csv", "missing.csv", "seeds.parquet", "curves.parquet"),
-        *("paired.csv", "summary.tex", "summary.md", "analysis.json"),
+        *("paired.csv", "over_time.csv", "summary.tex", "summary.md", "analysis.json"),
     )
 
     index = _Child(STUDY_INDEX)

@@ -24,7 +24,7 @@ from ..support.files import (
     state_of,
     write_json,
 )
-from .arrays import check_header, read_about, read_arrays, read_shapes, verify
+from .arrays import SeedArrays, check_header, read_about, read_arrays, read_shapes, verify
 from .job import STEP_COUNTER, Job
 from .layout import RunFolder
 
@@ -188,7 +188,8 @@ def with_retries(job: Job) -> Job:
 
 def has_failed_seeds(path: Path) -> bool:
     """A plugin that fails still writes its arrays, and `reason` among them says why it failed."""
-    return bool(np.any(read_arrays(path, "reason").get("", 0)))
+    arrays = SeedArrays(path, np.arange(read_shapes(path)["measured"][0]))
+    return any(arrays[name].any() for name in arrays if name.rpartition(".")[2] == "reason")
 
 
 def _progress_from_probes(job: Job) -> dict[str, Array]:

@@ -20,7 +20,7 @@ import psutil
 
 from .sources import Source
 
-_PLAIN = (str, bytes, int, float, complex, type(None))
+PLAIN = (str, bytes, int, float, complex, type(None))
 # What Python notes on modules and classes as they are loaded and used.
 _BOOKKEEPING = frozenset(
     ("__builtins__", "__cached__", "__loader__", "__path__", "__spec__", "__warningregistry__")
@@ -196,14 +196,14 @@ def _define_the_same(first: ModuleType, second: ModuleType) -> bool:
         if a is b or (id(a), id(b)) in seen:
             continue
         seen[id(a), id(b)] = a, b  # kept alive, so that Python cannot reuse their ids
-        if type(a) in _PLAIN or type(b) in _PLAIN:
+        if type(a) in PLAIN or type(b) in PLAIN:
             if repr(a) != repr(b):
                 return False
         elif isinstance(a, CodeType):
             if a != b:
                 return False
         else:
-            parts = [type(a), *_contents(a)], [type(b), *_contents(b)]
+            parts = [type(a), *contents_of(a)], [type(b), *contents_of(b)]
             if len(parts[0]) != len(parts[1]):
                 return False
             waiting.extend(zip(*parts, strict=True))
@@ -214,8 +214,8 @@ def _names(owner: object) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING}
 
 
-def _contents(value: Any) -> list[Any]:
-    """The parts that make `value` what it is, for `_define_the_same` to compare in turn."""
+def contents_of(value: Any) -> list[Any]:
+    """The parts that make `value` what it is, to be compared or hashed in turn."""
     if isinstance(value, ModuleType):
         return [value.__name__]
     if isinstance(value, type):

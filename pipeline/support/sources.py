@@ -22,7 +22,7 @@ from pathlib import Path
 from .files import STUDY_INDEX, digest
 
 # These never enter a run's id. A record states their versions instead.
-_PLATFORM = frozenset({"gapscope", "torch", "numpy", "__main__", *sys.stdlib_module_names})
+PLATFORM = frozenset({"gapscope", "torch", "numpy", "__main__", *sys.stdlib_module_names})
 # Variables that differ between two launches, or between the login node and a compute node.
 _MACHINE_PREFIXES = ("SLURM", "SUBMITIT_", "CUDA_", "OMP_", "MKL_", "PYTORCH_", "XDG_", "SSH_")
 _PROCESS_VARIABLES = {"HOME", "HOSTNAME", "PATH", "PWD", "TMPDIR", "USER", "RANK", "LOCAL_RANK"}
@@ -47,7 +47,7 @@ class Source:
     @classmethod
     def read(cls, path: str, package: str) -> "Source":
         text = Path(path).read_bytes()
-        return cls(path, text, package, _inputs(text, path))
+        return cls(path, text, package, inputs_of(text, path))
 
     def imports(self) -> Iterator[str]:
         """The dotted names that it may import. `a.*` stands for every module in the package a."""
@@ -111,7 +111,7 @@ def _local_spec(name: str, parent: ModuleSpec | None, code: Code) -> ModuleSpec 
     if "." in name:
         folders = None if parent is None else parent.submodule_search_locations
         return _in_folders(name, list(folders)) if folders else None
-    if name in _PLATFORM or not name:
+    if name in PLATFORM or not name:
         return None
     spec = PathFinder.find_spec(name, [str(Path.cwd())])
     # The working folder comes first, but cannot displace a package that is already in use.
@@ -123,7 +123,7 @@ def _local_spec(name: str, parent: ModuleSpec | None, code: Code) -> ModuleSpec 
     if spec is None or (spec.origin is not None and not spec.has_location):
         return None
     if is_installed(spec.origin or next(iter(spec.submodule_search_locations or []), None)):
-        code.versions[name] = _version(name)
+        code.versions[name] = version_of(name)
         return None
     return spec
 
@@ -139,7 +139,7 @@ def _in_folders(name: str, folders: list[str]) -> ModuleSpec | None:
 
 
 @cache
-def _version(package: str) -> str:
+def version_of(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:  # such as sklearn, which scikit-learn installs
@@ -181,7 +181,7 @@ def _computed_imports(argument: ast.expr, source: Source) -> Iterator[str]:
         yield from (each.name for each in pkgutil.iter_modules([str(Path(source.path).parent)]))
 
 
-def _inputs(text: bytes, path: str) -> tuple[tuple[str, str], ...]:
+def inputs_of(text: bytes, path: str) -> tuple[tuple[str, str], ...]:
     """A hash for each variable that is set, as `$NAME`, and for each file that exists."""
     variables, files = _input_names(text)
     found = {

@@ -1,13 +1,14 @@
 from pathlib import Path
 
 import pytest
-from gapscope.pipeline import load, run
+from gapscope.pipeline import load, measure, run
 from gapscope.pipeline.reporting import write as reporting
 from gapscope.pipeline.store.arrays import read_about
 from gapscope.pipeline.store.status_file import FailedWork, StatusFile, lacking, write_status
 from gapscope.pipeline.store.study import add_to_study
 from gapscope.pipeline.store.tensors import read_tensors, write_tensors
 from gapscope.pipeline.support.errors import UserError
+from gapscope.pipeline.support.importing import user_object
 
 KEYS = ("plugins=[my_measures]", "model.width=4", "data.n_train=40")
 HEAD = "import torch\nfrom gapscope.pipeline import measure\n"
@@ -161,3 +162,53 @@ def test_a_plugin_whose_probe_failed_leaves_the_study_with_it(write, train, plan
     write_status(job.folder, StatusFile(failures=[FailedWork("It was killed.", "", lacking(job))]))
     assert row(load("study"), "one").note == "It was killed."
     assert "one" not in set(train(*KEYS[1:]).summary.measure)
+
+
+def test_a_measure_gets_the_initial_model_and_the_loss(write, train):
+    body = """
+import copy
+
+@measure
+def first_loss(model, data):
+    return data.loss(data.initial(data.x_train), data.y_train).mean()
+
+@measure
+def last_loss(model, data):
+    return copy.copy(data).loss(model(data.x_train), data.y_train).mean()
+
+@measure
+def distance(model, data):
+    pairs = zip(model.parameters(), data.initial.parameters())
+    return sum((a - b).square().sum() for a, b in pairs)
+"""
+    write("my_measures.py", HEAD + body)
+    study = train(*KEYS, "train.loss=squared_error")
+    losses = list(study.curves.query("measure == 'train_loss'")["mean"])
+    found = [row(study, name)["mean"] for name in ("first_loss", "last_loss")]
+    assert found == pytest.approx([losses[0], losses[-1]], 1e-5)
+    rows = study.seeds.query("measure == 'distance'")
+    (name,), function = study.runs, user_object("my_measures.distance", "plugins")
+    by_hand = [function(study.model(name, seed), study.data(name, seed)).item() for seed in (0, 1)]
+    assert list(rows.value) == pytest.approx(by_hand) and not rows.held_out.any()
+
+
+def test_a_measure_that_declares_itself_a_bound_is_judged_and_shown_as_one(write, train):
+    bounds = {"loose": ("error_gap", 7), "tight": ("error_gap", 0.9), "wrong": ("loss_gap", -9)}
+    bounds |= {"certain": ("risk", 0.99)}
+    functions = (
+        f"@measure(bounds={what!r})\ndef {name}(model, data): return {value}\n"
+        for name, (what, value) in bounds.items()
+    )
+    write("my_measures.py", HEAD + "".join(functions))
+    study = train(*KEYS)
+    assert [row(study, name).vacuous for name in bounds] == [True, False, False, True]
+    assert [row(study, name).status for name in bounds] == ["ok", "ok", "violated", "ok"]
+    shown = {kind.target: names for kind, names in study._tables.overview()}
+    assert shown == {
+        "test_error": ["certain"],
+        "loss_gap": ["wrong"],
+        "error_gap": ["loose", "tight"],
+    }
+    assert "True error at most 99.0%" in row(study, "certain").note
+    with pytest.raises(UserError, match="Did you mean 'error_gap'"):
+        measure(bounds="errorgap")

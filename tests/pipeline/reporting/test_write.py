@@ -38,7 +38,7 @@ def test_a_report_writes_every_file(study):
     names = (
         "summary.csv summary.tex summary.md ranking.csv missing.csv seeds.parquet curves.parquet"
     )
-    assert {*names.split(), "analysis.json", "paired.csv"} == {
+    assert {*names.split(), "analysis.json", "paired.csv", "over_time.csv"} == {
         path.name for path in TABLES.iterdir()
     }
     assert pd.read_csv(TABLES / "summary.csv")["mean"].tolist() == pytest.approx(
