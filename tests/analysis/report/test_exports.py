@@ -7,6 +7,7 @@ from gapscope.analysis.report.exports import latex, markdown, summary_grids, wri
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from typesetting import compiled, needs_pdflatex
 
 
 def written(frame, path):
@@ -66,3 +67,29 @@ def test_every_value_is_exported_under_its_variant(make_content):
     assert "2.0 ± 1.0°" in standard
     assert "7e9°" in published
     assert r"$7{\times}10^{9}{}^{\circ}$" in latex(content, grids).split("Published variant")[1]
+
+
+def sweep_of(make_content, runs):
+    values = {f"a_measure_of_a_long_name_{i}": [0.1 * i, 0.1 * i + 0.01] for i in range(70)}
+    return make_content([({"model.width": w}, {"loss_gap": [1, 3], **values}) for w in range(runs)])
+
+
+def test_few_runs_lie_across_the_summary_and_many_get_only_the_main_measures(make_content):
+    few, many = sweep_of(make_content, 3), sweep_of(make_content, 20)
+    for content, tables, measures in ((few, 2, 70), (many, 1, 0)):
+        shown = summary_grids(content)
+        for text in (latex(content, shown), markdown(content, shown)):
+            assert text.count("long") == measures
+            assert ("Only the main measures fit" in text) == (not measures)
+        assert latex(content, shown).count(r"\begin{tabular}") == tables
+
+
+@needs_pdflatex
+def test_the_summary_compiles_whatever_its_text_and_fits_the_page(awkward, make_content):
+    letters = "".join(map(chr, [*range(0x180), *range(0x391, 0x3CA), *range(0x2010, 0x2027)]))
+    texts = ["(first)", "e\u0301 漢 🙂 € ≤≥≈√∞‖→−", *re.findall("(?s).{1,12}", letters)]
+    foreign = make_content([({"data.target": text}, {"loss_gap": [1, 2]}) for text in texts])
+    log = compiled(*(latex(content, summary_grids(content)) for content in (awkward, foreign)))
+    assert "Missing character" not in log
+    few = sweep_of(make_content, 3)
+    assert "Overfull" not in compiled(latex(few, summary_grids(few)))
