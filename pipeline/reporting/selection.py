@@ -18,6 +18,7 @@ from ...analysis.results import PUBLISHED, STANDARD
 from ...analysis.tables import Tables
 from ...analysis.wording import MATH, counted, listed
 from ..store.labels import training_settings
+from ..store.runs import Run
 from ..store.study import StudyIndex
 from ..support.errors import UserError
 
@@ -69,13 +70,13 @@ class Selection:
     @cached_property
     def seed_counts(self) -> pd.Series:
         """How many seeds each chosen run has, with or without a value."""
-        return self._of_jobs(lambda job: len(job.config.seed_numbers))
+        return self._of_runs(lambda run: len(run.seeds))
 
     @cached_property
     def _settings(self) -> pd.DataFrame:
         """Every key of the chosen runs, also those that the tables have no column for."""
-        rows = self._of_jobs(
-            lambda j: training_settings(j.config) | {_PARAMETERS: j.facts.parameters}
+        rows = self._of_runs(
+            lambda run: training_settings(run.config) | {_PARAMETERS: run.facts.parameters}
         )
         return pd.DataFrame(list(rows), self.runs.index, dtype=object)
 
@@ -137,11 +138,10 @@ class Selection:
             sentences.append(f"In {counted(missed, 'run')}, seeds never reached train.stop_loss.")
         return sentences
 
-    def _of_jobs(self, value: Callable[[Any], Any]) -> pd.Series:
-        jobs = {
-            each["run"]: job for each, job in zip(self.index.labels, self.index.jobs, strict=True)
-        }
-        return pd.Series([value(jobs[run]) for run in self.runs.index], self.runs.index)
+    def _of_runs(self, value: Callable[[Run], Any]) -> pd.Series:
+        names = (label["run"] for label in self.index.labels)
+        runs = dict(zip(names, self.index.runs, strict=True))
+        return pd.Series([value(runs[name]) for name in self.runs.index], self.runs.index)
 
     def _meeting(self, key: str, relation: str, values: list[str]) -> list[str]:
         column = self.column(key)
