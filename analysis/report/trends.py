@@ -13,7 +13,7 @@ import pandas as pd
 from ..arrays import Array
 from ..differences import Samples, differences
 from ..key_values import is_number, setting
-from ..loss_kinds import by_loss_kind
+from ..loss_kinds import by_loss_kind, kind_of_runs
 from ..paired import SweptKey
 from ..results import GAPS
 from ..tables import Tables, standard_rows
@@ -39,8 +39,8 @@ class _Change:
 
 def trends(content: Content) -> list[str]:
     """One sentence or two for each swept key and gap."""
-    errors = next(iter(_samples(content, "test_error").values()), None)
     gaps = {name.replace("_", " "): _samples(content, name) for name in GAPS}
+    errors = {kind: _test_errors(content, kind) for by_kind in gaps.values() for kind in by_kind}
     sentences = []
     for axis in (axis for axis in content.axes if axis.name != "run"):
         key = SweptKey(content.runs, content.axes, axis, axis.name)
@@ -52,7 +52,8 @@ def trends(content: Content) -> list[str]:
                 )
                 continue
             for kind, each in by_kind.items():
-                sentences.append(_trend(key, f"{gap} in {kind}" if kind else gap, each, errors))
+                words = f"{gap} in {kind}" if kind else gap
+                sentences.append(_trend(key, words, each, errors[kind]))
     return sentences
 
 
@@ -64,6 +65,15 @@ def _samples(content: Content, measure: str) -> dict[str, Samples]:
         kind: Samples.of(content.runs, Tables(rows, seeds, tables.curves))
         for kind, rows in by_loss_kind(summary)
     }
+
+
+def _test_errors(content: Content, kind: str) -> Samples | None:
+    """Those of the runs whose loss is of this kind, or of all runs for no kind."""
+    tables = content.tables
+    rows, seeds = (standard_rows(table, "test_error") for table in (content.numbers, tables.seeds))
+    if kind:
+        rows = rows[rows["run"].map(kind_of_runs(content.numbers)) == kind]
+    return Samples.of(content.runs, Tables(rows, seeds, tables.curves)) if len(rows) else None
 
 
 def _trend(swept: SweptKey, gap: str, gaps: Samples, errors: Samples | None) -> str:

@@ -101,7 +101,7 @@ def _show_table(content: Content, targets: list[str], bounds: list[str]) -> str:
 
 def _show_grid(whole: Grid, targets: list[str]) -> str:
     if whole.loss_kind:
-        say(f"In {whole.loss_kind}:")
+        say(f"\nIn {whole.loss_kind}:")
     short = [key.rpartition(".")[2] for key in whole.keys]
     keys = {
         _stacked(brief if short.count(brief) == 1 else key): cells[:_MOST_ROWS]

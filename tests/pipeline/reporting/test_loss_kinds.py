@@ -10,6 +10,10 @@ from gapscope.analysis.families import MEASURES
 from gapscope.analysis.figures import sweep
 from gapscope.analysis.loss_kinds import MIXED_LOSSES, kind_of_runs
 from gapscope.analysis.ranking.table import rank_measures
+from gapscope.analysis.report.content import Content
+from gapscope.analysis.report.trends import trends
+from gapscope.analysis.tables import Tables
+from gapscope.analysis.wording import number
 from gapscope.pipeline import load
 from gapscope.pipeline.builders.loss import ExampleLoss
 from gapscope.pipeline.recorder.loss_hash import hash_of_values
@@ -51,6 +55,18 @@ def test_a_sweep_of_the_loss_keeps_its_kinds_apart_in_every_output(train, monkey
     assert MIXED_LOSSES in page
     paired = pd.read_csv(folder.table("paired.csv")).dropna(subset="difference")
     assert not any(MEASURES[name].loss_units for name in paired.measure[paired.key == "train.loss"])
+
+
+def test_a_gap_that_moves_against_the_test_error_quotes_the_errors_of_its_own_runs(train):
+    study = train(
+        *TINY, "train.loss=auto,squared_error", "optimizer.lr=0.01,0.2", "train.epochs=9", "seeds=5"
+    )
+    tables = Tables(study.summary, study.seeds, study.curves)
+    runs = pd.DataFrame(study.index.labels, dtype=object)
+    said = trends(Content("", runs, tables, pd.DataFrame(), pd.DataFrame()))
+    errors = study.summary.query("measure == 'test_error' and `train.loss` == 'auto'")["mean"]
+    (sentence,) = [each for each in said if each.startswith("The loss gap in cross_entropy rose")]
+    assert "the other way, from {} to {}.".format(*map(number, errors)) in sentence
 
 
 def test_the_ranking_takes_each_kind_of_loss_by_itself():
