@@ -9,4 +9,5 @@ defaults:
   - optional site: default
   - task: null
   - experiment: null
+  - regularizer: null
   - scale: quick

@@ -46,7 +46,7 @@ from .schema import (
 MAX_RUNS = 20_000
 SITE_FOLDER = Path("~/.config/gapscope")
 # The groups in config.yaml's defaults list that are not keys of `Config`.
-_OTHER_DEFAULTS = ("experiment", "scale", "site", "task")
+_OTHER_DEFAULTS = ("experiment", "regularizer", "scale", "site", "task")
 # `${gapscope.default:X}` resolves to X. It marks X as a default, where a plain X would count as
 # chosen by the user: see `Config.noise_var_fixed`.
 _DEFAULT = "${gapscope.default:"

@@ -1,0 +1,2 @@
+# @package _global_
+# Training as the other keys have it.

@@ -1,0 +1,3 @@
+# @package _global_
+train:
+  label_smoothing: 0.1
