@@ -52,7 +52,7 @@ class Labels:
         text = setting(value)
         if (label := self._of_value(key, text)) is not None:
             return label
-        if not self.words:
+        if not (self.words and isinstance(value, str)):
             return text
         return DATA_SETS.get(text, text) if key == "data" else value_name(key, value)
 

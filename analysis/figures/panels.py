@@ -137,7 +137,7 @@ def full_log_range(rows: pd.DataFrame) -> tuple[float, float]:
     """The ends of a logarithmic y axis that was asked for. It holds every positive value."""
     positive = rows.y[rows.y > 0]
     low, high = (positive.min(), max(positive.max(), rows.high.max())) if len(positive) else (1, 10)
-    margin = max((high / low) ** 0.06, 1.05)
+    margin = (high / low) ** 0.06 if high > low else 1.5
     return low / margin, high * margin
 
 

@@ -24,6 +24,8 @@ from .study import in_order, swept
 TIMES = ("epoch", "step")
 # As `col` or `row`, it gives each measure a panel of its own.
 MEASURE = "measure"
+# Every run has this key: the number of its model's parameters.
+PARAMETERS = "parameters"
 _ERRORS = ("train_error", "test_error", "error_gap", "twin_fold_error", "pacbayes_test_error")
 _LOSSES = ("train_loss", "test_loss", "loss_gap", LARGEST_GAP)
 _UNITS = {"risk": "error", "error": "error", "loss": "loss"}
@@ -59,8 +61,8 @@ def plot_chart(plot: Plot, runs: pd.DataFrame, tables: Tables) -> Chart:
     leading = list(dict.fromkeys([*facets, *plot.hue]))
     runs = runs.loc[in_order(runs[[*leading, *runs.columns.drop(leading)]]).index]
     rows = pd.concat([_points(plot, runs, tables, each) for each in plot.y], ignore_index=True)
-    kind = _kind(plot, rows)
-    hue, notes = _colour_keys(plot, runs, rows, kind, facets)
+    kind: Any = "curves" if plot.x in TIMES else "points" if isinstance(plot.x, str) else "scatter"
+    hue, notes = _colour_keys(plot, runs, kind, facets)
     rows, xscale, remarks = _on_x_axis(plot, rows)
     rows = rows.assign(axis=_axis_names(plot, rows))
     several = rows.groupby("axis").name.transform("nunique") > 1
@@ -120,33 +122,23 @@ def _final(quantity: Quantity, runs: pd.DataFrame, tables: Tables) -> pd.DataFra
     return rows.assign(run=runs.index, measure=quantity.measure, variant=quantity.variant)
 
 
-def _kind(plot: Plot, rows: pd.DataFrame) -> Any:
-    """The number of weights follows from the settings, so its points are joined like a key's."""
-    if isinstance(plot.x, Quantity):
-        return "points" if plot.x.measure == "params" else "scatter"
-    return "curves" if plot.x in TIMES else "points"
-
-
 def _colour_keys(
-    plot: Plot, runs: pd.DataFrame, rows: pd.DataFrame, kind: str, facets: list[str]
+    plot: Plot, runs: pd.DataFrame, kind: str, facets: list[str]
 ) -> tuple[list[str], list[str]]:
     """`plot.hue`, with the keys that it takes to give each run a point of its own, and notes."""
     hue, notes = list(plot.hue), []
     if kind == "scatter":
         return hue, notes
     lines = runs[list(dict.fromkeys([*facets, *hue]))]
-    x = rows.drop_duplicates("run").set_index("run").x.reindex(runs.index)
     keys = runs[[*runs.columns.drop("run"), "run"]]
-    if kind == "points":
-        keys = keys[x.notna() | isinstance(plot.x, str)]
-    placed = lines.assign(**{"": x}) if kind == "points" else lines
-    if others := swept(keys, given=placed.loc[keys.index]):
+    placed = pd.concat([lines, runs[plot.x]], axis=1) if kind == "points" else lines
+    if others := swept(keys, given=placed):
         notes.append(f"The runs also differ in {listed(others)}, which the colours show.")
     lines = pd.concat([lines, runs[others]], axis=1)
     varying = [key for key in runs.columns.drop("run") if swept(runs[[key]], given=lines)]
     along = [key for key in varying if key != plot.x]
     # The number of parameters is expected to follow one key.
-    if len(along) > (plot.x in ("parameters", Quantity("params"))):
+    if len(along) > (plot.x == PARAMETERS):
         notes.append(f"Along a line, the runs also differ in {listed(along)}.")
     return [*hue, *others], notes
 
@@ -191,7 +183,8 @@ def _axis_names(plot: Plot, rows: pd.DataFrame) -> pd.Series:
     alone = rows.name.groupby(units).transform("nunique") == 1
     shared = units.map(lambda name: plot.labels.quantity(Quantity(name)))
     names = rows.name.where(alone, shared)
-    return names.where(rows.kind == "", names + " (" + rows.kind + ")")
+    mixed = (rows.kind != "") & (rows.kind[rows.kind != ""].nunique() > 1)
+    return names.where(~mixed, names + " (" + rows.kind + ")")
 
 
 def _described(plot: Plot, runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:

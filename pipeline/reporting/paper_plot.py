@@ -62,6 +62,8 @@ def measures_chart(
     rows = pd.concat([each.rows(chosen.summary) for each in y])
     partial = rows.run[rows["mean"].notna() & (rows.seeds < rows.run.map(chosen.seed_counts))]
     notes = [*chart.notes, *chosen.caveats(rows)]
+    if x == "params":
+        notes.append("The measure params is √(weights/n). For the count, use --x parameters.")
     if len(partial):
         notes.append(f"In {counted(partial.nunique(), 'run')}, seeds with no value are left out.")
     return replace(chart, notes=tuple(notes))

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ...analysis.families import FAMILIES
 from ...analysis.figures.labels import Labels, Quantity
+from ...analysis.figures.plot import PARAMETERS
 from ...analysis.key_values import is_named, is_number, setting
 from ...analysis.loss_kinds import LOSS_KIND
 from ...analysis.results import PUBLISHED, STANDARD
@@ -32,8 +33,6 @@ _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": ope
 _FORMULA = re.compile(r"(?<!\\)\$(.+?)(?<!\\)\$")
 # Labels for what is neither a measure nor a key.
 _OTHER_NAMES = ("epoch", "step", "seeds", "error", "loss", "value", LOSS_KIND, STANDARD, PUBLISHED)
-# Every run has this key: the number of its model's parameters.
-_PARAMETERS = "parameters"
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Selection:
     def _settings(self) -> pd.DataFrame:
         """Every key of the chosen runs, also those that the tables have no column for."""
         rows = self._of_runs(
-            lambda run: training_settings(run.config) | {_PARAMETERS: run.facts.parameters}
+            lambda run: training_settings(run.config) | {PARAMETERS: run.facts.parameters}
         )
         return pd.DataFrame(list(rows), self.runs.index, dtype=object)
 
@@ -153,7 +152,10 @@ class Selection:
         else:
             runs = []
             for text in values:
-                if not (equal := [run for run, v in column.items() if is_named(v, text)]):
+                equal = [run for run, value in column.items() if is_named(value, text)]
+                if (key, text) == ("train.batch_size", "full"):  # a run holds the number
+                    equal = list(column.index[column == self.column("data.n_train")])
+                if not equal:
                     raise unknown(f"run with {key}", text, list(map(setting, column.unique())))
                 runs += equal
             if relation == "!=":

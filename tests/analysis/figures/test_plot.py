@@ -176,6 +176,18 @@ def test_the_forest_plot_has_a_row_for_each_comparison_with_or_without_a_number(
     assert collisions(figure) == []
 
 
+def test_the_forest_plot_has_a_panel_for_each_kind_of_loss_and_tells_alike_rows_apart():
+    paired = pd.DataFrame({"key": list("abab"), "loss_kind": list("xxyy"), "difference": range(4)})
+    paired = paired.assign(value=1, baseline=0, measure="loss_gap", variant="standard")
+    paired = paired.assign(low=0, high=4, p_holm=1.0, status="ok", note="")
+    chart = forest_chart(paired, GAP, Labels({"1": "on", "0": "off"}))
+    assert [(p.xlabel[-3:], list(p.rows.y)) for p in chart.panels] == [
+        ("(x)", [0, 1]),
+        ("(y)", [2, 3]),
+    ]
+    assert list(chart.panels[0].rows.x) == ["a: on vs off", "b: on vs off"]
+
+
 @given(st.text("aW_.$ \\", max_size=60), st.floats(0.2, 3))
 def test_wrapping_keeps_every_character_within_the_width(words, inches):
     lines = text.lines_of(words, inches, 9)
