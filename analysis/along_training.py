@@ -181,7 +181,7 @@ def _status(run: RunInput, found: Following, gap: str) -> dict[str, Any]:
     seeds, words = len(run.record.seeds), gap.replace("_", " ")
     few = f"fewer than {FEWEST_POINTS} points with a value"
     if found.points < FEWEST_POINTS:
-        note = f"It and the {words} share {few}. Raise probes.along_training."
+        note = f"It and the {words} share {few}. See its curve, or raise probes.along_training."
     elif not found.seeds:
         note = f"It or the {words} does not change in training."
     else:

@@ -43,9 +43,10 @@ def along_training(study: StudyView) -> Chart:
 
 def _chosen(table: pd.DataFrame) -> list[str]:
     ranked = table.groupby("measure", sort=False).agg(
-        held_out=("held_out", "any"), margin=("margin", "mean")
+        held_out=("held_out", "any"), points=("points", "mean"), spearman=("spearman", "mean")
     )
-    best = ranked.sort_values(["held_out", "margin"], ascending=[True, False], kind="stable").index
+    # A curve that lacks some points gets a high correlation more easily.
+    best = ranked.sort_values(list(ranked), ascending=[True, False, False], kind="stable").index
     plugins = [name for name in ranked.index if name not in MEASURES]
     usual = [name for name in _USUAL if name in ranked.index]
     return list(dict.fromkeys([*plugins, *usual, *best]))[:_MOST_MEASURES]

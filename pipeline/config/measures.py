@@ -18,7 +18,7 @@ from ...analysis.results import Family, Measure, Result, join_notes
 from ...analysis.status import Status
 from ..support.errors import UserError, nearest
 from ..support.importing import user_module, user_object
-from ..support.live_code import live_digest
+from ..support.live_code import live_version
 from .schema import Config, RecordedConfig
 
 PROBE_PREFIX = "plugin-"
@@ -162,7 +162,7 @@ def _measures_in_main() -> list[PluginMeasure]:
     """Each function once, under its own name: a notebook also keeps it as `_` or in a loop."""
     functions = _marked(vars(sys.modules[MAIN]))
     found = [
-        PluginMeasure(MAIN, name, *vars(each)[_MARK], version=live_digest(each))
+        PluginMeasure(MAIN, name, *vars(each)[_MARK], version=live_version(each))
         for name, each in functions.items()
         if (own := getattr(each, "__name__", "")) == name
         or not (name.startswith("_") or functions.get(own) is each)

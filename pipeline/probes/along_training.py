@@ -7,7 +7,7 @@ that is added later needs no replay.
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..engine.network import Tensors
 from ..engine.state import State
 from ..store.arrays import read_about, read_arrays, read_shapes, verify
 from ..store.layout import RunFolder
-from ..store.tensors import read_tensors, write_tensors
+from ..store.tensors import LazyTensors, read_tensors, write_tensors
 from ..support.errors import UserError
 from ..support.files import DamagedFile, digest
 from .base import ArraySpec, FinalProbe, Probe, spaced_steps, text_array
@@ -202,7 +202,7 @@ def measure_points(folder: RunFolder, curves: ProbeSet, run: RunPhase, control: 
     sources = {step: step if after is None else min(step, after) for step in steps}
     seconds = 0.0
     for place, step in enumerate(dict.fromkeys(sources.values())):
-        due = [c for c in _active(curves) if not _Points.has(folder, c, step)]
+        due = [c for c in _active(curves) if not _is_measured(folder, c, step)]
         if due:
             point = _Progress(control, place, len(steps))
             seconds += _measure_point(folder, curves, due, step, final, run, point)
@@ -210,11 +210,11 @@ def measure_points(folder: RunFolder, curves: ProbeSet, run: RunPhase, control: 
     if note := next(filter(None, (read_about(file).get("note") for file in files)), ""):
         curves.notes.update(dict.fromkeys(curves.names, note))
     for curve in _active(curves):
-        curve.points = _Points(folder, curve, sources)
+        curve.points = _joined_points(folder, curve, sources)
     curves.write(folder, final.outcome != Outcome.DIVERGED, seconds)
     for curve in _active(curves):
         for step in steps:
-            _Points.path(folder, curve, step).unlink(missing_ok=True)
+            _point_file(folder, curve, step).unlink(missing_ok=True)
 
 
 def _active(curves: ProbeSet) -> list[AlongTraining]:
@@ -248,7 +248,7 @@ def _measure_point(
             continue
         obstacle = text_array([probes.obstacles.get(probe.name, "")] * len(state.step))
         arrays = probe.arrays | {"measured": state.progress["closed"], "obstacle": obstacle}
-        write_tensors(_Points.path(folder, curve, step), arrays, {"probes": [curve.key]})
+        write_tensors(_point_file(folder, curve, step), arrays, {"probes": [curve.key]})
     folder.checkpoint(phase.label).unlink(missing_ok=True)
     return time.perf_counter() - started
 
@@ -288,41 +288,32 @@ class _Progress:
         self.control.progress(PHASE, self.place / self.points)
 
 
-class _Points(Mapping[str, Tensor]):
+def _point_file(folder: RunFolder, curve: AlongTraining, step: int) -> Path:
+    return folder.checkpoint(f"{digest(curve.key)} {step}")
+
+
+def _is_measured(folder: RunFolder, curve: AlongTraining, step: int) -> bool:
+    try:
+        verify(_point_file(folder, curve, step))
+    except DamagedFile:
+        return False
+    return True
+
+
+def _joined_points(folder: RunFolder, curve: AlongTraining, sources: dict[int, int]) -> LazyTensors:
     """A probe's output, read from the files of its points with one of them open at a time.
 
     `sources` maps each step to the step whose file holds its arrays.
     """
+    read = lru_cache(1)(lambda step: read_tensors(_point_file(folder, curve, step)))
+    places = {
+        at_step(name, step): (source, name)
+        for step, source in sources.items()
+        for name in read_shapes(_point_file(folder, curve, source))
+    }
+    steps = {f"{SHARED}steps": torch.tensor(curve.steps)}
 
-    def __init__(self, folder: RunFolder, curve: AlongTraining, sources: dict[int, int]) -> None:
-        self._read = lru_cache(1)(lambda step: read_tensors(self.path(folder, curve, step)))
-        self._steps = torch.tensor(curve.steps)
-        self._places = {
-            at_step(name, step): (source, name)
-            for step, source in sources.items()
-            for name in read_shapes(self.path(folder, curve, source))
-        }
+    def array(name: str) -> Tensor:
+        return steps[name] if name in steps else read(places[name][0])[places[name][1]]
 
-    @staticmethod
-    def path(folder: RunFolder, curve: AlongTraining, step: int) -> Path:
-        return folder.checkpoint(f"{digest(curve.key)} {step}")
-
-    @classmethod
-    def has(cls, folder: RunFolder, curve: AlongTraining, step: int) -> bool:
-        try:
-            verify(cls.path(folder, curve, step))
-        except DamagedFile:
-            return False
-        return True
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name == f"{SHARED}steps":
-            return self._steps
-        step, inner = self._places[name]
-        return self._read(step)[inner]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([f"{SHARED}steps", *self._places])
-
-    def __len__(self) -> int:
-        return 1 + len(self._places)
+    return LazyTensors(steps | places, array)

@@ -27,10 +27,11 @@ from ..config.measures import USED_LOSS, PluginMeasure
 from ..engine.network import Tensors
 from ..engine.rng import fixed_seed, torch_seed
 from ..engine.stack import Stack
+from ..engine.state import State
 from ..store.arrays import read_arrays
 from ..store.layout import RunFolder
 from ..support.importing import explain, user_code
-from ..support.live_code import code_objects, is_user_module
+from ..support.live_code import code_objects, is_user_module, note_calls
 from .base import TEXT_BYTES, ArraySpec, FinalProbe, text_array
 
 log = logging.getLogger("gapscope")
@@ -47,6 +48,8 @@ _Memos = dict[_Place, tuple[Any, Any]]
 
 # What plugins changed when they read the test set. Holding the objects keeps their ids unique.
 _test_set_memos: _Memos = {}
+# The versions of a notebook's measures that were seen to leave their own variables alone.
+_stateless: set[str] = set()
 
 
 class _Value(NamedTuple):
@@ -109,6 +112,15 @@ class PluginProbe(FinalProbe):
             "reason": text_array(reasons),
             "held_out": torch.tensor(held_out),
         }
+
+    def on_run_end(self, state: State) -> None:
+        version = self.plugin.version
+        if (
+            version
+            and version not in _stateless
+            and not note_calls(self.plugin.function(), version)
+        ):
+            _stateless.add(version)
 
     @cached_property
     def _successes(self) -> dict[int, _Value]:

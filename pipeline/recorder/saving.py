@@ -33,7 +33,7 @@ from ..store.job import Job
 from ..store.layout import RunFolder, StudyFolder
 from ..store.record import FAILURE, OBSTACLE, has_failed_seeds, progress_of
 from ..store.study import add_to_study, open_study
-from ..store.tensors import read_tensors, write_tensors
+from ..store.tensors import LazyTensors, read_tensors, write_tensors
 from ..support.errors import UserError
 from ..support.files import DamagedFile, digest, read_json, write_json
 from ..support.lock import wait_for
@@ -252,7 +252,7 @@ class _RunWriter:
 
     def write(self) -> None:
         run, parts = self.run, self._parts(self.has_earlier)
-        progress = _side_by_side(parts, [_progress(part.folder) for part in parts])
+        progress = dict(_side_by_side(parts, [_progress(part.folder) for part in parts]))
         outcomes = zip(_config(run).numbers, progress["outcome"].tolist(), strict=True)
         diverged = {seed for seed, outcome in outcomes if outcome == Outcome.DIVERGED}
         for name, key in run.probes.items():
@@ -325,16 +325,17 @@ def _blank(like: Tensors, reason: str) -> Tensors:
     return blank
 
 
-def _side_by_side(parts: list[_Part], arrays: list[Tensors]) -> Tensors:
+def _side_by_side(parts: list[_Part], arrays: list[Tensors]) -> LazyTensors:
     """The parts' wanted rows, in the order of their seeds."""
     order = torch.tensor([seed for part in parts for seed in part.wanted]).argsort()
     pairs = list(zip(parts, arrays, strict=True))
-    return {
-        name: value
-        if name.startswith(SHARED)
-        else torch.cat([part.rows(each[name]) for part, each in pairs])[order]
-        for name, value in arrays[0].items()
-    }
+
+    def joined(name: str) -> Tensor:
+        if name.startswith(SHARED):
+            return arrays[0][name]
+        return torch.cat([part.rows(each[name]) for part, each in pairs])[order]
+
+    return LazyTensors(arrays[0], joined)
 
 
 def _with_seed(seed: int, reason: str) -> str:

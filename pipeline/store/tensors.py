@@ -1,7 +1,7 @@
 """Torch tensors to and from the record's files."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,24 @@ from .arrays import seal, stamp, verify
 _PIECE_BYTES = 2**22
 
 
+class LazyTensors(Mapping[str, Tensor]):
+    """Tensors that are made whenever they are asked for, to write a file larger than memory."""
+
+    def __init__(self, names: Collection[str], make: Callable[[str], Tensor]) -> None:
+        self._names, self._make = names, make
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._make(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any] | None = None
 ) -> None:
@@ -24,14 +42,15 @@ def write_tensors(
     The library's writer needs a contiguous copy of every tensor at once, and the state of a run may
     be on a GPU or larger than memory.
     """
+    forms = {name: (value.dtype, value.shape) for name, value in tensors.items()}
     # The widest types come first, which aligns every tensor.
-    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    names = sorted(forms, key=lambda name: (-forms[name][0].itemsize, name))
     entries: dict[str, Any] = {"__metadata__": stamp(path) | {"about": json.dumps(about or {})}}
     start = 0
     for name in names:
-        value, end = tensors[name], start + tensors[name].nbytes
-        kind = _type_name(value.dtype)
-        entries[name] = {"dtype": kind, "shape": value.shape, "data_offsets": (start, end)}
+        dtype, shape = forms[name]
+        end = start + shape.numel() * dtype.itemsize
+        entries[name] = {"dtype": _type_name(dtype), "shape": shape, "data_offsets": (start, end)}
         start = end
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)

@@ -23,6 +23,20 @@ from .sources import PLATFORM, inputs_of, is_installed, version_of
 
 # Python's notes on where a class was defined, and on its subclasses.
 _OF_PLACE = {"__firstlineno__", "_abc_impl", "__dict__", "__weakref__", "__dataclass_fields__"}
+# For a hash that a function's own calls led to, as by filling a cache, its version before them.
+_VERSIONS: dict[str, str] = {}
+
+
+def live_version(function: Callable[..., Any]) -> str:
+    """`live_digest`, but what the function did to its own variables does not count as an edit."""
+    now = live_digest(function)
+    return _VERSIONS.get(now, now)
+
+
+def note_calls(function: Callable[..., Any], version: str) -> bool:
+    """Tell `live_version` that this version has been called. Returns whether its hash has moved."""
+    _VERSIONS[now := live_digest(function)] = version
+    return now != version
 
 
 def live_digest(function: Callable[..., Any]) -> str:
@@ -77,8 +91,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__bases__, [each for each in members if each[0] != "__slotnames__"]]
     if isinstance(value, type | FunctionType):
         return [value.__module__, value.__qualname__, _version(value.__module__)]
-    if hasattr(type(value), "is_floating_point") and value.is_floating_point():
-        value = value.detach().double()  # NumPy has no bfloat16
+    if callable(getattr(type(value), "bfloat16", None)) and value.element_size() < 4:
+        value = value.detach().float()  # NumPy has no bfloat16
     elif getattr(getattr(value, "dtype", None), "hasobject", False) and hasattr(value, "tolist"):
         return [value.tolist()]  # its bytes are addresses
     return [type(value), *contents_of(value)]

@@ -29,6 +29,7 @@ class Options:
     def of(self, x): return x ** self.power
 
 OPTIONS = Options()
+OPTIONS.kinds = torch.float32, np.float64, torch.nn.Linear, torch.device("cpu"), np.arange(3)
 
 @functools.cache
 def cached(): return 3
@@ -109,6 +110,7 @@ def test_a_sweep_takes_a_cells_measures_and_renews_them_after_an_edit(cell, monk
         cell(f"FACTOR = {factor}")
         summary = run(keys)
         assert list(summary["mean"][summary.measure == "width"]) == [3 * factor, 4 * factor]
+    assert run(keys).equals(summary) and len(sys.modules["__main__"].calls) == 4
     assert not {"_", "alias"} & set(summary.measure)
     with pytest.raises(UserError, match="SLURM job cannot import"):
         run([*keys[:-1], "launcher=slurm", "launcher.dry_run=true"])
