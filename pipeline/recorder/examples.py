@@ -13,7 +13,7 @@ import math
 import random
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +25,7 @@ import torch
 from torch import Tensor, distributed
 from torch.utils import data
 
+from ..data.fields import Layout, inputs_and_target
 from ..support.errors import UserError
 from ..support.importing import explain
 
@@ -45,6 +46,8 @@ class LoopExamples:
 
     x: Tensor
     y: Tensor
+    # How x packs the inputs, if they are a mapping.
+    layout: Layout | None = None
     batch_size: int | None = None
     batches: int | None = None
     # Whether some examples are drawn more often than others.
@@ -73,6 +76,11 @@ class LoopExamples:
         origins, stored = (k if k is None else k[kept.numpy()] for k in (self.origins, self.stored))
         return replace(self, x=self.x[kept], y=self.y[kept], origins=origins, stored=stored)
 
+    def with_class_labels(self) -> "LoopExamples":
+        """With `class_labels`. Call it after `keys`, whose stored ones hash the labels as given."""
+        draws = tuple((x, class_labels(y)) for x, y in self.draws)
+        return replace(self, y=class_labels(self.y), draws=draws)
+
     def keys(self) -> np.ndarray:
         """(examples,) hashes of their values, from before augmentation where that is known."""
         return keys_of(self.x, self.y) if self.stored is None else self.stored
@@ -98,9 +106,10 @@ class _Draws:
 
 
 def read_examples(source: Any, part: str, epochs: int = 1) -> LoopExamples:
-    """The examples of an (x, y) pair, a Dataset or a DataLoader that is run for `epochs`."""
-    if isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "shape"):
-        return LoopExamples(*_joined([source], part))
+    """The examples of one whole batch, a Dataset, or a DataLoader that is run for `epochs`."""
+    is_pair = isinstance(source, tuple | list) and len(source) == 2
+    if isinstance(source, Mapping) or (is_pair and any(hasattr(each, "shape") for each in source)):
+        return _joined([source], part)
     is_loader = isinstance(source, data.DataLoader)
     dataset = source.dataset if is_loader else source
     streamed = isinstance(dataset, data.IterableDataset)
@@ -114,11 +123,11 @@ def read_examples(source: Any, part: str, epochs: int = 1) -> LoopExamples:
         draws = _Draws([]) if streamed else _draws(loader, part, epochs)
         size = loader.batch_size or draws.batch_size
         batches = list(_batches(loader, draws, size, part))
-        x, y = _joined(batches, part)
+        examples = _joined(batches, part)
         twice = () if streamed else _two_readings(loader, draws, size, batches, part)
-    examples = LoopExamples(x, y, draws=twice)
+    examples, x, y = replace(examples, draws=twice), examples.x, examples.y
     if is_loader:
-        size = size or max(len(_as_batch(*pair)[0]) for pair in batches)
+        size = size or max(len(_as_batch(batch, part)[1]) for batch in batches)
         length = draws.batches or len(loader)
         examples = replace(examples, batch_size=size, batches=length, uneven=draws.uneven)
     if len(draws.rows) != len(x):  # a stream, or a collate_fn that drops or adds examples
@@ -135,6 +144,11 @@ def detached(values: Any) -> Tensor:
     """A tensor outside autograd, in float32 unless it holds whole numbers."""
     tensor = torch.as_tensor(values).detach()
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def class_labels(y: Tensor) -> Tensor:
+    """(examples,) int64, from the labels 0 and 1 of a single output, of any type and shape."""
+    return (y.reshape(-1) > 0.5).long()
 
 
 def sample_rows(count: int) -> Tensor:
@@ -165,9 +179,9 @@ def _two_readings(
     rows = [row for at in places for row in draws.rows[at * length : (at + 1) * length]]
     first = _joined([batches[at] for at in places], part)
     second = _joined(list(_batches(loader, replace(draws, rows=rows), size, part)), part)
-    if first[0].shape != second[0].shape or torch.allclose(first[0], second[0], 0, 0, True):
+    if first.x.shape != second.x.shape or torch.allclose(first.x, second.x, 0, 0, True):
         return ()
-    return first, second
+    return (first.x, first.y), (second.x, second.y)
 
 
 def _added(loader: data.DataLoader, part: str, epochs: int, origins: np.ndarray) -> int:
@@ -179,13 +193,11 @@ def _added(loader: data.DataLoader, part: str, epochs: int, origins: np.ndarray)
     return len(np.setdiff1d(now, origins))
 
 
-def _joined(batches: list[Any], part: str) -> tuple[Tensor, Tensor]:
-    if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
-        raise UserError(
-            f"The {part} data must give pairs (input, target). Wrap it in a Dataset that does."
-        )
+def _joined(batches: list[Any], part: str) -> LoopExamples:
     try:
-        x, y = map(torch.cat, zip(*(_as_batch(*pair) for pair in batches), strict=True))
+        inputs, targets = zip(*(_as_batch(batch, part) for batch in batches), strict=True)
+        layout = Layout.of(inputs[0]) if isinstance(inputs[0], dict) else None
+        x, y = torch.cat([*map(layout.pack, inputs)] if layout else inputs), torch.cat(targets)
     except (RuntimeError, TypeError, ValueError) as error:
         raise UserError(
             f"The {part} data does not make one tensor of inputs and one of targets: "
@@ -197,13 +209,22 @@ def _joined(batches: list[Any], part: str) -> tuple[Tensor, Tensor]:
             f"The {part} data has {len(x)} inputs and {len(y)} targets. Give one target for each "
             "input, and at least two of each."
         )
-    return x, y
+    return LoopExamples(x, y, layout)
 
 
-def _as_batch(inputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
-    """A loader with `batch_size=None` may give single examples."""
-    x, y = detached(inputs).cpu(), detached(targets).cpu()
-    return (x, y) if y.dim() else (x[None], y[None])
+def _as_batch(batch: Any, part: str) -> tuple[Any, Tensor]:
+    """The inputs may be a dict. With `batch_size=None` a loader may give single examples."""
+    if (pair := inputs_and_target(batch)) is None:
+        raise UserError(
+            f"The {part} data must give pairs (input, target), or dicts with the target under "
+            "'labels'. Wrap it in a Dataset that does."
+        )
+    x, y = pair[0], detached(pair[1]).cpu()
+
+    def batched(values: Any) -> Tensor:
+        return detached(values).cpu() if y.dim() else detached(values).cpu()[None]
+
+    return {k: batched(v) for k, v in x.items()} if isinstance(x, dict) else batched(x), batched(y)
 
 
 def _batches(loader: data.DataLoader, draws: _Draws, size: int | None, part: str) -> Iterable[Any]:

@@ -11,10 +11,11 @@ from typing import Annotated, Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from ...analysis.ranges import Range
 from ...analysis.wording import counted
+from ..builders.binary import SINGLE, as_binary, with_loss
+from ..builders.convention import Convention, find_convention
 from ..builders.fidelity import checked_network
 from ..builders.loss import ExampleLoss
 from ..builders.model import as_built, trial_examples, trial_outputs
@@ -24,14 +25,15 @@ from ..config.compose import compose_sweep
 from ..config.measures import resolve_plugins
 from ..config.schema import RECORDED, Config, DataConfig, RecordedConfig, RecordedFacts, TrainConfig
 from ..data.dataset import Dataset
+from ..data.fields import inputs_and_target
 from ..engine.attributes import copy_module
 from ..engine.loop import Obstacle
 from ..engine.network import Tensors
 from ..engine.sampling import Samples, Split
 from ..support.errors import UserError
-from .examples import LoopExamples
+from .examples import LoopExamples, class_labels, detached
 from .loss_hash import hash_of_values
-from .optimizer import optimizer_config, parameters_of
+from .optimizer import LoopOptimizer, optimizer_config, parameters_of
 from .provenance import in_both
 from .saving import LOOP
 
@@ -66,7 +68,7 @@ class LoopSetup(Setup):
         cls,
         model: nn.Module,
         loss: Callable[..., Any],
-        optimizer: Optimizer | None,
+        optimizer: LoopOptimizer | None,
         train: LoopExamples,
         test: LoopExamples,
         base: Config,
@@ -74,6 +76,11 @@ class LoopSetup(Setup):
     ) -> "LoopSetup":
         """Try a copy of `model` on the data. `base` has the measures, seed, store and `train`."""
         name, device, given = type(model).__name__, device_of(model), len(train)
+        if train.layout != test.layout:
+            raise UserError(
+                f"The training data has the inputs {train.layout or 'x'}, and the test data "
+                f"{test.layout or 'x'}. Give both the same keys, shapes and types."
+            )
         if train.x.shape[1:] != test.x.shape[1:] or train.y.shape[1:] != test.y.shape[1:]:
             shapes = [tuple(part.shape) for part in (train.x, train.y, test.x, test.y)]
             raise UserError(
@@ -84,23 +91,32 @@ class LoopSetup(Setup):
             raise UserError(
                 f"{name} has lazy layers. Call it on one batch before making the Recorder."
             )
-        x = trial_examples(_dataset(train, test))[0].to(device)
-        dtype = next(model.parameters(), x).dtype if x.is_floating_point() else x.dtype
-        outputs = trial_outputs(copy_module(model), x.to(dtype), name).float()
-        example_loss = ExampleLoss(loss, getattr(loss, "__name__", type(loss).__name__))
+        x, y = (part.to(device) for part in trial_examples(_dataset(train, test)))
+        if x.is_floating_point() and train.layout is None:
+            x = x.to(next(model.parameters(), x).dtype)
+        convention = _convention(model, loss, x, y, train, test)
+        outputs = trial_outputs(convention.attach(copy_module(model)), x, name).float()
+        overlap, label = in_both(train, test), None
+        if convention.binary is not None:
+            label, train, test = train.y[0], train.with_class_labels(), test.with_class_labels()
+        loss_name = getattr(loss, "__name__", type(loss).__name__)
+        example_loss = ExampleLoss(loss, loss_name, convention)
         example_loss.weigh(outputs[0], train.y, test.y)
-        overlap = in_both(train, test)
         train, test, test_scale, note = _examples_that_count(example_loss, train, test, overlap)
 
         dataset = replace(
-            _dataset(train, test), num_outputs=outputs[0].numel(), overlap=int(overlap.sum())
+            _dataset(train, test),
+            num_outputs=outputs[0].numel(),
+            overlap=int(overlap.sum()),
+            given_label=label,
+            layout=train.layout,
         )
         x, y = (part.to(device) for part in trial_examples(dataset))
         example_loss.check(outputs[torch.arange(len(y)) % len(outputs)], y)
         if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
             classes = tuple(map(str, range(outputs.shape[1])))
             dataset = replace(dataset, task="classification", classes=classes)
-        module = as_built(trainable_copy(model, optimizer), x)
+        module = convention.attach(as_built(trainable_copy(model, optimizer), x))
         trial_outputs(copy_module(module), x, name)
         network = checked_network(lambda seed: copy_module(module), example_loss, x, y, name)
 
@@ -153,6 +169,26 @@ class LoopSetup(Setup):
         test = replace(split(self.dataset.x_test, self.dataset.y_test), loss_scale=self.test_scale)
         return Samples(split(self.dataset.x, self.dataset.y), test, test)
 
+    def as_batch(self, x: Any, y: Any) -> tuple[Tensor, Tensor]:
+        """Copies of what the loop shows, as the engine takes it. Its faults raise ValueError."""
+        layout = self.dataset.layout
+        try:
+            if (pair := inputs_and_target(x if y is None else (x, y))) is None:
+                raise ValueError("it has no targets")
+            x, y = pair
+            if layout and len(layout.fields) == 1 and not isinstance(x, dict):
+                x = {layout.fields[0].name: x}
+            if isinstance(x, dict):
+                if layout is None:
+                    raise ValueError("its inputs are a mapping, and those of the data a tensor")
+                x = {key: detached(value).to(self.device) for key, value in x.items()}
+            x = torch.as_tensor(self.dataset.packed(x)).detach().to(self.device, copy=True)
+            y = detached(y).to(self.device, copy=True)
+        except (UserError, TypeError, RuntimeError) as error:
+            raise ValueError(str(error).rstrip(".")) from error
+        is_binary = self.dataset.given_label is not None and y.shape[1:] in SINGLE
+        return x, class_labels(y) if is_binary else y
+
     def is_batch(self, x: Tensor, y: Tensor) -> bool:
         """Whether (x, y) holds one or more examples of the data's shapes."""
         train = self.train
@@ -160,14 +196,12 @@ class LoopSetup(Setup):
         return alike and x.dim() > 0 and len(x) > 0
 
 
-def check_arguments(out: Any, optimizer: Any, initial: Any, seed: Any, **counts: Any) -> None:
+def check_arguments(out: Any, initial: Any, seed: Any, **counts: Any) -> None:
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise UserError(f"The Recorder's out is {out!r}. Give it the folder of a study.")
     for name, value in counts.items():
         check_value(name, value, Annotated[int, Range(1)] | None)
     check_value("seed", seed, Annotated[int, Range(0, below=2**63)])
-    if (counts["epochs"] or optimizer is not None) and not isinstance(optimizer, Optimizer):
-        raise UserError("The Recorder needs the loop's torch optimizer, as its sixth argument.")
     if counts["epochs"] and initial is not None:
         raise UserError(
             "`initial` is for a model that is already trained. Remove it, or remove epochs."
@@ -226,19 +260,38 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.zeros(())).device
 
 
-def trainable_copy(model: nn.Module, optimizer: Optimizer | None) -> nn.Module:
+def trainable_copy(model: nn.Module, optimizer: LoopOptimizer | None) -> nn.Module:
     """A copy of the live `model`, in which what `optimizer` does not hold is frozen."""
     module = copy_module(model)
     if optimizer is not None:
         held = set(map(id, parameters_of(optimizer)))
-        if held.isdisjoint(map(id, model.parameters())):
-            raise UserError(
-                f"The optimizer holds none of this {type(model).__name__}'s parameters. Make a new "
-                "optimizer for each new model."
-            )
         for live, copied in zip(model.parameters(), module.parameters(), strict=True):
             copied.requires_grad_(live.requires_grad and id(live) in held)
     return module
+
+
+def _convention(
+    model: nn.Module,
+    loss: Callable[..., Any],
+    x: Tensor,
+    y: Tensor,
+    train: LoopExamples,
+    test: LoopExamples,
+) -> Convention:
+    """From a few examples (x, y). All the labels show which shape the logits must have."""
+    labels = torch.cat([train.y, test.y])
+    is_single = labels.shape[1:] in SINGLE
+    has_two_classes = is_single and bool(((labels == 0) | (labels == 1)).all())
+    wanted = [*SINGLE] if is_single else [tuple(labels.shape[1:])]
+    if is_single and not labels.is_floating_point():
+        wanted = [(2,), *SINGLE] if has_two_classes else [(int(labels.max()) + 1,)]
+    name = type(model).__name__
+    convention, outputs = find_convention(copy_module(model), x, train.layout, wanted, name)
+    if outputs is None:
+        return convention
+    has_one_output = has_two_classes and outputs.shape in [(len(x), *each) for each in SINGLE]
+    binary = as_binary(convention, loss, outputs) if has_one_output else None
+    return binary or with_loss(convention, loss, outputs.float(), y)
 
 
 def _dataset(train: LoopExamples, test: LoopExamples) -> Dataset:

@@ -14,6 +14,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
+from ..builders.convention import convention_of
 from ..builders.model import as_built
 from ..builders.setup import Setup
 from ..engine.attributes import ATTRIBUTE, changed, copy_module, outline
@@ -236,7 +237,7 @@ def unfollowed_change(model: nn.Module, first: dict[str, str], stack: Stack) -> 
         return ""
     part = stack.samples.train.part(slice(16))
     module = as_built(copy_module(model), x := part.inputs()[0])
-    module.train(False)
+    convention_of(stack.network.module).attach(module).train(False)
     stack.seed_randomness("evaluation", stack.step)
     with torch.enable_grad():  # its forward pass may take gradients
         expected = module(x).detach()

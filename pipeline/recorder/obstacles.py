@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-from torch.optim import Optimizer
-
 from ...analysis.families import ALWAYS
 from ...analysis.results import join_notes
 from ..builders.setup import Setup
@@ -11,14 +9,14 @@ from ..config.measures import families_of
 from ..config.schema import OptimizerConfig
 from ..probes import probe_class
 from ..probes.base import Probe, TwinProbe
-from .optimizer import cannot_continue, has_one_rate
+from .optimizer import LoopOptimizer, cannot_continue, has_one_rate
 
 _NO_TWIN = "It trains a twin of the network, and a Recorder cannot repeat your loop."
 _TRAINED = "It needs to watch training, and the model was already trained."
 
 
 def find_obstacles(
-    setup: Setup, optimizer: Optimizer | None
+    setup: Setup, optimizer: LoopOptimizer | None
 ) -> tuple[dict[str, str], dict[str, str]]:
     """By name, why the loop cannot have a family, and why it cannot have a probe of another."""
     of_families: dict[str, str] = {}
@@ -60,13 +58,16 @@ def _sampling_obstacle(probes: Sequence[Probe]) -> str:
     return ""
 
 
-def _optimizer_obstacle(optimizer: Optimizer | None, rules: Collection[OptimizerConfig]) -> str:
+def _optimizer_obstacle(optimizer: LoopOptimizer | None, rules: Collection[OptimizerConfig]) -> str:
     """Further steps of plain SGD need only the loop's rate. Other `rules` need its state too."""
     if optimizer is None:
         return "It takes further steps. Give the Recorder an optimizer."
+    reasons = []
     if not has_one_rate(optimizer):
-        return "It needs one learning rate, and the parameter groups have several."
+        reasons.append("It needs one learning rate, and the parameter groups have several.")
     continues = any(rule.name != "sgd" or rule.momentum for rule in rules)
     if continues and (what := cannot_continue(optimizer)):
-        return f"It takes further steps with the loop's optimizer, and gapscope has no {what}."
-    return ""
+        reasons.append(
+            f"It takes further steps with the loop's optimizer, and gapscope has no {what}."
+        )
+    return " ".join(reasons)

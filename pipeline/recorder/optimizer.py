@@ -1,19 +1,21 @@
-"""Reading a user's torch optimizer, and translating it into the engine's terms.
+"""Reading a user's torch optimizers, and translating them into the engine's terms.
 
-Nothing here changes the optimizer.
+Nothing here changes an optimizer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from ...analysis.wording import listed
 from ..config.schema import OptimizerConfig
 from ..engine.network import Tensors
 from ..engine.optimizers import moments_of
+from ..support.errors import UserError
 
 # The values that the engine's update rules assume.
 _USUAL = {
@@ -27,15 +29,95 @@ _USUAL = {
 _STATE = {"velocity": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq"}
 
 
-def current_rate(optimizer: Optimizer | None) -> float:
+class LoopOptimizer:
+    """A loop's optimizers, as one that has the parameter groups of all.
+
+    `members` are in the order of the model's parameters, so the order in which the loop lists or
+    steps them does not matter. `kind` is their class if they have one and share no parameter, since
+    they then step exactly as one optimizer of that class would.
+    """
+
+    def __init__(self, given: Any, model: nn.Module) -> None:
+        given = list(given.values()) if isinstance(given, Mapping) else given
+        members = list(given) if isinstance(given, list | tuple) else [given]
+        if not members or not all(isinstance(each, Optimizer) for each in members):
+            raise UserError(
+                "The Recorder needs the loop's torch optimizer, or a list of them, as its sixth "
+                "argument."
+            )
+        places = {id(weight): place for place, weight in enumerate(model.parameters())}
+        held = {
+            each: sorted(places[id(w)] for w in parameters_of(each) if id(w) in places)
+            for each in members
+        }
+        for each in (each for each in held if not held[each]):
+            raise UserError(
+                f"The optimizer holds none of this {type(model).__name__}'s parameters. Make a new "
+                f"{type(each).__name__} for each new model."
+            )
+        self.members = sorted(held, key=lambda each: (held[each], type(each).__name__))
+        # For each member, the places of its tensors among the model's.
+        self.places = [held[each] for each in self.members]
+        kinds, every = {type(each) for each in members}, [p for each in self.places for p in each]
+        shares = len(held) > 1 and len(set(every)) < len(every)
+        self.kind = None if shares or len(kinds) > 1 else kinds.pop()
+        # The members whose `step` has begun, and those that have stepped in the current update.
+        self._stepping: set[Optimizer] = set()
+        self._stepped: set[Optimizer] = set()
+        self._steps = dict.fromkeys(self.members, 0)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.members for group in each.param_groups]
+
+    @property
+    def updates(self) -> int:
+        """The most steps that one member has taken while it was watched."""
+        return max(self._steps.values())
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the caller is inside a `step`, as a closure is."""
+        return bool(self._stepping)
+
+    def state_of(self, weight: Tensor) -> Mapping[str, Any]:
+        return next((each.state[weight] for each in self.members if weight in each.state), {})
+
+    def watch(self, after_step: Callable[[Optimizer, bool, bool], None]) -> None:
+        """Tell of each member's step, and whether it is the first and the last of its update."""
+
+        def after(member: Optimizer, *arguments: object) -> None:
+            # A subclass that calls `super().step()` may run the hooks twice.
+            if member not in self._stepping:
+                return
+            self._stepping.remove(member)
+            if member in self._stepped:
+                self.begin_update()
+            self._stepped.add(member)
+            self._steps[member] += 1
+            after_step(member, len(self._stepped) == 1, len(self._stepped) == len(self.members))
+
+        self._hooks = [each.register_step_post_hook(after) for each in self.members]
+        for each in self.members:
+            self._hooks.append(each.register_step_pre_hook(lambda it, *_: self._stepping.add(it)))
+
+    def begin_update(self) -> None:
+        self._stepped.clear()
+
+    def stop_watching(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def current_rate(optimizer: LoopOptimizer | None) -> float:
     return _largest(optimizer, "lr")
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: LoopOptimizer | Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def hyperparameters(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+def hyperparameters(optimizer: LoopOptimizer | None) -> list[dict[str, Any]]:
     """Each parameter group's settings."""
     return [
         {key: value for key, value in group.items() if key not in ("params", "param_names")}
@@ -43,27 +125,27 @@ def hyperparameters(optimizer: Optimizer | None) -> list[dict[str, Any]]:
     ]
 
 
-def has_one_rate(optimizer: Optimizer) -> bool:
+def has_one_rate(optimizer: LoopOptimizer) -> bool:
     return len({_base_rate(group) for group in optimizer.param_groups}) == 1
 
 
-def optimizer_config(optimizer: Optimizer | None, noise_var: float) -> OptimizerConfig:
+def optimizer_config(optimizer: LoopOptimizer | None, noise_var: float) -> OptimizerConfig:
     if optimizer is None:
         return OptimizerConfig("none", 0.0, "own", noise_var=noise_var)
-    groups, name = optimizer.param_groups, type(optimizer).__name__.lower()
-    if type(optimizer) is Adam and groups[0].get("decoupled_weight_decay"):
-        name = "adamw"
-    elif name in ("sgd", "sgld", "adam", "adamw") and type(optimizer) not in (SGD, Adam, AdamW):
-        name = f"own_{name}"  # the name alone does not say what it does
-    lr = max(map(_base_rate, groups))
+    names = [_name(each) for each in optimizer.members]
+    name = names[0] if optimizer.kind and len(set(names)) == 1 else "+".join(sorted(names))
+    lr = max(map(_base_rate, optimizer.param_groups))
     momentum, decay = _largest(optimizer, "momentum"), _largest(optimizer, "weight_decay")
     return OptimizerConfig(name, lr, "own", 0.0, momentum, decay, noise_var)
 
 
-def cannot_continue(optimizer: Optimizer) -> str | None:
+def cannot_continue(optimizer: LoopOptimizer) -> str | None:
     """What keeps the engine from taking further steps as this optimizer would, if anything."""
-    name, groups = type(optimizer).__name__, optimizer.param_groups
-    if type(optimizer) not in (SGD, Adam, AdamW):
+    kinds = [type(each).__name__ for each in optimizer.members]
+    name, groups = kinds[0], optimizer.param_groups
+    if optimizer.kind is None or len(set(map(_name, optimizer.members))) > 1:
+        return f"mix of {listed(kinds)}"
+    if optimizer.kind not in (SGD, Adam, AdamW):
         return name
     for key, usual in _USUAL.items():
         for value in (group.get(key, usual) for group in groups):
@@ -76,7 +158,7 @@ def cannot_continue(optimizer: Optimizer) -> str | None:
 
 
 def on_mean_loss(
-    config: OptimizerConfig, optimizer: Optimizer | None, lr: float, multiple: float
+    config: OptimizerConfig, optimizer: LoopOptimizer | None, lr: float, multiple: float
 ) -> OptimizerConfig:
     """The rule that steps on the mean loss as `optimizer`, at `lr`, steps on a `multiple` of it.
 
@@ -85,12 +167,12 @@ def on_mean_loss(
     """
     decoupled = config.name == "adamw" or _largest(optimizer, "decoupled_weight_decay")
     decay = config.weight_decay / (1 if decoupled else multiple)
-    lr *= multiple if isinstance(optimizer, SGD) else 1
+    lr *= multiple if optimizer and all(isinstance(each, SGD) for each in optimizer.members) else 1
     return replace(config, lr=lr, weight_decay=decay)
 
 
 def moments(
-    optimizer: Optimizer | None,
+    optimizer: LoopOptimizer | None,
     config: OptimizerConfig,
     weights: Mapping[str, Tensor],
     multiple: float,
@@ -101,7 +183,7 @@ def moments(
     """
     if optimizer is None or cannot_continue(optimizer):
         return {}
-    states = {name: optimizer.state.get(weight, {}) for name, weight in weights.items()}
+    states = {name: optimizer.state_of(weight) for name, weight in weights.items()}
     found = {}
     for moment in moments_of(config):
         for name, state in states.items():
@@ -117,7 +199,16 @@ def moments(
     return found
 
 
-def _largest(optimizer: Optimizer | None, key: str) -> float:
+def _name(member: Optimizer) -> str:
+    name = type(member).__name__.lower()
+    if type(member) is Adam and member.param_groups[0].get("decoupled_weight_decay"):
+        return "adamw"
+    if name in ("sgd", "sgld", "adam", "adamw") and type(member) not in (SGD, Adam, AdamW):
+        return f"own_{name}"  # the name alone does not say what it does
+    return name
+
+
+def _largest(optimizer: LoopOptimizer | None, key: str) -> float:
     """Of a setting over the parameter groups. One that is absent counts as 0."""
     groups = [{}] if optimizer is None else optimizer.param_groups
     return max(float(group.get(key) or 0.0) for group in groups)

@@ -29,12 +29,12 @@ from ..support.errors import UserError
 from ..support.files import digest
 from ..support.importing import explain
 from ..support.terminal import say
-from .examples import detached, read_examples
+from .examples import read_examples
 from .identity import layers_of, loop_code
 from .inputs import LoopSetup, base_config, check_arguments, columns, device_of, epoch_sizes
 from .observer import Observer, Step, copied_tensors, isolated, unfollowed_change
 from .obstacles import find_obstacles
-from .optimizer import current_rate, hyperparameters, moments, on_mean_loss
+from .optimizer import LoopOptimizer, current_rate, hyperparameters, moments, on_mean_loss
 from .provenance import Tally, without_copies
 from .saving import FinishedLoop, check_study, save
 from .step_weights import loop_weights
@@ -59,7 +59,7 @@ class Recorder:
         loss: Callable[..., Tensor],
         train: Any,
         test: Any,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         *,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -71,10 +71,11 @@ class Recorder:
         overrides: Sequence[str] = (),
     ) -> None:
         counts = {"epochs": epochs, "batch_size": batch_size, "steps_per_epoch": steps_per_epoch}
-        check_arguments(out, optimizer, initial, seed, **counts)
-        self._out, self._optimizer = absolute(out), optimizer
-        compiled = hasattr(model, "_orig_mod")
+        check_arguments(out, initial, seed, **counts)
+        self._out, compiled = absolute(out), hasattr(model, "_orig_mod")
         self._model = model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+        has_optimizer = bool(epochs) or optimizer is not None
+        self._optimizer = joint = LoopOptimizer(optimizer, model) if has_optimizer else None
         check_study(self._out)
         self._view, seed = columns(settings or {}), int(seed)
         with (
@@ -85,14 +86,14 @@ class Recorder:
             base = base_config(overrides, measures, watched=bool(epochs))
             importing.refresh()
             train = read_examples(train, "training", int(epochs or 1))
-            default = base.train.batch_size if optimizer is None else None
+            default = base.train.batch_size if joint is None else None
             self._batch_size, batches = epoch_sizes(train, batch_size, default)
             test = read_examples(test, "test")
             train = without_copies(train, test)
             training = TrainConfig(self._batch_size, int(epochs or 0))
             base = replace(base, train=training, first_seed=seed, store=str(self._out / "runs"))
             setup = LoopSetup.from_module(
-                model, loss, optimizer, train, test, base, int(steps_per_epoch or batches)
+                model, loss, joint, train, test, base, int(steps_per_epoch or batches)
             )
         config = cast(RecordedConfig, setup.config)
         with isolated(setup):
@@ -101,7 +102,7 @@ class Recorder:
                 unknown = tuple(name for name in start[1] if initial and name not in initial)
                 setup = replace(setup, initial=start, unknown_at_start=unknown)
             self._setup = setup
-            config.obstacles, of_probes = find_obstacles(setup, optimizer)
+            config.obstacles, of_probes = find_obstacles(setup, joint)
             self._probes = ProbeSet([*probes_of(setup), *loop_weights(setup)], dict(of_probes))
             self._in_training = self._probes.only(lambda probe: probe.phase() is None)
             # The probes to give up if the loop's steps turn out not to be plain.
@@ -109,17 +110,17 @@ class Recorder:
                 lambda probe: epochs and probe.assumes_plain_steps and probe.name not in of_probes
             )
             self._check: StepCheck | None = None
-            if self._need_plain.probes and optimizer is not None:
+            if self._need_plain.probes and joint is not None:
                 has_gradients = self._in_training.needs_examples
-                self._check = StepCheck(setup, model, optimizer, has_gradients, compiled)
+                self._check = StepCheck(setup, model, joint, has_gradients, compiled)
             screen = self._check.screen if self._check else None
             self._observer = Observer(setup, model, self._in_training, screen)
             self._loss_limit = loss_limit(self._observer.stack(0))
         config.setting, self._outline = self._setting(loss), outline(model, False)
         self._tally = Tally(setup.train, setup.test, self._batch_size)
         _say_at_start(self._out, setup, of_probes)
-        # The steps that `observe` has shown the probes, and the calls of `optimizer.step()`.
-        self._steps = self._updates = 0
+        # The steps that `observe` has shown the probes.
+        self._steps = 0
         # Why it has not seen all of training, and whether that went on after the last planned step.
         self._unseen, self._overran = "", False
         # The latest step until its update, and its weights if its batch may have further parts.
@@ -129,17 +130,27 @@ class Recorder:
         self._peak_rate, self._finding = 0.0, ""
         self._started, self._finished = time.perf_counter(), False
         self._loop: FinishedLoop | None = None
-        if epochs and optimizer is not None:
-            self._hook = optimizer.register_step_post_hook(self._after_update)
+        if epochs and joint is not None:
+            joint.watch(self._after_step)
 
-    def observe(self, x: Tensor, y: Tensor) -> None:
-        """Show the probes the batch of the coming update, or a part of it, before that update."""
+    def observe(self, x: Tensor | Mapping[str, Any], y: Tensor | None = None) -> None:
+        """Show the probes the batch of the coming update, or a part of it, before that update.
+
+        `y` may be left out if `x` is a mapping that holds the labels.
+        """
         setup = self._setup
         if self._loop is not None:
             raise UserError("This Recorder has finished. Make a new one for each seed.")
-        # Copies, since a loop may overwrite its batch.
-        x = torch.as_tensor(x).detach().to(setup.device, copy=True)
-        y = detached(y).to(setup.device, copy=True)
+        try:
+            x, y = setup.as_batch(x, y)  # copies, since a loop may overwrite its batch
+        except ValueError as error:
+            self._note_unseen(
+                f"The Recorder cannot read a batch: {error}. Give it each batch in the form of the "
+                "training data."
+            )
+            return
+        if self._is_repeated(x):
+            return
         is_batch = setup.is_batch(x, y)
         if not is_batch or len(x) > self._batch_size:
             self._note_unseen(
@@ -157,6 +168,8 @@ class Recorder:
         if not is_new_step:
             return
         self._open_step, self._part_weights = step, None
+        if self._optimizer is not None:
+            self._optimizer.begin_update()
         if len(x) < self._batch_size:
             self._part_weights = [weight.detach().clone() for weight in self._model.parameters()]
         if self._check is not None:
@@ -191,6 +204,8 @@ class Recorder:
         sizes = [hashed_fields(facts), setup.traits.shapes]
         code = [layers_of(model), layers_of(loss), loop_code(type(self), model, loss)]
         groups = [{k: repr(v) for k, v in g.items()} for g in hyperparameters(self._optimizer)]
+        if self._optimizer is not None and len(self._optimizer.members) > 1:
+            rules.append({"tensors": self._optimizer.places})
         return digest([rules, sizes, bool(self._setup.initial), groups, code])
 
     def _extend(self, part: Step) -> bool:
@@ -204,14 +219,22 @@ class Recorder:
         step.set_batch(torch.cat([step.x, part.x]), torch.cat([step.y, part.y]))
         return True
 
-    def _after_update(self, optimizer: Optimizer, *arguments: object) -> None:
-        self._updates += 1
+    @property
+    def _updates(self) -> int:
+        return 0 if self._optimizer is None else self._optimizer.updates
+
+    def _is_repeated(self, x: Tensor) -> bool:
+        """Whether a closure shows the open step's batch again, as each of its calls would."""
+        step, optimizer = self._open_step, self._optimizer
+        return bool(step and optimizer and optimizer.is_stepping and torch.equal(x, step.x))
+
+    def _after_step(self, member: Optimizer, first: bool, last: bool) -> None:
         if (step := self._open_step) is not None:
-            step.lr = current_rate(optimizer)  # the loop may set it after `observe`
+            step.lr = current_rate(self._optimizer)  # the loop may set it after `observe`
             self._open_step = None
             self._peak_rate = max(self._peak_rate, step.lr)
         if self._check is not None:
-            self._check.after_update()
+            self._check.after_step(member, first, last)
 
     def _count(self, step: Step) -> None:
         if step.factor:
@@ -289,8 +312,8 @@ class Recorder:
         setup, observer, check, probes = self._setup, self._observer, self._check, self._probes
         gap = probes.only(lambda probe: probe.name == ALWAYS)
         missed = self._unseen or self._missed()
-        if setup.facts.steps:
-            self._hook.remove()
+        if setup.facts.steps and self._optimizer is not None:
+            self._optimizer.stop_watching()
             self._rule_out(missed or ("" if self._steps else "The Recorder saw no step."))
         if check is not None:
             check.close()

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from ..builders.convention import convention_of
 from ..engine.attributes import load_tensors
 from ..engine.network import Tensors
 from ..engine.rng import fixed_seed
 from .inputs import LoopSetup, trainable_copy
 from .observer import LiveTensors, Step
+from .optimizer import LoopOptimizer, cannot_continue, has_one_rate
 
 # A gradient's largest relative error, in float32 or float64 and in a 16-bit type.
 TOLERANCE, _SHORT_TOLERANCE = 1e-3, 4e-2
@@ -88,13 +89,13 @@ class Replay:
     tensors, and `skipped` is the number of the latest step that had no update.
     """
 
-    def __init__(self, setup: LoopSetup, model: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, setup: LoopSetup, model: nn.Module, optimizer: LoopOptimizer) -> None:
         self.multiple, self.skipped = 1.0, -2
-        self._setup, self._optimizer, names = setup, optimizer, setup.traits.shapes
+        self._setup, names = setup, setup.traits.shapes
         # What a pass may change, unlike frozen weights.
         changing = setup.template[1].keys() - dict(model.named_parameters()).keys()
         self._buffers = LiveTensors(model, setup.network, changing)
-        self._copy = trainable_copy(model, optimizer)
+        self._copy = convention_of(setup.network.module).attach(trainable_copy(model, optimizer))
         self._copy.train()
         self._weights = LiveTensors(self._copy, setup.network, names).read()
         live = LiveTensors(model, setup.network, names).read()
@@ -104,7 +105,10 @@ class Replay:
             for group in optimizer.param_groups
         ]
         groups = [{"params": [self._weights[place] for place in group]} for group in self.groups]
-        self._rule = type(optimizer)(groups, lr=1.0)  # type: ignore[call-arg]
+        # No measure rests on the rule of another optimizer, so only its gradients are checked.
+        self._rule: Any = None
+        if optimizer.kind and has_one_rate(optimizer) and not cannot_continue(optimizer):
+            self._rule = optimizer.kind(groups, lr=1.0)  # type: ignore[call-arg]
         self._largest, self._replays, self._has_matched, self._most_parts = 0.0, 0, False, 1
         self._sign_tests = _SignTests()
 
@@ -133,15 +137,17 @@ class Replay:
         self._replays += 1
         with fixed_seed(self._replays, self._setup.device):
             if update.gradient is None:
-                fault = self._compare(update, seen, rounding)
+                fault = self._compare(update, seen, rounding) if self._rule else ""
                 return fault and f"{at} the weights' change {fault}"
             if fault := self._compare(update, seen, 0.0):
                 return f"{at} the gradient that the optimizer got {fault}"
+            if self._rule is None:
+                return ""
             expected = self._stepped(update, update.gradient)
         if (error := norm(moved - expected)) > TOLERANCE * norm(expected) + rounding:
             return (
                 f"{at} the weights ended {error:.2g} away from where the rule of "
-                f"{type(self._optimizer).__name__} at one learning rate takes them, in a step of "
+                f"{type(self._rule).__name__} at one learning rate takes them, in a step of "
                 f"length {norm(expected):.2g}."
             )
         return ""
@@ -221,7 +227,9 @@ class Replay:
                 _generator(device).set_state(each.random_state)
             with torch.enable_grad(), torch.autocast(device.type, enabled=False):
                 with torch.autocast(device.type, each.autocast, each.autocast is not None, False):
-                    outputs = self._copy(x.to(each.dtype, copy=True))
+                    # Packed inputs get their types as they are unpacked.
+                    packed = self._setup.dataset.layout is not None
+                    outputs = self._copy(x if packed else x.to(each.dtype, copy=True))
                 (scale * factor * loss(outputs.float(), y).sum()).backward()
         return [None if weight.grad is None else weight.grad / scale for weight in self._weights]
 

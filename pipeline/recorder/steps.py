@@ -8,21 +8,22 @@ every step is compared with it. A step that does not match, and a sample of all 
 import logging
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from ..engine.network import Gradients
 from ..support.importing import explain
 from .inputs import LoopSetup
 from .observer import LiveTensors, Step
-from .optimizer import current_rate, hyperparameters, parameters_of
+from .optimizer import LoopOptimizer, current_rate, hyperparameters, parameters_of
 from .replay import TOLERANCE, Pass, Replay, Update, cloned, norm
 
 log = logging.getLogger("gapscope")
@@ -48,7 +49,7 @@ class StepCheck:
         self,
         setup: LoopSetup,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: LoopOptimizer,
         has_gradients: bool,
         compiled: bool,
     ) -> None:
@@ -63,7 +64,10 @@ class StepCheck:
         self._passes: deque[Pass] = deque(maxlen=_MOST_PASSES)
         self._current: Update | None = None
         self._waiting: dict[int, Update] = {}
-        self._unhook = (lambda: None) if compiled else _hook_passes(self, model)
+        # By a weight's id, the gradient that its optimizer got in a sampled step.
+        self._gradients: dict[int, Tensor | None] = {}
+        keywords = setup.dataset.layout is not None
+        self._unhook = (lambda: None) if compiled else _hook_passes(self, model, keywords)
 
     def open(self, step: Step) -> None:
         """Begin to check a step, before its update. That ends the check of the previous step."""
@@ -78,24 +82,28 @@ class StepCheck:
                 weights = self._weights() if weights is None else weights
                 self._current = update = Update(step, weights, sampled)
             if sampled:
-                states = (self._optimizer.state.get(weight, {}) for weight in self._live())
+                states = (self._optimizer.state_of(weight) for weight in self._live())
                 update.state = [{key: cloned(v) for key, v in each.items()} for each in states]
 
-    def after_update(self) -> None:
+    def after_step(self, member: Optimizer, first: bool, last: bool) -> None:
+        """After the step of one of the loop's optimizers, the `first` or `last` of its update.
+
+        Between two of them, a loop may clear the first one's gradients or lower its rate.
+        """
         if self.finding:
             return
         with self._guarded():
-            self.finding = self._rates.after_update()
+            if first:
+                self.finding, self._gradients = self._rates.after_update(), {}
             if (update := self._current) is not None:
-                update.writes = self._writes()
-                update.optimizer_steps += 1
-                update.groups, update.passes = hyperparameters(self._optimizer), list(self._passes)
+                if first:
+                    update.groups = hyperparameters(self._optimizer)
                 if update.sampled:
-                    update.after = self._weights()
-                    gradient = [cloned(weight.grad) for weight in self._live()]
-                    update.gradient = gradient if any(g is not None for g in gradient) else None
-                    update.evaluating = not all(each.training for each in self._model.modules())
-        self._passes.clear()
+                    self._gradients |= {id(w): cloned(w.grad) for w in parameters_of(member)}
+                if last:
+                    self._note_end(update)
+        if last:
+            self._passes.clear()
 
     def screen(self, steps: list[Step], gradients: Gradients) -> None:
         """Compare closed steps of plain SGD with the probes' gradients, (steps, ...)."""
@@ -129,6 +137,20 @@ class StepCheck:
         self._rates.at_batch()
         if self._needs_passes:
             self._passes.append(self.replay.pass_on(x))
+
+    def note_rows(self, rows: int) -> None:
+        """The size of the latest pass, if it was not known as it began."""
+        if self._passes and not self._passes[-1].rows:
+            self._passes[-1] = replace(self._passes[-1], rows=rows)
+
+    def _note_end(self, update: Update) -> None:
+        update.writes, update.passes = self._writes(), list(self._passes)
+        update.optimizer_steps += 1
+        if update.sampled:
+            update.after = self._weights()
+            gradient = [self._gradients.get(id(weight)) for weight in self._live()]
+            update.gradient = gradient if any(g is not None for g in gradient) else None
+            update.evaluating = not all(each.training for each in self._model.modules())
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -212,7 +234,7 @@ class _RateCheck:
     later may still be a schedule, which is smooth between a few breaks, or repeats its values.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: LoopOptimizer) -> None:
         self._optimizer = optimizer
         self._early: float | None = None
         self._step = self._size = 0
@@ -286,20 +308,38 @@ def _moved_outside(step: Step, last: bool, amount: str = "") -> str:
     return f"After step {step.number + 1:,} {moved} a projection, averaging, noise or a checkpoint."
 
 
-def _hook_passes(check: StepCheck, model: nn.Module) -> Callable[[], object]:
+def _hook_passes(check: StepCheck, model: nn.Module, keywords: bool) -> Callable[[], object]:
     """Show `check` the model's training passes, until the result is called or `check` is dropped.
 
-    The hook is torch's global one, since a hook on the model would go into its copies and pickles.
+    The hooks are torch's global ones, since a hook on the model would go into its copies and
+    pickles. Of these only the one after a pass sees inputs that come as `keywords`.
     """
     reference, model_id = weakref.ref(check), id(model)
 
-    def hook(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    def watcher(module: nn.Module) -> StepCheck | None:
         if torch.compiler.is_compiling() or id(module) != model_id or not torch.is_grad_enabled():
-            return
-        ordinary = not torch._C._are_functorch_transforms_active() and not torch.jit.is_tracing()
-        if ordinary and inputs and isinstance(x := inputs[0], Tensor) and x.dim():
-            alive = reference()
-            if alive is not None:
-                alive.note_pass(x)
+            return None
+        traced = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+        return None if traced else reference()
 
-    return weakref.finalize(check, register_module_forward_pre_hook(hook).remove)
+    def before(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if (alive := watcher(module)) is not None:
+            x = _first_batch(inputs[:1])
+            if x is not None or keywords:
+                alive.note_pass(torch.zeros(0) if x is None else x)
+
+    def after(module: nn.Module, inputs: Any, named: Mapping[str, Any], output: Any) -> None:
+        if (alive := watcher(module)) is not None and (x := _first_batch([named])) is not None:
+            alive.note_rows(len(x))
+
+    hooks = ExitStack()
+    hooks.enter_context(register_module_forward_pre_hook(before))
+    if keywords:
+        hooks.enter_context(register_module_forward_hook(after, with_kwargs=True))
+    return weakref.finalize(check, hooks.close)
+
+
+def _first_batch(values: Iterable[Any]) -> Tensor | None:
+    """The first tensor with an axis, among `values` or in a mapping among them."""
+    flat = (v for each in values for v in (each.values() if isinstance(each, Mapping) else [each]))
+    return next((each for each in flat if isinstance(each, Tensor) and each.dim()), None)

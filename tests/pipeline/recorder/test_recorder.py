@@ -90,7 +90,7 @@ def test_one_logit_in_float64_with_a_loader_over_part_of_the_data(summary):
     Recorder("study", model, loss, loader, (x[30:], y[30:])).finish()
     table = summary()
     assert table["mean"]["train_loss"] == pytest.approx(loss(model(x[:30]), y[:30]).item(), 1e-5)
-    assert "train_error" not in table.index and "failed" not in set(table.status)
+    assert table.status["train_error"] == "ok" and "failed" not in set(table.status)
 
 
 def test_a_trained_model_gets_the_measures_that_need_no_watching(fit, mlp, summary):
