@@ -21,7 +21,9 @@ def seed_batches(setup: Setup, row: int, phase: Phase) -> Iterator[SeedBatch]:
             order = epoch_order(phase.name, phase.sampling, [seed], epoch, len(train))
         positions = order[:, place * phase.batch_size :][:, : phase.batch_size]
         batch = seed_batch(setup, row, train.part(positions), phase.name, step)
-        yield SeedBatch(positions[0], batch.x, batch.y, batch.masks, batch.draws)
+        yield SeedBatch(
+            positions[0], setup.dataset.unpacked(batch.x), batch.y, batch.masks, batch.draws
+        )
 
 
 def seed_batch(setup: Setup, row: int, split: Split, purpose: str, step: int) -> Batch:

@@ -34,7 +34,7 @@ def build_regularizers(config: Config, dataset: Dataset, device: torch.device) -
             "train.label_smoothing needs classes, but the task is regression. Remove it, or add "
             "noise to the targets in a function of your own: train.augment=my_module.function."
         )
-    if train.mixup and not dataset.x.is_floating_point():
+    if train.mixup and not dataset.is_continuous:
         raise UserError(
             "train.mixup averages inputs, and these hold integers such as tokens. Remove it, or "
             "mix what can be mixed in a function of your own: train.augment=my_module.function."
@@ -64,7 +64,7 @@ def _function(name: str, dataset: Dataset) -> UserAugmentation:
                 f"Building train.augment={name} raised {explain(error)} Give its arguments "
                 "defaults, or name an instance of it."
             ) from error
-    return UserAugmentation(name, function, len(dataset.classes))
+    return UserAugmentation(name, function, len(dataset.classes), dataset.unpacked, dataset.packed)
 
 
 @torch.no_grad()
@@ -79,17 +79,15 @@ def augmentation_mixes(config: Config, dataset: Dataset) -> bool:
     function, size = _function(name, dataset), int(config.train.batch_size)
     with fixed_seed(0):
         for trial in range(_TRIALS):
-            x, y = _trial_batch(dataset, size, trial, 0)
-            first = function(x, y, trial)
-            _check_trial(name, first, function(x, y, trial) if trial < _TRIALS // 4 else first)
-            kept = torch.from_numpy(
-                stream("kept in trial", trial).permutation(size)[: size // 2 or 1]
-            )
-            other_x, other_y = _trial_batch(dataset, size, trial, 1)
-            other_x[kept], other_y[kept] = x[kept], y[kept]
-            pairs = zip(first, function(other_x, other_y, trial), strict=True)
-            if not all(_same(before[kept], after[kept]) for before, after in pairs):
-                _check_trial(name, first, function(x, y, trial))
+            batch, other = (_trial_batch(dataset, size, trial, each) for each in (0, 1))
+            kept = stream("kept in trial", trial).permutation(size)[: size // 2 or 1].tolist()
+            for own, replaced in zip(batch, other, strict=True):
+                replaced[kept] = own[kept]
+            # The second call has the other batch, and the third repeats the first.
+            calls = [torch.stack(each) for each in zip(batch, other, batch, strict=True)]
+            found = function(calls[0], calls[1], [trial] * 3)
+            _check_trial(name, *found, dataset)
+            if not all(torch.equal(each[0, kept], each[1, kept]) for each in found):
                 return True
             size = min(size, _LARGEST_TRIAL)
     return False
@@ -104,13 +102,19 @@ def _trial_batch(dataset: Dataset, size: int, *place: int) -> tuple[Tensor, Tens
     return dataset.x[rows], torch.from_numpy(generator.integers(len(dataset.classes), size=size))
 
 
-def _check_trial(name: str, first: tuple[Tensor, Tensor], again: tuple[Tensor, Tensor]) -> None:
-    if not all(each.isfinite().all() for each in first):
+def _check_trial(name: str, x: Tensor, y: Tensor, dataset: Dataset) -> None:
+    """`x` and `y` are the results of three calls, of which the last repeats the first."""
+    if not (x.isfinite().all() and y.isfinite().all()):
         raise UserError(
             f"train.augment={name} returns values that are not finite. Its inputs may be "
             "standardized, and so negative. Allow for that, or set data.standardize=false."
         )
-    if not all(map(_same, first, again)):
+    if (classes := len(dataset.classes)) and not _are_labels(y, classes):
+        raise UserError(
+            f"train.augment={name} returns labels that are neither classes from 0 to {classes - 1} "
+            "nor shares of them. Soft labels must not be negative, and each must add up to 1."
+        )
+    if not (torch.equal(x[0], x[2]) and torch.equal(y[0], y[2])):
         raise UserError(
             f"train.augment={name} gave two results for one batch and seed, so its runs could not "
             "be repeated or resumed. Keep no state or generator in it: draw with torch.rand, "
@@ -118,8 +122,9 @@ def _check_trial(name: str, first: tuple[Tensor, Tensor], again: tuple[Tensor, T
         )
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.dtype == second.dtype and torch.equal(first, second)
+def _are_labels(y: Tensor, classes: int) -> bool:
+    too_large = (y.sum(-1) - 1).abs() > 1e-2 if y.is_floating_point() else y >= classes
+    return not ((y < 0).any() or too_large.any())
 
 
 @torch.no_grad()
@@ -129,9 +134,8 @@ def augmentation_fingerprints(config: Config, dataset: Dataset) -> Fingerprints:
         return {}
     function, size = _function(name, dataset), int(config.train.batch_size)
     with fixed_seed(0), suppress(UserError):  # `augmentation_mixes` names its faults
-        x, y = _trial_batch(dataset, size, 0, 0)
-        parts = [part for seed in range(4) for part in function(x, y, seed)]
-        return {"augmented examples": summary(parts)}
+        x, y = (torch.stack([each] * 4) for each in _trial_batch(dataset, size, 0, 0))
+        return {"augmented examples": summary(function(x, y, range(4)))}
     return {}
 
 

@@ -223,6 +223,11 @@ def loss_name(config: Config) -> str:
     return _AUTO_LOSS.get(config.data.task, name) if name == "auto" else name
 
 
+def shortest_loss_name(config: Config) -> str:
+    """The reverse of `loss_name`: `auto` wherever that stands for the run's loss."""
+    return "auto" if config.train.loss == _AUTO_LOSS.get(config.data.task) else config.train.loss
+
+
 @dataclass(frozen=True)
 class RecordedFacts(Facts):
     """The facts of a run from a user's own loop, whose epoch has `batches` steps.

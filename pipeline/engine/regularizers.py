@@ -64,49 +64,72 @@ class Key:
 
 @dataclass(frozen=True)
 class UserAugmentation:
-    """A user's function from one seed's batch (x, y) to another. `classes` is 0 for regression."""
+    """A user's function from one seed's batch (x, y) to another. `classes` is 0 for regression.
+
+    `unpacked` turns the engine's inputs into the user's, which may be a dict, and `packed` back.
+    """
 
     name: str
     function: Callable[[Any, Tensor], Any]
     classes: int
+    unpacked: Callable[[Tensor], Any]
+    packed: Callable[[Any], Any]
 
-    def __call__(self, x: Tensor, y: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-        """It gets copies of (batch, ...) tensors, and the global generators seeded with `seed`."""
-        given = x.clone(), y.clone()
+    def __call__(self, x: Tensor, y: Tensor, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The results for (calls, batch, ...) tensors. Each call has its seed of the generators."""
+        # The function gets copies, and its results are copied before its next call can reuse them.
+        inputs, labels = torch.empty_like(x, memory_format=torch.contiguous_format), []
         with GENERATOR_LOCK:
-            seed_generators(seed, y.device)
-            try:
-                result = self.function(*given)
-            except Exception as error:
-                raise UserError(
-                    f"train.augment={self.name} raised {explain(error)} It must take a batch's "
-                    "inputs and targets (x, y), and return them both."
-                ) from error
+            for own_x, own_y, seed, out in zip(x.clone(), y.clone(), seeds, inputs, strict=True):
+                seed_generators(seed, y.device)
+                new_x, new_y = self._call(own_x, own_y)
+                out.copy_(self._checked(new_x, out.shape, x.is_floating_point(), "inputs"))
+                labels.append(self._labels(new_y, y))
+        if any(each.is_floating_point() for each in labels):
+            labels = [_soft(each, self.classes) for each in labels]
+        return inputs, torch.stack(labels)
+
+    def _call(self, x: Tensor, y: Tensor) -> tuple[Any, Any]:
+        try:
+            result = self.function(self.unpacked(x), y)
+        except Exception as error:
+            raise UserError(
+                f"train.augment={self.name} raised {explain(error)} It must take a batch's inputs "
+                "and targets (x, y), and return them both."
+            ) from error
         if not isinstance(result, tuple | list) or len(result) != 2:
             found = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
             raise UserError(
                 f"train.augment={self.name} returns {found}. Return the pair (x, y), with soft "
                 "labels of shape (batch, classes) if it mixes labels."
             )
-        soft = isinstance(result[1], Tensor) and result[1].is_floating_point()
-        like = (
-            y.new_empty(len(y), self.classes, dtype=torch.float32) if soft and self.classes else y
-        )
-        return self._checked(result[0], x, "inputs"), self._checked(result[1], like, "targets")
+        try:
+            return self.packed(result[0]), result[1]
+        except (ValueError, AttributeError) as error:
+            raise UserError(
+                f"train.augment={self.name} returns other inputs than it takes: {error}. Return a "
+                "dict of tensors with the same keys, shapes and types."
+            ) from error
 
-    def _checked(self, found: Any, like: Tensor, what: str) -> Tensor:
-        """`found` with the type and device of `like`, whose shape it must have."""
-        floats = like.is_floating_point()
-        if isinstance(found, Tensor):
-            if found.shape == like.shape and found.is_floating_point() == floats:
-                # A copy, since the function may hand out a tensor that its next call overwrites.
-                return found.detach().to(like, copy=True)
+    def _labels(self, found: Any, y: Tensor) -> Tensor:
+        """One call's targets, as a new tensor. `y` holds the given ones of all calls."""
+        if not (self.classes and isinstance(found, Tensor) and found.is_floating_point()):
+            return self._checked(found, y.shape[1:], not self.classes, "targets").to(y, copy=True)
+        if self.classes == 2 and found.shape in (y.shape[1:], (y.shape[1], 1)):
+            found = torch.stack([1 - found.flatten(), found.flatten()], 1)  # as for one logit
+        found = self._checked(found, (y.shape[1], self.classes), True, "targets")
+        return found.to(y.device, torch.float32, copy=True)
+
+    def _checked(self, found: Any, shape: tuple[int, ...], floats: bool, what: str) -> Tensor:
+        if not isinstance(found, Tensor):
+            shown = f"{what} of the type {type(found).__name__}"
+        elif found.shape != shape or found.is_floating_point() != floats:
             shown = f"{found.dtype} {what} of shape {tuple(found.shape)}"
         else:
-            shown = f"{what} of the type {type(found).__name__}"
+            return found.detach() if found.requires_grad else found
         raise UserError(
             f"train.augment={self.name} returns {shown}. They must be a tensor of "
-            f"{'floats' if floats else 'integers'} with the shape {tuple(like.shape)}."
+            f"{'floats' if floats else 'integers'} with the shape {tuple(shape)}."
         )
 
 
@@ -147,9 +170,9 @@ class Regularizers:
             share = beta_draws(purpose, key.seeds, key.step, self.mixup, key.device)
             draws["partners"] = key.bits("partners")[..., 0].argsort(1)
             draws["shares"] = share[:, None].expand(-1, key.count)
-            x, y = (_mixed(each, draws["partners"], share) for each in (x, self._soft(y)))
+            x, y = (_mixed(each, draws["partners"], share) for each in (x, _soft(y, self.classes)))
         if smoothing := self.label_smoothing:
-            y = (self._soft(y) * (1 - smoothing)).add_(smoothing / self.classes)
+            y = (_soft(y, self.classes) * (1 - smoothing)).add_(smoothing / self.classes)
         drawn = {name: draw_mask(key, name, mask) for name, mask in masks.items()}
         return Batch(x, y, drawn, draws)
 
@@ -157,25 +180,18 @@ class Regularizers:
         self, function: UserAugmentation, x: Tensor, y: Tensor, key: Key
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The new x and y, and on the CPU the seed that each example's call had."""
-        size, found = self.batch_size, []
+        size, examples = self.batch_size, y.shape[:2]
         calls = replace(key, first=key.first // size, count=key.count // size, device=_CPU)
-        seeds = calls.bits("augment")[..., 0]
-        if key.purpose in (WHOLE_SET, TEST_SET):
-            # A call may draw once for its whole batch. The information bounds then hold given that
-            # draw, so both sets must be seen under the same one.
-            once = replace(calls, purpose=WHOLE_SET, first=0, count=1)
-            seeds = once.bits("augment")[..., 0].expand_as(seeds)
-        seeds = seeds.bitwise_and(2**63 - 1)
-        for row, of_calls in enumerate(seeds.tolist()):
-            found += map(function, x[row].split(size), y[row].split(size), of_calls)
-        inputs, labels = zip(*found, strict=True)
-        if any(each.is_floating_point() for each in labels):
-            labels = tuple(map(self._soft, labels))
-        x, y = (torch.cat(each).unflatten(0, y.shape[:2]) for each in (inputs, labels))
+        seeds = calls.bits("augment")[..., 0].bitwise_and_(2**63 - 1)
+        x, y = (each.reshape(-1, size, *each.shape[2:]) for each in (x, y))
+        found = function(x, y, seeds.flatten().tolist())
+        x, y = (each.view(*examples, *each.shape[2:]) for each in found)
         return x, y, seeds.repeat_interleave(size, 1)
 
-    def _soft(self, y: Tensor) -> Tensor:
-        return y if y.is_floating_point() else functional.one_hot(y, self.classes).float()
+
+def _soft(y: Tensor, classes: int) -> Tensor:
+    """Labels as (..., classes) shares. Soft labels and regression targets stay as they are."""
+    return y if y.is_floating_point() else functional.one_hot(y, classes).float()
 
 
 def _largest_shift(side: int) -> int:

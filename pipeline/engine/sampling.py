@@ -91,7 +91,7 @@ class SeedBatch:
     """
 
     positions: Tensor
-    x: Tensor
+    x: Tensor | dict[str, Tensor]
     y: Tensor
     masks: dict[str, Tensor]
     draws: dict[str, Tensor]

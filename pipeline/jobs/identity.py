@@ -5,6 +5,7 @@ still build different models, as when it reads an environment variable. Fingerpr
 and the loss as built tell these apart, and each further one gets a suffix: `RUNv2`, `RUNv3`, ...
 """
 
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from ..builders.loss import loss_identity
 from ..builders.model import build_module, code_identity, is_custom
 from ..builders.optimizer import optimizer_identity
 from ..builders.setup import Setup
-from ..config.schema import Config, hashed_fields, hashed_model
+from ..config.schema import Config, hashed_fields, hashed_model, loss_name, shortest_loss_name
 from ..data import loading
 from ..engine.hardware import numerics
 from ..engine.stack import Stack
@@ -52,6 +53,18 @@ def run_id(config: Config) -> str:
     seeds = [config.first_seed, config.seeds]
     # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
     return "r" + digest([TRAINING_VERSION, parts, hashed_fields(config.train), seeds])
+
+
+def with_stored_loss(config: Config) -> Config:
+    """The resolved config, with its loss spelled as the store has it, and else as `auto`.
+
+    `auto` and the loss that it stands for are one run. Up to release 0.4.0 each had its own id.
+    """
+    if shortest_loss_name(config) != "auto":
+        return config
+    names = config.train.loss, "auto", loss_name(config)
+    spelled = [replace(config, train=replace(config.train, loss=name)) for name in names]
+    return next((each for each in spelled if Path(config.store, run_id(each)).exists()), spelled[1])
 
 
 def versions_of(config: Config, fingerprints: Fingerprints | None = None) -> dict[str, str]:

@@ -32,7 +32,7 @@ from ..store.merge import settings_digest
 from ..support import importing
 from ..support.errors import UserError
 from ..support.files import digest
-from .identity import run_id, source_id, stored_id, versions_of
+from .identity import run_id, source_id, stored_id, versions_of, with_stored_loss
 from .limits import check_free_disk, check_model_size, check_run_size, disk_to_add
 
 
@@ -137,7 +137,7 @@ def _checked_setup(config: Config, surveys: Surveys) -> Setup:
         config.train = replace(config.train, batch_size=data.n_train, sampling="shuffle")
     check_sizes(config, len(dataset.x))
     check_model_size(config, dataset)
-    return Setup.of(config, torch.device("cpu"), surveys)
+    return Setup.of(with_stored_loss(config), torch.device("cpu"), surveys)
 
 
 def _asked(config: Config) -> str:

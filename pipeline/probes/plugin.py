@@ -9,7 +9,6 @@ import inspect
 import logging
 import math
 import numbers
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -25,7 +24,7 @@ from ..builders.convention import as_given, given_loss
 from ..builders.measure_data import measure_data
 from ..config.measures import USED_LOSS, PluginMeasure
 from ..engine.network import Tensors
-from ..engine.rng import fixed_seed, torch_seed
+from ..engine.rng import GENERATOR_LOCK, fixed_seed, torch_seed
 from ..engine.stack import Stack
 from ..engine.state import State
 from ..store.arrays import read_arrays
@@ -36,8 +35,6 @@ from .base import TEXT_BYTES, ArraySpec, FinalProbe, text_array
 
 log = logging.getLogger("gapscope")
 
-# The user's function may draw from the global generators, which threads cannot share.
-_one_at_a_time = threading.Lock()
 
 # How far the search for memos goes: through this many references, and into this many items each.
 _DEPTH, _MOST_ITEMS = 8, 64
@@ -101,7 +98,7 @@ class PluginProbe(FinalProbe):
         return self.arrays | (self.scratch if self.scratch[USED_LOSS] else {})
 
     def measure(self, stack: Stack) -> Tensors:
-        with _one_at_a_time:
+        with GENERATOR_LOCK:
             found = [
                 self._successes.get(row) or self._of_seed(stack.select([place]))
                 for place, row in enumerate(stack.rows.tolist())

@@ -6,7 +6,15 @@ from typing import Any
 
 from ...analysis.families import FAMILIES
 from ...analysis.wording import seeds_named
-from ..config.schema import OPTIMIZERS_THAT_TAKE, Config, RecordedConfig, differing, flatten
+from ..config.schema import (
+    OPTIMIZERS_THAT_TAKE,
+    Config,
+    RecordedConfig,
+    differing,
+    flatten,
+    loss_name,
+    shortest_loss_name,
+)
 from .job import Job
 from .runs import Run, runs_of, unknown_versions
 
@@ -44,6 +52,8 @@ def labels_of(runs: Sequence[Run]) -> list[dict[str, Any]]:
             "model": config.model["name"],
             "optimizer": config.optimizer.name,
         }
+        if not isinstance(config, RecordedConfig):
+            shown["train.loss"] = loss_name(config)  # beside another loss, `auto` would say little
         label |= {key: shown.get(key) for key in keys}
         labels.append(label | {name: column[place] for name, column in versions.items()})
     return labels
@@ -126,6 +136,7 @@ def _shown_settings(job: Job) -> dict[str, Any]:
         del settings["model._target_"]
         if not isinstance(job.config, RecordedConfig):
             settings["model.dropout"] = float(settings.get("model.dropout", 0))
+    settings["train.loss"] = shortest_loss_name(job.config)
     settings["train.augment"] = "+".join(job.config.train.augment) or "none"
     # A key that only other optimizers take has no value here. Momentum has one: 0.
     for key, names in OPTIMIZERS_THAT_TAKE.items():

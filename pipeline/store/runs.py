@@ -10,7 +10,14 @@ from functools import cached_property, reduce
 from typing import Any
 
 from ...analysis.record import Facts
-from ..config.schema import Config, RecordedConfig, flatten, hashed_fields, hashed_model
+from ..config.schema import (
+    Config,
+    RecordedConfig,
+    flatten,
+    hashed_fields,
+    hashed_model,
+    shortest_loss_name,
+)
 from ..support.files import digest
 from .job import Job
 from .record import mismatch
@@ -105,7 +112,7 @@ def _training_key(job: Job) -> str:
     """A hash of what the job's id hashes, less the seeds. It reads neither data nor code."""
     if isinstance(job.config, RecordedConfig):  # only the Recorder knows which loops are alike
         return job.id
-    keys = training_keys(job.config)
+    keys = training_keys(job.config) | {"train.loss": shortest_loss_name(job.config)}
     if job.config.optimizer.name != "sgld":
         del keys["optimizer.noise_var"]
     if "data.version" in job.versions:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...engine.attributes import copy_module, is_scripted
-from ...engine.rng import kept_randomness
+from ...engine.rng import GENERATOR_LOCK, kept_randomness
 from ...support.importing import explain
 
 # The source of the module's input, where other values have the index of an operation.
@@ -160,7 +160,7 @@ class _Dataflow(TorchFunctionMode):
         self.computes_weights = False
         self.producers = {id(x): _INPUT}
         self.alive = [x]  # so that no id is used twice
-        with kept_randomness(x.device), torch.no_grad(), self:
+        with GENERATOR_LOCK, kept_randomness(x.device), torch.no_grad(), self:
             self.output = self.producers.get(id(module(x)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -104,6 +104,15 @@ def test_graphs_change_no_number(captures, monkeypatch, overrides):
     assert_close(graphed, plain, 1e-4)
 
 
+def test_regularizers_draw_the_same_under_a_graph_as_on_the_cpu(captures):
+    Path("shade.py").write_text("def darker(x, y): return x - 0.1, y")
+    methods = "model.dropout=0.3", "train.mixup=1", "train.label_smoothing=0.1"
+    common = [*methods, "train.augment=[crop,flip,shade.darker]", "seeds=2", "measures=[]"]
+    cpu, cuda = (recorded(*common, f"device={name}", f"store={name}") for name in ("cpu", "cuda"))
+    assert captures
+    assert_close(cuda, cpu, 1e-4)
+
+
 def test_a_pass_that_waits_for_the_gpu_runs_without_a_graph(captures, monkeypatch):
     common, losses = ["seeds=2", "measures=[]", "device=cuda"], graphs.Network.losses
     graphed = recorded(*common, "store=graphed")

@@ -66,8 +66,19 @@ def smaller(x, y): return x[..., 1:], y
 def arrays(x, y): return x.numpy(), y
 def root(x, y): return x.sqrt(), y
 def unseeded(x, y): return x + np.random.default_rng().random(), y
+def doubled(x, y): return x, 2.0 * functional.one_hot(y, 10)
 def broken(x, y): return x.nothing, y
 
+def records():
+    rows = torch.randn(150, 3, generator=torch.Generator().manual_seed(0))
+    return [({"size": x, "kind": (x[1] > 0).long()}, int(x[0] > 0)) for x in rows]
+
+class OneLogit(nn.Linear):
+    def __init__(self, width): super().__init__(3, 1)
+    def forward(self, size, kind): return super().forward(size)[:, 0] + kind
+
+def blur(x, y): return x | {"size": x["size"] + 0.1 * torch.randn_like(x["size"])}, 0.1 + 0.8 * y
+binary = nn.BCEWithLogitsLoss()
 WEIGHTS = torch.arange(1.0, 11)
 weighted = nn.CrossEntropyLoss(WEIGHTS)
 def hinge(outputs, y): return (1 - outputs.gather(1, y[:, None]) + outputs).relu().mean()
@@ -183,6 +194,26 @@ def test_a_seed_ends_at_the_weights_of_a_plain_loop_with_the_same_draws(override
     # The gap is measured without any regularizer.
     plain = build_loss(config)(final(data.x_train), data.y_train).mean()
     assert study.probe(run, "gap")["train_loss"][2, -1] == pytest.approx(plain.item(), 1e-4)
+
+
+@pytest.mark.parametrize("loss", ["auto", "own.binary"])
+def test_a_function_takes_dict_inputs_and_softens_the_labels_of_one_logit(loss):
+    own = ["data=custom", "data._target_=own.records", "data.n_test=20", f"train.loss={loss}"]
+    own += ["model=custom", "model._target_=own.OneLogit", "train.augment=own.blur"]
+    study = trained(*own)
+    run = study.runs[0]
+    data, model = study.data(run, 1), study.model(run, 1, initial=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in study.batches(run, 1):
+        noise = batch.x["size"] - data.x_train["size"][batch.positions]
+        assert 0.05 < noise.std() < 0.2
+        soft = 0.1 + 0.8 * data.y_train[batch.positions]
+        optimizer.zero_grad()
+        functional.binary_cross_entropy_with_logits(model(**batch.x), soft).backward()
+        optimizer.step()
+    torch.testing.assert_close(study.model(run, 1).state_dict(), model.state_dict())
+    with pytest.raises(UserError, match="integers"):
+        planned(*own, "train.mixup=1")
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
@@ -336,6 +367,7 @@ def test_trials_tell_whether_a_function_mixes_examples(name, mixes):
         ("train.augment=own.smaller", r"shape \(20, 1, 8, 8\)"),
         ("train.augment=own.arrays", "ndarray"),
         ("train.augment=own.root", "not finite"),
+        ("train.augment=own.doubled", "add up to 1"),
         ("train.augment=own.unseeded", "two results"),
         ("train.augment=own.broken", r"AttributeError.*own.py, line"),
     ],
@@ -360,3 +392,26 @@ def test_a_function_that_changes_is_another_run(monkeypatch):
     assert planned("train.augment=own.noise").jobs[0].id == f"{first}v2"
     Path("own.py").write_text(OWN.replace("randn_like", "rand_like"))
     assert not planned("train.augment=own.noise").jobs[0].id.startswith(first)
+
+
+def test_auto_and_the_loss_that_it_stands_for_are_one_run():
+    plan = planned("train.loss=auto,cross_entropy,squared_error")
+    assert [job.facts.loss for job in plan.jobs] == ["cross_entropy", "squared_error"]
+    assert plan.jobs[0].id == planned().jobs[0].id
+    labels = add_to_study(plan.out, plan.jobs, "gapscope run").labels
+    assert [label["train.loss"] for label in labels] == ["cross_entropy", "squared_error"]
+    regression = planned("data=synthetic", "train.loss=auto,squared_error").jobs
+    assert [job.id for job in regression] == [planned("data=synthetic").jobs[0].id]
+
+
+def test_a_stored_run_that_spelled_its_loss_out_serves_both_spellings(monkeypatch):
+    auto = planned().jobs[0].id
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("gapscope.pipeline.jobs.plan.with_stored_loss", lambda each: each)
+        stored = trained("train.loss=cross_entropy", "measures=[norms]")
+    assert stored.runs != [auto]
+    for name in ("cross_entropy", "auto"):
+        study = trained(f"train.loss={name}")
+        assert study.runs == stored.runs and "norms" in study.index.jobs[0].probes
+    more = trained("train.loss=cross_entropy", "seeds=4").summary
+    assert set(more["run"]) == set(stored.runs) and "train.loss" not in more
