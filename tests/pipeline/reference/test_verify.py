@@ -12,11 +12,11 @@ SMALL = ["model.width=6", "train.batch_size=16", "data.n_test=64"]
     "overrides",
     [
         ["model.depth=2", "optimizer=sgld", "optimizer.schedule=cosine"],
-        ["model.dropout=0.2", "train.label_smoothing=0.1", "train.augment=[crop,flip]"],
         ["model=cnn", "optimizer.lr=0.1"],
+        ["model.dropout=0.2", "train.label_smoothing=0.1", "train.augment=[crop,flip]"],
         ["data=synthetic", "model.depth=0", "optimizer.lr=0.001"],
     ],
-    ids=["mlp", "regularized", "cnn", "batch larger than the model"],
+    ids=["mlp", "cnn", "regularized", "batch larger than the model"],
 )
 def test_every_number_agrees_with_its_reference_library(overrides):
     checks = verify(compose_sweep([*SMALL, *overrides]).configs[0])
