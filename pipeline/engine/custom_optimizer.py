@@ -2,20 +2,15 @@
 
 Each seed has an instance of its own, over ordinary parameters of its own, so the update need not be
 elementwise. The passes stay stacked: a step hands each instance its seed's gradient, and copies the
-new weights back into the stack.
-
-A closure is called from inside one seed's `step`. To stack those passes too, the closure starts the
-next seed's `step` before it answers, and so on. The innermost one makes a single pass for all that
-wait. That covers every pass of SAM. A seed that asks yet again, as in LBFGS, gets a pass alone.
+new weights back into the stack. The passes of closures are stacked too, by `lockstep.py`.
 """
 
 import inspect
 import math
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +20,7 @@ from torch import Tensor, nn
 
 from ..config.schema import OptimizerConfig
 from .hardware import STATE_BUDGET
+from .lockstep import MOST_TASKS, Lockstep
 from .network import Gradients, Tensors
 from .optimizer_state import Snapshot, restore
 from .optimizers import Repeat, clipped
@@ -33,8 +29,6 @@ from .rng import seed_generators, torch_seed
 from .stack import Stack
 from .state import State, StateAllocator, as_slice
 
-# The most seeds whose steps wait inside one another. Each takes about ten of Python's 1,000 frames.
-_MOST_NESTED = 34
 # Under this key a parameter group keeps its rate from before the schedule.
 _UNSCHEDULED = "lr_before_schedule"
 # Odd and near 2⁶⁴ over the golden ratio, so that its multiples spread evenly.
@@ -85,6 +79,11 @@ class Instance:
     def set_gradients(self, gradients: Iterable[Tensor | None]) -> None:
         for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
             parameter.grad = gradient
+
+    def has_overflowed(self) -> bool:
+        """Whether the square of a weight or of a gradient is no longer finite."""
+        values = [each for p in self.parameters.values() for each in (p, p.grad)]
+        return not all(each is None or each.square().sum().isfinite() for each in values)
 
     def scale_rates(self, factor: float) -> None:
         """As `LambdaLR` does. Without a schedule the rates are left to the optimizer."""
@@ -156,6 +155,20 @@ class Instances:
             self.state.instances[str(seed)] = instance.snapshot().packed()
 
 
+# One seed's mean loss, and its gradient for each trainable tensor that the pass reached.
+_Answer = tuple[Tensor, list[Tensor | None]]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """An update under way. `factor` scales the rates, and `first` is each seed's first pass."""
+
+    number: int
+    factor: float
+    first: list[_Answer]
+    errors: list[BaseException] = field(default_factory=list)
+
+
 class CustomUpdates:
     """Updates a stack's weights in place through its seeds' `instances`.
 
@@ -178,78 +191,72 @@ class CustomUpdates:
         self._flat_views = [view for views in self._views for view in views]
         self._parameters = [p for each in instances for p in each.parameters.values()]
         self._takes_closure = instances[0].takes_closure
-        # What the step under way has come to. All go by the seeds' places in the stack.
-        self._unstarted: deque[int] = deque()
-        self._waiting: list[int] = []
-        self._answers: dict[int, _Answer] = {}
-        self._errors: list[Exception] = []
+        self._lockstep = Lockstep(len(instances))
         # The passes that each seed's last step took.
         self.passes = [0] * len(instances)
 
     def step(self, number: int, lr: float, gradients: Gradients, repeat: Repeat) -> None:
         """Make the update `number`, counted from 0."""
-        instances, self._number, self._repeat = self._instances, number, repeat
         if self._stack.network.traits.plain:  # its pass may itself change weights
             torch._foreach_copy_(self._parameters, self._flat_views)
-        self._first = dict(enumerate(self._answers_from(gradients)))
-        self.passes = [1] * len(instances)
+        self.passes = [1] * len(self._instances)
+        step = _Step(number, lr / self._config.lr, self._answers_from(gradients))
+        task, serve = partial(self._update, step), partial(self._repeat, repeat)
         # A seed whose loss has blown up is over, and a line search might never end on it.
         places = gradients.losses.sum(1).isfinite().nonzero()[:, 0].tolist()
-        self._factor = lr / self._config.lr
-        for group in np.array_split(places, math.ceil(len(places) / _MOST_NESTED) or 1):
-            self._unstarted += group.tolist()
-            self._start_steps()
-        if self._errors:
-            raise self._errors[0]
+        if not self._takes_closure:
+            for place in places:
+                task(place)
+        elif places:
+            for group in np.array_split(places, math.ceil(len(places) / MOST_TASKS)):
+                self._lockstep.run(task, group.tolist(), serve)
+        if step.errors:
+            raise step.errors[0]
         torch._foreach_copy_(self._flat_views, self._parameters)
 
-    def _start_steps(self) -> None:
-        while self._unstarted:
-            place = self._unstarted.popleft()
-            instance, means = self._instances[place], self._first[place][1]
-            if self._takes_closure:  # which may be asked for these again, after `zero_grad`
-                means = [None if each is None else each.clone() for each in means]
-            instance.set_gradients(means)
-            instance.scale_rates(self._factor)
-            self._seed_draws(place)
-            try:
-                instance.step(partial(self._closure, place))
-            except Exception as error:
-                self._fail(instance, error)
-            instance.set_gradients([None] * len(means))
+    def _update(self, step: _Step, place: int) -> None:
+        """One seed's step."""
+        instance, (first_loss, first), calls = self._instances[place], step.first[place], count()
 
-    def _closure(self, place: int) -> Tensor:
-        """The batch's mean loss at the seed's present weights. It sets the gradients."""
-        instance, first = self._instances[place], self._first.pop(place, None)
-        with torch.no_grad():
+        def closure() -> Tensor:
             # Most optimizers begin by asking for the pass that the step has already made.
-            if first and all(map(torch.equal, instance.parameters.values(), self._views[place])):
-                loss, means = first
+            weights = instance.parameters.values()
+            if next(calls) == 0 and all(map(torch.equal, weights, self._views[place])):
+                loss, means = first_loss, first
             else:
-                self._waiting.append(place)
-                self._start_steps()
-                if place not in self._answers:
-                    self._answer_waiting()
-                loss, means = self._answers.pop(place)
+                loss, means = self._lockstep.ask(place)
                 self.passes[place] += 1
-                self._seed_draws(place)
-        instance.set_gradients(means)
-        return loss
+                self._seed_draws(step, place)
+            instance.set_gradients(means)
+            return loss
 
-    def _answer_waiting(self) -> None:
-        places = self._waiting
+        try:
+            # It may change the gradients in place before it asks the closure for them.
+            copies = self._takes_closure
+            instance.set_gradients(g.clone() if copies and g is not None else g for g in first)
+            instance.scale_rates(step.factor)
+            self._seed_draws(step, place)
+            instance.step(closure)
+        except BaseException as error:
+            # Factorizations raise an error on infinite numbers. That ends one seed, not the run.
+            if isinstance(error, Exception) and instance.has_overflowed():
+                for parameter in instance.parameters.values():
+                    parameter.detach().fill_(math.nan)
+            else:
+                step.errors.append(error)
+        instance.set_gradients([None] * len(first))
+
+    @torch.no_grad()
+    def _repeat(self, repeat: Repeat, places: list[int]) -> list[_Answer]:
+        """One pass for the seeds at `places`, at the weights that their parameters now have."""
         each = [self._instances[place].parameters for place in places]
         if len(places) == 1:
             weights = {name: value.detach()[None] for name, value in each[0].items()}
-            index: slice | Tensor = slice(places[0], places[0] + 1)
         else:
             weights = {name: torch.stack([one[name] for one in each]) for name in each[0]}
-            index = as_slice(torch.tensor(places))
-        answers = self._answers_from(self._repeat(weights, index))
-        self._answers.update(zip(places, answers, strict=True))
-        self._waiting = []
+        return self._answers_from(repeat(weights, as_slice(torch.tensor(places))))
 
-    def _answers_from(self, gradients: Gradients) -> "list[_Answer]":
+    def _answers_from(self, gradients: Gradients) -> list[_Answer]:
         if self._config.clip is not None:
             gradients = clipped(gradients, self._config.clip)
         seeds, batch = gradients.losses.shape
@@ -260,25 +267,11 @@ class CustomUpdates:
         by_seed = map(list, zip(*means, strict=True))
         return list(zip(gradients.losses.mean(1).unbind(), by_seed, strict=True))
 
-    def _seed_draws(self, place: int) -> None:
+    def _seed_draws(self, step: _Step, place: int) -> None:
         """Key the seed's next draws by its step, and by the passes that it has had in that step."""
         if self._keys:
-            count = self._number * 1009 + self.passes[place]
-            seed_generators((self._keys[place] + count * _STRIDE) % 2**63, self._stack.device)
-
-    def _fail(self, instance: Instance, error: Exception) -> None:
-        """Factorizations raise an error on infinite numbers. That ends one seed, not the run."""
-        parameters = instance.parameters.values()
-        values = [each for p in parameters for each in (p, p.grad) if each is not None]
-        if all(each.norm().isfinite() for each in values):
-            self._errors.append(error)
-        else:
-            for parameter in parameters:
-                parameter.detach().fill_(math.nan)
-
-
-# One seed's mean loss, and its gradient for each trainable tensor that the pass reached.
-_Answer = tuple[Tensor, list[Tensor | None]]
+            draw = step.number * 1009 + self.passes[place]
+            seed_generators((self._keys[place] + draw * _STRIDE) % 2**63, self._stack.device)
 
 
 def _mean(total: Tensor | Factored, batch: int) -> tuple[Tensor, ...]:

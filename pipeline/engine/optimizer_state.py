@@ -10,6 +10,7 @@ A node of the tree is a JSON scalar, or a list whose first item is its kind.
 
 import json
 import logging
+import math
 import random
 import sys
 import types
@@ -23,16 +24,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ..support.errors import UserError
 from .network import Tensors
 
-_TREE = "tree"
+# Each tensor starts at a multiple of this many bytes, as its type may need.
+_ALIGNMENT = 16
+_LENGTH_BYTES = 8
 _CONTAINERS: dict[str, Any] = {
     each.__name__: each for each in (list, deque, set, dict, OrderedDict, defaultdict, Counter)
 }
+_DTYPES = {str(each): each for each in vars(torch).values() if type(each) is torch.dtype}
 _FACTORIES: dict[str, Any] = {each.__name__: each for each in (dict, list, int, float)}
 # Values that are no state. A new instance has them where the saved one had.
 _CODE = (
@@ -55,23 +58,22 @@ class Snapshot:
 
     def __init__(self, root: Any, parameters: Mapping[str, Tensor]) -> None:
         self._names = {id(value): name for name, value in parameters.items()}
-        self._tensors: Tensors = {}
+        self._tensors: list[tuple[int, Tensor]] = []
+        self.nbytes = 0
         # What can change in place is written once, so that two references to it stay one object.
         self._seen: dict[int, tuple[int, Any]] = {}
         own = [self._node(vars(value), name) for name, value in parameters.items()]
         self._tree = [next(iter(parameters.values())).is_cpu, own, self._node(root, "self")]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(value.nbytes for value in self._tensors.values())
-
     def packed(self) -> Tensor:
-        """The bytes of a safetensors file."""
-        layout = torch.contiguous_format
-        tensors = {
-            k: v.to("cpu", copy=True, memory_format=layout) for k, v in self._tensors.items()
-        }
-        return _as_tensor(save(tensors | {_TREE: _as_tensor(json.dumps(self._tree).encode())}))
+        """Bytes: the tensors, then the tree, then the tree's length."""
+        text = json.dumps(self._tree).encode()
+        end = bytearray(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
+        packed = torch.zeros(self.nbytes + len(end), dtype=torch.uint8)
+        for start, value in self._tensors:
+            packed[start : start + value.nbytes].view(value.dtype).view(value.shape).copy_(value)
+        packed[self.nbytes :] = torch.frombuffer(end, dtype=torch.uint8)
+        return packed
 
     def _node(self, value: Any, path: str) -> Any:
         kind = type(value)
@@ -88,7 +90,7 @@ class Snapshot:
         if isinstance(value, np.number | np.bool_):
             return ["number", value.dtype.name, value.item()]
         if kind in (torch.dtype, torch.device):
-            return [kind.__name__, str(value).removeprefix("torch.")]
+            return [kind.__name__, str(value)]
         if kind is types.MethodType:
             return ["method", value.__name__, self._node(value.__self__, path)]
         if isinstance(value, _CODE):
@@ -133,9 +135,11 @@ class Snapshot:
     def _nodes(self, values: Any, path: str) -> list[Any]:
         return [self._node(each, f"{path}[{place}]") for place, each in enumerate(values)]
 
-    def _keep(self, value: Tensor) -> str:
-        self._tensors[key := str(len(self._tensors))] = value.detach()
-        return key
+    def _keep(self, value: Tensor) -> list[Any]:
+        """Where its bytes will start, its type and its shape."""
+        self._tensors.append((start := self.nbytes, value.detach()))
+        self.nbytes += value.nbytes + -value.nbytes % _ALIGNMENT
+        return [start, str(value.dtype), value.shape]
 
     def _shown(self, key: Any) -> str:
         return self._names.get(id(key)) or (repr(key) if isinstance(key, str | int) else "...")
@@ -146,9 +150,10 @@ def restore(root: Any, parameters: Tensors, packed: Tensor, packages: tuple[str,
 
     An object that `root` lacks is made only if its class is from one of the `packages`.
     """
-    tensors = load(packed.numpy().tobytes())
-    was_on_cpu, own, tree = json.loads(tensors[_TREE].numpy().tobytes())
-    reader = _Reader(parameters, tensors, packages, was_on_cpu)
+    body, length = packed.split([len(packed) - _LENGTH_BYTES, _LENGTH_BYTES])
+    text = body[-int.from_bytes(length.numpy().tobytes(), "little") :].numpy().tobytes()
+    was_on_cpu, own, tree = json.loads(text)
+    reader = _Reader(parameters, body, packages, was_on_cpu)
     for node, value in zip(own, parameters.values(), strict=True):
         reader.value(node, vars(value))
     reader.value(tree, root)
@@ -161,9 +166,9 @@ class _Reader:
     """
 
     def __init__(
-        self, parameters: Tensors, tensors: Tensors, packages: tuple[str, ...], was_on_cpu: bool
+        self, parameters: Tensors, body: Tensor, packages: tuple[str, ...], was_on_cpu: bool
     ) -> None:
-        self._parameters, self._tensors, self._packages = parameters, tensors, packages
+        self._parameters, self._body, self._packages = parameters, body, packages
         self._device, self._was_on_cpu = next(iter(parameters.values())).device, was_on_cpu
         self._made: list[Any] = []
         self._addresses = {value.data_ptr() for value in parameters.values()}
@@ -188,7 +193,7 @@ class _Reader:
         return np.dtype(kind).type(value)
 
     def _read_dtype(self, old: Any, name: str) -> torch.dtype:
-        return next(v for k, v in vars(torch).items() if k == name and type(v) is torch.dtype)
+        return _DTYPES[name]
 
     def _read_device(self, old: Any, name: str) -> torch.device:
         return old if isinstance(old, torch.device) else self._place(name == "cpu")
@@ -207,8 +212,10 @@ class _Reader:
             return tuple(items) if name == _name(tuple) else torch.Size(items)
         return tuple.__new__(self._class(old, name), items)
 
-    def _read_tensor(self, old: Any, key: str, on_cpu: bool, strides: Any, leaf: bool) -> Tensor:
-        saved = self._tensors[key]
+    def _read_tensor(
+        self, old: Any, key: list[Any], on_cpu: bool, strides: Any, leaf: bool
+    ) -> Tensor:
+        saved = self._tensor(*key)
         fits = isinstance(old, Tensor) and (old.shape, old.dtype) == (saved.shape, saved.dtype)
         # It may have begun as a view of a parameter, and have been replaced since.
         if not fits or (old.data_ptr() in self._addresses and not old.cpu().equal(saved)):
@@ -220,13 +227,13 @@ class _Reader:
         old.detach().copy_(saved)
         return self._note(old)
 
-    def _read_array(self, old: Any, key: str) -> Any:
-        return self._note(self._tensors[key].numpy().copy())
+    def _read_array(self, old: Any, key: list[Any]) -> Any:
+        return self._note(self._tensor(*key).numpy())
 
-    def _read_torch_generator(self, old: Any, key: str, on_cpu: bool) -> Any:
+    def _read_torch_generator(self, old: Any, key: list[Any], on_cpu: bool) -> Any:
         if not isinstance(old, torch.Generator):
             old = torch.Generator("cpu" if on_cpu else self._device)
-        return self._note(old.set_state(self._tensors[key]))
+        return self._note(old.set_state(self._tensor(*key)))
 
     def _read_numpy_generator(self, old: Any, state: Any) -> Any:
         made = self._note(old if type(old) is np.random.Generator else np.random.default_rng())
@@ -276,6 +283,10 @@ class _Reader:
         attributes.update(found)
         return old
 
+    def _tensor(self, start: int, dtype: str, shape: list[int]) -> Tensor:
+        size = math.prod(shape) * _DTYPES[dtype].itemsize
+        return self._body[start : start + size].clone().view(_DTYPES[dtype]).view(shape)
+
     def _values(self, nodes: list[Any], old: Any) -> list[Any]:
         before = dict(enumerate(old)) if isinstance(old, list | tuple | deque) else {}
         return [self.value(node, before.get(place)) for place, node in enumerate(nodes)]
@@ -306,7 +317,3 @@ class _Reader:
 def _name(code: Any) -> str:
     named = code if hasattr(code, "__qualname__") else type(code)
     return f"{named.__module__}:{named.__qualname__}"
-
-
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

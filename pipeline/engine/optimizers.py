@@ -77,7 +77,7 @@ class Optimizer:
         if not moments_of(config):
             _descend(weights, gradients, -lr / batch)
             return
-        means = torch._foreach_div([gradients.sum(name) for name in weights], batch)
+        means = [_mean(gradients, name) for name in weights]
         if decay and config.name != "adamw":
             torch._foreach_add_(means, values, alpha=decay)
         if "count" in moments:
@@ -90,7 +90,7 @@ class Optimizer:
             torch._foreach_add_(directions, means)
             if config.nesterov:
                 torch._foreach_add_(means, directions, alpha=config.momentum)
-                directions = list(means)
+                directions = means
         torch._foreach_add_(values, directions, alpha=-lr)
 
 
@@ -191,6 +191,12 @@ def _along(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
+def _mean(gradients: Gradients, name: str) -> Tensor:
+    """A tensor's mean gradient, in new memory."""
+    total, batch = gradients.sum(name), gradients.losses.shape[1]
+    return total / batch if total is gradients.sums[name] else total.div_(batch)
+
+
 def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
     """Add `alpha` times the gradients. A factored one is multiplied straight into its weight."""
     targets, sums = [], []
@@ -214,4 +220,6 @@ def _adam_direction(
         count = count - skipped
     count = _along(count, gradient)
     first, second = ((1 - beta**count).to(gradient.dtype) for beta in config.betas)
-    return mean / (square / second).sqrt_().add_(config.eps).mul_(first)
+    # The gradient's memory is free by now, and still in the cache.
+    scale = torch.div(square, second, out=gradient).sqrt_().add_(config.eps).mul_(first)
+    return torch.div(mean, scale, out=scale)

@@ -81,6 +81,14 @@ def divide_cores(
     return Division(size, workers, helpers)
 
 
+def prepare_thread(cores: int) -> None:
+    """Set up a new thread to compute, with `cores` of torch's own threads."""
+    torch.get_num_threads()  # or torch's lazy set-up of the thread undoes the next line
+    torch.set_num_threads(cores)
+    torch.set_flush_denormal(True)
+    torch.set_grad_enabled(False)
+
+
 class _Pool:
     """Threads with a network each. They start when first needed."""
 
@@ -88,10 +96,7 @@ class _Pool:
         self._local = threading.local()
 
         def start() -> None:
-            torch.get_num_threads()  # or torch's lazy set-up of the thread undoes the next line
-            torch.set_num_threads(team.cores_each)
-            torch.set_flush_denormal(True)
-            torch.set_grad_enabled(False)
+            prepare_thread(team.cores_each)
             self._local.network = GraphedNetwork(network.copy()) if graphed else network.copy()
 
         self.executor = ThreadPoolExecutor(team.threads, initializer=start)
