@@ -72,7 +72,8 @@ def _test_errors(content: Content, kind: str) -> Samples | None:
     tables = content.tables
     rows, seeds = (standard_rows(table, "test_error") for table in (content.numbers, tables.seeds))
     if kind:
-        rows = rows[rows["run"].map(kind_of_runs(content.numbers)) == kind]
+        kinds = kind_of_runs(content.numbers)
+        rows, seeds = (table[table["run"].map(kinds) == kind] for table in (rows, seeds))
     return Samples.of(content.runs, Tables(rows, seeds, tables.curves)) if len(rows) else None
 
 

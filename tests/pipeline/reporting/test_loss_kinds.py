@@ -34,7 +34,8 @@ def test_a_sweep_of_the_loss_keeps_its_kinds_apart_in_every_output(train, monkey
     study.index.folder.figures.mkdir()
     report = write.report("study")
     folder, summary = report.study.folder, load("study").summary
-    for table in vars(saved_tables(folder)).values():
+    saved = saved_tables(folder)
+    for table in (saved.summary, saved.seeds, saved.curves):
         marked = table.groupby("measure").loss_kind.agg(lambda kinds: sorted(set(kinds)))
         assert marked["loss_gap"] == marked["train_loss"] == LOSSES and marked["error_gap"] == [""]
 
