@@ -169,7 +169,7 @@ def draw_lines(
         x = line.x.to_numpy(float) + room * (place - (lines.ngroups - 1) / 2)
         look = looks.get(str(name), Look(GREY, "none"))
         if styled and line.y.isna().any():
-            on_axis = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            on_axis: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             lacking = x[line.y.isna()]
             axes.plot(lacking, 0 * lacking, color=look.colour, **on_axis, **_NO_VALUE)
             axes.update_datalim(np.c_[lacking, lacking], updatey=False)

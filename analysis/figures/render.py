@@ -229,9 +229,9 @@ def _render(chart: Chart) -> Figure:
         top -= under
     if entries:
         anchor = (0.5, (under_legend + legend) / height)
-        options = {"ncols": across, "fontsize": _SMALL, "handlelength": 2.6, "columnspacing": 1.2}
+        options: dict[str, Any] = {"ncols": across, "fontsize": _SMALL, "handlelength": 2.6}
         options |= {"loc": "upper center", "bbox_to_anchor": anchor, "borderaxespad": 0}
-        figure.legend([handle for _, handle in entries], labels, **options)
+        figure.legend([handle for _, handle in entries], labels, columnspacing=1.2, **options)
     return figure
 
 

@@ -135,7 +135,7 @@ def _pages(whole: Grid) -> list[Sheet]:
     """Tables that fit a page each. The runs lie across if that takes fewer."""
     title, runs = whole.title, range(_run_count(whole))
     down = [Sheet.of(part) for part in split_grid(whole, _WIDTH)]
-    texts = [*whole.keys.values(), *whole.measures.values()]
+    texts: list[list] = [*whole.keys.values(), *whole.measures.values()]
     widest = 2 + max(len(str(cell)) for column in texts for cell in column)
     count = max(1, (_WIDTH - max(map(len, [*whole.keys, *whole.measures]))) // widest)
     across = []

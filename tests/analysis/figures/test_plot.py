@@ -167,7 +167,7 @@ def test_the_forest_plot_has_a_row_for_each_comparison_with_or_without_a_number(
     ).assign(key="model.dropout", baseline=0.0, measure="loss_gap", variant="standard")
     paired = paired.assign(low=paired.difference - 1.5, high=paired.difference + 1.5)
     chart = forest_chart(paired, [*GAP, ERRORS[0]], Labels({"0": "off"}))
-    assert chart.notes == ("loss_gap, dropout = 0.4 vs off: No pair.",)
+    assert chart.notes == ("loss gap, dropout = 0.4 vs off: No pair.",)
     figure = figure_of(chart)
     assert legend_of(figure) == [CLEAR, UNCLEAR, UNTESTED]
     assert figure.axes[0].collections[0].get_segments()[0].tolist()[0][0] == -3.5
