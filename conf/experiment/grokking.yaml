@@ -15,12 +15,16 @@ optimizer:
   betas: [0.9, 0.98]
 train:
   batch_size: full
-  epochs: 2000
+  epochs: 1500
 seeds: 4
 measures: [norms, flatness]
 probes:
   along_training: 20
   along_spacing: log
+  perturbation:
+    draws: 3
+  hessian:
+    vectors: 16
 
 hydra:
   sweeper:

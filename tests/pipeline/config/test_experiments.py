@@ -1,11 +1,11 @@
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 
 import pytest
 from gapscope.analysis.figures.papers import FIGURES
 from gapscope.pipeline.config.checks import check_config
 from gapscope.pipeline.config.compose import compose_sweep, config_groups
-from gapscope.pipeline.config.schema import scales_of
+from gapscope.pipeline.config.schema import differing, flatten, scales_of
 from gapscope.pipeline.support.errors import UserError
 
 RUNS_AT_PAPER_SCALE = {
@@ -154,3 +154,17 @@ def test_a_quick_block_outranks_the_task_and_yields_to_the_command_line(tmp_path
     file.write_text(MINE.replace("seeds: 2", "sedes: 2"))
     with pytest.raises(UserError, match="sedes"):
         runs()
+
+
+def test_the_regularizers_differ_from_plain_sgd_in_one_key_each():
+    plain, *others = (flatten(asdict(config)) for config in configs("regularizers"))
+    changed = [differing([plain, other]) for other in others]
+    keys = ["optimizer.name", "train.label_smoothing", "train.mixup", "train.augment"]
+    assert changed == [[key] for key in keys]
+
+
+def test_grokking_is_valid_and_follows_its_measures_along_training():
+    for config in configs("grokking"):
+        check_config(config)
+        assert config.probes.along_training
+    assert [config.optimizer.weight_decay for config in configs("grokking")] == [0, 2]
