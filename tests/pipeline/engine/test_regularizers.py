@@ -106,7 +106,7 @@ def planned(*overrides):
     own = [
         each
         for each in overrides
-        if re.fullmatch(r"(train\.\w+|model\.dropout)=(\[.*\]|[^,]*)", each)
+        if re.fullmatch(r"(train\.\w+|model\.dropout)=(\[[\w.,]*\]|[^,]*)", each)
     ]
     sweep = deepcopy(composed(*(each for each in overrides if each not in own)))
     for config in sweep.configs:
