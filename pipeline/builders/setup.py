@@ -28,6 +28,7 @@ from ..store.tensors import read_tensors
 from ..support.errors import UserError
 from ..support.files import digest
 from ..support.importing import user_code
+from .convention import convention_of
 from .fidelity import checked_network
 from .fingerprints import loss_fingerprints, model_fingerprints
 from .loss import build_loss, loss_identity
@@ -266,7 +267,8 @@ def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerpri
     x, y = trial_examples(dataset)
     found = model_fingerprints(build, x) if is_custom(config) else {}
     if "." in config.train.loss:
-        found |= loss_fingerprints(build_loss(config), (dataset.num_outputs,), y)
+        loss = build_loss(config, convention=convention_of(build(0)))
+        found |= loss_fingerprints(loss, (dataset.num_outputs,), y)
     found |= augmentation_fingerprints(config, dataset)
     for key, target in user_targets(config).items():
         owner = key.removeprefix("train.").removesuffix("._target_")
@@ -275,7 +277,8 @@ def fingerprints_of(config: Config, dataset: Dataset, build: Build) -> Fingerpri
 
 
 def _survey_key(config: Config, dataset: Dataset, device: torch.device) -> Any:
-    kind = (dataset.input_shape, dataset.num_outputs, dataset.task, dataset.x.dtype, device)
+    inputs = dataset.input_shape, dataset.x.dtype, dataset.layout
+    kind = (inputs, dataset.num_outputs, dataset.task, device)
     code = [config.model, code_identity(config), config.train.loss, loss_identity(config)]
     if function := augmentation_function(config):  # it is tried on batches of this data
         code += [function, config.train.batch_size, vars(config.data)]
@@ -291,10 +294,11 @@ def _network(
     device: torch.device,
     labels: torch.Tensor | None = None,
 ) -> Network:
-    check_fit(config, dataset, build(0), build_loss(config))
+    convention = convention_of(module := build(0))
+    check_fit(config, dataset, module, build_loss(config, convention=convention))
     x, y = (part.to(device) for part in trial_examples(dataset))
     # A new one, since a user's settles on the device of its first call.
-    loss = build_loss(config, labels)
+    loss = build_loss(config, labels, convention)
     if is_custom(config):
         return checked_network(lambda seed: build(seed).to(device), loss, x, y, model_name(config))
     return survey_built_in(build(0).to(device), loss, x, y)
