@@ -16,6 +16,7 @@ from ..config.measures import families_of, resolve_plugins
 from ..config.schema import (
     FULL_BATCH,
     TRAINING_KEYS,
+    USER_DATA,
     Config,
     absolute,
     differing,
@@ -48,7 +49,7 @@ class Plan:
 def plan_sweep(sweep: Sweep) -> Plan:
     """Check every config, fetch its data, and name its run and its probes' outputs."""
     _check_sweep(sweep)
-    loading.refresh()
+    loading.refresh(call_again=True)
     importing.refresh()
     surveys: Surveys = {}
     by_config = [flatten(asdict(config.probes), "probes.") for config in sweep.configs]
@@ -148,7 +149,7 @@ def _asked(config: Config) -> str:
 
 def _notices(setup: Setup, job: Job, probes: list[Probe]) -> list[str]:
     notices = []
-    if setup.config.data.path is not None:
+    if setup.config.data.name in USER_DATA:
         notices.append(f"Data: {setup.dataset.description}")
     if is_custom(setup.config):
         notices.append(describe(model_name(setup.config), setup.network))
