@@ -237,9 +237,11 @@ class PhaseRunner:
 def _check_unchanged(job: Job, setup: Setup, probes: list[Probe]) -> None:
     changed = any(probe.key != job.probes[probe.name] for probe in probes)
     if changed or run_id(job.config) != source_id(job.id):
+        function = job.config.data._target_
         raise UserError(
             f"The data or code of run {job.id} has changed since it was launched. Undo the change, "
             "or repeat the command to start a new run."
+            + (f" If {function} makes a random generator, give it a seed." if function else "")
         )
     # A module may note the machine that builds it, so its structure is compared at launch only.
     now = {part: value for part, value in setup.fingerprints.items() if part != STRUCTURE}
