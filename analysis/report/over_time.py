@@ -43,7 +43,7 @@ def _levels(rows: pd.DataFrame, gap: str) -> str:
     which = "" if len(honest) else ", from held-out data,"
     mean = f", on average over {runs:,} runs" if runs > 1 else ""
     return (
-        f"Over time, the highest rank correlations with the {gap}{which} are those of "
+        f"Over time, the rank correlation with the {gap} is highest{which} for "
         f"{listed(best)}{mean}. The step count alone has {baseline:z.2f}."
     )
 
@@ -51,7 +51,8 @@ def _levels(rows: pd.DataFrame, gap: str) -> str:
 def _changes(rows: pd.DataFrame) -> str:
     judged = rows[rows["follows_gap"] != ""]
     if judged.empty:
-        return "Telling a measure from a trend that it shares with the gap takes more seeds."
+        more = "seeds" if rows["changes"].notna().any() else "points"
+        return f"Telling a measure from a trend that it shares with the gap takes more {more}."
     runs, sentences = judged["run"].nunique(), []
     for verdict, word in (("yes", "with"), ("against", "against")):
         found = judged[judged["follows_gap"] == verdict]

@@ -54,6 +54,18 @@ def captures(gpu, monkeypatch):
     return made
 
 
+def test_the_points_along_training_agree_with_the_cpu(gpu):
+    Path("mine.py").write_text(
+        "from gapscope.pipeline import measure\n@measure\ndef own(model, data):\n"
+        "    assert next(model.parameters()).device == next(data.initial.parameters()).device\n"
+        "    return data.loss(data.x_train.flatten(1)[:, :10], data.y_train).mean()"
+    )
+    keys = ["seeds=2", "measures=[norms]", "plugins=[mine]", "probes.along_training=3"]
+    cpu, cuda = (recorded(*keys, f"device={name}", f"store={name}") for name in ("cpu", "cuda"))
+    assert np.isfinite(cuda["plugin-mine.own.along-training.5.value"]).all()
+    assert_close(cuda, cpu, 0.01)
+
+
 @pytest.mark.parametrize("model", ["mlp", "cnn"])
 def test_the_gpu_agrees_with_the_reference_libraries(gpu, model):
     checks = verify(compose_sweep([*SMALL, f"model={model}", "device=cuda"]).configs[0])

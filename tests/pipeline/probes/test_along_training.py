@@ -7,10 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gapscope.analysis.figures.along_training import along_training
+from gapscope.analysis.report.over_time import over_time
 from gapscope.pipeline import Recorder, load
 from gapscope.pipeline.jobs import limits
 from gapscope.pipeline.jobs.execute import complete
 from gapscope.pipeline.probes.norms import Norms
+from gapscope.pipeline.reporting.figures import _view
 from gapscope.pipeline.support.errors import UserError
 from scipy.stats import spearmanr
 from tiny_runs import PauseAfter, stored_arrays
@@ -183,6 +186,27 @@ def test_a_run_that_is_paused_again_and_again_gives_the_same_arrays(plan):
             pauses += 1
     assert pauses > 5 and not paused.folder.leftovers()
     np.testing.assert_equal(stored_arrays(paused), stored_arrays(whole))
+
+
+def test_seeds_from_two_records_make_one_curve(train):
+    keys = (*SMALL, "probes.along_training=3", "plugins=[mine]", "optimizer=sam")
+    train(*keys)
+    check_curves(train(*keys, "first_seed=2", "seeds=1"), [0, 6, 12], range(3))
+
+
+def test_the_findings_and_the_figure_name_the_measure_that_follows_the_gap(write, train):
+    copy = "(model(data.x_{0}).argmax(1) != data.y_{0}).double().mean()"
+    gap = f"{copy.format('test')} - {copy.format('train')}"
+    write("mine.py", f"{PLUGIN}\n@measure\ndef copy(model, data): return {gap}")
+    keys = ("seeds=7", "probes.along_training=7", "probes.along_spacing=log", "plugins=[mine]")
+    study = train(*SMALL, *keys, "train.epochs=12")
+    row = study.over_time.set_index("measure").loc["copy"]
+    assert (row.spearman, row.changes) == pytest.approx((1, 1)) and row.follows_gap == "yes"
+    (line,) = over_time(study.over_time)
+    assert "with the error gap is highest for" in line and "): copy (held-out)." in line
+    chart = along_training(_view(study.index, study._tables))
+    assert {"train_error", "error_gap", "copy"} <= set(chart.numbers.measure)
+    assert {panel.xscale for panel in chart.panels} == {"log"}
 
 
 def test_a_probe_that_fails_at_one_point_is_named_and_costs_no_other(plan, train, monkeypatch):
