@@ -58,6 +58,18 @@ def test_a_deep_copy_computes_the_same_function(model):
     assert torch.equal(copy.deepcopy(net)(images), net(images))
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_dropout_keeps_the_tensors_and_acts_only_in_training(model):
+    images, nets = torch.randn(5, 1, 8, 8), []
+    for rate in (0.0, 0.5):
+        torch.manual_seed(0)
+        nets.append(model(input_shape=(1, 8, 8), num_outputs=3, width=4, dropout=rate).eval())
+    plain, dropping = nets
+    torch.testing.assert_close(dropping.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert torch.equal(dropping(images), plain(images))
+    assert not torch.equal(dropping.train()(images), plain.train()(images))
+
+
 @pytest.mark.parametrize("model", [MLP, CNN, NiN, VGG16])
 def test_backpack_gives_per_example_gradients(model):
     from backpack import backpack, extend
