@@ -1,6 +1,7 @@
 """Numbers, counts and lists as a reader sees them."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from math import floor, isfinite, log10
 
 # It stands for the dollar signs around a formula in a label that a user meant as math. Unicode
@@ -50,8 +51,9 @@ def listed(items: Sequence[str], most: int = 8) -> str:
 
 
 def seeds_named(numbers: Iterable[int]) -> str:
-    """'seed 3', 'seeds 3 and 7' or 'seeds 0 to 9'."""
-    seeds = sorted(map(int, numbers))
-    if len(seeds) > 2 and seeds[-1] - seeds[0] == len(seeds) - 1:
-        return f"seeds {seeds[0]} to {seeds[-1]}"
-    return f"{'seed' if len(seeds) == 1 else 'seeds'} {listed(list(map(str, seeds)))}"
+    """'seed 3', 'seeds 3 and 7', 'seeds 0 to 9' or 'seeds 0 to 9 and 20 to 29'."""
+    seeds, words = sorted(map(int, numbers)), []
+    for _, pairs in groupby(enumerate(seeds), lambda pair: pair[1] - pair[0]):
+        row = [str(seed) for _, seed in pairs]
+        words += [f"{row[0]} to {row[-1]}"] if len(row) > 2 else row
+    return f"{'seed' if len(seeds) == 1 else 'seeds'} {listed(words)}"

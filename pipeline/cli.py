@@ -62,6 +62,11 @@ def _parser(command: str, purpose: str) -> ArgumentParser:
         parser.set_defaults(usage=parser.format_help)
     if command in ("status", "cancel", "report"):
         add("out", nargs="?", metavar="OUT", help="the study (default: the latest)")
+    if command == "extend":
+        add("out", nargs="?", metavar="OUT", help="the study (default: the latest)")
+        meaning = "measures, plugins, seeds, device, or a probes., analysis. or launcher. key"
+        add("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
+        add("-cd", "--config-dir", help="a folder with config groups of your own")
     if command == "report":
         meaning = "an analysis. key, or store=PATH for the study's records; it holds from now on"
         add("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
@@ -80,6 +85,19 @@ def _run(arguments: Namespace) -> int:
 
     report = run_sweep(arguments.overrides, arguments.multirun, arguments.config_dir)
     if report is None:
+        return 0
+    from .reporting.terminal import show_report
+
+    return show_report(report)
+
+
+def _extend(arguments: Namespace) -> int:
+    from .api.extend import extend_study
+
+    out, overrides = arguments.out, arguments.overrides
+    if out is not None and "=" in out and not Path(out).is_dir():
+        out, overrides = None, [out, *overrides]
+    if (report := extend_study(out, overrides, arguments.config_dir)) is None:
         return 0
     from .reporting.terminal import show_report
 
@@ -185,6 +203,7 @@ def _measures(arguments: Namespace) -> int:
 # For each command, the function that runs it and returns the exit status, and its purpose.
 _COMMANDS = {
     "run": (_run, "train and measure a run or a sweep, then write its tables"),
+    "extend": (_extend, "add measures, plugins or seeds to every run of a study"),
     "status": (_status, "show each run's state, progress and failure"),
     "cancel": (_cancel, "stop a study's queued and running jobs"),
     "report": (_report, "turn a study's records into tables, figures and report.html"),

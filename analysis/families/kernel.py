@@ -103,6 +103,8 @@ _Variable = tuple[Array, float]
 @dataclass
 class SeedDistanceSettings:
     points: Several = 100
+    # Whether seeds of other records are trained again, so that all a run's seeds are compared.
+    replay: bool = True
 
 
 @dataclass

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..config.checks import check_cluster_path, check_launcher
-from ..config.compose import compose_sweep
+from ..config.compose import Sweep, compose_sweep
 from ..support.terminal import say
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ..jobs.plan import Plan
     from ..reporting.write import Report
     from ..store.job import Job
     from ..store.study import StudyIndex
@@ -27,11 +28,15 @@ def run(overrides: Sequence[str] = (), config_dir: str | None = None) -> "pd.Dat
     A dry run, or a cluster launch that does not wait, returns an empty table. Bad input raises a
     ValueError, and a failed run raises `RunsFailed` once the others have finished.
     """
-    import pandas as pd
-
     if isinstance(overrides, str):
         overrides = shlex.split(overrides)
-    report = run_sweep(overrides, True, config_dir)
+    return summary_of(run_sweep(overrides, True, config_dir))
+
+
+def summary_of(report: "Report | None") -> "pd.DataFrame":
+    """What a command returns in Python."""
+    import pandas as pd
+
     if report is None:
         return pd.DataFrame()
     if report.failed:
@@ -43,30 +48,35 @@ def run(overrides: Sequence[str] = (), config_dir: str | None = None) -> "pd.Dat
 def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) -> "Report | None":
     """Check, record and launch a sweep. There is no report yet if it was left to a cluster."""
     sweep = compose_sweep(overrides, multirun, config_dir)
-    launcher = sweep.configs[0].launcher
-    check_launcher(launcher, sweep.typed)
-    from ..store.guards import check_addition, check_folder, check_out
+    check_launcher(sweep.configs[0].launcher, sweep.typed)
+    from ..store.guards import check_folder, check_out
 
     check_folder("store", sweep.configs[0].store)
     if sweep.configs[0].out is not None:
         check_out(sweep.configs[0].out)
-    # These import torch, which a mistyped key should not wait for.
+    # It imports torch, which a mistyped key should not wait for.
     from ..jobs.plan import plan_sweep
-    from ..launch import dispatch
-    from ..reporting.comparison import check_baseline
-    from ..store.layout import StudyFolder
-    from ..store.study import StudyIndex, add_to_study, open_study
 
-    plan = plan_sweep(sweep)
-    for notice, count in plan.notices.items():
-        total = len(plan.jobs)
-        say(notice if count == total else f"{notice} (For {count} of the {total} runs.)")
-    folder = StudyFolder(plan.out)
-    if launcher.name == "slurm":
-        check_cluster_path(plan.out)
     flags = ["-m"] if max(sweep.typed.values(), default=1) > 1 else []
     flags += ["--config-dir", config_dir] if config_dir else []
     command = shlex.join(["gapscope", "run", *flags, *overrides])
+    return carry_out(plan_sweep(sweep, command), sweep, command)
+
+
+def carry_out(plan: "Plan", sweep: Sweep, command: str) -> "Report | None":
+    """Add a command's jobs to their study and launch them. `sweep` has the keys that it gave."""
+    from ..launch import dispatch
+    from ..reporting.comparison import check_baseline
+    from ..store.guards import check_addition
+    from ..store.layout import StudyFolder
+    from ..store.study import StudyIndex, add_to_study, open_study
+
+    launcher = sweep.configs[0].launcher
+    for notice, count in plan.notices.items():
+        say(notice if count == plan.runs else f"{notice} (For {count} of the {plan.runs} runs.)")
+    folder = StudyFolder(plan.out)
+    if launcher.name == "slurm":
+        check_cluster_path(plan.out)
     check_addition(plan.out, plan.jobs, command)
     if baseline := sweep.configs[0].analysis.baseline:
         earlier = open_study(plan.out).jobs if folder.index.exists() else []

@@ -138,10 +138,14 @@ class Workers:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for pool in self._pools:
-            pool.executor.shutdown(cancel_futures=True)
+        self.close()
         self._limits.restore_original_limits()
         torch.set_num_threads(self._cores)
+
+    def close(self) -> None:
+        """End the threads."""
+        for pool in self._pools:
+            pool.executor.shutdown(cancel_futures=True)
 
     def partition(self, rows: Tensor) -> list[Tensor]:
         """Stacks of even size, in a number that keeps every worker busy."""

@@ -5,6 +5,7 @@ still build different models, as when it reads an environment variable. Fingerpr
 and the loss as built tell these apart, and each further one gets a suffix: `RUNv2`, `RUNv3`, ...
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -36,6 +37,11 @@ _BUILD = "v"
 
 def run_id(config: Config) -> str:
     """A hash of everything that changes training, for a resolved config."""
+    return ids_by_seeds(config)(config.seed_numbers)
+
+
+def ids_by_seeds(config: Config) -> Callable[[range], str]:
+    """The `run_id` that the config would have with any range of seeds."""
     optimizer = hashed_fields(config.optimizer)
     if config.optimizer.name != "sgld":
         del optimizer["noise_var"]
@@ -50,9 +56,9 @@ def run_id(config: Config) -> str:
         parts["code"] = code
     if (weight := loss_identity(config)) is not None:
         parts["class_weight"] = weight
-    seeds = [config.first_seed, config.seeds]
+    hashed = [TRAINING_VERSION, parts, hashed_fields(config.train)]
     # The letter keeps a spreadsheet from reading an id such as 12e345 as a number.
-    return "r" + digest([TRAINING_VERSION, parts, hashed_fields(config.train), seeds])
+    return lambda seeds: "r" + digest([*hashed, [seeds[0], len(seeds)]])
 
 
 def with_stored_loss(config: Config) -> Config:

@@ -18,7 +18,14 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
 
 def preview(study: StudyFolder, jobs: list[Job]) -> None:
     """Show what `launch` would do, and write nothing."""
-    labels = labels_of(runs_of(jobs))
+    runs = runs_of(jobs)
+    labels = labels_of(runs)
+    if len(runs) < len(jobs):  # a line for each record
+        labels = [
+            label | {"run": job.id, "seeds": f"{job.seeds[0]}-{job.seeds[-1]}"}
+            for run, label in zip(runs, labels, strict=True)
+            for job in run.jobs
+        ]
     rows = (["" if value is None else value for value in label.values()] for label in labels)
     show_table(list(labels[0]), rows)
     if jobs[0].config.launcher.name == "local":

@@ -70,7 +70,7 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
     slots = divide(jobs, first_runs)[:runs]
     say(_describe(jobs, left, len(slots)), stderr=True)
     requests, mark = Requests(), _cancellation(study)
-    with listening(requests), Display(left) as display:
+    with listening(requests), Display(left, jobs) as display:
         pool = _Pool(left, requests, display)
         pool.run(slots, lambda: _cancellation(study) != mark)
     if requests.stop == "SIGTERM":
@@ -199,9 +199,8 @@ class _Pool:
             del self._active[job.id]
             if result.state == JobState.PENDING:
                 if job.id not in self._retry_at:
-                    self._display.say(
-                        f"Run {job.id} is held by another command. Coming back to it."
-                    )
+                    title = self._display.title(job)
+                    self._display.say(f"Run {title} is held by another command. Coming back to it.")
                 self._retry_at[job.id] = time.monotonic() + _RETRY_SECONDS
                 self._waiting.append(job)
             elif result.state != JobState.INTERRUPTED:
@@ -220,7 +219,7 @@ class _Pool:
         return None
 
     def _announce(self, job: Job, result: JobStatus, seconds: float) -> None:
-        start = f"[{len(self.ended)}/{len(self._jobs)}] Run {job.id}"
+        start = f"[{len(self.ended)}/{len(self._jobs)}] Run {self._display.title(job)}"
         if result.state == JobState.DONE:
             self._display.say(f"{start} is done after {seconds:.1f} s.", routine=True)
         else:

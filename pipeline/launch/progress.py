@@ -10,6 +10,7 @@ from ..config.measures import PROBE_PREFIX
 from ..probes import probe_class
 from ..probes.base import TwinProbe
 from ..store.job import Job
+from ..store.labels import job_titles
 from ..store.status_file import StatusFile
 from ..support.terminal import console
 
@@ -25,7 +26,10 @@ _TRAINING_SHARE = 0.8
 class Display:
     """A context that shows how many of the jobs have ended, and how far the active ones are."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[Job], among: Sequence[Job] = ()) -> None:
+        """`among` has all the command's jobs, which the names must tell apart."""
+        self._titles = job_titles(among or jobs)
+        self._by_id = {job.id: self.title(job) for job in reversed(jobs)}
         self._console, self._total = console(stderr=True), len(jobs)
         # Progress is a share of train.epochs, which train.stop_loss turns into a mere cap.
         self._capped = any(job.config.train.stop_loss is not None for job in jobs)
@@ -55,6 +59,9 @@ class Display:
         if self._console.is_terminal:
             self._bars.stop()
 
+    def title(self, job: Job) -> str:
+        return self._titles[job.key]
+
     def say(self, message: str, routine: bool = False) -> None:
         """A terminal leaves out the `routine` lines, since its bars tell the same."""
         if not (routine and self._console.is_terminal):
@@ -64,7 +71,7 @@ class Display:
         done = ended + sum(_share(status, self._trainings[run]) for run, status in active.items())
         headline = f"{ended} of {self._total} runs"
         phases = {
-            f"{run} {status.stage or 'starting'}": status.fraction
+            f"{self._by_id[run]} {status.stage or 'starting'}": status.fraction
             for run, status in list(active.items())[:_MOST_BARS]
         }
         if self._console.is_terminal:

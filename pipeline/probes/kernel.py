@@ -1,6 +1,7 @@
 """The probe of the family `kernel`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +10,12 @@ from torch.nn import functional
 from ...analysis.families.kernel import SeedDistanceSettings
 from ..builders.setup import Setup
 from ..engine.hardware import pass_values
+from ..engine.network import Tensors
 from ..engine.per_example import product
 from ..engine.sampling import Split, epoch_order
 from ..engine.state import State, as_stored
 from .base import ArraySpec, Probe, spaced_steps
+from .replay import Replay, with_seeds
 
 
 class SeedDistances(Probe):
@@ -22,6 +25,9 @@ class SeedDistances(Probe):
     and `final` are between weights, tensor by tensor, and `update` is between a step's changes.
     `batch` and `training_set` have three distances: between the means of x ⊗ y (y one-hot for
     classes), between the raw inputs in order, and between the labels.
+
+    If the config has `compared_seeds`, the pairs are among those, which `seeds` then lists. The
+    ones that the record lacks are replayed beside its own.
     """
 
     name = "seed_distances"
@@ -33,9 +39,19 @@ class SeedDistances(Probe):
         # Each is the update from W_step to W_(step + 1).
         self.steps = spaced_steps(facts.steps - 1, points, 3 if facts.stop_loss else 2)
         self._places = {step: place for place, step in enumerate(self.steps)}
+        own, compared = list(setup.config.seed_numbers), setup.config.compared_seeds
+        self._others = sorted(set(compared).difference(own))
+        self._seeds = sorted(own + self._others)
+        self._everyone = with_seeds(setup, self._seeds) if self._others else setup
+        self._replay: Replay | None = None
+
+    def settings(self) -> dict[str, Any]:
+        points = self.setup.config.probes.of(SeedDistanceSettings).points
+        compared = self.setup.config.compared_seeds
+        return {"points": points} | ({"seeds": compared} if self._others else {})
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
-        seeds, points = self.setup.facts.seeds, len(self.steps)
+        seeds, points = len(self._seeds), len(self.steps)
         pairs, tensors = seeds * (seeds - 1) // 2, len(self.setup.traits.shapes)
         shapes = {
             "before": (points, tensors, pairs),
@@ -46,43 +62,77 @@ class SeedDistances(Probe):
             "training_set": (3, pairs),
         }
         specs = {name: ArraySpec(shape, torch.float32) for name, shape in shapes.items()}
-        return {"steps": torch.tensor(self.steps), **specs}
+        listed = {"seeds": torch.tensor(self._seeds)} if self._others else {}
+        return {"steps": torch.tensor(self.steps), **specs, **listed}
 
     def start(self) -> None:
         super().start()
-        allocator, traits = self.setup.allocator, self.setup.traits
+        allocator, traits = self._everyone.allocator, self.setup.traits
         for name, shape in traits.shapes.items():
-            stacked = (self.setup.facts.seeds, *shape)
+            stacked = (len(self._seeds), *shape)
             self.scratch[name] = allocator.weight_zeros(name, stacked, traits, torch.float32)
+        # The latest step at which the seeds were compared.
+        self._synced = torch.tensor([-1])
+        if self._others:
+            self._replay = Replay(with_seeds(self.setup, self._others))
+            kept = self._replay.checkpointed() | {"synced": self._synced}
+            self.scratch |= {f"replay:{name}": value for name, value in kept.items()}
 
     def sync_steps(self) -> list[int]:
         return [*self.steps, *(step + 1 for step in self.steps)]
 
     def on_sync(self, state: State, step: int) -> None:
-        distances = self._of_weights(state)
+        if self._replay is not None:
+            self._replay.advance(step)
+        weights = self._weights(state)
+        distances = self._of_weights(weights)
+        before = {name: as_stored(self.scratch[name]) for name in weights}
         if (place := self._places.get(step - 1)) is not None:
-            updates = [self.scratch[name].sub_(value) for name, value in state.weights.items()]
+            updates = [before[name].sub_(value) for name, value in weights.items()]
             self.arrays["shared.after"][place] = distances
-            self.arrays["shared.update"][place] = self._between(map(as_stored, updates))
+            self.arrays["shared.update"][place] = self._between(updates)
             self.arrays["shared.batch"][place] = self._of_data(self._batch(step - 1))
         if (place := self._places.get(step)) is not None:
             self.arrays["shared.before"][place] = distances
-            for name, value in state.weights.items():
-                self.scratch[name].copy_(value)
+            for name, value in weights.items():
+                before[name].copy_(value)
+        self._synced[:] = step
 
     def on_run_end(self, state: State) -> None:
-        self.arrays["shared.final"][:] = self._of_weights(state)
-        self.arrays["shared.training_set"][:] = self._of_data(self.setup.samples.train)
+        if (replay := self._replay) is not None:
+            # The record's own seeds may all have stopped before the others.
+            for step in sorted(set(self.sync_steps())):
+                if step > self._synced:
+                    replay.advance(step)
+                    if replay.state.step.max() == step:
+                        self.on_sync(state, step)
+            replay.advance(self.setup.facts.steps)
+            replay.close()
+        self.arrays["shared.final"][:] = self._of_weights(self._weights(state))
+        self.arrays["shared.training_set"][:] = self._of_data(self._everyone.samples.train)
+        self._replay = None
+
+    def _weights(self, state: State) -> Tensors:
+        """Each tensor as (seeds, size), in the order of the seeds."""
+        weights = {name: as_stored(value) for name, value in state.weights.items()}
+        if self._replay is None:
+            return weights
+        place = self._seeds.index(self.setup.config.first_seed)
+        for name, own in weights.items():
+            others = as_stored(self._replay.state.weights[name])
+            parts = others[:place], own, others[place:]
+            weights[name] = torch.cat([part.to(self.scratch[name].device) for part in parts])
+        return weights
 
     def _batch(self, step: int) -> Split:
-        setup, phase = self.setup, self.setup.training
+        setup, phase = self._everyone, self.setup.training
         epoch, place = divmod(step, setup.facts.steps_per_epoch)
         seeds, size = list(setup.config.seed_numbers), setup.facts.n_train
         order = epoch_order(phase.name, phase.sampling, seeds, epoch, size)
         return setup.samples.train.part(order[:, place * phase.batch_size :][:, : phase.batch_size])
 
-    def _of_weights(self, state: State) -> Tensor:
-        return torch.stack([self._between([as_stored(each)]) for each in state.weights.values()])
+    def _of_weights(self, weights: Tensors) -> Tensor:
+        return torch.stack([self._between([each]) for each in weights.values()])
 
     def _of_data(self, split: Split) -> Tensor:
         dataset, device = self.setup.dataset, self.setup.device
@@ -101,7 +151,7 @@ class SeedDistances(Probe):
 
     def _between(self, tensors: Iterable[Tensor]) -> Tensor:
         """(pairs,) squared distances between the rows of all `tensors` taken together."""
-        seeds, device = self.setup.facts.seeds, self.setup.device
+        seeds, device = len(self._seeds), self.setup.device
         gram = torch.zeros(seeds, seeds, dtype=torch.float64, device=device)
         for tensor in tensors:
             for part in tensor.reshape(seeds, -1).split(max(1, pass_values(device) // seeds), 1):

@@ -109,7 +109,8 @@ def arrays_of(run: Run, probe: str) -> Mapping[str, Array]:
     if probe == ALL_SEEDS_PROBE:
         for job in run.jobs:
             if shares_with(probe, [job]) and set(run.seeds) <= set(compared_seeds(job)):
-                return distances_among(job, run.seeds)
+                measured = {"measured": arrays_of(run, _GAP)["measured"]}
+                return {**distances_among(job, run.seeds), **measured}
     elif seeds_of(shares := shares_with(probe, run.jobs)) == run.seeds:
         return joined_arrays(probe, shares, np.ones(len(run.seeds), bool))
     raise UserError(

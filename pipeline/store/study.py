@@ -39,6 +39,8 @@ from .record import differing_part
 from .reported import Reported
 from .runs import Run, runs_of
 
+# How a command starts that adds to the runs of a study.
+EXTEND = "gapscope extend "
 _NOT_A_STUDY = (
     "If this folder is a study, restore the file from a copy. Otherwise name another folder: the "
     "same commands with a new out= rebuild a study from its records."
@@ -112,9 +114,15 @@ class StudyIndex:
         self, command: str, jobs: Sequence[Job], replaces_earlier: bool
     ) -> "StudyIndex":
         """The study after `command` has asked for `jobs`. Nothing is written."""
-        merged = merge_jobs(self.jobs, jobs, command, self.reported, replaces_earlier)
-        others = [each for each in self.commands if each != command]
-        return replace(self, jobs=merged, commands=[*others, command])
+        extends = command.startswith(EXTEND)
+        replaces = replaces_earlier and not extends
+        merged = merge_jobs(self.jobs, jobs, command, self.reported, replaces)
+        commands = [*(each for each in self.commands if each != command), command]
+        if command in self.commands and not extends:
+            later = self.commands[self.commands.index(command) :]
+            # The list must give the study again, so a command stays ahead of its extensions.
+            commands = self.commands if any(c.startswith(EXTEND) for c in later) else commands
+        return replace(self, jobs=merged, commands=commands)
 
 
 def open_study(

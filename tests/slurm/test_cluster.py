@@ -26,7 +26,7 @@ def status(capsys, *words):
 
 
 def test_a_sweep_above_the_array_limit_ends_with_tables_and_no_second_command(lab, slurm, capsys):
-    sweep = (*SLURM, "first_seed=range(0,60,2)", "launcher.parallelism=3", "launcher.gpus=1")
+    sweep = (*SLURM, "model.width=range(1,31)", "launcher.parallelism=3", "launcher.gpus=1")
     assert lab.run(*sweep) == 0
     (submission,) = queue().submissions
     arrays = {task.partition("_")[0] for task in submission.tasks.values()}
@@ -140,6 +140,19 @@ def test_a_queued_job_keeps_its_config_and_refuses_changed_code(lab, slurm, caps
     lab.until(lambda: lab.recorded_states() == ["done", "failed"])
     assert "lr: 0.02" in frozen.folder.config.read_text()
     assert "has changed since it was launched" in status(capsys)[1]
+
+
+def test_forty_seeds_in_four_jobs_give_the_tables_of_forty_at_once(lab, capsys):
+    keys = ("seeds=40", "model.width=8", "measures=[kernel]", "probes.seed_distances.points=4")
+    assert lab.run(*keys, *SLURM, "launcher.seeds_per_job=10", "launcher.wait=true") == 0
+    (submission,) = queue().submissions
+    assert len(set(submission.tasks.values())) == 4
+    assert [lab.log(job).count("Starting training") for job in lab.jobs()] == [1] * 4
+    assert "4 done" in status(capsys)[1]
+    assert lab.run(*keys, "out=once", "store=other") == 0
+    split, once = (pd.read_parquet(f"{out}/tables/seeds.parquet") for out in ("study", "once"))
+    assert split.run.nunique() == 1
+    pd.testing.assert_frame_equal(split.drop(columns="run"), once.drop(columns="run"), rtol=1e-4)
 
 
 def test_cancel_stops_running_and_queued_jobs_for_good(lab, capsys):

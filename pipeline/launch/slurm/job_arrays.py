@@ -53,7 +53,7 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
         if new or not queue.analyses:
             _submit(study, _by_run(new), jobs[0].config.launcher, list(queue.entries))
     if jobs[0].config.launcher.wait:
-        return _wait(study, new + queued)
+        return _wait(study, new + queued, jobs)
     out = shlex.quote(str(study.path))
     say(f"Follow them with `gapscope status {out}`. The tables will be in {study.tables}")
     return None
@@ -226,11 +226,11 @@ def _sbatch(
         raise SchedulerError(f"SLURM refused a job ({answer}).") from error
 
 
-def _wait(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
+def _wait(study: StudyFolder, jobs: list[Job], among: list[Job]) -> list[tuple[Job, str]]:
     """Show progress until the queue has none of the jobs. Returns those that are not done."""
     say("Waiting. Ctrl-C ends the wait and leaves the jobs running; `gapscope cancel` stops them.")
     started, left, unfinished = time.monotonic(), jobs, []
-    with Display(jobs) as display:
+    with Display(jobs, among) as display:
         while True:
             queue = Queue(study)
             # A scheduler that is silent for a while has not lost the jobs.
@@ -249,7 +249,8 @@ def _wait(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
                     done = status.state == JobState.DONE
                     if not done:
                         unfinished.append((job, status.reason))
-                    display.say(f"Run {job.id}: {status.state}. {status.reason}".strip(), done)
+                    line = f"Run {display.title(job)}: {status.state}. {status.reason}"
+                    display.say(line.strip(), done)
                 left = going
                 display.update(len(jobs) - len(left), active)
                 if not left and not queue.analyses:

@@ -66,7 +66,7 @@ def test_a_seed_gives_the_same_result_alone_as_among_others(model):
     common += ["measures=[information]", "probes.covariance.exact_up_to=0"]
     common += ["probes.covariance.points=3"]
     run([*common, "seeds=4", "out=among"])
-    run([*common, "seeds=1", "first_seed=2", "out=alone"])
+    run([*common, "seeds=1", "first_seed=2", "out=alone", "store=alone-runs"])
     among, alone = (load(out).seeds.query("seed == 2") for out in ("among", "alone"))
     assert len(alone) > 40
     np.testing.assert_allclose(among.value, alone.value, rtol=2e-4, atol=1e-6)
@@ -149,7 +149,16 @@ def test_a_diverged_seed_is_counted_and_spoils_no_other():
     assert (numbered.seeds == 30 - diverged).all()
     assert numbered.note.str.contains(f"{diverged} of 30 seeds diverged").all()
     survivor = int(gaps.sort_values("value").seed.iloc[0])
-    run([*common, "seeds=1", f"first_seed={survivor}", "measures=[information]", "out=one"])
+    run(
+        [
+            *common,
+            "seeds=1",
+            f"first_seed={survivor}",
+            "measures=[information]",
+            "out=one",
+            "store=one-runs",
+        ]
+    )
     alone = load("one").seeds.set_index(["measure", "variant"]).value
     among = seeds[seeds.seed == survivor].set_index(["measure", "variant"]).value
     np.testing.assert_allclose(among[alone.index], alone, rtol=2e-2)

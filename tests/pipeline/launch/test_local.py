@@ -161,7 +161,7 @@ def test_a_failure_that_cannot_be_written_down_still_fails_the_command(lab, monk
 
 
 def test_a_script_needs_no_main_guard(lab):
-    words = lab.words(*lab.custom_model, "first_seed=0,2", "launcher.workers=1")[2:]
+    words = lab.words(*lab.custom_model, "optimizer.lr=0.1,0.2", "launcher.workers=1")[2:]
     script = f"from gapscope.pipeline import run\nprint('runs:', run({words}).run.nunique())"
     Path("script.py").write_text(script)
     shown = subprocess.check_output([sys.executable, "script.py"], text=True)
@@ -191,13 +191,13 @@ def test_a_sweep_leaves_the_process_as_it_was(lab):
 def test_a_log_gets_a_time_estimate_that_is_an_upper_limit_under_a_stopping_rule(
     lab, monkeypatch, capsys, stop_loss, estimate
 ):
-    _, jobs = lab.plan("first_seed=range(6)", f"train.stop_loss={stop_loss}")
+    _, jobs = lab.plan("model.width=range(1,7)", f"train.stop_loss={stop_loss}")
     clock = iter([0.0, 1.0, 100.0])
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     with progress.Display(jobs) as display:
         display.update(0, {})
         display.update(2, {jobs[2].id: StatusFile(stage="training")})
-    line = f"2 of 6 runs have ended. {estimate} {jobs[2].id} training 0%.\n"
+    line = f"2 of 6 runs have ended. {estimate} {jobs[2].id} (model.width=3) training 0%.\n"
     assert capsys.readouterr().err == line
 
 

@@ -42,7 +42,7 @@ def test_a_failure_stays_with_its_job_when_another_in_the_folder_succeeds(lab):
 
 
 def test_an_unfinished_study_is_analysed_with_what_is_missing_and_why(lab):
-    study, jobs = lab.plan("first_seed=0,2,4,6")
+    study, jobs = lab.plan("model.width=1,2,3,4")
     dispatch.launch(study, jobs[:1])
     write_status(jobs[1].folder, StatusFile("running", "training", 0.4))
     write_status(
@@ -56,7 +56,7 @@ def test_an_unfinished_study_is_analysed_with_what_is_missing_and_why(lab):
 
 
 def test_a_truncated_record_is_named_and_harms_no_other_run(lab, capsys):
-    study, (cut, intact) = lab.plan("first_seed=0,2")
+    study, (cut, intact) = lab.plan("model.width=1,2")
     dispatch.launch(study, [cut, intact])
     cut.folder.manifest.write_bytes(cut.folder.manifest.read_bytes()[:-9])
     intact.folder.status.write_text("{")

@@ -117,7 +117,8 @@ def test_regression_keeps_only_the_hessian_measures(bench):
 
 def test_the_draws_average_to_the_dense_trace_whatever_the_other_seeds():
     run([*TINY, "seeds=2", "probes.hessian.vectors=300", "out=both"])
-    summary = run([*TINY, "seeds=1", "first_seed=1", "probes.hessian.vectors=300", "out=one"])
+    alone = ["seeds=1", "first_seed=1", "out=one", "store=one-runs"]
+    summary = run([*TINY, *alone, "probes.hessian.vectors=300"])
     both, one = load("both"), load("one")
     draws = both.probe(both.runs[0], "hessian")
     error = draws["test"].std(1, ddof=1) / np.sqrt(300)
