@@ -35,6 +35,8 @@ CASES = {
     "memorized by SGLD": f"{_MEMORIZED} optimizer=sgld",
     "memorized by Adam": f"{_MEMORIZED} optimizer=adam optimizer.lr=0.01 train.epochs=60",
     "memorized by whole batches": f"{_MEMORIZED} data.n_train=100 train.batch_size=100",
+    "memorized with smoothing": f"{_MEMORIZED} train.label_smoothing=0.1 model.dropout=0.1",
+    "memorized with flips": f"{_MEMORIZED} train.augment=[flip] optimizer=sgld",
     "a large rate": f"{_SMALL} optimizer.lr=1",
     "a large rate that decays": f"{_SMALL} optimizer.lr=1 optimizer.schedule=cosine",
     "a tiny rate": f"{_SMALL} optimizer.lr=1e-4",

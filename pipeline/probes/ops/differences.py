@@ -62,7 +62,7 @@ def differences_hold(stack: Stack) -> bool:
 def _precise(stack: Stack, split: Split) -> tuple[Stack, Split]:
     """The inputs are converted as each part is used, since their pool may be large."""
     stack = replace(stack, weights=in_float64(stack.weights), buffers=in_float64(stack.buffers))
-    return stack, replace(split, **in_float64({"labels": split.labels}))
+    return stack, replace(split, labels=in_float64({"y": split.labels})["y"])
 
 
 @torch.enable_grad()
