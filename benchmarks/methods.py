@@ -27,7 +27,7 @@ _RUN = (
 )
 _CUSTOM = "optimizer=custom optimizer._target_="
 _SAM = "gapscope.pipeline.reference.training.Sam optimizer.base_optimizer=torch.optim.SGD"
-# Each case's epochs of 20 steps, and its keys.
+# Each case's epochs, and its keys. On a CPU one step of Muon costs as much as forty of SGD.
 _CASES = {
     "SGD": (25, ""),
     "Nesterov": (25, "optimizer.momentum=0.9 optimizer.nesterov=true"),
@@ -41,7 +41,7 @@ _CASES = {
     "custom RMSprop": (10, f"{_CUSTOM}torch.optim.RMSprop optimizer.lr=0.001"),
     "custom LARS": (10, f"{_CUSTOM}benchmarks.custom_optimizer.Lars"),
     "custom SAM": (8, f"{_CUSTOM}{_SAM} optimizer.lr=0.01"),
-    "custom Muon": (2, f"{_CUSTOM}torch.optim.Muon"),
+    "custom Muon": (1, f"{_CUSTOM}torch.optim.Muon data.n_train=250"),
     "custom LBFGS": (
         2,
         f"{_CUSTOM}torch.optim.LBFGS optimizer.lr=0.05 optimizer.max_iter=4 "

@@ -187,8 +187,8 @@ class PhaseRunner:
         )
         self._started = time.perf_counter() - self.seconds
         seeds = setup.config.seed_numbers
-        # A custom optimizer may draw from the global generators, and its steps are mostly Python.
-        limits = phase.largest_stack, phase.custom is not None
+        # Threads cannot share the global generators, from which a user's optimizer may draw.
+        limits = phase.largest_stack, phase.custom is not None and phase.custom.draws
         with Workers(setup.network, len(seeds), phase.batch_size, setup.device, *limits) as workers:
             loop = Loop(
                 phase, self.state, seeds, setup.samples, self.probes, workers, control, self._save

@@ -21,7 +21,7 @@ from ...analysis.record import SHARED
 from ..builders.batches import seed_batch
 from ..builders.setup import Setup, choose_device
 from ..config.compose import Sweep
-from ..config.schema import Config, from_dict
+from ..config.schema import FULL_BATCH, Config, from_dict
 from ..engine.hardware import numerics
 from ..engine.optimizers import learning_rate
 from ..engine.regularizers import WHOLE_SET, Batch
@@ -89,6 +89,7 @@ def _short_jobs(config: Config, store: Path) -> list[Job]:
     config = replace(config, store=str(store), seeds=2, plugins=[], launcher=Config().launcher)
     data, batch = planned(replace(config, measures=[])).config.data, config.train.batch_size
     assert data.n_train and data.n_test
+    batch = _EXAMPLES if batch == FULL_BATCH else batch
     n_train = min(data.n_train, _STEPS_PER_EPOCH * batch, max(_EXAMPLES, batch))
     config = replace(
         config,

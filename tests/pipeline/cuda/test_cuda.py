@@ -125,6 +125,25 @@ def test_regularizers_draw_the_same_under_a_graph_as_on_the_cpu(captures):
     assert_close(cuda, cpu, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "optimizer=sam optimizer.clip=0.5",
+        "optimizer=custom optimizer._target_=gapscope.pipeline.reference.training.Sam "
+        "optimizer.base_optimizer=torch.optim.Adam",
+    ],
+    ids=["sam", "custom"],
+)
+def test_a_second_pass_on_the_gpu_resumes_and_agrees_with_the_cpu(captures, keys):
+    common = [*keys.split(), "seeds=3", "measures=[]"]
+    with pytest.raises(InterruptedError):
+        recorded(*common, "device=cuda", "store=cuda", control=PauseAfter(8))
+    cpu, cuda = (recorded(*common, f"device={name}", f"store={name}") for name in ("cpu", "cuda"))
+    assert captures
+    names = [name for name in cpu if not name.startswith("instances.")]
+    assert_close({name: cuda[name] for name in names}, {name: cpu[name] for name in names}, 1e-3)
+
+
 def test_a_pass_that_waits_for_the_gpu_runs_without_a_graph(captures, monkeypatch):
     common, losses = ["seeds=2", "measures=[]", "device=cuda"], graphs.Network.losses
     graphed = recorded(*common, "store=graphed")
