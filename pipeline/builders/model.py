@@ -273,7 +273,7 @@ def _outputs_offered(config: Config, dataset: Dataset) -> int:
 @cache
 def _needs_one_output(name: str, loaded: object) -> bool:
     """`loaded` is here only so that the cache notices an edit."""
-    with fixed_seed(0):
+    with fixed_seed(0), torch.device("cpu"):  # a model is sized on the meta device
         return needs_one_output(user_loss(name))
 
 
