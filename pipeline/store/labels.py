@@ -82,7 +82,7 @@ def _told_apart(labels: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def training_settings(config: Config) -> dict[str, Any]:
-    groups = {"data": vars(config.data), "model": config.model}
+    groups = {"data": config.data.as_typed(), "model": config.model}
     return flatten(groups | {"optimizer": config.optimizer.as_typed(), "train": vars(config.train)})
 
 
