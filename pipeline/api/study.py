@@ -13,7 +13,7 @@ from ...analysis.record import SHARED
 from ...analysis.results import STANDARD
 from ...analysis.tables import Tables
 from ...analysis.wording import seeds_named
-from ..config.schema import RecordedConfig
+from ..config.schema import USER_DATA, RecordedConfig
 from ..reporting.cache import ReportCache
 from ..reporting.comparison import paired_of
 from ..reporting.paper_table import PaperTable, paper_table
@@ -263,7 +263,7 @@ class Study:
             )
         loading.refresh()
         importing.refresh()
-        reads_user_files = config.data.path is not None or code_identity(config)
+        reads_user_files = config.data.name in USER_DATA or code_identity(config)
         if reads_user_files and run_id(config) != source_id(job.id):
             raise UserError(
                 f"The data or code of run {run} has changed since it was trained, or this version "
