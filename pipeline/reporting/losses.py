@@ -37,4 +37,4 @@ def _targets(job: Job) -> str:
         return "on classes"
     if data.standardize:
         return "on standardized targets"
-    return f"on {data.target or Path(data.path or data.name).name}"
+    return f"on {data.target or data._target_ or Path(data.path or data.name).name}"
