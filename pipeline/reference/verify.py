@@ -74,7 +74,8 @@ def verify(config: Config) -> list[Check]:
             return [
                 *_gradient_checks(seed, lanczos),
                 *_curvature_checks(seed),
-                *_trajectory_checks(seed),
+                *_series_checks(seed),
+                *_ball_checks(seed),
             ]
 
 
@@ -284,7 +285,10 @@ def _noise_check(seed: _CheckedSeed) -> Check:
     return _compare(name, "autograd", probe["series"][0], noise[probe["coordinates"]], 0, allowed)
 
 
-def _trajectory_checks(seed: _CheckedSeed) -> Iterator[Check]:
+def _series_checks(seed: _CheckedSeed) -> Iterator[Check]:
+    if seed.setup.facts.full_batch:
+        yield Check("gradient noise", "autograd", skipped="A full batch has none.")
+        return
     yield _noise_check(seed)
     series = seed.probe("noise_series")["series"][:, :_HURST_SERIES]
     for kind in ("increments", "path"):
@@ -294,6 +298,9 @@ def _trajectory_checks(seed: _CheckedSeed) -> Iterator[Check]:
             yield _compare(name, "hurst", ours.value[ours.ok], expected, 0, 1e-6)
         else:
             yield Check(name, "hurst", skipped=str(ours.reason[0]))
+
+
+def _ball_checks(seed: _CheckedSeed) -> Iterator[Check]:
     points = seed.probe("loss_vectors")["losses"]
     if not np.isfinite(points).all():
         yield Check("enclosing ball", "cyminiball", skipped="The seed diverged.")

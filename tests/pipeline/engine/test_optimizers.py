@@ -19,6 +19,7 @@ from gapscope.pipeline.engine.sampling import epoch_order
 from gapscope.pipeline.engine.state import State
 from gapscope.pipeline.jobs.execute import complete
 from gapscope.pipeline.jobs.plan import plan_sweep
+from gapscope.pipeline.reference.verify import verify
 from gapscope.pipeline.store.arrays import read_arrays
 from gapscope.pipeline.store.labels import labels_of
 from gapscope.pipeline.store.tensors import read_tensors
@@ -119,7 +120,7 @@ METHODS = {
     "train.batch_size=full train.sampling=iid optimizer.lr=0.5": torchs(optim.SGD, lr=0.5),
     f"{CUSTOM}torch.optim.Adadelta": torchs(optim.Adadelta),
     f"{CUSTOM}zoo.Lars optimizer.clip=0.5 model=cnn": own("Lars"),
-    f"{CUSTOM}zoo.Sam {SAM} optimizer.rho=0.5 seeds=36": a_sam("Sam", rho=0.5),
+    f"{CUSTOM}zoo.Sam {SAM} optimizer.rho=0.5 seeds=66": a_sam("Sam", rho=0.5),
     f"{CUSTOM}zoo.ClosureSam {SAM} {NORMALIZED}": a_sam("ClosureSam"),
     f"{CUSTOM}zoo.split": split,
 }
@@ -193,6 +194,14 @@ def test_further_steps_and_twins_go_on_as_with_the_built_in_optimizer():
     assert len(compared) > 3
     for name in compared:
         np.testing.assert_allclose(custom[name], built_in[name], 1e-2, 1e-4, err_msg=name)
+
+
+def test_verify_takes_a_closure_and_full_batches():
+    words = f"{LBFGS} optimizer.lr=0.1 train.batch_size=full model.depth=0 data.n_train=30"
+    checks = verify(compose_sweep([*TINY, *words.split()]).configs[0])
+    made = [check for check in checks if not check.skipped]
+    assert len(made) >= 2
+    assert [check for check in made if not check.passed] == []
 
 
 def test_an_optimizers_draws_belong_to_the_seed_and_the_step():
