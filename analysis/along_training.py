@@ -71,7 +71,8 @@ def _curves(run: RunInput) -> dict[_Name, _Curve]:
     needs = {family.name: set(family.probes(record.facts)) for family in run.families}
     # Other families read the gap's probe as a curve, which one point is not.
     families = [f for f in run.families if (needs[f.name] - {ALWAYS}) & run.along.keys()]
-    families = [*(f for f in run.families if f.name == ALWAYS), *families]
+    families.insert(0, gap := next(f for f in run.families if f.name == ALWAYS))
+    without_curve = {measure.name for measure in gap.measures}.difference(_OF_GAP)
     for step in sorted(s for s in set().union(*schedules.values()) if s < record.steps.max()):
         absent = dict.fromkeys(set().union(*needs.values()), _NOT_TAKEN)
         present: dict[str, Mapping[str, Array]] = {}
@@ -85,15 +86,10 @@ def _curves(run: RunInput) -> dict[_Name, _Curve]:
         at = replace(record, steps=steps, probes=ProbeOutputs(present, absent))
         stopped = np.ones_like(run.reached_stop)
         for rows in rows_of(replace(run, record=at, families=families, reached_stop=stopped)):
-            name = rows.summary["measure"], rows.summary["variant"]
-            is_taken = not rows.summary["note"].startswith(_NOT_TAKEN.reason)
-            if is_taken and (name[0] in _OF_GAP or name[0] not in _measures_of_gap(run)):
-                curves.setdefault(name, _Curve()).add(step, rows)
+            measure, variant, note = (rows.summary[key] for key in ("measure", "variant", "note"))
+            if measure not in without_curve and not note.startswith(_NOT_TAKEN.reason):
+                curves.setdefault((measure, variant), _Curve()).add(step, rows)
     return curves
-
-
-def _measures_of_gap(run: RunInput) -> set[str]:
-    return {m.name for family in run.families if family.name == ALWAYS for m in family.measures}
 
 
 class _Point(Mapping[str, Array]):

@@ -37,8 +37,8 @@ def along_training(study: StudyView) -> Chart:
     is_log = bool(steps.median() < steps.max() / 4)
     plot = Plot("epoch", list(map(Quantity, names)), col=MEASURE, logx=is_log)
     chart = plot_chart(plot, runs.assign(run=runs.index), study.tables)
-    words = {"title": "Measures along training", "caption": caption + BANDS}
-    return replace(chart, name="along_training", footer=study.footer, notes=(), **words)
+    chart = replace(chart, name="along_training", title="Measures along training", notes=())
+    return replace(chart, caption=caption + BANDS, footer=study.footer)
 
 
 def _chosen(table: pd.DataFrame) -> list[str]:

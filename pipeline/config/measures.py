@@ -55,7 +55,7 @@ def measure(
         return partial(measure, held_out=held_out, bounds=bounds)
     if not callable(function):
         raise UserError('@measure takes its options by name, as in @measure(bounds="error_gap").')
-    setattr(function, _MARK, (bool(held_out), _BOUNDS.get(str(bounds), "")))
+    setattr(function, _MARK, {"held_out": bool(held_out), "bounds": _BOUNDS.get(str(bounds), "")})
     return function
 
 
@@ -155,14 +155,14 @@ def _measures_in(module: str) -> list[PluginMeasure]:
             f"The plugin {module} has no measure. Put @measure, from gapscope.pipeline, above a "
             "function of (model, data)."
         )
-    return [PluginMeasure(module, name, *vars(each)[_MARK]) for name, each in functions.items()]
+    return [PluginMeasure(module, name, **vars(each)[_MARK]) for name, each in functions.items()]
 
 
 def _measures_in_main() -> list[PluginMeasure]:
     """Each function once, under its own name: a notebook also keeps it as `_` or in a loop."""
     functions = _marked(vars(sys.modules[MAIN]))
     found = [
-        PluginMeasure(MAIN, name, *vars(each)[_MARK], version=live_version(each))
+        PluginMeasure(MAIN, name, **vars(each)[_MARK], version=live_version(each))
         for name, each in functions.items()
         if (own := getattr(each, "__name__", "")) == name
         or not (name.startswith("_") or functions.get(own) is each)
