@@ -166,11 +166,11 @@ def _build(
     by_name: bool,
     parameters: Tensors,
 ) -> list[Optimizer]:
-    if isinstance(constructor, type) and issubclass(constructor, Muon):
+    if Muon in getattr(constructor, "__mro__", ()):
         constructor = partial(_with_adamw, constructor)
     try:
-        first = list(parameters.items() if by_name else parameters.values())
-        built = constructor(first, **(copy.deepcopy(given) | classes))
+        first: list[Any] = list(parameters.items() if by_name else parameters.values())
+        built: Any = constructor(first, **(copy.deepcopy(given) | classes))
     except Exception as error:
         keys = "".join(f" optimizer.{key}={value}" for key, value in given.items())
         raise UserError(
@@ -178,7 +178,7 @@ def _build(
             "list of the model's parameters, and with each optimizer.KEY=VALUE as an argument. To "
             "split the parameters, name a function of named_parameters that returns optimizers."
         ) from error
-    optimizers = list(built) if isinstance(built, list | tuple) else [built]
+    optimizers: list[Any] = list(built) if isinstance(built, list | tuple) else [built]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise UserError(
             f"{name} returns a {type(built).__name__}. Set {_TARGET} to a torch.optim.Optimizer "
@@ -190,7 +190,7 @@ def _build(
     return optimizers
 
 
-def _with_adamw(muon: type[Muon], parameters: list[Tensor], **arguments: Any) -> list[Optimizer]:
+def _with_adamw(muon: Any, parameters: list[Tensor], **arguments: Any) -> list[Optimizer]:
     """Muon takes only matrices. AdamW gets the other tensors, at Muon's rate and weight decay."""
     first = muon([each for each in parameters if each.dim() == 2], **arguments)
     others, defaults = [each for each in parameters if each.dim() != 2], first.defaults

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -55,6 +56,8 @@ from .samples import draw_samples
 # Surveys by model and data, since the runs of a sweep share a few between them. Each ends with
 # whether the user's augmentation mixes examples.
 Surveys = dict[Any, tuple[Network, Fingerprints, bool]]
+# What each optimizer's trial said. It lasts as long as the survey's network, so for one sweep.
+_REHEARSED: WeakKeyDictionary[Network, dict[OptimizerConfig, str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -158,10 +161,10 @@ class Setup:
     def rehearse_optimizer(self) -> str:
         """Raise an error for a fault of the user's optimizer, or else say how it will run."""
         assert self.custom_optimizer is not None
-        if (key := (self.network, self.config.optimizer)) not in self.surveys:
-            notice = rehearse(self.config.optimizer, self.custom_optimizer, self.trial_stack())
-            self.surveys[key] = self.network, {"notice": notice}
-        return self.surveys[key][1]["notice"]
+        config, notices = self.config.optimizer, _REHEARSED.setdefault(self.network, {})
+        if config not in notices:
+            notices[config] = rehearse(config, self.custom_optimizer, self.trial_stack())
+        return notices[config]
 
     @cached_property
     def training(self) -> Phase:

@@ -326,7 +326,7 @@ class Loop:
 
     @cached_property
     def _instances(self) -> Instances | None:
-        return self.phase.custom and Instances(self.phase.custom, self.state)
+        return None if self.phase.custom is None else Instances(self.phase.custom, self.state)
 
     @property
     def _steps_per_epoch(self) -> int:

@@ -104,7 +104,7 @@ def can_run_in_process(job: Job) -> bool:
     facts, config = job.facts, job.config
     state = facts.parameters * facts.seeds
     small = state < _SMALL_STATE and state * facts.steps * facts.batch_size < _SMALL_WORK
-    return small and not (user_targets(config) or config.plugins)
+    return small and not (user_targets(config) or config.optimizer._target_ or config.plugins)
 
 
 def _stay_in_process(jobs: Sequence[Job]) -> bool:

@@ -22,6 +22,7 @@ from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.reference.verify import verify
 from gapscope.pipeline.store.arrays import read_arrays
 from gapscope.pipeline.store.labels import labels_of
+from gapscope.pipeline.store.runs import Run
 from gapscope.pipeline.store.tensors import read_tensors
 from gapscope.pipeline.support.errors import UserError
 from gapscope.pipeline.support.importing import user_object
@@ -120,7 +121,7 @@ METHODS = {
     "train.batch_size=full train.sampling=iid optimizer.lr=0.5": torchs(optim.SGD, lr=0.5),
     f"{CUSTOM}torch.optim.Adadelta": torchs(optim.Adadelta),
     f"{CUSTOM}zoo.Lars optimizer.clip=0.5 model=cnn": own("Lars"),
-    f"{CUSTOM}zoo.Sam {SAM} optimizer.rho=0.5 seeds=66": a_sam("Sam", rho=0.5),
+    f"{CUSTOM}zoo.Sam {SAM} optimizer.rho=0.5 seeds=5": a_sam("Sam", rho=0.5),
     f"{CUSTOM}zoo.ClosureSam {SAM} {NORMALIZED}": a_sam("ClosureSam"),
     f"{CUSTOM}zoo.split": split,
 }
@@ -128,7 +129,8 @@ METHODS = {
 
 @pytest.mark.filterwarnings("ignore:Seems like")
 @pytest.mark.parametrize("words", METHODS)
-def test_a_seed_trains_as_in_a_plain_loop(words):
+def test_a_seed_trains_as_in_a_plain_loop(words, monkeypatch):
+    monkeypatch.setattr(custom_optimizer, "MOST_TASKS", 3)
     assert_trained_as(job_of(words), METHODS[words])
 
 
@@ -211,7 +213,7 @@ def test_an_optimizers_draws_belong_to_the_seed_and_the_step():
         return (last["1.weight"] - first["1.weight"]).reshape(job.config.seeds, -1)
 
     among = moves("seeds=3")
-    np.testing.assert_array_equal(moves("seeds=1 first_seed=2")[0], among[2])
+    np.testing.assert_array_equal(moves("seeds=1 first_seed=2 store=alone")[0], among[2])
     assert among.var(1) == pytest.approx([10] * 3, rel=0.06)
     assert abs(np.corrcoef(among)[0, 1]) < 0.05
 
@@ -253,7 +255,9 @@ def test_the_source_is_part_of_the_id_and_shows_in_the_tables():
     Path("zoo.py").write_text(Path("zoo.py").read_text().replace("trust=0.02", "trust=0.03"))
     after = planned(f"{CUSTOM}zoo.Lars").jobs[0]
     assert before.id != after.id
-    assert len({label["optimizer.version"] for label in labels_of([before, after])}) == 2
+    assert (
+        len({label["optimizer.version"] for label in labels_of([Run([before]), Run([after])])}) == 2
+    )
 
 
 def test_a_config_file_may_hold_a_custom_optimizers_keys():
@@ -265,7 +269,9 @@ def test_a_config_file_may_hold_a_custom_optimizers_keys():
 
 def test_a_full_batch_is_the_run_whose_batch_is_the_training_set():
     assert len({job.id for job in planned("train.batch_size=full,100").jobs}) == 1
-    labels = labels_of(planned("train.batch_size=full data.n_train=50,100").jobs)
+    labels = labels_of(
+        [Run([j]) for j in planned("train.batch_size=full data.n_train=50,100").jobs]
+    )
     assert "train.batch_size" not in labels[0]
 
 
