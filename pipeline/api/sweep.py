@@ -37,11 +37,15 @@ def summary_of(report: "Report | None") -> "pd.DataFrame":
     """What a command returns in Python."""
     import pandas as pd
 
+    from ..store.labels import titles_of
+
     if report is None:
         return pd.DataFrame()
     if report.failed:
         failed = [each for each in report.incomplete if each.failed]
-        raise RunsFailed(" ".join(f"Run {p.run} ({p.seeds}): {p.reason}" for p in failed))
+        labels = report.study.labels
+        titles = dict(zip((label["run"] for label in labels), titles_of(labels), strict=True))
+        raise RunsFailed(" ".join(f"Run {titles[p.run]}, {p.seeds}: {p.reason}" for p in failed))
     return report.tables.summary
 
 

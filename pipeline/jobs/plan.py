@@ -133,13 +133,15 @@ class Planner:
             config = replace(with_probe_keys(setup.config, extended), seeds=len(all_seeds))
             setup = replace(setup, config=config)
         wanted = probes_of(setup)
-        by_seed = [probe.key for probe in wanted if probe.name != ALL_SEEDS_PROBE]
-        parts = self._holdings.divide(setup, seeds, by_seed)
-        host = comparing_part(parts, all_seeds, known) if len(by_seed) < len(wanted) else None
+        by_seed = {probe.key: probe for probe in wanted if probe.name != ALL_SEEDS_PROBE}
+        parts, host = self._holdings.divide(setup, seeds, by_seed), None
+        if len(by_seed) < len(wanted):
+            watching = [key for key, probe in by_seed.items() if probe.phase() is None]
+            host = comparing_part(parts, all_seeds, known, watching)
         jobs, notices = [], _notices(setup, wanted)
         for part in parts:
             hosts = host is not None and host.id == part.id
-            own = host.setup if host and hosts else part.setup
+            own = host.setup if host is not None and hosts else part.setup
             probes = [
                 probe if own is setup else probe_class(probe.name)(own)
                 for probe in wanted

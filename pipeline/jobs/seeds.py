@@ -124,52 +124,45 @@ class Holdings:
         return job.config.store if elsewhere else store
 
 
-def comparing_part(parts: Sequence[Part], seeds: list[int], known: Sequence[Job]) -> Part | None:
+def comparing_part(
+    parts: Sequence[Part], seeds: list[int], known: Sequence[Job], watching: Collection[str]
+) -> Part | None:
     """The part whose record is to hold the distances between all the run's `seeds`.
 
-    It is None if another of the run's `known` jobs has them. A part that is yet to be trained is
-    preferred, since only the other seeds must then be replayed.
+    It is None if another of the run's `known` jobs has them. The largest part that trains anyway is
+    preferred, since the fewest seeds must then be replayed. `watching` has the keys of the other
+    probes that watch training.
     """
-    replays = parts[0].setup.config.probes.of(SeedDistanceSettings).replay
+    settings = parts[0].setup.config.probes.of(SeedDistanceSettings)
+    assigned = {(job.id, job.probes.get(ALL_SEEDS_PROBE)) for job in known}
 
     def holds_all(config: Config) -> bool:
         return seeds[0] in config.seed_numbers and seeds[-1] in config.seed_numbers
 
     def comparing(part: Part) -> Part:
-        if holds_all(config := part.setup.config) or not replays:
+        if holds_all(part.setup.config) or not settings.replay:
             return part
-        return replace(
-            part, setup=replace(part.setup, config=replace(config, compared_seeds=seeds))
-        )
+        config = replace(part.setup.config, compared_seeds=seeds)
+        return replace(part, setup=replace(part.setup, config=config))
 
-    def key_of(part: Part) -> str:
-        return probe_class(ALL_SEEDS_PROBE)(part.setup).key
+    def rank(part: Part) -> tuple[int, ...]:
+        config, key = part.setup.config, probe_class(ALL_SEEDS_PROBE)(part.setup).key
+        exists, size = part.folder.probe(key).exists(), (config.seeds, config.first_seed)
+        trains = not (part.is_trained and all(part.folder.probe(k).exists() for k in watching))
+        if not settings.replay:
+            return exists or trains, *size
+        return exists, (part.id, key) in assigned, holds_all(config), trains, *size
 
-    def rank(part: Part) -> tuple[object, ...]:
-        config, key = part.setup.config, key_of(part)
-        exists, assigned = part.folder.probe(key).exists(), (part.id, key) in asked
-        if not replays:
-            return exists or not part.is_trained, config.seeds, exists, config.first_seed
-        return (
-            exists,
-            assigned,
-            holds_all(config),
-            not part.is_trained,
-            config.seeds,
-            config.first_seed,
-        )
+    def has_them(job: Job) -> bool:
+        points = job.config.probes.of(SeedDistanceSettings).points
+        of_all = job.config.compared_seeds == seeds or holds_all(job.config)
+        return of_all and points == settings.points and ALL_SEEDS_PROBE in job.probes
 
-    asked = {(job.id, job.probes.get(ALL_SEEDS_PROBE)) for job in known}
     host = max(map(comparing, parts), key=rank)
-    if not replays:
+    if not settings.replay:
         return None if obstacle(host.setup.facts) else host
-    settings, ids = host.setup.config.probes.of(SeedDistanceSettings), {part.id for part in parts}
-    for job in known:
-        has_them = job.config.compared_seeds == seeds or holds_all(job.config)
-        alike = job.config.probes.of(SeedDistanceSettings).points == settings.points
-        if has_them and alike and ALL_SEEDS_PROBE in job.probes and job.id not in ids:
-            return None
-    return host
+    ids = {part.id for part in parts}
+    return None if any(has_them(job) for job in known if job.id not in ids) else host
 
 
 def _ranges(seeds: Collection[int], most: int | None) -> Iterator[range]:

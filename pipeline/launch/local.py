@@ -90,7 +90,7 @@ def preview(jobs: list[Job]) -> None:
 def divide(jobs: Sequence[Job], runs: int) -> list[Slot]:
     """The slots for `runs` runs out of `jobs`. They share the threads that torch would use."""
     cores, gpus = torch.get_num_threads(), _gpus(jobs)
-    state = max(job.facts.parameters * job.facts.seeds for job in jobs)
+    state = max(map(_state_size, jobs))
     fitting = total_memory(torch.device("cpu")) // (_BYTES_PER_WORKER + _BYTES_PER_WEIGHT * state)
     count = jobs[0].config.launcher.workers or len(gpus) or min(cores, fitting)
     count = 1 if _stay_in_process(jobs) else max(1, min(count, runs))
@@ -102,7 +102,7 @@ def divide(jobs: Sequence[Job], runs: int) -> list[Slot]:
 def can_run_in_process(job: Job) -> bool:
     """Whether the job is small and has none of the user's code, so that it will not crash."""
     facts, config = job.facts, job.config
-    state = facts.parameters * facts.seeds
+    state = _state_size(job)
     small = state < _SMALL_STATE and state * facts.steps * facts.batch_size < _SMALL_WORK
     return small and not (user_targets(config) or config.optimizer._target_ or config.plugins)
 
@@ -110,6 +110,11 @@ def can_run_in_process(job: Job) -> bool:
 def _stay_in_process(jobs: Sequence[Job]) -> bool:
     """No worker can import the measures of a notebook, so its runs take turns on all the cores."""
     return any(needs_this_process(job.config) for job in jobs)
+
+
+def _state_size(job: Job) -> int:
+    """The weights that the job steps at once, with those of the seeds that it replays."""
+    return job.facts.parameters * max(job.facts.seeds, len(job.config.compared_seeds))
 
 
 def _gpus(jobs: Sequence[Job]) -> list[str]:

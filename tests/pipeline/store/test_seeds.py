@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from gapscope.pipeline import cli, extend, load, run
+from gapscope.pipeline import Recorder, RunsFailed, cli, extend, load, run
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.jobs import execute
 from gapscope.pipeline.jobs.plan import plan_sweep
@@ -35,7 +35,7 @@ def total(model, data): return sum(p.sum() for p in model.parameters()).item()
 
 @pytest.fixture(autouse=True)
 def phases(monkeypatch):
-    """The phases that were run, each with its seeds. No page is drawn and no worker started."""
+    """The phases that were run, each with its seeds. There is no ranking, page or worker."""
     seen, original = [], execute.PhaseRunner.run
 
     def spy(self, control):
@@ -43,6 +43,7 @@ def phases(monkeypatch):
         original(self, control)
 
     monkeypatch.setattr(execute.PhaseRunner, "run", spy)
+    monkeypatch.setattr(write, "_rank", lambda *arguments: pd.DataFrame(columns=write._NO_RANKING))
     monkeypatch.setattr(write, "_write_page", lambda *arguments: None)
     monkeypatch.setattr(local, "can_run_in_process", lambda job: True)
     return seen
@@ -183,6 +184,33 @@ def test_finished_seeds_show_while_others_are_unfinished_and_a_smaller_split_tak
     assert [job.seeds for job in open_study("o").jobs] == [[0, 1], [2, 3], [4, 5]]
 
 
+def test_a_job_that_fails_costs_only_its_own_seeds_and_extend_finishes_it(monkeypatch):
+    def failing(job, *arguments):
+        if 2 in job.seeds:
+            raise MemoryError("no room")
+        compute(job, *arguments)
+
+    compute = execute._compute
+    with monkeypatch.context() as patch, pytest.raises(RunsFailed, match="Seeds 2 and 3: Memory"):
+        patch.setattr(execute, "_compute", failing)
+        command("seeds=5", "launcher.seeds_per_job=2")
+    assert sorted(set(load("o").seeds.seed)) == [0, 1, 4]
+    assert row(extend("o"), "loss_gap").seeds == 5
+
+
+def test_a_recorded_run_keeps_its_earlier_names_and_is_not_extended():
+    names, x = [], torch.linspace(-1, 1, 80).view(40, 2)
+    train, test = ((part, (part[:, 0] > 0).long()) for part in (x[::2], x[1::2]))
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        model, loss = torch.nn.Linear(2, 2), torch.nn.functional.cross_entropy
+        Recorder("o", model, loss, train, test, seed=seed, measures=[]).finish()
+        names += load("o").runs
+    assert [len(load("o").probe(name, "gap")["measured"]) for name in names] == [2, 2]
+    with pytest.raises(UserError, match="Run the loop again"):
+        extend("o", "seeds=3")
+
+
 def test_seeds_of_edited_data_are_never_joined_and_are_replaced_together(phases):
     def save(version):
         x = np.random.default_rng(version).normal(size=(100 + version, 4))
@@ -223,7 +251,7 @@ def test_extend_adds_to_every_run_and_the_commands_give_the_study_again(phases):
     assert_same_tables("o", "before")
 
 
-def test_a_moved_study_of_the_first_release_is_extended_without_training(phases):
+def test_a_moved_study_of_the_first_release_gets_a_plugin_without_training_and_then_a_seed(phases):
     shutil.copytree(Path(__file__).parent / "format-1", "old")
     before = load("old/study").summary
     Path("extra.py").write_text(PLUGIN)
@@ -232,6 +260,8 @@ def test_a_moved_study_of_the_first_release_is_extended_without_training(phases)
     assert row(after, "total").seeds == 10
     pd.testing.assert_frame_equal(after.query("measure != 'total'"), before)
     assert not Path("outputs/runs").exists()
+    after = extend("old/study", "seeds=11 launcher.workers=1")
+    assert {row(after, name).seeds for name in ("total", "hurst", "info_kernel_steps")} == {11}
 
 
 @pytest.mark.parametrize(
