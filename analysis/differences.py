@@ -38,8 +38,8 @@ _MOST_GROUPS = 10
 class Samples:
     """The tables as dense arrays. `measures` names the columns.
 
-    It has their `measure` and `variant`, and their `loss_kind` if the tables do. So runs are neither
-    compared nor averaged across losses of different kinds.
+    It has their `measure` and `variant`, and their `loss_kind` if the tables do. So runs are
+    neither compared nor averaged across losses of different kinds.
     """
 
     measures: pd.DataFrame

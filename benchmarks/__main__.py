@@ -13,6 +13,7 @@ from . import (
     calibration,
     certificates,
     commands,
+    large_store,
     library,
     methods,
     ranking,
@@ -29,7 +30,7 @@ _DONG = [
 ]
 _DEFAULT = ("A", "B", "C", "D", "E")
 _OTHERS = (
-    *("B-short", "slurm", "families", "methods", "wide", "recorder", "growth"),
+    *("B-short", "slurm", "families", "methods", "wide", "recorder", "growth", "large-store"),
     *("certificates", "calibration", "validity", "ranking-verdicts", "ranking-cost"),
 )
 
@@ -95,6 +96,7 @@ def main() -> None:
         "wide": lambda: wide.compare(arguments.only),
         "recorder": recording.compare,
         "growth": commands.growth,
+        "large-store": lambda: large_store.compare(repeats),
         "certificates": lambda: certificates.compare(arguments.only),
         "calibration": lambda: calibration.compare(arguments.only),
         "validity": lambda: validity.compare(arguments.only),

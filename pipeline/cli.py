@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from .api import paper
+from .api import housekeeping, paper
 from .support.errors import UserError, nearest
 
 
@@ -70,8 +70,10 @@ def _parser(command: str, purpose: str) -> ArgumentParser:
     if command == "report":
         meaning = "an analysis. key, or store=PATH for the study's records; it holds from now on"
         add("overrides", nargs="*", metavar="KEY=VALUE", help=meaning)
+        add("--out", dest="both", metavar="BOTH", help="join several studies OUT into this one")
     if command in ("table", "plot"):
         paper.add_arguments(command, parser)
+    housekeeping.add_arguments(command, parser)
     if command == "measures":
         add("families", nargs="*", metavar="FAMILY", help="only these families")
     return parser
@@ -137,10 +139,20 @@ def _report(arguments: Namespace) -> int:
     from .reporting.terminal import show_report
     from .reporting.write import report
 
-    out, overrides = arguments.out, arguments.overrides
-    if out is not None and "=" in out and not Path(out).is_dir():
-        out, overrides = None, [out, *overrides]
-    return show_report(report(out, overrides))
+    words = [word for word in (arguments.out, *arguments.overrides) if word is not None]
+    overrides = [word for word in words if "=" in word and not Path(word).is_dir()]
+    outs = [word for word in words if word not in overrides]
+    if arguments.both is not None:
+        from .housekeeping.combine import combine
+
+        combine(outs, arguments.both, overrides)
+        outs = [arguments.both]
+    if outs[1:]:
+        raise UserError(
+            f"'{outs[1]}' is not of the form KEY=VALUE. If it is a second study, name a folder for "
+            "the report on both: `gapscope report A B --out BOTH`."
+        )
+    return show_report(report(next(iter(outs), None), overrides))
 
 
 def _fetch(arguments: Namespace) -> int:
@@ -209,6 +221,10 @@ _COMMANDS = {
     "report": (_report, "turn a study's records into tables, figures and report.html"),
     "table": (paper.table, "print one table for a paper, as Markdown, LaTeX or CSV"),
     "plot": (paper.plot, "draw one figure for a paper, as PDF, PNG or SVG"),
+    "ls": (housekeeping.ls, "list studies and their runs, with settings, seeds and size"),
+    "rm": (housekeeping.rm, "take runs out of a study, and keep their records"),
+    "gc": (housekeeping.gc, "list the records that no study uses, or delete them"),
+    "export": (housekeeping.export, "pack a study with its records into a zip file"),
     "fetch": (_fetch, "download the data that a config needs"),
     "verify": (_verify, "set a config's numbers beside the reference libraries'"),
     "measures": (_measures, "list each measure with its formula, source and needs"),

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ...analysis.arrays import Array
+from ...analysis.key_values import row_order
 from ...analysis.record import SHARED
 from ...analysis.results import STANDARD
-from ...analysis.tables import Tables
-from ...analysis.wording import seeds_named
-from ..config.schema import USER_DATA, RecordedConfig
+from ...analysis.tables import Tables, key_frame
+from ...analysis.wording import counted, listed, seeds_named
+from ..config.schema import USER_DATA, RecordedConfig, differing, flatten
 from ..reporting.cache import ReportCache
 from ..reporting.comparison import paired_of
 from ..reporting.paper_table import PaperTable, paper_table
@@ -23,6 +24,7 @@ from ..store.arrays import read_arrays
 from ..store.guards import RecordsLost, check_records
 from ..store.job import Job
 from ..store.joined import arrays_of
+from ..store.labels import all_settings
 from ..store.record import Fingerprints, check_model, check_probe, mismatch, read_progress
 from ..store.study import StudyIndex, open_study
 from ..support.errors import UserError, nearest
@@ -46,9 +48,29 @@ class Study:
 
     index: StudyIndex
 
+    def __repr__(self) -> str:
+        labels, counts = self.index.labels, sorted({len(run.seeds) for run in self.index.runs})
+        seeds = (f"{counts[0]} to " if counts[1:] else "") + counted(counts[-1], "seed")
+        keys = [key for key in differing(labels) if key != "run"]
+        swept = f", over {listed(keys, 4)}" if keys else ""
+        text = f"<Study {self.index.folder.path}: {counted(len(labels), 'run')} of {seeds}{swept}>"
+        return " ".join(text.splitlines())
+
     @property
     def runs(self) -> list[str]:
-        return [label["run"] for label in self.index.labels]
+        labels = self.index.labels
+        return [labels[place]["run"] for place in row_order(labels)]
+
+    @cached_property
+    def configs(self) -> pd.DataFrame:
+        """A row for each run, with a column for every key, swept or not. It reads no record."""
+        study = self.index
+        rows = [
+            keys | flatten(vars(study.analysis_of(run.merged)), "analysis.")
+            for run, keys in zip(study.runs, all_settings(study.runs, study.labels), strict=True)
+        ]
+        columns = dict.fromkeys(key for row in rows for key in row)
+        return key_frame([rows[place] for place in row_order(study.labels)], columns)
 
     @property
     def summary(self) -> pd.DataFrame:

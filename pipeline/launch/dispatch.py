@@ -1,8 +1,12 @@
 """Handing a study's jobs to their launcher: the local pool, or SLURM."""
 
+from contextlib import ExitStack
+from pathlib import Path
+
 from ..store.job import Job
 from ..store.labels import labels_of
 from ..store.layout import StudyFolder
+from ..store.registry import writing
 from ..store.runs import runs_of
 from ..support.terminal import say, show_table
 from . import local
@@ -11,9 +15,12 @@ from .slurm import job_arrays
 
 def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
     """Run the jobs, and return those that failed with the reasons, or None if they are queued."""
-    if jobs[0].config.launcher.name == "local":
-        return local.launch(study, jobs)
-    return job_arrays.launch(study, jobs)
+    with ExitStack() as held:  # `gc` must keep a waiting job's record, even after `gapscope rm`
+        for store in {job.config.store for job in jobs}:
+            held.enter_context(writing(Path(store), {job.id for job in jobs}))
+        if jobs[0].config.launcher.name == "local":
+            return local.launch(study, jobs)
+        return job_arrays.launch(study, jobs)
 
 
 def preview(study: StudyFolder, jobs: list[Job]) -> None:

@@ -32,6 +32,7 @@ from ..store.guards import check_out
 from ..store.job import Job
 from ..store.layout import RunFolder, StudyFolder
 from ..store.record import FAILURE, OBSTACLE, has_failed_seeds, progress_of
+from ..store.registry import writing
 from ..store.study import add_to_study, open_study
 from ..store.tensors import LazyTensors, read_tensors, write_tensors
 from ..support.errors import UserError
@@ -76,12 +77,23 @@ def check_study(out: Path) -> None:
 
 def save(out: Path, loop: FinishedLoop) -> None:
     """Probe the loop's final state. Whatever stops that, the loop joins the study `out`."""
-    job = _save_loop(loop)
-    try:
-        _probe_saved_loop(loop, job)
-    finally:
-        run = _join_study(out, job)
+    with writing(Path(loop.setup.config.store)):
+        job = _save_loop(loop)
+        try:
+            _probe_saved_loop(loop, job)
+        finally:
+            run = _join_study(out, job)
     _say_at_end(out, loop, job, run)
+
+
+def add_loops(out: Path, run: Job) -> None:
+    """Let each loop of another study's `run` join the study `out`, in whose store they now lie."""
+    config, view = _config(run), {key: value for key, value in run.view.items() if key != LOOP}
+    for name, seed in zip(config.loops, config.numbers, strict=True):
+        single = replace(config, seeds=1, first_seed=seed, numbers=[], loops=[], seeds_of={})
+        _join_study(out, Job(name, single, replace(run.facts, seeds=1), run.probes, view))
+    if all(job.id != run.id for job in _jobs(out)):
+        shutil.rmtree(run.folder.path, ignore_errors=True)
 
 
 def _save_loop(loop: FinishedLoop) -> Job:

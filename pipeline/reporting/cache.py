@@ -26,7 +26,7 @@ class ReportCache:
 
     def __init__(self, study: StudyIndex) -> None:
         self._folder = folder = study.folder
-        self._stamp = folder.report_cache / "stamp.json"
+        self._stamp = folder.report_stamp
         # The study has these tables only as CSV, which would not give back the columns' types.
         self._copies = [
             folder.report_cache / f"{name}.parquet"

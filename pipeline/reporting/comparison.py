@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ...analysis.key_values import baselines_in, is_named, ordered, setting
 from ...analysis.wording import listed
-from ..store.labels import training_settings
+from ..store.labels import all_settings
 from ..store.study import StudyIndex
 from ..support.errors import UserError, nearest
 
@@ -28,7 +28,9 @@ def check_baseline(study: StudyIndex, baseline: str | None) -> None:
 
     The key need not be swept yet, since a later command may add its other values.
     """
-    runs = [*study.labels, *(training_settings(job.config) | job.view for job in study.jobs)]
+    if not baseline:
+        return
+    runs = all_settings(study.runs, study.labels)
     keys = {key for run in runs for key in run} - {"run"}
     for key, value in baselines_in(baseline).items():
         if not value:

@@ -130,9 +130,10 @@ def _read_summary(path: Path, seeds: pd.DataFrame) -> pd.DataFrame:
     leading = list(seeds.columns[: list(seeds.columns).index("seed")])
     texts = ["measure", "variant", "status", "note", *seeds.columns.intersection([LOSS_KIND])]
     texts += [name for name in leading if pd.api.types.is_string_dtype(seeds[name].dropna())]
-    types = dict.fromkeys(texts, str)
+    ordered = seeds.dtypes[seeds.dtypes == "category"].to_dict()
+    types = dict.fromkeys(texts := list(dict.fromkeys([*texts, *ordered])), str)
     summary = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
     for name in summary.columns.intersection(texts):
         # `write_csv` guards text that a spreadsheet would take for a formula.
         summary[name] = summary[name].str.replace(r"^'(?=[\t\r]|\s*[=+\-@])", "", regex=True)
-    return summary.fillna({"note": "", LOSS_KIND: ""})
+    return summary.fillna({"note": "", LOSS_KIND: ""}).astype(ordered)

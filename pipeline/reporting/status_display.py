@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 
+from ...analysis.key_values import row_order
 from ...analysis.wording import listed, seeds_named
 from ..config.schema import differing
 from ..launch.slurm.queue import Queue
@@ -27,26 +28,27 @@ def show_status(out: str | None) -> int:
     # A run whose seeds lie in several records has a line for each.
     lines = [
         (job, label | {"seeds": f"{job.seeds[0]}-{job.seeds[-1]}" if run.jobs[1:] else None})
-        for run, label in zip(study.runs, study.labels, strict=True)
+        for run, label in ((study.runs[n], study.labels[n]) for n in row_order(study.labels))
         for job in run.jobs
     ]
     statuses = [_with_record_checked(study, job, queue.status_of(job)) for job, _ in lines]
     keys = [key for key in differing(study.labels) if key != "run"]
     keys = [*(keys or ["data", "model", "optimizer"]), "seeds"]
     rows = [["run", *keys, "state", "progress", "job", "note"]]
+    titles = study.titles
     # The runs that ended badly, grouped by state and reason, so that each cause is told once.
     stopped: dict[tuple[JobState, str], dict[str, JobStatus]] = {}
     for (job, label), status in zip(lines, statuses, strict=True):
         settings = ["" if label[key] is None else str(label[key]) for key in keys]
         note = status.reason
         if status.state in (JobState.FAILED, JobState.INTERRUPTED, JobState.MISSING):
-            name = f"{label['run']} ({seeds_named(job.seeds)})"
+            name = f"{titles[label['run']]}, {seeds_named(job.seeds)}"
             stopped.setdefault((status.state, note), {})[name] = status
             note = ""
         rows.append(
             [label["run"], *settings, status.state, status.progress, status.slurm_job or "", note]
         )
-    _print_columns(rows)
+    print_columns(rows)
     for group in stopped.values():
         _explain(list(group), next(iter(group.values())))
     counts = Counter(status.state for status in statuses)
@@ -86,12 +88,12 @@ def _with_record_checked(study: StudyIndex, job: Job, status: JobStatus) -> JobS
     return replace(status, reason=f"{diverged.sum()} of {len(diverged)} seeds diverged: {named}.")
 
 
-def _print_columns(rows: list[list[str]]) -> None:
+def print_columns(rows: list[list[str]], indent: str = "") -> None:
     """One line a run, however wide, so that grep works. Rich would take a second for 1,000 rows."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     for row in zip(*columns, strict=True):
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _explain(names: list[str], status: JobStatus) -> None:

@@ -39,7 +39,7 @@ def show_report(report: Report) -> int:
     problems = sorted(report.incomplete, key=lambda problem: not problem.failed)
     for problem in problems[:_MOST_PROBLEMS]:
         state = "Failed" if problem.failed else "Missing"
-        say(f"{state}: run {problem.run} ({problem.seeds}). {problem.reason}")
+        say(f"{state}: run {report.study.titles[problem.run]}, {problem.seeds}. {problem.reason}")
     if len(problems) > _MOST_PROBLEMS:
         say(f"missing.csv lists all {len(problems)} failed or unfinished runs.")
     say("Wrote" if report.fresh else "Up to date:")

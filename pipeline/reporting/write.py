@@ -25,7 +25,7 @@ from ..config.checks import check_fields
 from ..config.measures import families_of
 from ..store.guards import RecordsLost, check_folder, check_records
 from ..store.reported import Reported
-from ..store.study import StudyIndex, open_study, update_study
+from ..store.study import StudyIndex, open_study, register_study, update_study
 from ..support.errors import UserError
 from ..support.files import DamagedFile, read_json, reading, replacing
 from ..support.lock import wait_for
@@ -82,7 +82,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         check_folder("store", store)
     overrides = [text for text in overrides if not text.startswith("store=")]
     folder = _checked_study(out, store).folder
-    settings = _analysis_overrides(overrides) if overrides else {}
+    settings = analysis_overrides(overrides) if overrides else {}
     # Not the study's own lock: a command must be able to add runs while figures are drawn.
     with wait_for(folder.report_lock):
         stored = open_study(folder.path, store)
@@ -90,6 +90,8 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         check_baseline(study, settings.get("baseline"))
         changed = stored.moved or study != stored
         cache = ReportCache(study)
+        if not changed:
+            register_study(study)
         if not changed and (cached := cache.load()):
             return Report(study, *cached, incomplete=[], fresh=False)
         tables, incomplete = analyse(study)
@@ -224,7 +226,7 @@ def _commands(study: StudyIndex) -> list[str]:
     return [*study.commands, shlex.join(["gapscope", "report", str(study.folder.path), *overrides])]
 
 
-def _analysis_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+def analysis_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     from omegaconf import OmegaConf
 
     from ..config.compose import parse_axes, set_value

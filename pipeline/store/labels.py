@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 from ...analysis.families import FAMILIES
@@ -57,6 +58,27 @@ def labels_of(runs: Sequence[Run]) -> list[dict[str, Any]]:
         label |= {key: shown.get(key) for key in keys}
         labels.append(label | {name: column[place] for name, column in versions.items()})
     return labels
+
+
+def all_settings(runs: Sequence[Run], labels: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Every key of each run that describes its training or what is measured, swept or not."""
+    found = []
+    for run, label in zip(runs, labels, strict=True):
+        config = run.config
+        probes = {
+            name: vars(each) if is_dataclass(each) else each
+            for name, each in vars(config.probes).items()
+        }
+        measured = {
+            "seeds": len(run.seeds),
+            "first_seed": run.seeds[0],
+            "measures": config.measures,
+        }
+        measured |= {"plugins": config.plugins} | flatten(probes, "probes.")
+        keys = {key: label[key] for key in ("run", "data", "model", "optimizer")}
+        keys |= training_settings(config) | measured | _shown_settings(run.merged) | label
+        found.append({k: str(v) if isinstance(v, list) else v for k, v in keys.items()})
+    return found
 
 
 def titles_of(labels: Sequence[dict[str, Any]]) -> list[str]:

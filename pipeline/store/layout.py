@@ -1,4 +1,4 @@
-"""The names of the files and folders in a run's record and in a study.
+"""The names of the files and folders in a store, in a run's record and in a study.
 
 Names are also made elsewhere: those of the figures, of the files in the report's cache and in a
 lock, and of downloaded data, which lies outside both folders.
@@ -65,9 +65,55 @@ class RunFolder(_Folder):
         """Where a damaged file is put, out of the way of its replacement."""
         return file.with_name(f"{file.name}.damaged")
 
+    def results(self) -> list[Path]:
+        """The files that a copy of the record needs, in an order in which to write them."""
+        arrays = sorted({*self.path.glob("**/*.safetensors")} - {*self.leftovers()})
+        return [
+            path
+            for path in (*arrays, self.config, self.fingerprints, self.manifest)
+            if path.exists()
+        ]
+
+    def weights(self) -> list[Path]:
+        probes = self.probe("any").parent
+        return [p for p in self.results() if p.suffix == ".safetensors" and p.parent != probes]
+
     def leftovers(self) -> list[Path]:
         """Checkpoints, and the temporary files of writers that were killed."""
         return [*self.path.glob("checkpoint-*"), *self.path.glob("**/.tmp*")]
+
+
+def is_record_name(name: str) -> bool:
+    """Whether gapscope would give a run's record, or a Recorder's loop, this name."""
+    return re.fullmatch(r"(r|loop-)[0-9a-f]{12}(v\d+)?", name) is not None
+
+
+class WriterFolder(_Folder):
+    """The note of one command that is writing into a store."""
+
+    lock = _Child("lock")
+    records = _Child("records.json")
+
+
+class StoreFolder(_Folder):
+    """A store: the records, and what it knows of those who use them. See `registry.py`."""
+
+    BOOKS: ClassVar = ".studies"
+
+    registry = _Child(f"{BOOKS}/registry.json")
+    registry_lock = _Child(f"{BOOKS}/lock")
+    trash = _Child(f"{BOOKS}/trash")
+
+    def records(self) -> list[RunFolder]:
+        """A link to a record elsewhere is not one of the store's own."""
+        paths = (path for path in self.path.iterdir() if is_record_name(path.name))
+        return [RunFolder(path) for path in paths if path.is_dir() and not path.is_symlink()]
+
+    def writer(self, name: str) -> WriterFolder:
+        return WriterFolder(self.path / self.BOOKS / f"writer-{name}")
+
+    def writers(self) -> list[WriterFolder]:
+        return list(map(WriterFolder, (self.path / self.BOOKS).glob("writer-*")))
 
 
 class SubmissionFolder(_Folder):
@@ -89,11 +135,14 @@ class StudyFolder(_Folder):
 
     index = _Child(STUDY_INDEX)
     lock = _Child(".lock")  # held while the index changes
+    canary = _Child("canary.txt")  # never read: see registry.py
+    own_store = _Child("runs")  # that of a Recorder, and of an export
     tables = _Child("tables")
     figures = _Child("figures")
     report = _Child("report.html")
     report_lock = _Child(".report.lock")
     report_cache = _Child(".cache")
+    report_stamp = _Child(".cache/stamp.json")
     reported = _Child(".cache/reported.json")  # the probes' files that the tables were made from
     jobs = _Child("jobs")  # the launchers' files
     submitting = _Child("jobs/lock")  # held from a look at SLURM's queue to the last submission

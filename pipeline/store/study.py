@@ -9,7 +9,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,10 +32,11 @@ from ..support.files import (
 )
 from ..support.lock import wait_for
 from .job import Job
-from .labels import labels_of
-from .layout import LATEST, RunFolder, StudyFolder
+from .labels import labels_of, titles_of
+from .layout import LATEST, RunFolder, StoreFolder, StudyFolder
 from .merge import merge_jobs
 from .record import differing_part
+from .registry import is_registered, registering
 from .reported import Reported
 from .runs import Run, runs_of
 
@@ -74,6 +75,11 @@ class StudyIndex:
         """Each run's leading columns."""
         return labels_of(self.runs)
 
+    @cached_property
+    def titles(self) -> dict[str, str]:
+        """By each run's name in the tables, that name with the run's settings."""
+        return dict(zip((each["run"] for each in self.labels), titles_of(self.labels), strict=True))
+
     def run_named(self, name: str) -> Run:
         """By its name in the tables, by the id of any of its records, or by an earlier name."""
         if name not in self._names:
@@ -92,11 +98,7 @@ class StudyIndex:
 
     def record_folders(self) -> set[Path]:
         """Every folder of a store that the study uses, a Recorder's single loops included."""
-        return {
-            Path(job.config.store, name)
-            for job in self.jobs
-            for name in (job.id, *getattr(job.config, "loops", ()))
-        }
+        return record_folders_of(self.jobs)
 
     @cached_property
     def reported(self) -> Reported:
@@ -125,6 +127,14 @@ class StudyIndex:
         return replace(self, jobs=merged, commands=commands)
 
 
+def record_folders_of(jobs: Iterable[Job]) -> set[Path]:
+    return {
+        Path(job.config.store, name)
+        for job in jobs
+        for name in (job.id, *getattr(job.config, "loops", ()))
+    }
+
+
 def open_study(
     out: str | Path | None, store: str | Path | None = None, hints: Iterable[str] = ()
 ) -> StudyIndex:
@@ -133,7 +143,7 @@ def open_study(
     Its records are taken from `store`, as far as that has them. If the study has moved away from
     its store, that is looked for where it last was, in `hints` and in the default place.
     """
-    folder = _find_study(out)
+    folder = find_study(out)
     content = read_versioned(folder.index, _NOT_A_STUDY)
     with reading(folder.index, _NOT_A_STUDY):
         jobs = [Job.from_dict(run) for run in content["runs"]]
@@ -172,8 +182,8 @@ def add_to_study(
         for store in stores:  # so that a store which is absent later is known to be lost
             Path(store).mkdir(parents=True, exist_ok=True)
         _carry_reported(before, jobs)
-        _write(study)
-    _make_latest(out)
+        write_study(study)
+    make_latest(out)
     return study
 
 
@@ -191,7 +201,7 @@ def update_study(seen: StudyIndex, analysis: dict[str, Any]) -> None:
             if known.folder.path.is_dir():
                 job.config.store = known.config.store
             jobs.append(replace(job, versions=job.versions or known.versions))
-        _write(replace(study, jobs=jobs, analysis=study.analysis | analysis))
+        write_study(replace(study, jobs=jobs, analysis=study.analysis | analysis))
 
 
 def check_unclaimed(folder: StudyFolder) -> None:
@@ -206,7 +216,7 @@ def check_unclaimed(folder: StudyFolder) -> None:
         )
 
 
-def _find_study(out: str | Path | None) -> StudyFolder:
+def find_study(out: str | Path | None) -> StudyFolder:
     if out is None:
         if not LATEST.exists():
             raise UserError(
@@ -278,7 +288,9 @@ def _has_any(store: Path, jobs: list[Job]) -> bool:
 
 
 def _holds_anything(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists() or path.is_symlink()
+    if path.is_dir():
+        return any(each.name != StoreFolder.BOOKS for each in path.iterdir())
+    return path.exists() or path.is_symlink()
 
 
 def _latest() -> Path:
@@ -286,7 +298,7 @@ def _latest() -> Path:
         return Path(read_json(LATEST, _NAME_THE_STUDY)["study"])
 
 
-def _make_latest(out: Path) -> None:
+def make_latest(out: Path) -> None:
     """The working folder may be read-only, and a file of this name may be the user's own."""
     with suppress(OSError, DamagedFile):
         if LATEST.exists() and LATEST.stat().st_size:
@@ -346,11 +358,25 @@ def _carry_reported(study: StudyIndex, jobs: Sequence[Job]) -> None:
         Reported(runs).write(study.folder)
 
 
-def _write(study: StudyIndex) -> None:
+def write_study(study: StudyIndex) -> None:
+    """The caller holds the study's lock."""
     runs = [job.to_dict() for job in study.jobs]
     for run in runs:
         run["store"] = run["config"]["store"]
         run["config"]["store"] = os.path.relpath(run["store"], study.folder.path.resolve())
         del run["config"]["launcher"], run["config"]["out"], run["retry"]
     about = {"format": FORMAT, "commands": study.commands, "analysis": study.analysis}
-    write_json(study.folder.index, about | {"runs": runs})
+    with _registering(study):
+        write_json(study.folder.index, about | {"runs": runs})
+
+
+def register_study(study: StudyIndex) -> None:
+    """Make a study that is older, copied or moved known to its stores, so that `gc` sees it."""
+    if not is_registered(study.folder, study.record_folders()):
+        with wait_for(study.folder.lock), _registering(open_study(study.folder.path)):
+            pass
+
+
+def _registering(study: StudyIndex) -> AbstractContextManager[None]:
+    recorded = [job for job in study.jobs if isinstance(job.config, RecordedConfig)]
+    return registering(study.folder, study.record_folders(), record_folders_of(recorded))

@@ -31,6 +31,8 @@ _CLOCK_STEP_SECONDS = 60.0
 _QUIET_SECONDS = 3.0
 # So that a listing made while the lock changes hands still sees a recent claim.
 _CLAIMS_KEPT = 4
+# A copy of a file has a new time, so a released claim also says so in its first bytes.
+_RELEASED = b"released "
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Claim:
     def __exit__(self, *error: object) -> None:
         self._released.set()
         self._heart.join()
+        with suppress(OSError), self._path.open("r+b") as file:
+            file.write(_RELEASED)
         with suppress(OSError):
             os.utime(self._path, (0, 0))
 
@@ -151,7 +155,7 @@ def _living(path: Path) -> Holder | None:
             beat, content = os.fstat(file.fileno()).st_mtime, file.read()
     except FileNotFoundError:
         return None
-    if beat == 0:
+    if beat == 0 or content.startswith(_RELEASED):
         return None
     silence = time.time() - beat
     try:

@@ -82,12 +82,12 @@ class Queue:
         self._folders = study.submissions()
         self.submissions = [Submission.read(folder) for folder in self._folders]
         self.entries: dict[str, QueueEntry] = {}
-        self.error, self._cluster = "", None
+        self.error, self.cluster = "", None
         if self.submissions:
             try:
                 cluster = this_cluster().name
                 self.entries = squeue(each.name for each in self.submissions)
-                self._cluster = cluster
+                self.cluster = cluster
             except SchedulerError as error:
                 self.error = str(error)
 
@@ -99,7 +99,7 @@ class Queue:
         tasks = []
         for folder, each in zip(self._folders, self.submissions, strict=True):
             if job.id in each.tasks and needed <= set(each.probes[job.id]):
-                task_id, known = each.tasks[job.id], each.cluster == self._cluster
+                task_id, known = each.tasks[job.id], each.cluster == self.cluster
                 entry = self.entries.get(task_id) if known else None
                 tasks.append(SlurmTask(task_id, folder.log(task_id), entry, known))
         return max(reversed(tasks), key=lambda task: task.entry is not None, default=None)

@@ -97,7 +97,7 @@ def test_commands_add_to_a_named_study_and_unnamed_ones_never_mix():
     assert set(summary["optimizer.lr"]) == {0.1, 0.2}
     for lr in (0.1, 0.2):
         assert run([*TINY, "measures=[]", f"optimizer.lr={lr}"]).run.nunique() == 1
-    assert len(list(Path("outputs/runs").iterdir())) == 2
+    assert len(list(Path("outputs/runs").glob("r*"))) == 2
 
 
 def test_a_later_command_keeps_what_an_unfinished_one_asked_for():
@@ -131,7 +131,7 @@ def test_sgds_virtual_noise_is_swept_over_one_training():
     traces = summary.query("measure == 'info_trace' and variant == 'standard'")
     assert traces["mean"].iloc[0] == pytest.approx(10 * traces["mean"].iloc[1])
     assert traces.run.nunique() == 2
-    assert len(list(Path("outputs/runs").iterdir())) == 1
+    assert len(list(Path("outputs/runs").glob("r*"))) == 1
 
 
 def _by_measure(summary):

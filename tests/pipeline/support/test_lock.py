@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -94,3 +95,10 @@ def test_a_long_wait_says_who_holds_the_lock(monkeypatch, capsys):
     monkeypatch.setattr(lock.time, "sleep", lambda seconds: os.utime(LOCK / "1", (0, 0)))
     with lock.wait_for(LOCK):
         assert "Process 41 on far holds it, in SLURM job 7_3" in capsys.readouterr().err
+
+
+def test_a_copy_of_a_released_lock_is_free_while_its_last_holder_lives(tmp_path):
+    with try_claim(tmp_path / "lock"):
+        pass
+    shutil.copytree(tmp_path / "lock", tmp_path / "copy", copy_function=shutil.copy)
+    assert holder_of(tmp_path / "copy") is None

@@ -1,0 +1,1 @@
+"""Looking after studies and their stores: listing, removing, combining, exporting and clearing."""
