@@ -39,9 +39,13 @@ class CommonSettings:
 
 @dataclass(frozen=True)
 class Measure:
-    """A quantity that has rows in the tables."""
+    """A quantity that has rows in the tables. Every output calls it by its `name`.
+
+    `explanations.py` puts `meaning`, the formulas and their symbols together for a reader.
+    """
 
     name: str
+    # That of the standard variant.
     formula: str
     source: str
     # What it bounds, if it is a bound: a gap, or the true error (risk). See `bound_kinds.py`.
@@ -59,6 +63,12 @@ class Measure:
     loss_units: bool = False
     # Whether one estimate stands for many seeds, whose values are then no independent samples.
     pooled: bool = False
+    # One sentence in words, with no symbols.
+    meaning: str = ""
+    # The formula of the published variant, if it has one.
+    published: str = ""
+    # What its family's own symbols stand for. Those of all families are in `symbols.py`.
+    symbols: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if self.bounds and BOUND_KINDS[self.bounds].unit is None:

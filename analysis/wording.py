@@ -8,6 +8,12 @@ from math import floor, isfinite, log10
 # reserves this code point for a program's own use, so every other dollar sign stays a dollar sign.
 MATH = "\ufdd0"
 
+# The one meaning of ±, and of an error bar or band. A 95% interval is written by `with_interval`.
+PLUS_MINUS = (
+    "± is one standard error of the mean over seeds. That of a loss, an error rate or a gap also "
+    "covers the sampling of the data."
+)
+
 
 def number(value: float, digits: int = 3) -> str:
     """Rounded to significant digits, with no exponent from 0.0001 to a million. NaN is blank."""
@@ -30,6 +36,18 @@ def with_error(mean: float, stderr: float) -> tuple[str, str]:
     if places > 5 or large > 4 or large - small > 4:
         return number(mean), number(stderr, 2)
     return f"{mean:z.{places}f}", f"{stderr:.{places}f}"
+
+
+def with_interval(estimate: float, low: float, high: float) -> str:
+    """A signed estimate and its 95% interval, as '+0.021 [0.008, 0.034]'. Never with a ±."""
+    sign = "+" if estimate > 0 else ""
+    text, half = with_error(estimate, (high - low) / 2)
+    if not half:
+        return sign + text
+    if "e" in text + half:
+        return f"{sign}{text} [{number(low)}, {number(high)}]"
+    places = len(half.partition(".")[2])
+    return f"{sign}{text} [{low:z.{places}f}, {high:z.{places}f}]"
 
 
 def counted(count: int, noun: str) -> str:
