@@ -7,6 +7,9 @@
 
 `pipeline/config/checks.py` reads these declarations and refuses any other value. A field of type
 `int` takes whole numbers only, and None passes where the type allows it.
+
+Every `int` needs an upper limit. Set it far above real use, so that it catches a slip of a few
+digits. `pipeline/jobs/limits.py` limits the products of sizes.
 """
 
 import sys
@@ -57,6 +60,8 @@ MAX_COUNT = 10_000_000
 Count = Annotated[int, Range(1, MAX_COUNT)]
 # A count of things that are compared with each other, or whose spread is taken.
 Several = Annotated[int, Range(2, MAX_COUNT)]
+# A number of steps, or of points among a run's steps.
+Steps = Annotated[int, Range(2, 1_000_000)]
 Positive = Annotated[float, Range(above=0)]
 NotNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(above=0, below=1)]

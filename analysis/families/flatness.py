@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators.norms import reported
 from ..estimators.pac_bayes import LARGEST_SIGMA, Ending, isotropic, magnitude_aware
-from ..ranges import Count, Fraction, Several
+from ..ranges import Fraction, Range, Several
 from ..record import Facts, Record
 from ..results import (
     CommonSettings,
@@ -53,12 +54,12 @@ _TOP_EIGENVALUE = Measure(
 
 @dataclass
 class HessianSettings:
-    vectors: Several = 64
+    vectors: Annotated[int, Range(2, 100_000)] = 64
 
 
 @dataclass
 class PerturbationSettings:
-    draws: Count = 10
+    draws: Annotated[int, Range(1, 10_000)] = 10
     examples: Several = 5000
 
 

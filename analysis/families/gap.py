@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..ranges import Several
+from ..ranges import Steps
 from ..record import Facts, Record
 from ..results import (
     BASELINE,
@@ -22,12 +22,12 @@ from ..sampling_error import errors_beyond_seeds
 
 @dataclass
 class GapSettings:
-    points: Several = 11
+    points: Steps = 11
 
 
 @dataclass
 class SnapshotSettings:
-    points: Several | None = None
+    points: Steps | None = None
 
     @property
     def requested(self) -> bool:

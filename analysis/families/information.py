@@ -24,7 +24,7 @@ from ..estimators.information import (
     loss_rise_term,
     second_moment_bound,
 )
-from ..ranges import Fraction, Range, Several
+from ..ranges import Fraction, Range, Several, Steps
 from ..record import Facts, Record, Unavailable
 from ..results import (
     PUBLISHED,
@@ -111,12 +111,12 @@ _NOT_FINITE = (
 
 @dataclass
 class BatchGradientSettings:
-    bins: Several = 200
+    bins: Steps = 200
 
 
 @dataclass
 class CovarianceSettings:
-    points: Several = 20
+    points: Steps = 20
     seeds_per_point: Several = 6
     exact_up_to: Annotated[int, Range(0, 20_000)] = 512
     tolerance: Fraction = 0.01
@@ -125,8 +125,8 @@ class CovarianceSettings:
 @dataclass
 class NoisedLossSettings:
     # By default 4, or all of the covariance's if `optimizer.noise_var` is given.
-    points: Several | None = None
-    draws: Several = 4
+    points: Steps | None = None
+    draws: Annotated[int, Range(2, 10_000)] = 4
     examples: Several = 256
 
 

@@ -25,7 +25,7 @@ from ..estimators.kernel import (
     without_ties,
 )
 from ..estimators.step_sums import interval_sums, running_total
-from ..ranges import OneOf, Positive, Range, Several
+from ..ranges import OneOf, Positive, Range, Steps
 from ..record import Facts, Record
 from ..results import (
     PUBLISHED,
@@ -102,7 +102,7 @@ _Variable = tuple[Array, float]
 
 @dataclass
 class SeedDistanceSettings:
-    points: Several = 100
+    points: Steps = 100
     # Whether seeds of other records are trained again, so that all a run's seeds are compared.
     replay: bool = True
 

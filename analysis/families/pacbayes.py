@@ -4,12 +4,13 @@ It certifies a stochastic network that is grown from the run's final weights, no
 """
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 
 from ..arrays import Array
 from ..estimators.certificates import pac_bayes_limit
-from ..ranges import Count
+from ..ranges import Count, Range
 from ..record import Record
 from ..results import CommonSettings, Family, Measure, Result
 from .shared import certificate, needs_classes
@@ -19,7 +20,7 @@ _NOT_FINITE = "The search for a stochastic network met outputs that are not fini
 
 @dataclass
 class PosteriorSettings:
-    steps: Count = 2000
+    steps: Annotated[int, Range(1, 1_000_000)] = 2000
     # By default 200,000 for a perceptron, whose draws cost little, and otherwise 10,000.
     draws: Count | None = None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ranges import Several
+from ..ranges import Steps
 from ..record import Record
 from ..results import CommonSettings, Family, Measure, Result
 from .shared import without_diverged_twins
@@ -14,7 +14,7 @@ _NOT_FINITE = "An example's loss is not finite."
 
 @dataclass
 class PathLossSettings:
-    points: Several = 24
+    points: Steps = 24
 
 
 def compute(record: Record, settings: CommonSettings) -> list[Result]:

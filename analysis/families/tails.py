@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ..arrays import Array
 from ..coverage import needs_batch_noise
 from ..estimators.power_law import MIN_EIGENVALUES, SMALLEST, fit_power_law
 from ..estimators.tail_index import increment_index, iterate_index
-from ..ranges import Several
+from ..ranges import Range, Steps
 from ..record import Record
 from ..results import (
     PUBLISHED,
@@ -33,8 +34,8 @@ _RAW = "Read from iterates, which give about 1 whatever the noise."
 
 @dataclass
 class ProjectionSettings:
-    steps: Several = 1024
-    directions: Several = 10
+    steps: Steps = 1024
+    directions: Annotated[int, Range(2, 10_000)] = 10
 
 
 def compute(record: Record, settings: CommonSettings) -> list[Result]:

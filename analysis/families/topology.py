@@ -1,12 +1,13 @@
 """The persistent-homology dimension and the lifetime sum of the iterates after training."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
 from ..coverage import needs_batch_noise
 from ..estimators.geometry import lifetime_sums, ph_dimension
-from ..ranges import Positive, Several
+from ..ranges import Positive, Range, Several
 from ..record import Record
 from ..results import CommonSettings, Family, Measure, Result, not_applicable
 from .shared import where_measured
@@ -21,7 +22,7 @@ _STEEP = "The lifetime sum grows at least as fast as the number of points, so no
 
 @dataclass
 class IterateSettings:
-    steps: Several = 1000
+    steps: Annotated[int, Range(2, 50_000)] = 1000
     examples: Several | None = None
     dimensions: Several = 32768
 

@@ -21,7 +21,7 @@ from ..estimators.hurst import (
     null_p_value,
     shuffle_time,
 )
-from ..ranges import Fraction, NotNegative, OneOf, Positive, Several
+from ..ranges import Fraction, NotNegative, OneOf, Positive, Several, Steps
 from ..record import Facts, Record
 from ..results import (
     LARGEST_GAP,
@@ -71,12 +71,12 @@ _SURROGATES = {"orders": shuffle_time, "signs": flip_signs}
 
 @dataclass
 class LossVectorSettings:
-    points: Several = 24
+    points: Steps = 24
 
 
 @dataclass
 class GradientSeriesSettings:
-    steps: Several = 1024
+    steps: Steps = 1024
     series: Several = 4096
 
 
@@ -88,7 +88,7 @@ class NoiseSeriesSettings:
 
 @dataclass
 class FrozenSeriesSettings:
-    steps: Several = 1000
+    steps: Steps = 1000
     series: Several = 4096
 
 
