@@ -3,8 +3,9 @@
 A lock is a folder of numbered files, and the highest names the holder. Whoever finds the holder
 gone creates the next number, which only one process can do. A new holder deletes the files well
 below its own. A slow process may then create one of those again, so a claim counts only if it is
-still the highest once it exists. The file's time is the holder's heartbeat, and zero once the lock
-is released.
+still the highest once it exists. The file's time is the holder's heartbeat. A released claim says so
+in its first bytes, and has the time zero. Either is enough, since a mount may refuse to set times
+and a full disk may refuse the write.
 """
 
 import json
@@ -31,7 +32,6 @@ _CLOCK_STEP_SECONDS = 60.0
 _QUIET_SECONDS = 3.0
 # So that a listing made while the lock changes hands still sees a recent claim.
 _CLAIMS_KEPT = 4
-# A copy of a file has a new time, so a released claim also says so in its first bytes.
 _RELEASED = b"released "
 
 
@@ -73,16 +73,28 @@ class Claim:
     def __exit__(self, *error: object) -> None:
         self._released.set()
         self._heart.join()
-        with suppress(OSError), self._path.open("r+b") as file:
-            file.write(_RELEASED)
-        with suppress(OSError):
-            os.utime(self._path, (0, 0))
+        if not self._mark(_RELEASED, (0, 0)):
+            # A next claim without a name soon counts as dead, and it takes no space.
+            with suppress(OSError):
+                self._path.with_name(str(int(self._path.name) + 1)).open("x").close()
 
     def _beat(self) -> None:
         while not self._released.wait(_HEARTBEAT_SECONDS):
             with suppress(OSError):
                 self.lost = _highest(self._path.parent) > int(self._path.name)
-                os.utime(self._path)
+            self._mark(b"{")  # its own first byte, which changes only the time
+
+    def _mark(self, start: bytes, times: tuple[int, int] | None = None) -> bool:
+        """Overwrite the file's first bytes, and set its times. Returns whether either worked."""
+        worked = False
+        with suppress(OSError):
+            with self._path.open("r+b") as file:
+                file.write(start)
+            worked = True
+        with suppress(OSError):
+            os.utime(self._path, times)
+            worked = True
+        return worked
 
 
 def try_claim(lock: Path, job: str | None = None) -> Claim | None:
@@ -118,7 +130,7 @@ def wait_for(lock: Path) -> Claim:
     quiet_until, told = time.monotonic() + _QUIET_SECONDS, False
     while (claim := try_claim(lock)) is None:
         if not told and time.monotonic() > quiet_until and (holder := holder_of(lock)):
-            print(f"Waiting for the lock {lock}. {_describe(holder)}", file=sys.stderr, flush=True)
+            print(f"Waiting for the lock {lock}. {describe(holder)}", file=sys.stderr, flush=True)
             told = True
         time.sleep(_RETRY_SECONDS)
     return claim
@@ -129,9 +141,12 @@ def holder_of(lock: Path) -> Holder | None:
     return _living(lock / str(_highest(lock)))
 
 
-def _describe(holder: Holder) -> str:
-    if not holder.host:
+def describe(holder: Holder | None) -> str:
+    """Who holds a lock, in a sentence or two for whoever waits for it."""
+    if holder is None or not holder.host:
         return "Another process has just taken it."
+    if holder.is_local() and holder.pid == os.getpid():
+        return "Another thread of this process holds it."
     job = f", in SLURM job {holder.job}" if holder.job else ""
     text = f"Process {holder.pid} on {holder.host} holds it{job}."
     if not holder.is_local():
