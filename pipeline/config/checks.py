@@ -17,6 +17,7 @@ from ...analysis.families import NAMES
 from ...analysis.ranges import OneOf, Range
 from ..support.errors import UserError, nearest
 from .measures import MAIN, needs_this_process
+from .sbatch import RESERVED_OPTIONS
 from .schema import (
     AUGMENTATIONS,
     BUILT_IN,
@@ -42,8 +43,7 @@ _DATA_THAT_TAKES = {
     "arguments": ("custom",),
 } | dict.fromkeys(TABLE_KEYS, ("table",))
 _LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "seeds_per_job", "workers", "wait")
-# The sbatch options that resuming, `status` and `cancel` depend on.
-_RESERVED_OPTIONS = ("array", "job-name", "output", "error", "signal", "wrap", "wait", "clusters")
+_SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel")
 _annotations = cache(partial(get_type_hints, include_extras=True))
 
 
@@ -235,7 +235,7 @@ def _check_slurm(launcher: LauncherConfig, typed: list[str]) -> None:
                     f"launcher.{group} has the key '{key}'. Use the long name of an sbatch option "
                     f"without its leading dashes, as in launcher.{group}.mail-type=END."
                 )
-            if key.replace("_", "-") in _RESERVED_OPTIONS:
+            if key.replace("_", "-") in RESERVED_OPTIONS:
                 raise UserError(
                     f"launcher.{group}.{key} cannot be set: gapscope needs that option to keep "
                     "track of its jobs. Remove it."
@@ -247,8 +247,9 @@ def _check_slurm(launcher: LauncherConfig, typed: list[str]) -> None:
                 f"launcher.{key} is {value!r}, but an sbatch option takes one line of text. Give "
                 "several values as one quoted text, with commas between them."
             )
-    if not launcher.dry_run and shutil.which("sbatch") is None:
+    missing = [name for name in _SLURM_COMMANDS if shutil.which(name) is None]
+    if missing and not launcher.dry_run:
         raise UserError(
-            "launcher=slurm needs the sbatch command, which is not on the PATH. Run this on the "
-            "cluster's login node, or add launcher.dry_run=true to see what would be submitted."
+            f"launcher=slurm needs the {missing[0]} command, which is not on the PATH. Run this on "
+            "the cluster's login node, or add launcher.dry_run=true to see what would be submitted."
         )

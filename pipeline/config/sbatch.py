@@ -10,6 +10,11 @@ Options = dict[str, Any]
 
 # The bytes that a cluster's node is taken to have when the job does not say how much it needs.
 NODE_MEMORY = 10**12
+# The options that submitting, resuming, `status` and `cancel` depend on.
+RESERVED_OPTIONS = (
+    *("array", "job-name", "output", "error", "open-mode", "signal", "wrap", "wait", "clusters"),
+    *("parsable", "quiet", "test-only"),
+)
 # The analysis needs no GPU, and should not wait for a node that has one.
 _FOR_RUNS_ONLY = ("gres", "gpu", "constraint", "exclusive", "nodelist", "dependency")
 

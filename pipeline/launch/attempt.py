@@ -87,13 +87,13 @@ def attempt(job: Job, requests: Requests, surveys: dict, slurm_job: str | None =
         return _failure(job, error)
 
 
-def record_death(job: Job, reason: str) -> JobStatus:
+def record_death(job: Job, reason: str, slurm_job: str | None = None) -> JobStatus:
     """Fail a job whose process has died and so could not say it."""
     result = JobStatus(JobState.FAILED, reason)
     with suppress(OSError):
-        if claim := try_claim(job.folder.lock):
+        if claim := try_claim(job.folder.lock, slurm_job):
             with claim:
-                _Control(job, Requests(), claim, None).end(result)
+                _Control(job, Requests(), claim, slurm_job).end(result)
                 with job.folder.log.open("a", encoding="utf-8") as file:
                     print(reason, file=file)
     return result

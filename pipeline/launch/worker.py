@@ -1,4 +1,4 @@
-"""A process of the local pool, and the pool's handle on it.
+"""A process that runs jobs for the local pool or for a SLURM job, and the handle on it.
 
 It is a fresh interpreter that runs this module. Unlike `multiprocessing`, that does not import the
 caller's script again, and does not fork a process that has threads. Unlike a worker of loky or
@@ -28,11 +28,15 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 
 class Worker:
-    """Starts the process. `gpu` is the entry of CUDA_VISIBLE_DEVICES that it may use."""
+    """Starts the process. `gpu` is the entry of CUDA_VISIBLE_DEVICES that it may use.
 
-    def __init__(self, threads: int, gpu: str | None) -> None:
+    Without `threads` or `gpu` it has this process's. `slurm_job` is the id of the job it works for.
+    """
+
+    def __init__(self, threads: int | None, gpu: str | None, slurm_job: str | None = None) -> None:
         self._connection, theirs = Pipe()
-        environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+        self._slurm_job = slurm_job
+        environment = os.environ | dict.fromkeys(_THREAD_VARIABLES if threads else (), str(threads))
         environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         with theirs:
             # In a session of its own, it hears of Ctrl-C only from the pool. -P keeps the user's
@@ -44,7 +48,7 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._send(sys.path)
+        self._send((sys.path, slurm_job))
 
     @property
     def alive(self) -> bool:
@@ -74,7 +78,7 @@ class Worker:
             return JobStatus(JobState.DONE)
         if requests.stop:
             return JobStatus(JobState.INTERRUPTED)
-        return record_death(job, _cause_of_death(code))
+        return record_death(job, _cause_of_death(code, self._slurm_job), self._slurm_job)
 
     def kill(self) -> None:
         self._process.kill()
@@ -94,19 +98,20 @@ class Worker:
         return None
 
 
-def _cause_of_death(code: int) -> str:
+def _cause_of_death(code: int, slurm_job: str | None) -> str:
     if code == -signal.SIGKILL:
+        key = "a higher launcher.mem_gb" if slurm_job else "a lower launcher.workers"
         return (
             "Its process was killed by SIGKILL, which is how a system ends one that is out of "
-            "memory. Repeat the command, if need be with a lower launcher.workers."
+            f"memory. Repeat the command, if need be with {key}."
         )
     how = f"a signal ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
     return f"Its process ended with {how}. Repeat the command to try again."
 
 
 def _serve(connection: Connection) -> None:
-    """The worker's side. It receives the pool's import path, and then jobs and requests."""
-    requests, path = Requests(), connection.recv()
+    """The worker's side. It receives an import path and a SLURM id, then jobs and requests."""
+    requests, (path, slurm_job) = Requests(), connection.recv()
     surveys: dict = {}
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
 
@@ -131,7 +136,7 @@ def _serve(connection: Connection) -> None:
     while True:
         job = jobs.get()
         with listening(requests):
-            result = attempt(job, requests, surveys)
+            result = attempt(job, requests, surveys, slurm_job)
         sys.stdout.flush()
         if requests.stop:
             signal.raise_signal(signal.SIGTERM)
