@@ -62,6 +62,7 @@ Count = Annotated[int, Range(1, MAX_COUNT)]
 Several = Annotated[int, Range(2, MAX_COUNT)]
 # A number of steps, or of points among a run's steps.
 Steps = Annotated[int, Range(2, 1_000_000)]
+Examples = Annotated[int, Range(1, 1_000_000_000)]
 Positive = Annotated[float, Range(above=0)]
 NotNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(above=0, below=1)]

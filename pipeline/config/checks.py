@@ -6,6 +6,7 @@
 
 import re
 import shutil
+import sys
 from collections.abc import Iterable
 from dataclasses import is_dataclass
 from functools import cache, partial
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from ...analysis.families import NAMES
-from ...analysis.ranges import OneOf, Range
+from ...analysis.ranges import Examples, OneOf, Range
 from ..support.errors import UserError, nearest
 from .measures import MAIN, needs_this_process
 from .sbatch import RESERVED_OPTIONS
@@ -44,6 +45,8 @@ _DATA_THAT_TAKES = {
 } | dict.fromkeys(TABLE_KEYS, ("table",))
 _LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "seeds_per_job", "workers", "wait")
 _SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel")
+# The ranking holds a weight for each resample of each network.
+MAX_RESAMPLED = 500_000_000
 _annotations = cache(partial(get_type_hints, include_extras=True))
 
 
@@ -92,7 +95,8 @@ def check_config(config: Config) -> None:
     if config.model["name"] != "custom" or target.startswith("gapscope.models."):
         # An MLP of depth 0 is a linear model, but a NiN or a transformer needs a block.
         least_depth = 1 if target.endswith((".NiN", ".Transformer")) else 0
-        sizes = {"width": Range(1, 100_000), "depth": Range(least_depth, 1_000), "heads": Range(1)}
+        wide = Range(1, 100_000)
+        sizes = {"width": wide, "depth": Range(least_depth, 1_000), "heads": wide}
         for key, allowed in sizes.items():
             if key in config.model:
                 check_value(f"model.{key}", config.model[key], Annotated[int, allowed])
@@ -109,7 +113,7 @@ def check_config(config: Config) -> None:
             raise UserError(f"There is no family of measures '{name}'. {nearest(name, NAMES)}")
     if config.train.batch_size != FULL_BATCH:
         try:
-            check_value("train.batch_size", config.train.batch_size, Annotated[int, Range(1)])
+            check_value("train.batch_size", config.train.batch_size, Examples)
         except UserError as error:
             raise UserError(f"{error} For gradient descent, set it to {FULL_BATCH}.") from None
     _check_optimizer(config.optimizer)
@@ -199,8 +203,22 @@ def check_sizes(config: Config, pool: int) -> None:
         )
 
 
+def check_resamples(bootstrap: int, networks: int) -> None:
+    """`networks` counts the seeds of all runs."""
+    if bootstrap * networks > MAX_RESAMPLED:
+        raise UserError(
+            f"analysis.bootstrap={bootstrap} resamples of {networks:,} networks would not fit in "
+            f"memory. Set analysis.bootstrap to at most {MAX_RESAMPLED // networks}."
+        )
+
+
 def check_launcher(launcher: LauncherConfig, typed: Iterable[str]) -> None:
     """`typed` are the keys on the command line. Only they are refused for the wrong launcher."""
+    if sys.platform == "win32":  # it lacks the signals and inherited pipes of both launchers
+        raise UserError(
+            "gapscope cannot launch runs on Windows itself, so install it in WSL 2 "
+            "(`wsl --install`) and repeat the command there."
+        )
     check_fields(launcher, "launcher.")
     keys = [key.split(".")[1] for key in typed if key.startswith("launcher.")]
     if launcher.name == "slurm":

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from ...analysis.families import AnalysisSettings, ProbeSettings
-from ...analysis.ranges import Count, Fraction, NotNegative, OneOf, Positive, Range
+from ...analysis.ranges import Count, Examples, Fraction, NotNegative, OneOf, Positive, Range
 from ...analysis.record import Facts
 
 T = TypeVar("T")
@@ -67,8 +67,8 @@ class DataConfig:
     root: str | None = None
     path: str | None = None
     target: str | None = None
-    n_train: Annotated[int, Range(1)] | None = None
-    n_test: Annotated[int, Range(1)] | None = None
+    n_train: Examples | None = None
+    n_test: Examples | None = None
     label_noise: Annotated[float, Range(0, 1)] = 0.0
     resize: Annotated[int, Range(1, 4096)] | None = None
     task: Annotated[str, OneOf("auto", "classification", "regression")] = "auto"
@@ -135,7 +135,7 @@ class TrainConfig:
     shared_init: bool = False
     sampling: Annotated[str, OneOf("shuffle", "iid")] = "shuffle"
     supersample: bool = False
-    supersample_seeds: Annotated[int, Range(2)] | None = None
+    supersample_seeds: Annotated[int, Range(2, 10_000)] | None = None
     loss: str = "auto"
     label_smoothing: Annotated[float, Range(0, below=1)] = 0.0
     # The α of the Beta(α, α) distribution of the shares.

@@ -1,4 +1,4 @@
-"""Limits on one run's memory and disk. They lie well above real use, and catch slips of a digit."""
+"""Limits on a run's memory, disk and time. They lie far above real use, to catch slipped digits."""
 
 import json
 import math
@@ -25,6 +25,12 @@ from ..support.errors import UserError
 MAX_PARAMETERS = 1_000_000_000
 MAX_TENSORS = 20_000
 MAX_RECORD_BYTES = 200 * 10**9
+# Of one probe: its examples over all seeds, times the parameters. It is weeks on a laptop.
+MAX_WORK = 10**17
+# A smaller model's passes are no faster than those of one with so many parameters.
+_FEWEST_PARAMETERS = 100_000
+# Beside a long training, a probe may always take this many times its examples.
+_TIMES_TRAINING = 100
 
 _checked_models: set[str] = set()
 
@@ -96,12 +102,8 @@ def check_model_size(config: Config, dataset: Dataset) -> None:
 def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
     """Refuse a run that would not fit in memory or on disk, and name the keys to lower."""
     config, facts, memory = setup.config, setup.facts, job_memory(setup.config.launcher)
-    # The points along training are measured one by one, after the others have left memory.
-    outputs = {p.name: p.size() for p in probes if not isinstance(p, AlongTraining)}
-    largest = max(outputs, key=lambda name: outputs[name])
-    seeds, schedule = f"seeds={config.seeds}", f"the sizes under probes.{largest}"
+    seeds = f"seeds={config.seeds}"
     by_example = [probe.name for probe in probes if probe.needs_examples]
-    points = f"probes.along_training={config.probes.along_training}"
     step = 4 * step_values(setup.traits, facts.batch_size, bool(by_example))
     samples = 16 * config.seeds * (facts.n_train + facts.n_test)
     batch = f"train.batch_size={facts.batch_size} or the model's size"
@@ -116,14 +118,63 @@ def check_run_size(setup: Setup, probes: Sequence[Probe]) -> None:
     on_gpu = (
         config.launcher.name != "local" and config.device != "cpu" and config.launcher.gpus != 0
     )
-    for need, limit, what, remedy in (
+    _check_bytes(
+        config,
         (step, NODE_MEMORY if on_gpu else memory, "of memory for one step", batch),
         (data, memory, "of memory for its data", less_data),
         (samples, memory // 2, "of memory for its training sets", f"{seeds} or data.n_train"),
-        (sum(outputs.values()), memory // 2, "of memory for its probes", f"{seeds} or {schedule}"),
         (2 * setup.state_bytes, MAX_RECORD_BYTES, "of disk", f"{seeds} or the model's size"),
-        (disk_bytes(probes), MAX_RECORD_BYTES, "of disk", f"{points} or {seeds}"),
-    ):
+    )
+    check_probe_sizes(setup, probes)
+
+
+def check_probe_sizes(setup: Setup, probes: Sequence[Probe]) -> None:
+    """Refuse probes that would not fit in memory, on disk or in time."""
+    config, memory = setup.config, job_memory(setup.config.launcher)
+    points = f"probes.along_training={config.probes.along_training}"
+
+    def remedy(probe: Probe, by_seed: bool = True) -> str:
+        keys = [f"seeds={config.seeds}"] if by_seed and config.seeds > 1 else []
+        if isinstance(probe, AlongTraining):
+            keys, probe = [points, *keys], probe.inner
+        if probe.name in vars(config.probes):
+            keys.append(f"the sizes under probes.{probe.name}")
+        return " or ".join(keys) or f"the size of the data or the model, for the probe {probe.name}"
+
+    # The points along training are measured one by one, after the others have left memory.
+    plain = [probe for probe in probes if not isinstance(probe, AlongTraining)]
+    curves = [probe for probe in probes if isinstance(probe, AlongTraining)]
+    outputs, costs = {p: p.size() for p in plain}, {p: p.cost() for p in plain}
+    largest = max(outputs, key=outputs.__getitem__)
+    _check_bytes(
+        config,
+        (sum(outputs.values()), memory // 2, "of memory for its probes", remedy(largest)),
+        *(
+            (cost.memory, memory, f"of memory for the probe {probe.name}", remedy(probe, False))
+            for probe, cost in costs.items()
+        ),
+        *(
+            (config.seeds * c.disk, MAX_RECORD_BYTES, "of disk", remedy(p))
+            for p, c in costs.items()
+        ),
+        *((disk_bytes(probes), MAX_RECORD_BYTES, "of disk", remedy(p)) for p in curves[:1]),
+    )
+    trained = config.seeds * setup.facts.steps * setup.facts.batch_size
+    most = max(MAX_WORK // max(setup.traits.size, _FEWEST_PARAMETERS), _TIMES_TRAINING * trained)
+    examples = {probe: cost.examples for probe, cost in costs.items()}
+    examples |= {curve: len(curve.steps) * curve.inner.cost().examples for curve in curves}
+    for probe, count in examples.items():
+        if config.seeds * count > most:
+            raise UserError(
+                f"The probe {probe.name} would run the model on about {config.seeds * count:.1e} "
+                f"examples, and the limit for this model is {most:.1e}. Lower {remedy(probe)}."
+            )
+
+
+def _check_bytes(config: Config, *needs: tuple[int, int, str, str]) -> None:
+    """Each need is its bytes, their limit, what they are of, and what to lower."""
+    memory = job_memory(config.launcher)
+    for need, limit, what, remedy in needs:
         if need > limit:
             more = _more_memory(config) if limit <= memory and "memory" in what else ""
             raise UserError(

@@ -15,7 +15,7 @@ from ...analysis.results import join_notes
 from ...analysis.wording import seeds_named
 from ..builders.model import describe, is_custom, model_name
 from ..builders.setup import Setup, Surveys, choose_device
-from ..config.checks import check_config, check_sizes
+from ..config.checks import check_config, check_resamples, check_sizes
 from ..config.compose import Sweep
 from ..config.measures import families_of, resolve_plugins
 from ..config.schema import (
@@ -98,6 +98,9 @@ class Planner:
     def plan(self) -> Plan:
         for store, sizes in self._disk.items():
             check_free_disk(store, sum(sizes.values()))
+        for job in list(self._jobs.values())[:1]:  # a command has one analysis
+            networks = sum(len(each.seeds) for each in self._jobs.values())
+            check_resamples(job.config.analysis.bootstrap, networks)
         return Plan(self._out, list(self._jobs.values()), self._notices, self._runs)
 
     def setup_of(self, config: Config) -> Setup:

@@ -27,6 +27,7 @@ from ..store.job import Job
 from ..store.layout import StudyFolder
 from ..store.status_file import JobState, read_status
 from ..support.files import DamagedFile, digest, read_json, write_json
+from ..support.lock import describe, holder_of
 from ..support.terminal import say
 from .attempt import Requests, attempt, listening
 from .progress import Display
@@ -205,7 +206,10 @@ class _Pool:
             if result.state == JobState.PENDING:
                 if job.id not in self._retry_at:
                     title = self._display.title(job)
-                    self._display.say(f"Run {title} is held by another command. Coming back to it.")
+                    who = describe(holder_of(job.folder.lock))
+                    self._display.say(
+                        f"Run {title} is held by another command. Coming back to it. {who}"
+                    )
                 self._retry_at[job.id] = time.monotonic() + _RETRY_SECONDS
                 self._waiting.append(job)
             elif result.state != JobState.INTERRUPTED:

@@ -49,6 +49,18 @@ class ArraySpec:
     fill: float = math.nan
 
 
+@dataclass(frozen=True)
+class Cost:
+    """Roughly what a probe takes besides its output, for `jobs/limits.py` to check at launch."""
+
+    # The examples that one seed's network is run on.
+    examples: int = 0
+    # The bytes of memory that it works in, however few seeds it takes at once.
+    memory: int = 0
+    # The bytes for each seed that go to disk where memory is short.
+    disk: int = 0
+
+
 class Probe(Callback):
     """A callback that writes arrays into the record.
 
@@ -133,6 +145,10 @@ class Probe(Callback):
         by_seed = sum(map(nbytes, self.array_specs().values())) * self.setup.config.seeds
         return by_seed + sum(map(nbytes, self.shared().values()))
 
+    def cost(self) -> Cost:
+        """Override it if a setting multiplies the work, or memory other than the output's."""
+        return Cost()
+
     def start(self) -> None:
         """Allocate `arrays` and `scratch`, on the CPU."""
         seeds = self.setup.config.seeds
@@ -207,6 +223,9 @@ class ScheduledProbe(Probe):
     def shared(self) -> dict[str, Tensor | ArraySpec]:
         return {"steps": torch.tensor(self.steps)}
 
+    def cost(self) -> Cost:
+        return Cost(len(self.steps) * (self.setup.facts.n_train + self.setup.facts.n_test))
+
     def reads_weights_before(self, step: int) -> bool:
         return step in self._places
 
@@ -261,6 +280,9 @@ class SeriesProbe(Probe):
         They go to the arrays or scratch of the same names, whose axes are (seeds, steps, ...).
         """
         raise NotImplementedError
+
+    def cost(self) -> Cost:
+        return Cost(self.steps * self.setup.facts.batch_size)
 
     def on_gradients(self, stack: Stack, gradients: Gradients, lr: float) -> None:
         if stack.step < self.steps:

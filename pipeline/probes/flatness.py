@@ -23,7 +23,7 @@ from ..engine.rng import signs, stream
 from ..engine.sampling import Split, random_part
 from ..engine.stack import Stack
 from ..engine.state import in_layout
-from .base import ArraySpec, FinalProbe
+from .base import ArraySpec, Cost, FinalProbe
 from .norms import LayeredProbe
 from .ops.differences import difference_product, differences_hold
 from .ops.hessian import (
@@ -38,6 +38,8 @@ from .ops.weights import Folded, fold
 
 # The fewest test examples on which a draw of the Hessian trace is taken.
 _LEAST_PART = 128
+# About so many noise scales are tried in a search.
+_USUAL_BISECTIONS = 8
 
 # The noise's standard deviation, from σ (seeds, 1) and the parameters (seeds, parameters).
 _NoiseStd = Callable[[Tensor, Tensor], Tensor]
@@ -101,6 +103,10 @@ class Hessian(_CurvatureProbe):
     def array_specs(self) -> dict[str, ArraySpec]:
         return {name: ArraySpec((self.vectors,)) for name in self.splits}
 
+    def cost(self) -> Cost:
+        size = part_size(self.setup.facts.n_test, self.vectors)
+        return Cost(len(self.splits) * self.vectors * size)
+
     def measure(self, stack: Stack) -> Tensors:
         splits = [getattr(stack.samples, name) for name in self.splits]
         count, weight = len(splits[0]), next(iter(stack.weights.values()))
@@ -160,6 +166,11 @@ class Perturbation(LayeredProbe):
         sums = ("squared_norm", "squared_distance", "log_variances")
         endings = {f"{name}_ending": ArraySpec((), torch.int8, -1) for name in _NOISE_STDS}
         return dict.fromkeys((*_NOISE_STDS, *sums), ArraySpec()) | endings
+
+    def cost(self) -> Cost:
+        settings = self.setup.config.probes.of(PerturbationSettings)
+        examples = min(settings.examples, self.setup.facts.n_train)
+        return Cost(len(_NOISE_STDS) * _USUAL_BISECTIONS * settings.draws * examples)
 
     def measure(self, stack: Stack) -> Tensors:
         settings = self.setup.config.probes.of(PerturbationSettings)

@@ -15,7 +15,7 @@ from ..engine.loop import Obstacle, Phase
 from ..engine.network import Tensors
 from ..engine.sampling import Split
 from ..engine.stack import Stack
-from .base import ArraySpec, FinalProbe, require_independent_outputs
+from .base import ArraySpec, Cost, FinalProbe, require_independent_outputs
 from .ops.posterior import GRID_SIZE, GaussianPosterior
 
 _BATCH = 250
@@ -52,6 +52,10 @@ class Posterior(FinalProbe):
     def array_specs(self) -> dict[str, ArraySpec]:
         numbers = dict.fromkeys(("kl", "prior_choice", "draws", "test_error"), ArraySpec())
         return numbers | dict.fromkeys(("train_errors", "sizes", "repeats"), ArraySpec((2,)))
+
+    def cost(self) -> Cost:
+        settings = self.setup.config.probes.of(PosteriorSettings)
+        return Cost(settings.steps * _BATCH + (settings.draws or _WEIGHT_DRAWS) * _EXAMPLES_A_DRAW)
 
     def obstacle(self) -> str | None:
         setup = self.setup

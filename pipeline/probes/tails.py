@@ -1,6 +1,7 @@
 """The probes of the family `tails`: SGD's steps after training, and the layers' spectra."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from ..engine.network import Tensors, Traits
 from ..engine.rng import stream
 from ..engine.stack import Stack
 from ..engine.state import as_stored, in_layout
-from .base import ArraySpec, FinalProbe, MoveProbe, Moves, Reader
+from .base import ArraySpec, Cost, FinalProbe, MoveProbe, Moves, Reader
 
 
 def _weight_names(traits: Traits) -> list[str]:
@@ -36,6 +37,10 @@ class Projections(MoveProbe):
     def array_specs(self) -> dict[str, ArraySpec]:
         tensors, count = len(_weight_names(self.setup.traits)), self.settings()["directions"]
         return {"increments": ArraySpec((self.steps, tensors, count), torch.float32)}
+
+    def cost(self) -> Cost:
+        memory = 4 * self.settings()["directions"] * self.setup.traits.size
+        return replace(super().cost(), memory=memory)
 
     def start(self) -> None:
         super().start()

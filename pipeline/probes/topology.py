@@ -17,7 +17,7 @@ from ..engine.rng import signs, stream
 from ..engine.sampling import random_part
 from ..engine.stack import Stack
 from ..engine.state import StateAllocator
-from .base import ArraySpec, MoveProbe, Moves, Reader
+from .base import ArraySpec, Cost, MoveProbe, Moves, Reader
 
 # Every step evaluates the loss on some examples: by default a tenth, within these limits.
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 50, 200
@@ -93,6 +93,14 @@ class Iterates(MoveProbe):
 
     def shared(self) -> dict[str, Tensor | ArraySpec]:
         return {"sizes": torch.tensor(self.sizes), "dimensions": torch.tensor(self.width)}
+
+    def cost(self) -> Cost:
+        # `path_distances` holds a seed's moves in float32, and about 24 bytes for each two steps.
+        return Cost(
+            super().cost().examples + self.steps * self.examples,
+            memory=self.steps * (4 * (self.width + self.examples) + 24 * self.steps),
+            disk=self.steps * (2 * self.width + 4 * self.examples),
+        )
 
     def start(self) -> None:
         super().start()

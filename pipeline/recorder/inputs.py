@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...analysis.ranges import Range
+from ...analysis.ranges import Examples, Range
 from ...analysis.wording import counted
 from ..builders.binary import SINGLE, as_binary, with_loss
 from ..builders.convention import Convention, find_convention
@@ -200,7 +200,7 @@ def check_arguments(out: Any, initial: Any, seed: Any, **counts: Any) -> None:
     if not isinstance(out, str | os.PathLike) or not str(out).strip():
         raise UserError(f"The Recorder's out is {out!r}. Give it the folder of a study.")
     for name, value in counts.items():
-        check_value(name, value, Annotated[int, Range(1)] | None)
+        check_value(name, value, Examples | None)
     check_value("seed", seed, Annotated[int, Range(0, below=2**63)])
     if counts["epochs"] and initial is not None:
         raise UserError(

@@ -22,7 +22,9 @@ from ..engine.loop import has_diverged, loss_limit
 from ..engine.rng import fixed_seed
 from ..engine.stack import Stack
 from ..engine.state import State
+from ..jobs.limits import check_free_disk, check_probe_sizes
 from ..jobs.plan import obstacle_notices, probes_of
+from ..probes.along_training import disk_bytes
 from ..probes.driver import ProbeSet
 from ..support import importing
 from ..support.errors import UserError
@@ -103,7 +105,12 @@ class Recorder:
                 setup = replace(setup, initial=start, unknown_at_start=unknown)
             self._setup = setup
             config.obstacles, of_probes = find_obstacles(setup, joint)
-            self._probes = ProbeSet([*probes_of(setup), *loop_weights(setup)], dict(of_probes))
+            probes = probes_of(setup)
+            possible = [probe for probe in probes if probe.name not in of_probes]
+            check_probe_sizes(setup, possible)
+            check_free_disk(config.store, disk_bytes(possible))
+            own_obstacles = {p.name: why for p in possible if (why := p.obstacle())}
+            self._probes = ProbeSet([*probes, *loop_weights(setup)], dict(of_probes))
             self._in_training = self._probes.only(lambda probe: probe.phase() is None)
             # The probes to give up if the loop's steps turn out not to be plain.
             self._need_plain = self._probes.only(
@@ -118,7 +125,7 @@ class Recorder:
             self._loss_limit = loss_limit(self._observer.stack(0))
         config.setting, self._outline = self._setting(loss), outline(model, False)
         self._tally = Tally(setup.train, setup.test, self._batch_size)
-        _say_at_start(self._out, setup, of_probes)
+        _say_at_start(self._out, setup, of_probes | own_obstacles)
         # The steps that `observe` has shown the probes.
         self._steps = 0
         # Why it has not seen all of training, and whether that went on after the last planned step.

@@ -3,9 +3,9 @@
 A lock is a folder of numbered files, and the highest names the holder. Whoever finds the holder
 gone creates the next number, which only one process can do. A new holder deletes the files well
 below its own. A slow process may then create one of those again, so a claim counts only if it is
-still the highest once it exists. The file's time is the holder's heartbeat. A released claim says so
-in its first bytes, and has the time zero. Either is enough, since a mount may refuse to set times
-and a full disk may refuse the write.
+still the highest once it exists. The file's time is the holder's heartbeat. A released claim says
+so in its first bytes, and has the time zero. Either is enough, since a mount may refuse to set
+times and a full disk may refuse the write.
 """
 
 import json

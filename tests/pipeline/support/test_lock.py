@@ -102,3 +102,30 @@ def test_a_copy_of_a_released_lock_is_free_while_its_last_holder_lives(tmp_path)
         pass
     shutil.copytree(tmp_path / "lock", tmp_path / "copy", copy_function=shutil.copy)
     assert holder_of(tmp_path / "copy") is None
+
+
+def refused(*arguments, **options):
+    raise PermissionError
+
+
+def test_the_heart_beats_and_the_lock_is_released_where_times_cannot_be_set(monkeypatch):
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.01)
+    set_times = os.utime
+    monkeypatch.setattr(os, "utime", refused)
+    with try_claim(LOCK):
+        set_times(LOCK / "1", (5, 5))
+        until(lambda: (LOCK / "1").stat().st_mtime > 5)
+        assert lock.describe(holder_of(LOCK)) == "Another thread of this process holds it."
+    assert holder_of(LOCK) is None
+
+
+def test_a_process_does_not_wait_for_a_claim_of_its_own_that_it_could_not_change(monkeypatch):
+    plain = Path.open
+    monkeypatch.setattr(os, "utime", refused)
+    monkeypatch.setattr(lock, "_NAMING_SECONDS", -1)
+    monkeypatch.setattr(
+        Path, "open", lambda path, mode, **kw: refused() if "+" in mode else plain(path, mode, **kw)
+    )
+    with try_claim(LOCK):
+        assert try_claim(LOCK) is None
+    assert try_claim(LOCK) is not None
