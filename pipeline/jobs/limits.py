@@ -132,9 +132,10 @@ def check_probe_sizes(setup: Setup, probes: Sequence[Probe]) -> None:
     """Refuse probes that would not fit in memory, on disk or in time."""
     config, memory = setup.config, job_memory(setup.config.launcher)
     points = f"probes.along_training={config.probes.along_training}"
+    seeds = [f"seeds={config.seeds}"] if config.seeds > 1 else []
 
     def remedy(probe: Probe, by_seed: bool = True) -> str:
-        keys = [f"seeds={config.seeds}"] if by_seed and config.seeds > 1 else []
+        keys = [*seeds] if by_seed else []
         if isinstance(probe, AlongTraining):
             keys, probe = [points, *keys], probe.inner
         if probe.name in vars(config.probes):
@@ -157,7 +158,7 @@ def check_probe_sizes(setup: Setup, probes: Sequence[Probe]) -> None:
             (config.seeds * c.disk, MAX_RECORD_BYTES, "of disk", remedy(p))
             for p, c in costs.items()
         ),
-        *((disk_bytes(probes), MAX_RECORD_BYTES, "of disk", remedy(p)) for p in curves[:1]),
+        (disk_bytes(probes), MAX_RECORD_BYTES, "of disk", " or ".join([points, *seeds])),
     )
     trained = config.seeds * setup.facts.steps * setup.facts.batch_size
     most = max(MAX_WORK // max(setup.traits.size, _FEWEST_PARAMETERS), _TIMES_TRAINING * trained)

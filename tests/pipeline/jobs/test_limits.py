@@ -66,7 +66,7 @@ def test_run_extend_and_the_recorder_refuse_a_size_and_a_product_of_sizes(train,
         ),
         (
             "measures=[flatness] probes.hessian.vectors=100000 probes.along_training=100 "
-            "seeds=1000 train.epochs=5 model.width=2000",
+            "seeds=1000 train.epochs=5",
             "examples.*Lower probes.along_training=100 or seeds=1000 or .* probes.hessian",
         ),
         (
