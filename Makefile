@@ -6,7 +6,7 @@ ENV := $(VENV)/.installed
 GAPSCOPE := $(BIN)/gapscope
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: help env demo test test-cuda lint bench
+.PHONY: help env demo test test-cuda smoke lint bench
 
 help:: ## list the targets
 	@grep -hE '^[a-z-]+::?.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 12
@@ -31,6 +31,28 @@ test: $(ENV) ## run the tests (ARGS= goes to pytest)
 
 test-cuda: $(ENV) ## check the CUDA path, on a GPU if there is one and on a simulated one
 	$(BIN)/pytest tests/pipeline/cuda $(ARGS)
+
+# Each set gets an environment of its own from uv, which also finds or downloads its Python.
+# "lowest-direct" takes each dependency at its floor in pyproject.toml.
+SETS := oldest newest python3.13
+SMOKE := build/smoke
+UV := $(SMOKE)/uv/bin/uv
+smoke: $(SETS:%=smoke-%) ## run the demo and verify on the oldest and newest dependencies, and on Python 3.13
+
+smoke-%: $(UV)
+	rm -rf $(SMOKE)/$*
+	$(UV) venv --quiet --python $(if $(filter python%,$*),$(*:python%=%),3.11) $(SMOKE)/$*/env
+	$(UV) pip install --quiet --python $(SMOKE)/$*/env --requirements pyproject.toml --editable . \
+	--resolution $(if $(filter oldest,$*),lowest-direct,highest)
+	$(UV) pip freeze --python $(SMOKE)/$*/env >$(SMOKE)/$*/versions.txt
+	cd $(SMOKE)/$* && env/bin/gapscope run -m experiment=demo out=demo && env/bin/gapscope verify
+	! grep ,failed, $(SMOKE)/$*/demo/tables/summary.csv
+	rm -rf $(SMOKE)/$*/env
+	@echo "The set $* passed. Its versions are in $(SMOKE)/$*/versions.txt."
+
+$(UV):
+	$(PYTHON) -m venv $(SMOKE)/uv
+	$(SMOKE)/uv/bin/python -m pip install --quiet uv
 
 # mypy and import-linter find the four source folders under their installed name through a link.
 lint: $(ENV) ## run ruff on all code and mypy and import-linter on the source
