@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,9 @@ def write_tensors(
             seal(temporary)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from error
-        # A store is often shared within a group.
-        temporary.chmod(path.parent.stat().st_mode & 0o666)
+        # A store is often shared within a group. Some mounts refuse to change a file's mode.
+        with suppress(OSError):
+            temporary.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
