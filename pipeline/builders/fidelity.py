@@ -26,6 +26,7 @@ from ..engine.attributes import (
 )
 from ..engine.hardware import trial_numerics
 from ..engine.network import Loss, Network, Tensors, Traits, cloned, tensors_of
+from ..engine.out_of_memory import raise_if_out_of_memory, tolerating
 from ..engine.plain import Blueprint, PlainNetwork
 from ..engine.rng import libraries_that_drew, seed_generators
 from ..engine.survey import observe, survey, without_zeros
@@ -47,7 +48,11 @@ _Number = tuple[str, float, Callable[[Any], object]]
 
 
 class _NeedsPlainPath(Exception):
-    """Its text says why the fast path will not do."""
+    """Its text says why the fast path will not do. `refused` has the survey's reasons."""
+
+    def __init__(self, reason: str, refused: dict[str, str] | None = None) -> None:
+        super().__init__(reason)
+        self.refused = refused or {}
 
 
 @dataclass(frozen=True)
@@ -69,16 +74,18 @@ def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -
     template = build(0)
     with trial_numerics(x.device, template):
         rehearsal = Rehearsal(build, loss, x, y)
-        habits = _habits(rehearsal, name)
+        habits, refused = _habits(rehearsal, name), {}
         if not (reason := habits.reason):
             try:
                 network = _fast_network(template, rehearsal, habits)
             except _NeedsPlainPath as error:
-                reason = str(error)
+                reason, refused = str(error), error.refused
             except Exception as error:
+                raise_if_out_of_memory(error)
                 reason = f"calling it functionally raises {explain(error).removesuffix('.')}"
         if reason:
             network = _plain_network(rehearsal, replace(habits, reason=reason), name)
+            network.traits = replace(network.traits, refused=refused)
         traits = network.traits
         if not (traits.coupled or traits.departure) and _remembers(rehearsal):
             network.traits = replace(traits, departure=_REMEMBERS)
@@ -90,8 +97,9 @@ def _fast_network(template: nn.Module, rehearsal: Rehearsal, habits: _Habits) ->
     network = survey(module, loss, rehearsal.x, rehearsal.y)
     network.traits = traits = replace(network.traits, custom=True, outline=habits.outline)
     looped = network.loops_over_examples and not traits.coupled
-    if looped or not (traits.stackable or traits.stochastic):
-        raise _NeedsPlainPath("torch.vmap cannot run it")  # it may have branches that no trial took
+    if looped or not (traits.mappable or traits.stochastic):
+        # It may have branches that no trial took.
+        raise _NeedsPlainPath("torch.vmap cannot run it", traits.refused)
     # The layout decides which unit gets which of dropout's draws.
     layout = traits.channels_last and not traits.stochastic
     tried = type(network)(module, loss, replace(traits, channels_last=layout))
@@ -193,7 +201,7 @@ def _departure(rehearsal: Rehearsal) -> str:
     for growth in (1, 64):
         start = {name: growth * value for name, value in rehearsal.start[0].items()}
         module = load_tensors(rehearsal.build(0), start)
-        with suppress(Exception):  # such weights may overflow
+        with tolerating(Exception):  # such weights may overflow
             rehearsal.backward(module, 0)
             now = tensors_of(module)[0]
             if not all(torch.allclose(now[name], v, 0, 0, True) for name, v in start.items()):
@@ -230,20 +238,18 @@ def _remembers(rehearsal: Rehearsal) -> bool:
 @torch.no_grad()
 def _needs_gradients(module: nn.Module, x: Tensor) -> bool:
     """Whether the forward pass fails without autograd."""
-    try:
+    with tolerating(Exception):
         module(x.clone())
-    except Exception:
-        return True
-    return False
+        return False
+    return True
 
 
 @torch.enable_grad()
 def _fails_alone(module: nn.Module, x: Tensor) -> bool:
     """Whether a batch of one example raises an error, or loses its axis."""
-    try:
+    with tolerating(Exception):
         return module(x[:1].clone()).shape != module(x.clone())[:1].shape
-    except Exception:
-        return True
+    return True
 
 
 def _shared_counter(rehearsal: Rehearsal) -> str:

@@ -10,7 +10,7 @@ of the weights.
 import copy
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from torch.nn import functional
 from ..config.schema import Config, augmentation_function
 from ..data.loading import load_dataset
 from ..engine.network import Loss
+from ..engine.out_of_memory import raise_if_out_of_memory, tolerating
 from ..support.errors import UserError, nearest
 from ..support.importing import explain, user_object
 from .convention import Convention
@@ -127,7 +128,7 @@ class ExampleLoss:
         output = (0.25 + torch.rand(output.shape, generator=generator) / 2).to(output.device)[None]
         train, test = train.to(output.device), test.to(output.device)
         # A function that fails on made-up examples is left to `check`, which tries real ones.
-        with suppress(Exception), torch.enable_grad():
+        with tolerating(Exception), torch.enable_grad():
             self._settle(output, train[:1])
             values = torch.cat([train.unique(), test.unique()]).unique()
             few = len(values) <= _MOST_FLOAT_LABELS and bool(values.isfinite().all())
@@ -245,7 +246,7 @@ class ExampleLoss:
         """Whether the label has a gradient. A hinge may have none at `output`, but far from it."""
         for shift in (0.0, 30.0, -30.0):
             # A loss that takes only probabilities raises an error for the shifted outputs.
-            with suppress(RuntimeError) if shift else nullcontext():
+            with tolerating(RuntimeError) if shift else nullcontext():
                 if self._gradient(output * (1 + shift), target).nan_to_num(0, 0, 0).any():
                     return True
         return False
@@ -272,7 +273,8 @@ class ExampleLoss:
                 function.to(outputs.device)
         try:
             self._apply(self._given, outputs, targets)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_out_of_memory(error)
             self._dtype = torch.float64
             try:
                 self._apply(self._given, outputs, targets)
@@ -294,7 +296,8 @@ class ExampleLoss:
             return self._direct
         try:
             vmap(self._one)(outputs, targets)
-        except Exception:  # vmap refuses in many ways, and the loop always works
+        except Exception as error:  # vmap refuses in many ways, and the loop always works
+            raise_if_out_of_memory(error)
             return partial(self._one_by_one, self._looped)
         return partial(self._one_by_one, vmap(self._one))
 

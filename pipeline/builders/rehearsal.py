@@ -1,7 +1,6 @@
 """A few steps on a few examples, by plain PyTorch and by the engine, and where they differ."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +12,7 @@ from ..config.schema import OptimizerConfig
 from ..engine.attributes import load_tensors
 from ..engine.network import Loss, Network, Tensors, tensors_of
 from ..engine.optimizers import Optimizer, initial_moments
+from ..engine.out_of_memory import tolerating
 from ..engine.rng import seed_generators
 from ..engine.state import StateAllocator
 from ..engine.survey import stacked, without_zeros
@@ -96,7 +96,7 @@ class Rehearsal:
         if not compare(torch.float32, 1e-3):
             return ""
         # Rounding can flip a ReLU, and batch norm on a few examples magnifies it.
-        with suppress(RuntimeError, TypeError):
+        with tolerating(RuntimeError, TypeError):
             return compare(torch.float64, 1e-4)
         return compare(torch.float32, 2e-2)
 

@@ -16,6 +16,7 @@ from ..data.dataset import Dataset
 from ..data.loading import load_dataset
 from ..engine.attributes import changed, outline
 from ..engine.custom_optimizer import CustomOptimizer
+from ..engine.device import usable_gpu
 from ..engine.hardware import STATE_BUDGET
 from ..engine.loop import TRAINING, Phase
 from ..engine.network import Network, Tensors, Traits
@@ -28,6 +29,7 @@ from ..store.record import Fingerprints
 from ..store.tensors import read_tensors
 from ..support.errors import UserError
 from ..support.files import digest
+from ..support.given_gpu import was_given_a_gpu
 from ..support.importing import user_code
 from .convention import convention_of
 from .fidelity import checked_network
@@ -308,8 +310,7 @@ def _network(
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError("device=cuda, but torch finds no GPU here. Use device=cpu or device=auto.")
-    return torch.device("cuda", torch.cuda.current_device())
+    """For the key `device`. `auto` never takes the CPU in place of a GPU that was set aside."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() or was_given_a_gpu() else "cpu"
+    return torch.device("cpu") if name == "cpu" else usable_gpu()

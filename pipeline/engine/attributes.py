@@ -21,6 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .out_of_memory import raise_if_out_of_memory
+
 # An attribute's value is stored among the buffers, under its path with this prefix.
 ATTRIBUTE = "attribute:"
 
@@ -245,7 +247,8 @@ def copy_module(module: nn.Module) -> nn.Module:
         elif not isinstance(value, Tensor | nn.Module | np.ndarray) and not any(_entries(value)):
             try:
                 copy.deepcopy(value)
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 memo[id(value)] = value
     with torch.no_grad():  # TorchScript clones its parameters, which would make them no leaves
         copied = copy.deepcopy(module, memo)

@@ -5,6 +5,7 @@ once, but always on the same memory, so each step's inputs are copied there firs
 """
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +17,11 @@ import torch
 from torch import Tensor
 
 from ... import models
+from ..support.errors import UserError
 from .attributes import has_hooks
 from .hardware import CUDA_GRAPH_BUDGET, step_values
 from .network import Gradients, Network, Tensors, cloned
+from .out_of_memory import is_out_of_memory
 from .per_example import Block, Dense
 
 log = logging.getLogger("gapscope")
@@ -27,19 +30,34 @@ log = logging.getLogger("gapscope")
 _PLAIN_PASSES = 30
 # Each graph keeps a pass's memory, and a run's stacks come in at most two sizes at a time.
 _MOST_GRAPHS = 2
+_SWITCH = "GAPSCOPE_CUDA_GRAPHS"
 
 Replay = Callable[[Tensors, Tensors, Tensor, Tensor], Gradients]
 
 
-def can_be_graphed(network: Network) -> bool:
-    """A graph skips Python, so the module and its loss must have no code of the user's."""
+def graph_obstacle(network: Network) -> str:
+    """Why its steps cannot be graphs, or "". A graph skips Python, and with it the user's code."""
     module, known = network.module, ("torch.nn.modules.", f"{models.__name__}.")
-    return (
-        network.traits.stackable
-        and all(type(layer).__module__.startswith(known) for layer in module.modules())
-        and not has_hooks(module)
-        and isfunction(network.loss)  # as the built-in ones are; a user's is wrapped in an object
-    )
+    own = [type(each) for each in module.modules() if not type(each).__module__.startswith(known)]
+    if os.environ.get(_SWITCH) == "0":
+        return f"{_SWITCH} is 0"
+    if own:
+        return f"it would skip the code of {own[0].__name__}"
+    if has_hooks(module):
+        return "it would skip the model's hooks"
+    if not isfunction(network.loss):  # as the built-in ones are; a user's is wrapped in an object
+        return "it would skip the code of the loss"
+    if network.traits.stochastic:
+        return "the model draws random numbers"
+    return "" if network.traits.mappable else "the model may branch on its data"
+
+
+def can_be_graphed(network: Network) -> bool:
+    return not graph_obstacle(network)
+
+
+class _WarmUpFailed(RuntimeError):
+    """The pass cannot be captured, and no capture was begun."""
 
 
 class GraphedNetwork(Network):
@@ -69,19 +87,33 @@ class GraphedNetwork(Network):
         plain = partial(self._inner.gradients, examples=examples)
         key = x.shape, y.shape, examples  # a user's augmentation may soften only some labels
         self._passes[key] += 1
-        if self._passes[key] == _PLAIN_PASSES + 1 and self._is_small(x):
-            if len(self._replays) == _MOST_GRAPHS:
-                oldest = next(iter(self._replays))
-                del self._replays[oldest], self._passes[oldest]
-            try:
-                self._replays[key] = _graph(plain, weights, buffers, x, y)
-            except RuntimeError as error:  # a layer that waits for the GPU, or too little memory
-                log.info("Steps run without a CUDA graph: %s", error)
+        if self._passes[key] == _PLAIN_PASSES + 1:
+            if why := self._add_graph(key, plain, weights, buffers, x, y):
+                log.info("Stacks of %d step without a CUDA graph: %s", len(x), why)
+            else:
+                log.info("Stacks of %d step from a CUDA graph", len(x))
         return self._replays.get(key, plain)(weights, buffers, x, y)
 
-    def _is_small(self, x: Tensor) -> bool:
-        """A larger pass keeps the GPU busy anyway, and its graph would take the probes' memory."""
-        return len(x) * step_values(self.traits, x.shape[1]) < CUDA_GRAPH_BUDGET.values(x.device)
+    def _add_graph(
+        self, key: Any, plain: Replay, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor
+    ) -> str:
+        """Returns why it made none, or ""."""
+        if len(x) * step_values(self.traits, x.shape[1]) >= CUDA_GRAPH_BUDGET.values(x.device):
+            return "so large a pass keeps the GPU busy, and its graph would take the probes' memory"
+        if len(self._replays) == _MOST_GRAPHS:
+            oldest = next(iter(self._replays))
+            del self._replays[oldest], self._passes[oldest]
+        try:
+            self._replays[key] = _graph(plain, weights, buffers, x, y)
+        except RuntimeError as error:
+            if isinstance(error, _WarmUpFailed) or is_out_of_memory(error):
+                return str(error)
+            # A capture that broke off can spoil later work in the process, such as random draws.
+            raise UserError(
+                f"Capturing a CUDA graph failed. Set the environment variable {_SWITCH}=0 to run "
+                f"without graphs, and repeat the command. The error was: {error}"
+            ) from error
+        return ""
 
 
 def _graph(plain: Replay, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> Replay:
@@ -116,6 +148,8 @@ def capture(
         torch.cuda.set_sync_debug_mode("error")
         try:
             work()
+        except RuntimeError as error:
+            raise _WarmUpFailed(str(error.__cause__ or error)) from error
         finally:
             torch.cuda.set_sync_debug_mode(mode)
             stream.synchronize()

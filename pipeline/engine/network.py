@@ -16,6 +16,7 @@ from torch.func import functional_call, vmap
 
 from .attributes import copy_module, load_tensors
 from .capture import LayerCapture
+from .out_of_memory import raise_if_out_of_memory
 from .per_example import Block, Dense, Factored, product
 
 Tensors = dict[str, Tensor]
@@ -45,6 +46,8 @@ class Traits:
     # (seeds, batch, ...), and so built-in dropout does not make a module `stochastic`.
     masks: dict[str, Mask] = field(default_factory=dict)
     stackable: bool = False  # vmap over seeds gives each seed's own gradients
+    # That holds only in the contiguous layout, and it runs faster channels-last, a seed at a time.
+    stackable_if_contiguous: bool = False
     channels_last: bool = False  # its convolutions' weights are kept in that memory layout
     activations: int = 0  # values that one example keeps for the backward pass
     gradient_size: int = 0  # values in one example's blocks
@@ -56,11 +59,18 @@ class Traits:
     departure: str = ""
     # The layers and attributes that every seed's module must have, if one module serves them all.
     outline: dict[str, str] = field(default_factory=dict, repr=False)
+    # By faster way, such as "stacked seeds", why the survey refused it.
+    refused: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def captured(self) -> frozenset[str]:
         """The tensors whose per-example gradients follow from their calls. See `capture.py`."""
         return self.linear | self.convolutional
+
+    @property
+    def mappable(self) -> bool:
+        """Whether vmap over seeds can run it, which shows that no branch depends on the data."""
+        return self.stackable or self.stackable_if_contiguous
 
     @property
     def draws(self) -> bool:
@@ -165,6 +175,7 @@ class Network:
         try:
             return replace(gradients, examples=self._blocks(weights, before, x, y))
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise ExampleGradientsFailed(gradients) from error
 
     def example_gradients(

@@ -1,11 +1,10 @@
 """Trial passes that find a module's traits, and the fastest backend that runs it correctly.
 
-Each faster way is tried on a few examples and compared with the one before it. The reason why one
-is refused goes to the log.
+Each faster way is tried on a few examples and compared with the one before it. The traits keep
+the reason why one was refused, for the log of each run.
 """
 
 import copy
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,20 +12,26 @@ import torch
 from torch import Tensor, nn
 
 from .backends import CapturedNetwork, FusedPerceptron, MappedNetwork, perceptron_layers
-from .hardware import trial_numerics
+from .hardware import fills_the_device, trial_numerics
 from .network import Gradients, Loss, Network, Tensors, Traits, tensors_of
+from .out_of_memory import raise_if_out_of_memory
 from .rng import libraries_that_drew, seed_generators
 from .state import in_layout
 
-log = logging.getLogger("gapscope")
+_CHANNELS_LAST, _STACKS = "the channels-last layout", "stacked seeds"
 
 
 def survey(module: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Network:
     """The network for `module`, from a few examples (batch, ...). The module is left as it was."""
     with trial_numerics(x.device, module):
         trial = _Trial(copy.deepcopy(module), loss, x, y)
-        trial.run()
-    return trial.backend(module, loss, trial.traits)
+        trial.run(channels_last=True)
+        if trial.traits.channels_last and trial.raised:
+            # vmap refuses some layers in that layout alone, such as cuDNN's batch norm.
+            contiguous = _Trial(copy.deepcopy(module), loss, x, y)
+            contiguous.run(channels_last=False)
+            trial = _faster(trial, contiguous)
+    return trial.backend(module, loss, replace(trial.traits, refused=trial.refused))
 
 
 def without_zeros(weights: Tensors) -> Tensors:
@@ -103,13 +108,16 @@ class _Trial:
         weights, self.buffers = tensors_of(module)
         self.weights = without_zeros(weights)
         self.backend: type[Network] = Network
+        # By faster way, why it was refused; and the ways that raised an error.
+        self.refused: dict[str, str] = {}
+        self.raised: list[str] = []
         self.traits = Traits({name: tuple(value.shape) for name, value in self.weights.items()})
 
-    def run(self) -> None:
+    def run(self, channels_last: bool) -> None:
         self._sort_tensors()
         self.traits = observe(self._network(), self.weights, self.buffers, self.x)
-        if any(len(shape) == 4 for shape in self.traits.shapes.values()):
-            self._try("the channels-last layout", self._use_channels_last)
+        if channels_last and any(len(shape) == 4 for shape in self.traits.shapes.values()):
+            self._try(_CHANNELS_LAST, self._use_channels_last)
         if not self.traits.coupled:
             looped, size = self._grams(Network)
             self.traits = replace(self.traits, gradient_size=size)
@@ -117,8 +125,7 @@ class _Trial:
             # the data.
             if self._try("vmap over examples", self._use_backend, MappedNetwork, looped):
                 self._try("a single pass", self._use_captured, looped)
-        if not self.traits.stochastic:
-            self._try("stacked seeds", self._use_stacks)
+        self._try(_STACKS, self._use_stacks)
         if self.backend is CapturedNetwork and perceptron_layers(self.module) and not self.buffers:
             captured = self._grams(CapturedNetwork)[0]
             self._try("written-out passes", self._use_backend, FusedPerceptron, captured)
@@ -126,11 +133,13 @@ class _Trial:
     def _try(self, way: str, use: Callable[..., None], *arguments: object) -> bool:
         try:
             use(*arguments)
+        except _Refused as error:
+            self.refused[way] = str(error)
         except Exception as error:  # the slower way reports any fault that is the module's own
-            why = error if isinstance(error, _Refused) else repr(error)
-            log.info("%s runs without %s: %s", type(self.module).__name__, way, why)
-            return False
-        return True
+            raise_if_out_of_memory(error)
+            self.refused[way] = repr(error)
+            self.raised.append(way)
+        return way not in self.refused
 
     def _sort_tensors(self) -> None:
         """Find the tensors that have one role only, in a linear map or in a convolution."""
@@ -181,6 +190,8 @@ class _Trial:
 
     def _use_stacks(self) -> None:
         """If a seed has the same gradients in a stack as alone."""
+        if self.traits.stochastic:
+            raise _Refused("it draws random numbers")
         traits = replace(self.traits, stackable=True)
         together, alone = self._step(traits, seeds=2), self._step(traits, seeds=1)
         pairs = [(together.sum(name)[1], alone.sum(name)[0]) for name in traits.shapes]
@@ -215,6 +226,19 @@ class _Trial:
 
     def _network(self) -> Network:
         return self.backend(self.module, self.loss, self.traits)
+
+
+def _faster(channels_last: _Trial, contiguous: _Trial) -> _Trial:
+    """Of two trials of one module. The layout gains less than any way that it would rule out."""
+    gained = [way for way in channels_last.raised if way not in contiguous.refused]
+    if gained == [_STACKS] and fills_the_device(contiguous.traits):
+        channels_last.traits = replace(channels_last.traits, stackable_if_contiguous=True)
+        channels_last.refused[_STACKS] = "a net of this size runs faster alone, channels-last"
+    elif gained:
+        why = f"it rules out {gained[0]}, with {channels_last.refused[gained[0]]}"
+        contiguous.refused[_CHANNELS_LAST] = why
+        return contiguous
+    return channels_last
 
 
 def _crashes_channels_last(module: nn.Module) -> bool:

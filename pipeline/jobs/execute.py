@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,7 +21,8 @@ from ...analysis.record import Outcome
 from ..builders.fingerprints import STRUCTURE
 from ..builders.setup import Setup, Surveys, choose_device
 from ..config.schema import TRAINING_KEYS
-from ..engine.hardware import keep_freed_memory, numerics
+from ..engine.device import device_name
+from ..engine.hardware import MemoryPlan, keep_freed_memory, numerics, stack_size
 from ..engine.loop import TRAINING, Control, Loop, PassFailed, Phase
 from ..engine.optimizers import moments_of
 from ..engine.state import State
@@ -28,15 +30,18 @@ from ..engine.threads import Workers
 from ..probes import probe_class
 from ..probes.along_training import AlongTraining, StepWeights, measure_points
 from ..probes.base import Probe, TwinProbe
-from ..probes.driver import ProbeSet, device_name, raise_failures
+from ..probes.driver import ProbeSet, raise_failures
 from ..store.arrays import read_about
 from ..store.job import Job
 from ..store.layout import RunFolder
 from ..store.record import mismatch, progress_entry, read_fingerprints, write_fingerprints
 from ..store.tensors import read_tensors, write_tensors
+from ..support.default_device import cpu_by_default
 from ..support.errors import UserError
 from ..support.files import FORMAT, DamagedFile, replacing, write_json
 from .identity import has_recorded_loss, run_id, source_id
+from .memory import within_memory
+from .path import describe_device, describe_path
 
 log = logging.getLogger("gapscope")
 
@@ -60,16 +65,23 @@ class Unattended:
 def complete(job: Job, control: Control, surveys: Surveys | None = None) -> None:
     """Bring the job's record up to what it asks for. The caller holds the run's lock."""
     if not job.is_done():
-        _compute(job, control, surveys)
+        device = choose_device(job.config.device)
+        log.info("%s", describe_device(device, job.config.device))
+        with cpu_by_default():
+            within_memory(job.config, device, partial(_compute, job, control, surveys))
     for path in job.folder.leftovers():
         if not _is_still_needed(path, job.folder):
             path.unlink(missing_ok=True)
 
 
-def _compute(job: Job, control: Control, surveys: Surveys | None) -> None:
+def _compute(job: Job, control: Control, surveys: Surveys | None, plan: MemoryPlan) -> None:
     keep_freed_memory()
     folder, config = job.folder, job.config
-    setup = Setup.of(config, choose_device(config.device), surveys)
+    setup = Setup.of(config, plan.device, surveys)
+    plan.fit(setup.dataset.x.nbytes + setup.dataset.x_test.nbytes)
+    plan.seeds = min(plan.seeds, stack_size(setup.traits, config.train.batch_size, plan.device))
+    for line in describe_path(setup, plan):
+        log.info("%s", line)
     setup = replace(setup, spill=folder.path, initial_file=folder.initial, final_file=folder.final)
     probes = [probe_class(name)(setup) for name in job.missing_probes()]
     _check_unchanged(job, setup, probes)

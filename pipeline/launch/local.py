@@ -53,6 +53,8 @@ class Slot:
 
     threads: int
     gpu: str | None
+    # How many slots have that GPU.
+    sharing: int = 1
 
 
 def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]]:
@@ -95,9 +97,8 @@ def divide(jobs: Sequence[Job], runs: int) -> list[Slot]:
     fitting = total_memory(torch.device("cpu")) // (_BYTES_PER_WORKER + _BYTES_PER_WEIGHT * state)
     count = jobs[0].config.launcher.workers or len(gpus) or min(cores, fitting)
     count = 1 if _stay_in_process(jobs) else max(1, min(count, runs))
-    return [
-        Slot(max(1, cores // count), gpus[i % len(gpus)] if gpus else None) for i in range(count)
-    ]
+    dealt = [gpus[i % len(gpus)] if gpus else None for i in range(count)]
+    return [Slot(max(1, cores // count), gpu, dealt.count(gpu) if gpu else 1) for gpu in dealt]
 
 
 def can_run_in_process(job: Job) -> bool:
@@ -172,7 +173,7 @@ class _Pool:
     def _work_in_worker(self, slot: Slot) -> None:
         """Keep a worker process busy with the waiting jobs, and replace it if it dies."""
         while self._has_work():
-            worker = Worker(slot.threads, slot.gpu)
+            worker = Worker(slot.threads, slot.gpu, sharing=slot.sharing)
             self._workers.append(worker)
             try:
                 if not worker.start(self._has_work):

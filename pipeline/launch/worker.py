@@ -20,6 +20,7 @@ from typing import Any
 
 from ..store.job import Job
 from ..store.status_file import JobState
+from ..support.given_gpu import GPU_WORKERS
 from .attempt import Requests, attempt, listening, record_death
 from .status import JobStatus
 
@@ -31,13 +32,18 @@ class Worker:
     """Starts the process. `gpu` is the entry of CUDA_VISIBLE_DEVICES that it may use.
 
     Without `threads` or `gpu` it has this process's. `slurm_job` is the id of the job it works for.
+    `sharing` counts the workers on its GPU, which each plan for a part of its memory.
     """
 
-    def __init__(self, threads: int | None, gpu: str | None, slurm_job: str | None = None) -> None:
+    def __init__(
+        self, threads: int | None, gpu: str | None, slurm_job: str | None = None, sharing: int = 1
+    ) -> None:
         self._connection, theirs = Pipe()
         self._slurm_job = slurm_job
         environment = os.environ | dict.fromkeys(_THREAD_VARIABLES if threads else (), str(threads))
-        environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        environment |= (
+            {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu, GPU_WORKERS: str(sharing)}
+        )
         with theirs:
             # In a session of its own, it hears of Ctrl-C only from the pool. -P keeps the user's
             # files from shadowing the modules that it starts with.

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from ...analysis.wording import seeds_named
+from ..engine.device import device_name
+from ..engine.hardware import can_use_less_memory
 from ..engine.loop import TRAINING, Callback, Obstacle
 from ..engine.network import Gradients, Tensors
+from ..engine.out_of_memory import is_out_of_memory
 from ..engine.stack import Stack
 from ..engine.state import State
 from ..store.layout import RunFolder
@@ -110,7 +113,9 @@ class ProbeSet(Callback):
             self.only(lambda probe: probe.needs_examples).end(error, stack)
 
     def end(self, error: BaseException, stack: Stack | None = None) -> None:
-        """Stop every active probe, for this error."""
+        """Stop every active probe for this error, or pass it on if smaller stacks may avoid it."""
+        if is_out_of_memory(error) and can_use_less_memory():
+            raise error
         for name in (probe.name for probe in self.active):
             if isinstance(error, Obstacle):
                 self.obstacles[name] = str(error)
@@ -207,7 +212,3 @@ def raise_failures(sets: Iterable[ProbeSet]) -> None:
     failed = [each.failures[name] for each in sets for name in each.names if name in each.failures]
     if failed:
         raise ProbesFailed(" ".join(map(str, failed))) from failed[0].__cause__
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

@@ -84,7 +84,8 @@ class Posterior(FinalProbe):
         """`stack` has one seed."""
         settings, train = self.setup.config.probes.of(PosteriorSettings), stack.samples.train
         stack.seed_randomness(self.name)
-        batch = pass_values(stack.device) // max(1, stack.network.traits.activations)
+        # The batch shapes the posterior, so it must not depend on a GPU or on its free memory.
+        batch = pass_values(torch.device("cpu")) // max(1, stack.network.traits.activations)
         batch = min(_BATCH, max(32, batch))
         posterior = GaussianPosterior(stack, self.setup.initial_tensors(stack.rows)[0], batch)
         inputs = self.setup.dataset.first_copies[train.rows[0].cpu().numpy()]

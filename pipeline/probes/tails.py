@@ -12,6 +12,7 @@ from ..engine.rng import stream
 from ..engine.stack import Stack
 from ..engine.state import as_stored, in_layout
 from .base import ArraySpec, Cost, FinalProbe, MoveProbe, Moves, Reader
+from .ops.eigen import eigvalsh
 
 
 def _weight_names(traits: Traits) -> list[str]:
@@ -69,7 +70,7 @@ def _eigenvalues(weight: Tensor) -> Tensor:
     """
     slices = weight.double().reshape(*weight.shape[:3], -1).movedim(3, 1)
     wide = slices if slices.shape[2] <= slices.shape[3] else slices.mT
-    values = torch.linalg.eigvalsh(wide @ wide.mT).clamp(min=0).flatten(1).sort().values
+    values = eigvalsh(wide @ wide.mT).clamp(min=0).flatten(1).sort().values
     return values if weight.dim() == 3 else values / 2
 
 

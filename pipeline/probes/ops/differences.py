@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...engine.network import or_zeros
+from ...engine.out_of_memory import raise_if_out_of_memory
 from ...engine.sampling import Split
 from ...engine.stack import Stack
 from .hessian import join_vector, off_the_kinks, split_vector
@@ -53,7 +54,8 @@ def differences_hold(stack: Stack) -> bool:
         loss, gradient = _loss_and_gradient(stack, split, centre)
         moved = _loss_and_gradient(stack, split, centre + 1e-9 * direction)[0]
         fine, rough = (difference_product(stack, split, s)(direction) for s in (_STEP, 100 * _STEP))
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         return False
     slope_error = ((moved - loss) / 1e-9 - (gradient * direction).sum(1)).abs()
     return bool(slope_error < 1e-3 * gradient.norm() and (fine - rough).norm() <= fine.norm() / 100)

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...engine.hardware import HESSIAN_GRAPH_BUDGET
 from ...engine.network import Tensors
+from ...engine.out_of_memory import raise_if_out_of_memory
 from ...engine.sampling import Split
 from ...engine.stack import Stack
 from ...support.importing import explain
@@ -136,6 +137,7 @@ def second_derivative_fault(stack: Stack) -> str | None:
     try:
         hessian_product(stack, split)(direction)
     except Exception as error:
+        raise_if_out_of_memory(error)
         return f"The model or the loss has no second derivative: {explain(error)}"
 
     def gradient(weights: Tensors) -> Tensor:
@@ -156,7 +158,8 @@ def second_derivative_fault(stack: Stack) -> str | None:
         # The small steps cross no kink, and the large one rises above any part's float32 rounding.
         errors = ((difference(step) - found).norm() for step in (1e-7, 1e-9, 1e-5, 1e-3))
         agrees = any(not error > 0.01 * found.norm() + 1e-9 for error in errors)
-    except Exception:  # it works in float32 only, where a difference is too rough to judge by
+    except Exception as error:  # it works in float32 only, where a difference is too rough
+        raise_if_out_of_memory(error)
         return None
     return None if agrees else _WRONG_DERIVATIVE
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...engine.attributes import copy_module, is_scripted
+from ...engine.out_of_memory import raise_if_out_of_memory
 from ...engine.rng import GENERATOR_LOCK, kept_randomness
 from ...support.importing import explain
 
@@ -107,6 +108,7 @@ def anatomy_of(module: nn.Module, x: Tensor) -> Anatomy:
     try:
         flow = _Dataflow(module, x)
     except Exception as error:
+        raise_if_out_of_memory(error)
         return _unknown(f"Tracing the net's layers raised {explain(error)}")
     shapes = {name: tuple(value.shape) for name, value in module.named_parameters()}
     calls, others = _layer_calls(flow, shapes)

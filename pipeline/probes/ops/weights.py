@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...engine.hardware import pass_values
 from ...engine.network import Tensors
+from .eigen import eigvalsh
 from .layers import Layer
 
 
@@ -88,7 +89,7 @@ def spectral_norm(matrices: Tensor) -> Tensor:
     gram = matrices @ matrices.mH
     finite = gram.diagonal(0, -2, -1).sum(-1).isfinite()
     gram[~finite] = 0
-    return torch.linalg.eigvalsh(gram)[..., -1].sqrt().where(finite, math.nan)
+    return eigvalsh(gram)[..., -1].sqrt().where(finite, math.nan)
 
 
 def circular_norm(kernels: Tensor, layer: Layer) -> Tensor:
