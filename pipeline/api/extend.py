@@ -9,6 +9,7 @@ from ..config.checks import check_config, check_launcher
 from ..config.compose import compose_sweep, parse_axes
 from ..store.guards import check_folder
 from ..store.study import EXTEND, open_study
+from ..support.default_device import cpu_by_default
 from ..support.errors import UserError, nearest
 from .sweep import carry_out, summary_of
 
@@ -34,6 +35,7 @@ def extend(
     return summary_of(extend_study(out, overrides, config_dir))
 
 
+@cpu_by_default()
 def extend_study(
     out: str | Path | None, overrides: Sequence[str], config_dir: str | None
 ) -> "Report | None":

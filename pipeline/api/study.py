@@ -27,6 +27,7 @@ from ..store.joined import arrays_of
 from ..store.labels import all_settings
 from ..store.record import Fingerprints, check_model, check_probe, mismatch, read_progress
 from ..store.study import StudyIndex, open_study
+from ..support.default_device import cpu_by_default
 from ..support.errors import UserError, nearest
 from ..support.terminal import say
 
@@ -179,6 +180,7 @@ class Study:
             arrays = read_arrays(path)
         return {key.removeprefix(SHARED): value for key, value in arrays.items()}
 
+    @cpu_by_default()
     def model(
         self, run: str, seed: int, initial: bool = False, step: int | None = None
     ) -> "nn.Module":
@@ -211,6 +213,7 @@ class Study:
         module.train(False)
         return module
 
+    @cpu_by_default()
     def data(self, run: str, seed: int) -> "MeasureData":
         """One seed's training and test sets, initial model and loss, on the CPU."""
         import torch
@@ -231,6 +234,7 @@ class Study:
             lambda: given_loss(Setup.of(one_seed, cpu).network),
         )
 
+    @cpu_by_default()
     def batches(self, run: str, seed: int, device: str = "cpu") -> "Iterator[SeedBatch]":
         """What each of one seed's training steps took, with its random draws.
 
@@ -243,7 +247,8 @@ class Study:
         setup = Setup.of(replace(job.config, seeds=1, first_seed=seed), choose_device(device))
         _check_as_built(run, setup.fingerprints, job)
         steps = int(read_progress(job)["step"][seed - job.config.first_seed])
-        return seed_batches(setup, 0, replace(setup.training, steps=steps))
+        batches = seed_batches(setup, 0, replace(setup.training, steps=steps))
+        return iter(cpu_by_default()(lambda: next(batches, None)), None)
 
     def _table(self, measures: Names, where: Where = (), **options: Any) -> PaperTable:
         chosen = self._selection(where, () if measures else ["measure", "bounds"], False)

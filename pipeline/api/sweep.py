@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..config.checks import check_cluster_path, check_launcher
 from ..config.compose import Sweep, compose_sweep
+from ..support.default_device import cpu_by_default
 from ..support.terminal import say
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ def summary_of(report: "Report | None") -> "pd.DataFrame":
     return report.tables.summary
 
 
+@cpu_by_default()
 def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) -> "Report | None":
     """Check, record and launch a sweep. There is no report yet if it was left to a cluster."""
     sweep = compose_sweep(overrides, multirun, config_dir)

@@ -7,7 +7,6 @@ index without this machine's paths. Its tables and page are written there, so th
 import json
 import os
 import shlex
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -29,7 +28,7 @@ from ..store.registry import Registry
 from ..store.status_file import JobState, StatusFile, read_status, write_status
 from ..store.study import StudyIndex, open_study, write_study
 from ..support.errors import UserError
-from ..support.files import digest, read_json, read_versioned, replacing
+from ..support.files import copy_contents, digest, read_json, read_versioned, replacing
 from .disk import size_in_words
 
 # Files that are compressed already, or are floats that would hardly shrink.
@@ -109,7 +108,10 @@ def _link_records(
                 if path == source.config:
                     link.write_text(_portable_config(path, paths), encoding="utf-8")
                 else:
-                    link.symlink_to(path.resolve())
+                    try:
+                        link.symlink_to(path.resolve())
+                    except OSError:  # the temporary folder's mount has no links
+                        copy_contents(path, link)
         if (status := read_status(source)).failures:
             local = {str(folder.parent): staged.own_store.name, **paths}
             failures = [
@@ -168,9 +170,8 @@ def _portable_command(command: str, staged: StudyFolder, paths: Mapping[str, str
 def _copy_figures(folder: StudyFolder, staged: StudyFolder) -> None:
     """With the cache's stamp, so that a figure which has not changed is not drawn again."""
     if folder.figures.is_dir() and folder.report_stamp.exists():
-        shutil.copytree(folder.figures, staged.figures)
-        staged.report_cache.mkdir(exist_ok=True)
-        shutil.copy(folder.report_stamp, staged.report_stamp)
+        copy_contents(folder.figures, staged.figures)
+        copy_contents(folder.report_stamp, staged.report_stamp)
 
 
 def _not_carried(study: StudyIndex, paths: Mapping[str, str], weights: bool) -> list[str]:

@@ -124,6 +124,14 @@ class SubmissionFolder(_Folder):
     def log(self, job: str) -> Path:
         return self.path / f"{job}.log"
 
+    def share(self, job: str) -> Path:
+        """The frozen runs that a SLURM job is to complete."""
+        return self.path / f"{job}.runs.json"
+
+    def progress(self, job: str) -> Path:
+        """How far the job has come through them."""
+        return self.path / f"{job}.progress.json"
+
 
 class StudyFolder(_Folder):
     """A study, `OUT`."""

@@ -189,7 +189,7 @@ def _by_store(records: Iterable[Path]) -> dict[StoreFolder, set[str]]:
 
 def _set_canary(study: StudyFolder) -> list[int] | None:
     """Write the file anew. Returns its state, or None if a trial read of it goes unnoticed."""
-    with _unless_read_only(), replacing(study.canary, durable=False) as path:
+    with suppress(OSError), replacing(study.canary, durable=False) as path:
         path.write_text(_CANARY, encoding="utf-8")
         times = _LONG_AGO_NS, path.stat().st_mtime_ns
         os.utime(path, ns=times)
