@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from .families import MEASURES
 from .results import PUBLISHED, STANDARD, Measure
-from .symbols import SHARED, symbols_in
+from .symbols import SHARED, formulas_in, symbols_in
 
 VARIANTS = {
     STANDARD: "the quantity as its theorem or definition has it",
@@ -34,10 +35,15 @@ def explain(measure: Measure, variants: Collection[str] = tuple(VARIANTS)) -> Ex
     """`measure` in those of `variants` that it has."""
     given = {STANDARD: measure.formula, PUBLISHED: measure.published}
     formulas = {variant: text for variant, text in given.items() if text and variant in variants}
-    known = SHARED | dict(measure.symbols)
-    symbols = {
-        name: known[name] for name in symbols_in(" ".join(formulas.values())) if name in known
-    }
+    glossary, symbols = SHARED | dict(measure.symbols), {}
+    names = symbols_in(" ".join(formulas.values()))
+    for name in names:  # it grows by the symbols of each definition
+        if name in glossary:
+            symbols[name] = glossary[name].replace("`", "")
+            names += [new for new in symbols_in(formulas_in(glossary[name])) if new not in names]
+        elif name in MEASURES:
+            words = MEASURES[name].meaning
+            symbols[name] = f"the measure of that name. {words.removesuffix('.')}"
     return Explanation(measure.name, measure.meaning, formulas, symbols, measure.source)
 
 

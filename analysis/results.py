@@ -45,7 +45,7 @@ class Measure:
     """
 
     name: str
-    # That of the standard variant.
+    # That of the standard variant, which is empty if only the published one has numbers.
     formula: str
     source: str
     # What it bounds, if it is a bound: a gap, or the true error (risk). See `bound_kinds.py`.
@@ -54,9 +54,7 @@ class Measure:
     target: str = ""
     # Whether it reads held-out data, and so can follow the gap by construction.
     held_out: bool = False
-    # Its words on axes and in legends. By default they are its name.
-    label: str = ""
-    # Whether the terminal and the default figure show this bound beside its gap.
+    # Whether the default figure shows this bound beside its gap.
     headline: bool = False
     # Whether its unit is that of the loss, as every bound on the loss gap's is. Such a measure is
     # compared only between runs with one kind of loss. See `loss_kinds.py`.
@@ -73,7 +71,6 @@ class Measure:
     def __post_init__(self) -> None:
         if self.bounds and BOUND_KINDS[self.bounds].unit is None:
             object.__setattr__(self, "loss_units", True)
-        object.__setattr__(self, "label", self.label or self.name)
 
 
 @dataclass(frozen=True)
@@ -188,6 +185,9 @@ class Family:
     # says so. `compute` gives these measures their reason, and `probes` leaves out what they alone
     # would read.
     uncovered: Callable[[Facts], Mapping[str, str | None]] = lambda facts: {}
+    # The terminal shows one measure of each family: the first of these that has a number, or else
+    # the first of `measures` that has one.
+    main: tuple[str, ...] = ()
 
     def measure_names(self, facts: Facts) -> list[str]:
         """The measures that get a row with the reason when the family has no numbers for a run."""

@@ -75,7 +75,8 @@ def _parser(command: str, purpose: str) -> ArgumentParser:
         paper.add_arguments(command, parser)
     housekeeping.add_arguments(command, parser)
     if command == "measures":
-        add("families", nargs="*", metavar="FAMILY", help="only these families")
+        add("names", nargs="*", metavar="NAME", help="only these families or measures")
+        add("--plugins", nargs="+", default=[], metavar="MODULE", help="your own measures")
     return parser
 
 
@@ -193,22 +194,9 @@ def _verify(arguments: Namespace) -> int:
 
 
 def _measures(arguments: Namespace) -> int:
-    from ..analysis.families import ALWAYS, NAMES, family
-    from ..analysis.record import Facts
-    from .support.terminal import say, show_table
+    from .reporting.catalog import show_measures
 
-    known = (ALWAYS, *NAMES)
-    # A run to which everything applies, so that each family names all its probes.
-    facts = Facts(
-        100, 1000, 1000, "classification", 10, 1000, 50, 10, "sgd", 1e-5, supersample=True
-    )
-    for name in arguments.families or known:
-        if name not in known:
-            raise UserError(f"There is no family of measures '{name}'. {nearest(name, known)}")
-        found = family(name)
-        say(f"\nFamily {name}. Needs the probes: {', '.join(found.probes(facts))}")
-        rows = ((measure.name, measure.formula, measure.source) for measure in found.measures)
-        show_table(("measure", "formula", "source"), rows)
+    show_measures(arguments.names, arguments.plugins)
     return 0
 
 
@@ -227,5 +215,5 @@ _COMMANDS = {
     "export": (housekeeping.export, "pack a study with its records into a zip file"),
     "fetch": (_fetch, "download the data that a config needs"),
     "verify": (_verify, "set a config's numbers beside the reference libraries'"),
-    "measures": (_measures, "list each measure with its formula, source and needs"),
+    "measures": (_measures, "explain each measure: its meaning, formulas and symbols"),
 }

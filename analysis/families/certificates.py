@@ -95,36 +95,54 @@ def _limit(counts: Array, sizes: Array, delta: Array) -> Array:
     return binomial_limit(counts, sizes, delta[:, None]).max(1)
 
 
-_BAZINET = "after Bazinet et al. 2026"
+_SYMBOLS = {
+    "Bin": (
+        "the exact binomial upper limit, from a count of errors, a count of examples and a chance "
+        "of failure. Examples that share their input with another count as errors"
+    ),
+    "k": "the number of test examples that the network gets wrong",
+    "k_fold": (
+        "the twin's errors on the fold. The twin is the same seed, trained without that fold of "
+        "its training set"
+    ),
+    "m_fold": "the number of examples in the fold",
+    "k_differ": (
+        "the number of test inputs on which the network differs from its twin, the same seed "
+        "trained without a fold of its training set"
+    ),
+}
+_twin_measure = partial(
+    Measure, source="after Bazinet et al. 2026", held_out=True, symbols=_SYMBOLS
+)
 FAMILY = Family(
     "certificates",
     (
         Measure(
             "risk_holdout",
-            "Bin(test errors, δ), the exact binomial upper limit",
+            "Bin(k, m, δ)",
             "Langford 2005",
             bounds="risk",
             held_out=True,
-            label="hold-out certificate",
             headline=True,
+            meaning="A guaranteed upper limit on the true error, from the test labels.",
+            symbols=_SYMBOLS,
         ),
-        Measure(
+        _twin_measure(
             "risk_twin",
-            "Bin(twin's errors on its fold, δ/2) + Bin(disagreements on test inputs, δ/2)",
-            _BAZINET,
+            "min(1, Bin(k_fold, m_fold, δ/2) + Bin(k_differ, m, δ/2))",
             bounds="risk",
-            held_out=True,
-            label="twin certificate",
             headline=True,
+            meaning="A guaranteed upper limit on the true error that needs no test labels.",
         ),
-        Measure(
-            "twin_fold_error", "the twin's error on the fold that it lacks", _BAZINET, held_out=True
+        _twin_measure(
+            "twin_fold_error",
+            "k_fold/m_fold",
+            meaning="The error of a twin network on the training examples that it was denied.",
         ),
-        Measure(
+        _twin_measure(
             "twin_disagreement",
-            "share of test inputs on which the network and its twin differ",
-            _BAZINET,
-            held_out=True,
+            "k_differ/m",
+            meaning="How often the network and its twin predict different classes on test inputs.",
         ),
     ),
     probes=probes,

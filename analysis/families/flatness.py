@@ -32,23 +32,67 @@ _JUMPED = (
     "that of the jump. Raise probes.perturbation.draws."
 )
 _UNCONVERGED = "The Lanczos iteration did not converge. Raise probes.top_eigenvalue.tolerance."
-_MAGNITUDE = "¼ Σ_j ln[(ε² + (σ′² + 1)·{}/ω)/(ε² + σ′²(w_j − w⁰_j)²)] + ln(n/σ′) + 10"
+_MAGNITUDE = "¼ Σ_j log((ε² + (σ′² + 1)·{}/ω)/(ε² + σ′²·(w_j − w⁰_j)²)) + log(n/σ′) + 10"
+_SYMBOLS = {
+    "w": "the entries of the trained weight matrices, without biases, with batch norm folded in",
+    "w⁰": "the initial value of `w`",
+    "w_j": "one entry of `w`",
+    "w⁰_j": "the same entry of `w⁰`",
+    "Σ_j": "the sum over those entries",
+    "ω": "the number of entries of `w`",
+    "σ": "the scale of Gaussian weight noise at which the training accuracy moves by 0.1",
+    "σ′": (
+        "the scale at which the training accuracy moves by 0.1 under Gaussian noise of the "
+        "variance `σ′²·w_j² + ε²`"
+    ),
+    "ε": "0.001",
+    "λ_max": "the largest eigenvalue, by Lanczos iteration",
+    "H": "the Hessian of the mean training loss at the trained weights",
+}
+_NOISE, _RELATIVE = "weight noise", "noise in proportion to its weights"
 
-# Each measure's raw value x, the probe's array of its noise scale, and the properties that it
-# needs of the net.
+# Each measure's raw value x, the probe's array of its noise scale, the properties that it needs of
+# the net, and its meaning.
 _PAC_BAYES = {
-    "pacbayes_init": ("‖w − w⁰‖²/(4σ²) + ln(n/σ) + 10", "sigma", "layers initial"),
-    "pacbayes_orig": ("‖w‖²/(4σ²) + ln(n/σ) + 10", "sigma", "layers"),
-    "pacbayes_flatness": ("1/σ²", "sigma", ""),
-    "pacbayes_mag_init": (_MAGNITUDE.format("‖w − w⁰‖²"), "magnitude_sigma", "layers initial"),
-    "pacbayes_mag_orig": (_MAGNITUDE.format("‖w‖²"), "magnitude_sigma", "layers initial"),
-    "pacbayes_mag_flatness": ("1/σ′²", "magnitude_sigma", ""),
+    "pacbayes_init": (
+        "‖w − w⁰‖²/(4·σ²) + log(n/σ) + 10",
+        "sigma",
+        "layers initial",
+        f"How far the net has moved, relative to the {_NOISE} that it tolerates.",
+    ),
+    "pacbayes_orig": (
+        "‖w‖²/(4·σ²) + log(n/σ) + 10",
+        "sigma",
+        "layers",
+        f"How large the net is, relative to the {_NOISE} that it tolerates.",
+    ),
+    "pacbayes_flatness": ("1/σ²", "sigma", "", f"How little {_NOISE} the net tolerates."),
+    "pacbayes_mag_init": (
+        _MAGNITUDE.format("‖w − w⁰‖²"),
+        "magnitude_sigma",
+        "layers initial",
+        f"How far the net has moved, relative to the {_RELATIVE} that it tolerates.",
+    ),
+    "pacbayes_mag_orig": (
+        _MAGNITUDE.format("‖w‖²"),
+        "magnitude_sigma",
+        "layers initial",
+        f"How large the net is, relative to the {_RELATIVE} that it tolerates.",
+    ),
+    "pacbayes_mag_flatness": (
+        "1/σ′²",
+        "magnitude_sigma",
+        "",
+        f"How little {_RELATIVE} the net tolerates.",
+    ),
 }
 _TOP_EIGENVALUE = Measure(
     "hessian_top_eigenvalue",
-    "the largest eigenvalue of ∇²(mean training loss) at the last weights, by Lanczos",
+    "λ_max(H)",
     "Yao et al. 2020",
     loss_units=True,
+    meaning="The sharpness: the training loss's curvature in its most curved direction.",
+    symbols=_SYMBOLS,
 )
 
 
@@ -91,7 +135,7 @@ def pac_bayes_results(probe: Mapping[str, Array], examples: int) -> list[Result]
             square, probe["log_variances"], weights, magnitude_sigma, examples
         )
     results, obstacles = [], obstacles_of(probe)
-    for name, (_, scale, needs) in _PAC_BAYES.items():
+    for name, (_, scale, needs, _) in _PAC_BAYES.items():
         if reason := unmet(needs, obstacles):
             results.append(not_applicable(name, reason))
             continue
@@ -119,7 +163,10 @@ def _probes(facts: Facts) -> tuple[str, ...]:
 FAMILY = Family(
     "flatness",
     (
-        *(Measure(name, f"√(x/n), x = {raw}", DZIUGAITE) for name, (raw, *_) in _PAC_BAYES.items()),
+        *(
+            Measure(name, f"√(({raw})/n)", DZIUGAITE, meaning=meaning, symbols=_SYMBOLS)
+            for name, (raw, _, _, meaning) in _PAC_BAYES.items()
+        ),
         HESSIAN_TRACE,
         _TOP_EIGENVALUE,
     ),
@@ -130,4 +177,5 @@ FAMILY = Family(
         "perturbation": PerturbationSettings,
         "top_eigenvalue": EigenvalueSettings,
     },
+    main=(_TOP_EIGENVALUE.name,),
 )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -75,23 +76,77 @@ def _omitted(facts: Facts) -> list[str]:
     return [*errors, "epochs_trained"] if facts.stop_loss is None else errors
 
 
-_of_training = partial(Measure, source="definition")
-_of_test = partial(_of_training, held_out=True)
-_of_test_loss = partial(_of_test, loss_units=True)
-_LARGEST = "the largest loss_gap at the recorded points of training"
+_SYMBOLS = {
+    "mean_train": "the mean over the training examples, with the labels that were trained on",
+    "mean_test": "the mean over the test examples, with labels as noisy as the training labels",
+    "mean_clean": "the mean over the test examples, with their clean labels",
+    "e": "1 if an example's predicted class is not its label, and 0 if it is",
+    "max_t": "the largest value at the probes.gap.points recorded points of training",
+    "T": "the number of steps that a seed took",
+    "T_epoch": "the number of steps in an epoch",
+}
+_of_training = partial(Measure, source="definition", symbols=_SYMBOLS)
+
+
+def _of_test(name: str, formula: str, meaning: str, **more: Any) -> Measure:
+    """Its published variant, which only label noise brings, reads the clean test labels."""
+    clean = formula.replace("mean_test", "mean_clean")
+    return _of_training(name, formula, held_out=True, meaning=meaning, published=clean, **more)
+
+
+_LOSS_GAP = "mean_test ℓ − mean_train ℓ"
 
 FAMILY = Family(
     "gap",
     (
-        _of_training("train_loss", "mean loss on the labels that were trained on", loss_units=True),
-        _of_test_loss("test_loss", "mean loss on the test set"),
-        _of_test_loss("loss_gap", "test_loss − train_loss", label="loss gap"),
-        _of_test_loss(LARGEST_GAP, _LARGEST, source="Tan et al., Section 4"),
-        _of_training("train_error", "share of training examples misclassified"),
-        _of_test("test_error", "share of test examples misclassified", label="test error"),
-        _of_test("error_gap", "test_error − train_error", label="error gap"),
-        _of_training(BASELINE, "1/√n, what knowing n alone earns"),
-        _of_training("epochs_trained", "epochs until train.stop_loss or the cap"),
+        _of_training(
+            "train_loss",
+            "mean_train ℓ",
+            loss_units=True,
+            meaning="The mean loss on the examples that the network was trained on.",
+        ),
+        _of_test(
+            "test_loss",
+            "mean_test ℓ",
+            "The mean loss on examples that the network was not trained on.",
+            loss_units=True,
+        ),
+        _of_test(
+            "loss_gap",
+            _LOSS_GAP,
+            "How much higher the loss is on new examples than on the training set.",
+            loss_units=True,
+        ),
+        _of_test(
+            LARGEST_GAP,
+            f"max_t ({_LOSS_GAP})",
+            "The largest loss gap along training, which is what bound_fbm bounds.",
+            loss_units=True,
+            source="Tan et al., Section 4",
+        ),
+        _of_training(
+            "train_error",
+            "mean_train e",
+            meaning="The share of the training examples that the network gets wrong.",
+        ),
+        _of_test(
+            "test_error", "mean_test e", "The share of new examples that the network gets wrong."
+        ),
+        _of_test(
+            "error_gap",
+            "mean_test e − mean_train e",
+            "How much more often the network errs on new examples than on the training set.",
+        ),
+        _of_training(
+            BASELINE,
+            "1/√n",
+            meaning="What knowing only the training set's size earns, for other measures to beat.",
+        ),
+        _of_training(
+            "epochs_trained",
+            "T/T_epoch",
+            meaning="The epochs that training took to reach train.stop_loss, or train.epochs.",
+        ),
     ),
     probes=lambda facts: ("gap",),
     compute=compute,

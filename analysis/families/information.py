@@ -5,7 +5,7 @@ theorems' formulas and the sums that bound I. This module adds R and the flatnes
 each row its errors and notes.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Annotated
@@ -31,7 +31,6 @@ from ..results import (
     STANDARD,
     CommonSettings,
     Family,
-    Measure,
     Result,
     join_notes,
     mean_and_stderr,
@@ -39,8 +38,8 @@ from ..results import (
     result_or_reason,
 )
 from ..status import Status
+from .information_measures import TERMS, measures
 from .shared import (
-    HESSIAN_TRACE,
     NO_RANGE,
     hessian_trace_results,
     loss_range,
@@ -51,24 +50,6 @@ from .shared import (
 # A bound as a function of the information and of R.
 _Formula = Callable[[Array, Array], Array]
 
-# For each `info_NAME`: its term at one step, and its source.
-_TERMS = {
-    "logdet": ("½ log det(I + cV)", "Theorems 2 and 3"),
-    "logdet_layers": ("½ log det(I + cV), one block for each tensor", "Proposition 5"),
-    "logdet_diagonal": ("½ Σ_j log(1 + cV_jj)", "Remark 3"),
-    "variance": ("(d/2) log(1 + c·tr V/d)", "Lemma 3"),
-    "trace": ("c·tr V/2", "Lemma 2"),
-    "lipschitz": ("(d/2) log(1 + cL/d), L the largest squared gradient norm", "Lemma 1"),
-    "dispersion": ("(d/2) log(1 + c(tr V + ‖ḡ_train − ḡ_test‖²)/d)", "Wang and Mao 2021"),
-}
-# The label of `bound_NAME`, where it is not "NAME bound".
-_LABELS = {
-    "logdet": "log-det bound",
-    "logdet_layers": "log-det bound, by layer",
-    "logdet_diagonal": "log-det bound, diagonal",
-    "lipschitz": "Lipschitz bound",
-}
-_PAPER = "Dong et al. 2023"
 # The theorems bound what a step reveals by the covariance of its gradient, whatever loss that is
 # the gradient of. Draws that do not depend on the data reveal nothing of it.
 _COVERAGE = Coverage(
@@ -291,7 +272,7 @@ class _Rows:
             rows["flatness_term"] = self._flatness
         if self.sgd and self.standard:
             rows["virtual_noise_var"] = self._noise_var
-        for name in _TERMS:
+        for name in TERMS:
             rows |= {f"info_{name}": self._sum, f"bound_{name}": self._expected_gap}
         if self.standard:
             rows |= {"info_shift": self._sum, "info_total": self._total}
@@ -406,7 +387,7 @@ class _Rows:
         """The terms of each `bound_NAME`."""
         if self.sgd and self.standard:
             noise = _VirtualNoise(self.record)
-            return {name: noise.best(name) for name in _TERMS}
+            return {name: noise.best(name) for name in TERMS}
         steps, sums = self.information().steps, self._bounding_sums
         flatness = self._hessian_flatness() if self.sgd else None
         return {name: _BoundTerms(steps, sums[name].at(), self._path_r, flatness) for name in sums}
@@ -439,39 +420,6 @@ class _Rows:
         return _Term(flatness_term(steps, noise_var, trace[:, None]), mean)
 
 
-def _measures() -> Iterator[Measure]:
-    theorem, lemma = f"{_PAPER}, Theorem 1", f"{_PAPER}, Lemma 3"
-    yield Measure("subgaussian_r", "R, half the range of the losses seen", theorem, loss_units=True)
-    yield HESSIAN_TRACE
-    rise = "the rise in training loss under SGD's virtual noise, plus any fall in test loss"
-    yield Measure("flatness_term", rise, lemma, held_out=True, loss_units=True)
-    yield Measure("virtual_noise_var", "the σ² of bound_logdet (SGD)", lemma, held_out=True)
-    for name, (term, place) in _TERMS.items():
-        held_out, headline = name == "dispersion", name in ("logdet", "variance")
-        source = place if held_out else f"{_PAPER}, {place}"
-        yield Measure(f"info_{name}", f"Σ_t {term}", source, held_out=held_out)
-        shift = "" if held_out or name == "lipschitz" else " with the shift"
-        bound = f"√(2R²I/n), I being info_{name}{shift}, plus the flatness term for SGD"
-        label = _LABELS.get(name, f"{name} bound")
-        yield Measure(
-            f"bound_{name}",
-            bound,
-            theorem,
-            "loss",
-            held_out=held_out,
-            label=label,
-            headline=headline,
-        )
-    shift = "Σ_t (d/2) log(1 + c‖ḡ_train − ḡ_test‖²/d)"
-    yield Measure("info_shift", shift, f"{_PAPER}, Lemma 8", held_out=True)
-    total = "the information in bound_logdet: info_logdet + info_shift, at that bound's σ²"
-    yield Measure("info_total", total, f"{_PAPER}, Theorems 2 and 3", held_out=True)
-    yield Measure("bound_second_moment", "4R²(info_total + log 3)/n", theorem, "squared_loss")
-    remark, label = f"{_PAPER}, Remark 1", "log-det bound on the error"
-    yield Measure("bound_high_probability", "√(bound_second_moment/δ)", remark, "loss")
-    yield Measure("bound_error", "√(info_total/2n)", theorem, "error", label=label, headline=True)
-
-
 def _columns(facts: Facts, probes: Collection[str]) -> dict[str, bool]:
     """SGD's bounds take the best σ², unless it was given."""
     return {"optimizer.noise_var_fixed": facts.noise_var_fixed} if "noised_losses" in probes else {}
@@ -479,7 +427,7 @@ def _columns(facts: Facts, probes: Collection[str]) -> dict[str, bool]:
 
 FAMILY = Family(
     "information",
-    tuple(_measures()),
+    tuple(measures()),
     probes=_probes,
     compute=compute,
     obstacle=obstacle,
@@ -490,4 +438,5 @@ FAMILY = Family(
         "loss_range": None,
     },
     columns=_columns,
+    main=("bound_logdet",),
 )

@@ -329,18 +329,53 @@ def _bound(information: Result, record: Record) -> Result:
     )
 
 
+_SYMBOLS = {
+    "I": (
+        "mutual information, from the entropies of Gaussian kernel matrices over the seeds. Each "
+        "kernel's width is the percentile analysis.kernel_percentile of its distances"
+    ),
+    "I_fixed": (
+        "the same with the authors' kernels: one for each tensor, at fixed widths, and each "
+        "entropy divided by the product of its kernels' normalizing constants"
+    ),
+    "S": "the training set",
+    "w_t": "the weights after a step",
+    "w_before": "the weights before that step",
+    "B_t": "that step's batch",
+    "Σ_t": (
+        "the sum over the training steps. Under train.stop_loss it gains the log of train.epochs, "
+        "for what the stopping time reveals"
+    ),
+}
+
+
 def _measures() -> Iterator[Measure]:
+    measure = partial(Measure, pooled=True, symbols=_SYMBOLS)
     weights, steps = _ESTIMATES
-    label = "kernel information I(W; S)"
-    yield Measure(
-        weights, "I(W_T; S), the paper's IWS", f"{_PAPER}, Section 3", label=label, pooled=True
+    yield measure(
+        weights,
+        "I(w; S)",
+        f"{_PAPER}, Section 3",
+        meaning="How much the trained weights depend on the training set, to set against its null.",
+        published="I_fixed(w; S)",
     )
-    yield Measure(
-        steps, "Σ_t I(W_t; B_t | W_(t−1)), the paper's IWB|W", f"{_PAPER}, Theorem 2", pooled=True
+    yield measure(
+        steps,
+        "Σ_t I(w_t − w_before; B_t | w_before)",
+        f"{_PAPER}, Theorem 2",
+        meaning="How much the steps depend on their batches, in all, to set against its null.",
+        published="Σ_t I_fixed((w_t, w_before); B_t)",
     )
-    for name, estimate, kind in zip(_BOUNDS, _ESTIMATES, ("weights", "steps"), strict=True):
-        formula = f"√(2R²·{estimate}/n), published only"
-        yield Measure(name, formula, _PAPER, "loss", label=f"kernel bound, {kind}", pooled=True)
+    for name, estimate in zip(_BOUNDS, _ESTIMATES, strict=True):
+        yield measure(
+            name,
+            "",
+            _PAPER,
+            "loss",
+            meaning=f"The paper's recipe for a bound on the loss gap from {estimate}, which "
+            "mostly reflects the estimator's floor.",
+            published=f"√(2·R_batch²·{estimate}/n)",
+        )
 
 
 FAMILY = Family(

@@ -11,8 +11,9 @@ from ..estimators import norms as norm_bounds
 from ..estimators.norms import NetNorms, margin_at, margin_excess, raw_measures, reported
 from ..ranges import Fraction, OneOf
 from ..record import Record
-from ..results import CommonSettings, Family, Measure, Result, not_applicable, where_available
-from .shared import DZIUGAITE, obstacles_of, unmet
+from ..results import CommonSettings, Family, Result, not_applicable, where_available
+from .norms_measures import NEEDS, OF_ANY_MODULE
+from .shared import obstacles_of, unmet
 
 _NO_CLASSES = "It needs a margin, which only a classifier has."
 _NO_MARGIN = (
@@ -24,40 +25,6 @@ _NO_BIAS_NORMS = (
     "to measure them."
 )
 
-# What a measure needs of the net, as space-separated names. `Anatomy`, in
-# `pipeline/probes/ops/layers.py`, defines them, but for "margin", "initial" and "biases".
-_CHAIN = "layers chain"
-
-# Each bound's leading term, its source, and what that term needs besides a margin and a ReLU chain.
-_BOUNDS = {
-    "bartlett_2002": ("B_∞·Π a_i", "Bartlett and Mendelson 2002", ""),
-    "bartlett_2017": ("B₂·Π s_i·(Σ (r_i/s_i)^(2/3))^(3/2)", "Bartlett et al. 2017", "initial"),
-    "neyshabur_2018": ("B_max·d·Π s_i·√(Σ h_i·‖Δ_i‖_F²/s_i²)", "Neyshabur et al. 2018", "initial"),
-    "neyshabur_2019": ("√K·‖W₂‖_F·(‖Δ₁‖_F·B₂ + A)", "Neyshabur et al. 2019", "two_layers initial"),
-}
-
-# Each measure's raw value x, and its needs.
-_RAW = {
-    "params": ("the number of weights", "layers"),
-    "inverse_margin": ("1/γ²", "margin"),
-    "log_spec_init_main": ("Π s_i²/γ²·Σ ‖Δ_i‖_F²/s_i²", f"margin {_CHAIN} initial"),
-    "log_spec_orig_main": ("Π s_i²/γ²·Σ ‖W_i‖_F²/s_i²", f"margin {_CHAIN}"),
-    "log_prod_of_spec_over_margin": ("Π s_i²/γ²", f"margin {_CHAIN}"),
-    "log_prod_of_spec": ("Π s_i²", _CHAIN),
-    "fro_over_spec": ("Σ ‖W_i‖_F²/s_i²", "layers"),
-    "log_sum_of_spec_over_margin": ("d·(Π s_i²/γ²)^(1/d)", f"margin {_CHAIN}"),
-    "log_sum_of_spec": ("d·(Π s_i²)^(1/d)", _CHAIN),
-    "log_prod_of_fro_over_margin": ("Π ‖W_i‖_F²/γ²", f"margin {_CHAIN}"),
-    "log_prod_of_fro": ("Π ‖W_i‖_F²", _CHAIN),
-    "log_sum_of_fro_over_margin": ("d·(Π ‖W_i‖_F²/γ²)^(1/d)", f"margin {_CHAIN}"),
-    "log_sum_of_fro": ("d·(Π ‖W_i‖_F²)^(1/d)", _CHAIN),
-    "fro_dist": ("Σ ‖Δ_i‖_F²", "layers initial"),
-    "dist_spec_init": ("Σ ‖Δ_i‖₂²", "layers initial"),
-    "param_norm": ("Σ ‖W_i‖_F²", "layers"),
-    "path_norm": ("Σ over paths of Π weights²", "layers relu"),
-    "path_norm_over_margin": ("Σ over paths of Π weights²/γ²", "margin layers relu"),
-}
-
 
 @dataclass
 class NormsAnalysis(CommonSettings):
@@ -65,32 +32,10 @@ class NormsAnalysis(CommonSettings):
     conv_spectral_norm: Annotated[str, OneOf("fft", "reshaped")] = "fft"
 
 
-def _measures() -> dict[Measure, str]:
-    """Every measure, with its needs."""
-    leading, full, others = {}, {}, {}
-    relu_chain = f"margin {_CHAIN} relu"
-    for name, (term, source, needs) in _BOUNDS.items():
-        leading[Measure(name, f"{term}/(γ√n)", source, label=source)] = f"{relu_chain} {needs}"
-        formula = f"margin loss − training error + {name} with its constants, at δ = 0.01"
-        bound = Measure(f"bound_{name}", formula, source, bounds="error")
-        full[bound] = f"{relu_chain} two_layers {needs} biases"
-    for name, (raw, needs) in _RAW.items():
-        form = "ln √(x/n)" if name.startswith("log_") else "√(x/n)"
-        others[Measure(name, f"{form}, x = {raw}", DZIUGAITE)] = needs
-    return leading | full | others
-
-
-_NEEDS = _measures()
-_OF_ANY_MODULE = (
-    Measure("weight_norm", "‖w‖₂ of all trainable tensors", "definition", label="weight norm"),
-    Measure("weight_distance", "‖w − w⁰‖₂ of the same", "definition", label="distance from start"),
-)
-
-
 def compute(record: Record, settings: NormsAnalysis) -> list[Result]:
     return [
-        *where_available(lambda: _of_layers(record, settings), (m.name for m in _NEEDS)),
-        *where_available(lambda: _of_any_module(record), (m.name for m in _OF_ANY_MODULE)),
+        *where_available(lambda: _of_layers(record, settings), (m.name for m in NEEDS)),
+        *where_available(lambda: _of_any_module(record), (m.name for m in OF_ANY_MODULE)),
     ]
 
 
@@ -111,7 +56,7 @@ def _of_layers(record: Record, settings: NormsAnalysis) -> list[Result]:
     raw = raw_measures(net)
     no_margin = np.where(np.isnan(net.margin), _NO_MARGIN.format(settings.margin_level), "")
     results = []
-    for measure, needs in _NEEDS.items():
+    for measure, needs in NEEDS.items():
         name = measure.name
         if reason := unmet(needs, obstacles):
             results.append(not_applicable(name, reason))
@@ -188,9 +133,10 @@ def _without_biases(net: NetNorms, probe: Mapping[str, Array]) -> NetNorms | Non
 
 FAMILY = Family(
     "norms",
-    (*_NEEDS, *_OF_ANY_MODULE),
+    (*NEEDS, *OF_ANY_MODULE),
     probes=lambda facts: ("norms", "weight_norms"),
     compute=compute,
     probe_settings={"norms": None, "weight_norms": None},
     analysis_settings=NormsAnalysis,
+    main=("weight_norm",),
 )

@@ -4,6 +4,7 @@ It certifies a stochastic network that is grown from the run's final weights, no
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -50,27 +51,42 @@ def compute(record: Record, settings: CommonSettings) -> list[Result]:
     ]
 
 
-_SOURCE = "Dziugaite and Roy 2017"
+_SYMBOLS = {
+    "kl⁻¹": "the largest error rate whose `kl` from the first argument is at most the second",
+    "e_train": "the mean training error of `N` draws of `Q`",
+    "e_test": "the mean test error of draws of `Q`",
+    "N": "the number of draws, probes.posterior.draws",
+    "Q": "a Gaussian over the weights, which starts at the trained ones and is then optimized",
+    "P": "the prior, a Gaussian around the initial weights",
+    "KL": "the Kullback-Leibler divergence, in nats",
+    "T": "the number of weight tensors, each of which picks one of 1,024 scales for its prior",
+}
+_measure = partial(Measure, source="Dziugaite and Roy 2017", symbols=_SYMBOLS)
 FAMILY = Family(
     "pacbayes",
     (
-        Measure(
+        _measure(
             "risk_pacbayes",
-            "kl⁻¹(Q's training error, (KL + ln(2√n/δ))/n), for an optimized Gaussian Q",
-            _SOURCE,
+            "kl⁻¹(kl⁻¹(e_train, log(1/(0.2·δ))/N), (KL(Q‖P) + T·log 1024 + log(2·√n/(0.8·δ)))/n)",
             bounds="risk",
             target="pacbayes_test_error",
-            label="PAC-Bayes certificate",
             headline=True,
+            meaning=(
+                "A guaranteed upper limit on the true error of a stochastic network grown from "
+                "the trained one, from the training set alone."
+            ),
         ),
-        Measure(
+        _measure(
             "pacbayes_test_error",
-            "the test error of the stochastic network Q",
-            _SOURCE,
+            "e_test",
             held_out=True,
-            label="stochastic net's test error",
+            meaning="The test error of the stochastic network that risk_pacbayes certifies.",
         ),
-        Measure("pacbayes_kl", "KL(Q‖prior around the initial weights), in nats", _SOURCE),
+        _measure(
+            "pacbayes_kl",
+            "KL(Q‖P)",
+            meaning="How far the stochastic network of risk_pacbayes lies from its prior.",
+        ),
     ),
     probes=lambda facts: ("posterior",),
     compute=compute,

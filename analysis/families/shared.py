@@ -24,10 +24,16 @@ DZIUGAITE = "Dziugaite et al. 2020"
 # `information` and `flatness` both report it.
 HESSIAN_TRACE = Measure(
     "hessian_trace",
-    "tr ∇²(mean test loss) at the last weights, as the mean of vᵀHv over Rademacher vectors",
+    "tr H",
     "Hutchinson 1990; Dong et al. 2023",
     held_out=True,
     loss_units=True,
+    meaning="The total curvature of the test loss at the trained weights, from random directions.",
+    published="tr H_clean",
+    symbols={
+        "H": "the Hessian of the mean test loss, with test labels as noisy as the training labels",
+        "H_clean": "the Hessian of the mean test loss with the clean labels",
+    },
 )
 NO_RANGE = "The losses seen in training have no range, so R is unknown. Train for more steps."
 _NO_TEST_LOSSES = (

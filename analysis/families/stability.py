@@ -42,19 +42,30 @@ def _reads_test_set(record: Record) -> bool:
     return bool(record.probes["swap_twin"]["shared.fresh_from_test"].item())
 
 
+_SYMBOLS = {
+    "w′": "the weights of the twin: the same seed, with one training example swapped for a new one",
+    "ℓ′": "the same example's loss at the same point in the training of `w′`",
+    "max_t": "the largest value at the probes.path_losses.points recorded points of training",
+    "max_z": "the largest value over the examples that either network trains on",
+}
+
 FAMILY = Family(
     "stability",
     (
         Measure(
             "stability_loss",
-            "β: the largest change of an example's loss along training, when one is swapped",
+            "max_t max_z |ℓ − ℓ′|",
             "Tan et al., Theorem 13",
             loss_units=True,
+            meaning="The most that any loss changes when one training example is swapped.",
+            symbols=_SYMBOLS,
         ),
         Measure(
             "stability_distance",
-            "distance between the final weights, when one example is swapped",
+            "‖w − w′‖",
             "Hardt et al. 2016",
+            meaning="How far the trained weights move when one training example is swapped.",
+            symbols=_SYMBOLS,
         ),
     ),
     probes=lambda facts: ("path_losses", "swap_twin"),

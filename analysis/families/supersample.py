@@ -1,7 +1,6 @@
 """Conditional-mutual-information bounds on the error gap, from seeds that share paired examples."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import numpy as np
 
@@ -119,24 +118,95 @@ def _supersample(
     return float(np.where(membership, second, first).mean()), found
 
 
-_bound = partial(Measure, bounds="error", held_out=True, pooled=True)
+_SYMBOLS = {
+    "mean_i": "the mean over the pairs of examples, and over the supersamples",
+    "U": "the bit that says which example of a pair a seed trained on",
+    "I_predictions": "the mutual information, over seeds, between `U` and the pair's predictions",
+    "I_errors": "the mutual information, over seeds, between `U` and the pair's two 0-1 losses",
+    "I_difference": (
+        "the mutual information, over seeds, between `U` and the two 0-1 losses' difference"
+    ),
+    "I_single": (
+        "the mutual information, over seeds, between `U` and one example's 0-1 loss. Both examples "
+        "of a pair count"
+    ),
+    "e": "the mean training error",
+    "r": "a possible true error, up to 1",
+    "js": "the Jensen-Shannon divergence between two coins, from their chances of heads",
+    "min_c": "the least value over `0 < c < (log 2)/2`",
+    "c": "a free constant",
+}
+
+
+def _bound(name: str, formula: str, source: str, read_from: str, headline: bool = False) -> Measure:
+    return Measure(
+        name,
+        formula,
+        source,
+        "error",
+        held_out=True,
+        headline=headline,
+        pooled=True,
+        meaning=f"An estimated upper bound on the expected error gap, from {read_from}.",
+        symbols=_SYMBOLS,
+    )
+
+
 _HELLSTROM, _WANG = "Hellström and Durisi 2022", "Wang and Mao 2023"
-_DONG = "Dong et al. 2025, Theorem 3.6"
-_KL, _JS = "max{R: kl(L_n ‖ (L_n + R)/2) ≤ ⟨I^e⟩} − L_n", "max{R: js(L_n, R) ≤ ⟨I^s⟩} − L_n"
+_TELLS = "of which examples were trained on"
+_SMALL = "in a form that is tighter at a small training error"
 
 FAMILY = Family(
     "supersample",
     (
-        _bound("bound_fcmi", "⟨√(2·I^f)⟩", "Harutyunyan et al. 2021", label="f-CMI bound"),
-        _bound("bound_ecmi", "⟨√(2·I^e)⟩", _HELLSTROM, label="e-CMI bound", headline=True),
-        _bound("bound_loss_difference", "⟨√(2·I^Δ)⟩", _WANG, label="loss-difference bound"),
-        _bound("bound_single_loss", "2·⟨√(2·I^s)⟩", _WANG, label="single-loss bound"),
-        _bound("bound_binary_kl", _KL, _HELLSTROM, label="binary KL bound"),
-        _bound("bound_fast_rate", "min of C₁·L_n + ⟨I^s⟩/C₂", _WANG, label="fast-rate bound"),
-        _bound("bound_binary_js", _JS, _DONG, label="binary JS bound", headline=True),
+        _bound(
+            "bound_fcmi",
+            "mean_i √(2·I_predictions)",
+            "Harutyunyan et al. 2021",
+            f"what the predictions tell {_TELLS}",
+        ),
+        _bound(
+            "bound_ecmi",
+            "mean_i √(2·I_errors)",
+            _HELLSTROM,
+            f"what the errors tell {_TELLS}",
+            headline=True,
+        ),
+        _bound(
+            "bound_loss_difference",
+            "mean_i √(2·I_difference)",
+            _WANG,
+            f"what differences of errors tell {_TELLS}",
+        ),
+        _bound(
+            "bound_single_loss",
+            "2·mean_i √(2·I_single)",
+            _WANG,
+            f"what single errors tell {_TELLS}",
+        ),
+        _bound(
+            "bound_binary_kl",
+            "max{r: kl(e ‖ (e + r)/2) ≤ mean_i I_errors} − e",
+            _HELLSTROM,
+            f"what the errors tell {_TELLS}, {_SMALL}",
+        ),
+        _bound(
+            "bound_fast_rate",
+            "min_c ((−log(2 − exp(2·c))/(2·c) − 1)·e + mean_i I_single/c)",
+            _WANG,
+            f"what single errors tell {_TELLS}, {_SMALL}",
+        ),
+        _bound(
+            "bound_binary_js",
+            "max{r: js(e, r) ≤ mean_i I_single} − e",
+            "Dong et al. 2025, Theorem 3.6",
+            f"what single errors tell {_TELLS}, by a Jensen-Shannon divergence",
+            headline=True,
+        ),
     ),
     probes=lambda facts: ("pair_predictions",),
     compute=compute,
     obstacle=obstacle,
     probe_settings={"pair_predictions": None},
+    main=("bound_binary_js",),
 )

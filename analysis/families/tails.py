@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -95,15 +96,47 @@ def _left_out(values: Array, what: str) -> str:
     return f"{count} of {values.shape[1]} {what} and are left out." if count else ""
 
 
-_INDEX, _SIMSEKLI = "stability index α of SGD's projected steps", "Simsekli et al. 2020"
-_EXPONENT, _MARTIN = "mean power-law exponent α of the spectra", "Martin and Mahoney 2019"
+_SYMBOLS = {
+    "mean_i": "the mean over the weight matrices and kernels that give a value",
+    "median_u": "the median over probes.projections.directions random directions",
+    "α": "a series' tail index, where `1/α = median_k (mean log|Y| − mean log|X|)/log k`",
+    "X": "the series' values",
+    "Y": "the sums of `k` consecutive values",
+    "k": "2, 4, 8, 16 or 32",
+    "median_k": "the median over those",
+    "steps": "a tensor's further steps of plain SGD along one direction, less their median",
+    "iterates": "a tensor's positions along one direction in further plain SGD, less their mean",
+    "a_i": "the exponent of the power law that best fits the tail of a layer's eigenvalues",
+    "λ_i": "a layer's largest eigenvalue. Its eigenvalues are its squared singular values",
+}
+_measure = partial(Measure, symbols=_SYMBOLS)
+_MARTIN = "Martin and Mahoney 2019"
 
 FAMILY = Family(
     "tails",
     (
-        Measure("bg_index", _INDEX, _SIMSEKLI, label="Blumenthal-Getoor index"),
-        Measure("pl_alpha", _EXPONENT, _MARTIN, label="power-law index"),
-        Measure("pl_alpha_hat", "mean of α·log₁₀ λ_max over layers", _MARTIN),
+        _measure(
+            "bg_index",
+            "mean_i median_u α(steps)",
+            "Simsekli et al. 2020",
+            meaning=(
+                "The Blumenthal-Getoor index of SGD's steps, which is 2 for independent Gaussian "
+                "steps and less for heavier tails."
+            ),
+            published="mean_i median_u α(iterates)",
+        ),
+        _measure(
+            "pl_alpha",
+            "mean_i a_i",
+            _MARTIN,
+            meaning="The power-law index of the layers' spectra, which is less for heavier tails.",
+        ),
+        _measure(
+            "pl_alpha_hat",
+            "mean_i a_i·log₁₀ λ_i",
+            _MARTIN,
+            meaning="The power-law index of the layers' spectra, weighted by each layer's scale.",
+        ),
     ),
     probes=lambda facts: ("spectra",) if facts.full_batch else ("projections", "spectra"),
     compute=compute,

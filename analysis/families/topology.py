@@ -56,17 +56,44 @@ def compute(record: Record, settings: TopologyAnalysis) -> list[Result]:
     return [where_measured(result, probe["measured"]) for result in dimensions + totals]
 
 
-_DIMENSION = "α/(1 − slope of log E_α on log points)"
-_SUM = "E_α = Σ (spanning-tree edge)^α"
+_DISTANCES = {
+    "euclidean": "the Euclidean distance between their weights",
+    "loss": "the mean absolute difference of their losses on some training examples",
+}
+
+
+def _measure(name: str, metric: str, formula: str, source: str, meaning: str) -> Measure:
+    symbols = {
+        "α": "analysis.lifetime_power",
+        "b": "the slope of `log E` on the log of the number of iterates, over random subsets",
+        "E": "`Σ_e length^α`, for some iterates",
+        "Σ_e": (
+            "the sum over the edges of the minimum spanning tree of the iterates, which are the "
+            "weights in probes.iterates.steps further steps of plain SGD"
+        ),
+        "length": f"that of an edge between two iterates: {_DISTANCES[metric]}",
+    }
+    space = "weights" if metric == "euclidean" else "losses"
+    return Measure(
+        f"{name}_{metric}",
+        formula,
+        source,
+        loss_units=(name, metric) == ("lifetime_sum", "loss"),
+        meaning=f"{meaning} that the {space} wander through after training.",
+        symbols=symbols,
+    )
+
+
+_DIMENSION, _EXTENT = "The fractal dimension of the set", "The extent of the set"
 
 FAMILY = Family(
     "topology",
     (
-        Measure("ph_dim_euclidean", f"{_DIMENSION}, between weights", "Birdal et al. 2021"),
-        Measure("ph_dim_loss", f"{_DIMENSION}, between losses", "Dupuis et al. 2023"),
-        Measure("lifetime_sum_euclidean", f"{_SUM}, between weights", "Andreeva et al. 2024"),
-        Measure(
-            "lifetime_sum_loss", f"{_SUM}, between losses", "Andreeva et al. 2024", loss_units=True
+        _measure("ph_dim", "euclidean", "α/(1 − b)", "Birdal et al. 2021", _DIMENSION),
+        _measure("ph_dim", "loss", "α/(1 − b)", "Dupuis et al. 2023", _DIMENSION),
+        *(
+            _measure("lifetime_sum", metric, "Σ_e length^α", "Andreeva et al. 2024", _EXTENT)
+            for metric in METRICS
         ),
     ),
     probes=lambda facts: ("iterates",),

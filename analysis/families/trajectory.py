@@ -286,28 +286,73 @@ def _least_zeta(record: Record, seeds: Array) -> float:
     return float(np.ptp(extremes))
 
 
-_of_loss = partial(Measure, loss_units=True)
+_SYMBOLS = {
+    "v": (
+        "a loss vector: the losses of all training examples at one of the "
+        "probes.loss_vectors.points recorded points of training"
+    ),
+    "v′": "another loss vector of the same seed",
+    "radius": "that of the smallest ball that holds them all",
+    "median_j": "the median over a random sample of the weights",
+    "H": (
+        "the Hurst exponent of a series, by analysis.hurst_method. It is ½ for a series with no "
+        "memory"
+    ),
+    "H_path": (
+        "the rescaled-range exponent of a series that is read as a path. It is about 0.16 for a "
+        "series with no memory"
+    ),
+    "g_j": "one weight's batch gradient, step by step, as a copy of the network trains further",
+    "g′_j": "its gradient on a second, independent batch at each of those steps",
+    "f_j": "one weight's batch gradient at the frozen trained weights, over shuffled epochs",
+    "ζ": "analysis.zeta, or else the range of single examples' losses along training",
+    "β": "the stability: analysis.beta, or else the largest `stability_loss` of any seed",
+    "τ": "the chance that the bound fails, analysis.tau",
+}
+_measure = partial(Measure, symbols=_SYMBOLS)
+_RADEMACHER = "12·diameter·√(log 4/hurst)/n"
 
 FAMILY = Family(
     "trajectory",
     (
-        _of_loss("diameter", "largest distance between two training-loss vectors", _PAPER),
-        Measure(
-            "hurst",
-            "median Hurst exponent H of the gradient noise",
-            f"{_PAPER}, Section 4.1",
-            label="Hurst parameter H",
+        _measure(
+            "diameter",
+            "max ‖v − v′‖",
+            _PAPER,
+            loss_units=True,
+            meaning="How far the training examples' losses travel in the course of training.",
+            published="2·radius of v",
         ),
-        Measure("hurst_gradient", "the same of the batch gradient, drift included", "definition"),
-        _of_loss("rademacher_fbm", "12·diameter/n·√(log 4/H)", f"{_PAPER}, Theorem 11"),
-        Measure(
+        _measure(
+            "hurst",
+            "median_j H((g_j − g′_j)/√2)",
+            f"{_PAPER}, Section 4.1",
+            meaning="How long a memory the gradient noise has, to set against its null.",
+            published="median_j H_path(f_j)",
+        ),
+        _measure(
+            "hurst_gradient",
+            "median_j H(g_j)",
+            "definition",
+            meaning="How long a memory the batch gradient has, from its drift and its noise.",
+        ),
+        _measure(
+            "rademacher_fbm",
+            _RADEMACHER,
+            f"{_PAPER}, Theorem 11",
+            loss_units=True,
+            meaning="The complexity of the path of training, if its noise is fractional Brownian.",
+            published=_RADEMACHER,
+        ),
+        _measure(
             "bound_fbm",
-            "2ζ·rademacher_fbm + (ζ + 2βn)·√(log(1/τ)/2n); published: 2·rademacher_fbm",
+            "2·max(ζ, 1)·rademacher_fbm + (ζ + 2·β·n)·√(log(1/τ)/(2·n))",
             f"{_PAPER}, Theorem 13",
             bounds="loss",
             target=LARGEST_GAP,
-            label="fBm bound",
             headline=True,
+            meaning="An estimated upper bound on the loss gap at every point of plain SGD's path.",
+            published="2·rademacher_fbm",
         ),
     ),
     probes=_probes,
@@ -320,4 +365,5 @@ FAMILY = Family(
     },
     analysis_settings=TrajectoryAnalysis,
     uncovered=uncovered,
+    main=("bound_fbm", "hurst"),
 )

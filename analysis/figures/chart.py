@@ -1,4 +1,4 @@
-"""What a figure shows, as numbers and labels, and the words for keys and measures.
+"""What a figure shows, as numbers and labels, and the words for keys.
 
 Nothing here imports matplotlib, so finding that a figure is up to date does not load it.
 """
@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from ..families import MEASURES
 from ..status import NUMBERED
 from ..wording import listed
 
@@ -136,10 +135,6 @@ class Chart:
             cause = "undefined" if status in NUMBERED else status
             sentences.append(f"Points left out as {cause}: {names}.")
         return " ".join(sentences)
-
-
-def measure_name(measure: str) -> str:
-    return MEASURES[measure].label if measure in MEASURES else measure
 
 
 def key_name(key: str) -> str:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..families import MEASURES
 from ..key_values import setting
 from ..results import STANDARD
 from ..tables import GROUPS
-from .chart import DATA_SETS, key_name, measure_name, value_name
+from .chart import DATA_SETS, key_name, value_name
 
 
 class Quantity(NamedTuple):
@@ -31,7 +30,7 @@ class Quantity(NamedTuple):
 class Labels:
     """`given` has the user's labels, by measure, MEASURE:VARIANT, key, value or KEY:VALUE.
 
-    The rest keep their names, or with `words` get those of the default figures.
+    The rest keep their names. With `words`, keys and values get those of the default figures.
     """
 
     given: Mapping[str, str] = field(default_factory=dict)
@@ -39,8 +38,7 @@ class Labels:
 
     def quantity(self, quantity: Quantity) -> str:
         name, variant = quantity
-        usual = measure_name(name).replace("_", " ") if self.words and name in MEASURES else name
-        label = self.given.get(name, usual)
+        label = self.given.get(name, name)
         if variant != STANDARD:
             label += f" ({self.given.get(variant, variant)})"
         return self.given.get(f"{name}:{variant}", label)

@@ -15,7 +15,7 @@ from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import VIOLATED_MARK, Status
 from ..wording import counted
 from . import ticks
-from .chart import CLEAR, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel, measure_name
+from .chart import CLEAR, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel
 from .study import is_numeric
 from .text import literal
 
@@ -61,9 +61,9 @@ class Look(NamedTuple):
 
 # These look the same in every figure, and like no other series.
 _FIXED = {
-    measure_name("test_error"): Look("black", "D"),
-    measure_name("loss_gap"): Look("black", "o"),
-    measure_name("error_gap"): Look("#7F4F24", "*"),
+    "test_error": Look("black", "D"),
+    "loss_gap": Look("black", "o"),
+    "error_gap": Look("#7F4F24", "*"),
     VACUOUS: Look(GREY, "none"),
     CLEAR: Look("#0072B2", "s"),
     UNCLEAR: Look(GREY, "o"),

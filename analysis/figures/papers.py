@@ -17,7 +17,7 @@ from ..estimators.hurst import hurst
 from ..families.trajectory import HURST_PROBES, READINGS
 from ..results import PUBLISHED, STANDARD, mean_and_stderr
 from ..status import NUMBERED, Status
-from .chart import COLUMNS, DATA_SETS, Chart, Panel, key_axis, key_name, measure_name
+from .chart import COLUMNS, DATA_SETS, Chart, Panel, key_axis, key_name
 from .study import BANDS, StudyView, curve_rows, described, final_rows, run_groups, swept
 
 _MAIN_BOUNDS = ("loss_gap", "bound_kernel_steps", "bound_variance")
@@ -99,7 +99,7 @@ def _all_bounds(study: StudyView) -> Panels:
     panels = [_one_variant(panel, variant) for variant in (STANDARD, PUBLISHED) for panel in bounds]
     for title, runs in run_groups(study.runs, swept(study.runs)):
         rows = per_step(curve_rows(study, runs, list(_TERMS)))
-        rows = rows.assign(series=rows.measure.map(_TERMS).map(measure_name))
+        rows = rows.assign(series=rows.measure.map(_TERMS))
         panels.append(Panel("curves", title, "epoch", "information per step (nats)", rows))
     return panels, min(len(study.runs), _MOST_COLUMNS)
 
@@ -110,9 +110,9 @@ def _tightness(study: StudyView) -> Panels:
     panels = []
     for measure, part in rows.items():
         ylabel = f"{'gap' if measure == 'loss_gap' else 'bound'} ({study.loss_unit})"
-        panels.append(Panel("curves", measure_name(measure), "epoch", ylabel, part))
+        panels.append(Panel("curves"(measure), "epoch", ylabel, part))
     for measure in _LOGDETS:
-        title = f"variance bound ÷ {measure_name(measure)}"
+        title = f"bound_variance ÷ {measure}"
         ratios = _ratio_rows(rows["bound_variance"], rows[measure])
         panels.append(Panel("curves", title, "epoch", "ratio of the means", ratios))
     return panels, 3
@@ -120,12 +120,11 @@ def _tightness(study: StudyView) -> Panels:
 
 def _weight_information(study: StudyView) -> Panels:
     panels = []
-    shown = (("info_kernel_weights", "I(W; S)", "nats"), ("loss_gap", "gap", study.loss_unit))
-    for measure, short, unit in shown:
+    for measure, unit in (("info_kernel_weights", "nats"), ("loss_gap", study.loss_unit)):
         # The published widths put the estimate on a scale of its own.
         for variant, part in _curve_by_run(study, measure).groupby("variant", sort=False):
-            ylabel = f"{short}, {variant} ({unit})"
-            panels.append(Panel("curves", measure_name(measure), "epoch", ylabel, part))
+            ylabel = f"{measure}, {variant} ({unit})"
+            panels.append(Panel("curves"(measure), "epoch", ylabel, part))
     return panels, len(panels)
 
 
@@ -188,8 +187,8 @@ def _against(
         for title, runs in parts:
             rows = final_rows(study, runs, [measure], key)
             rows = rows.assign(series=rows.run.map(lines))
-            name, ylabel = measure_name(measure), _ylabel(study, measure)
-            panels.append(Panel("points", title or name, key_axis(key), ylabel, rows))
+            ylabel = _ylabel(study, measure)
+            panels.append(Panel("points", title or measure, key_axis(key), ylabel, rows))
     return panels, min(len(parts), _MOST_COLUMNS) if facets else min(len(measures), 3)
 
 
@@ -277,7 +276,7 @@ def _frame(rows: list[list]) -> pd.DataFrame:
 
 def _ylabel(study: StudyView, measure: str) -> str:
     units = {"error_gap": BOUND_KINDS["error"].unit, "bound_fbm": study.loss_unit}
-    return f"{measure_name(measure)} ({units.get(measure, 'no unit')})"
+    return f"{measure} ({units.get(measure, 'no unit')})"
 
 
 def _figure_against(title: str, measures: Sequence[str], key: str, *facets: str) -> PaperFigure:

@@ -11,7 +11,7 @@ from ..bound_kinds import BoundKind
 from ..key_values import ordered, setting
 from ..loss_kinds import kind_of_runs
 from ..tables import Tables
-from .chart import COLUMNS, measure_name, setting_name, value_name
+from .chart import COLUMNS, setting_name, value_name
 
 BANDS = "Bands are ± one standard error. A gap's includes that of the test set and the pool."
 
@@ -113,5 +113,4 @@ def _rows(table: pd.DataFrame, runs: pd.DataFrame, measures: Sequence[str]) -> p
     rows = table[table.measure.isin(measures) & table.run.isin(runs.index)]
     rows = rows.sort_values("measure", key=lambda names: names.map(measures.index), kind="stable")
     mean, stderr = rows["mean"].astype(float), rows["stderr"].astype(float)
-    series = rows.measure.map(measure_name)
-    return rows.assign(series=series, y=mean, low=mean - stderr, high=mean + stderr)
+    return rows.assign(series=rows.measure, y=mean, low=mean - stderr, high=mean + stderr)

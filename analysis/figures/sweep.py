@@ -12,7 +12,7 @@ from ..loss_kinds import loss_kinds
 from ..results import BASELINE, PUBLISHED, STANDARD, join_notes
 from ..status import NULL_MARK, NUMBERED, VIOLATED_MARK, Status
 from ..tables import GROUPS, standard_rows, targets_of
-from .chart import COLUMNS, VACUOUS, Chart, Panel, key_axis, key_name, measure_name
+from .chart import COLUMNS, VACUOUS, Chart, Panel, key_axis, key_name
 from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, run_groups, swept
 
 _VARIANTS = (STANDARD, PUBLISHED)
@@ -225,4 +225,4 @@ def _comparable(ranked: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]
     for held_out, rows in ranked.groupby(ranked.held_out.astype(bool)):
         access = "reads held-out data" if held_out else "reads training data only"
         for gap, part in rows.groupby("gap", sort=False):
-            yield access, measure_name(str(gap)), part
+            yield access(str(gap)), part

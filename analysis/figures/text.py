@@ -59,7 +59,7 @@ def wrapped(text: str, inches: float, size: float, most: int = 0) -> str:
 
 def height(text: str, size: float) -> float:
     """In inches, of text that is already `wrapped`. A formula may be taller than its line."""
-    lines = text.count("\n") + 1 + 0.4 * len(re.findall(r"(?m)^.*(?<!\\)\$", text))
+    lines = text.count("\n") + 1 + 0.6 * len(re.findall(r"(?m)^.*(?<!\\)\$", text))
     return lines * 1.22 * size / 72 if text else 0.0
 
 

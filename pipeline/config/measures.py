@@ -33,6 +33,7 @@ _HELD_OUT = "held_out"
 # The values of `@measure(bounds=...)`, each with its kind of bound.
 _BOUNDS = {"error_gap": "error", "loss_gap": "loss", "squared_loss_gap": "squared_loss"}
 _BOUNDS |= {"test_error": RISK, "risk": RISK}
+_NO_DOCSTRING = "A plugin's measure, for which no docstring was recorded."
 _USE_UNKNOWN = (
     "It counts as held-out, since its record does not say whether it read the test set. Repeat "
     "the command to find out."
@@ -47,7 +48,8 @@ def measure(
     `model` is one seed's trained module and `data` its `MeasureData`. A measure that reads the test
     set of `data` counts as held-out. One that has such data from elsewhere says so with
     `@measure(held_out=True)`. `bounds` declares it an upper bound on `error_gap`, `loss_gap`,
-    `squared_loss_gap` or `risk`, which is the true error and may be written `test_error`.
+    `squared_loss_gap` or `risk`, which is the true error and may be written `test_error`. The
+    function's docstring explains the measure in the report.
     """
     if bounds is not None and bounds not in list(_BOUNDS):
         raise UserError(f"A measure cannot bound {bounds!r}. {nearest(str(bounds), _BOUNDS)}")
@@ -94,12 +96,22 @@ class PluginMeasure:
             return vars(sys.modules[MAIN])[self.name]
         return user_object(f"{self.module}.{self.name}", "plugins")
 
-    def family(self) -> Family:
+    def docstring(self) -> str:
+        """The function's own, on one line. This imports its module."""
+        function = self.function()
+        while isinstance(function, partial):  # whose docstring is that of its class
+            function = function.func
+        return " ".join((function.__doc__ or "").split())
+
+    def measure(self, docstring: str = "") -> Measure:
         kind: Any = self.bounds or None
-        formula = f"{self.module}.{self.name}"
-        about = Measure(self.name, formula, "plugin", kind, held_out=self.held_out)
+        source, meaning = f"plugin {self.module}", docstring or _NO_DOCSTRING
+        return Measure(self.name, "", source, kind, held_out=self.held_out, meaning=meaning)
+
+    def family(self) -> Family:
+        measures = (self.measure(),)
         return Family(
-            self.name, (about,), lambda facts: (self.probe,), self._compute, self._obstacle
+            self.name, measures, lambda facts: (self.probe,), self._compute, self._obstacle
         )
 
     def _obstacle(self, facts: Facts) -> str | None:

@@ -128,6 +128,10 @@ class Probe(Callback):
         """Whether `before_step` may read the stack's tensors at this step."""
         return self.reads_weights and self.implements("before_step")
 
+    def about(self) -> dict[str, str]:
+        """Words to keep in its file. Unlike its settings, they are no part of its key."""
+        return {}
+
     def array_specs(self) -> dict[str, ArraySpec]:
         """Its arrays that have the seeds as their first axis. Each shape leaves that axis out."""
         return {}

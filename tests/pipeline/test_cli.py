@@ -59,7 +59,7 @@ def test_measures_lists_every_family_with_formulas_and_probes(capsys):
     assert cli.main(["measures"]) == 0
     printed = capsys.readouterr().out
     assert all(f"Family {name}." in printed for name in NAMES)
-    assert "½ log det(I + cV)" in printed
+    assert "½ log det(Id + c·V)" in printed
     assert "seed_distances" in printed
 
 

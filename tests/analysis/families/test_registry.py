@@ -81,7 +81,8 @@ def toy(tmp_path_factory):
 
 def test_a_new_family_is_listed_with_its_formula(toy):
     listed = (toy / "measures.txt").read_text()
-    assert "Family travel." in listed and "‖w − w⁰‖/√n" in listed
+    assert "Family travel." in listed and "‖w − w⁰‖_p/√n" in listed
+    assert "the order of the norm" in listed
 
 
 def test_headline_bounds_are_in_the_terminal_the_figure_and_the_page_even_if_loose(toy):
@@ -90,8 +91,8 @@ def test_headline_bounds_are_in_the_terminal_the_figure_and_the_page_even_if_loo
     headings = (toy / "run.txt").read_text().partition("Standard variants")[0].split()
     assert {"travel", "ecmi", "js"} <= set(headings) and "fcmi" not in headings
     plotted = pd.read_csv(toy / "study/figures/gap_and_bounds.csv")
-    assert {"travel", "e-CMI bound", "binary JS bound"} <= set(plotted.series)
-    assert plotted.y[plotted.series == "travel"].item() == pytest.approx(means.bound_travel)
+    assert {"bound_travel", "bound_ecmi", "bound_binary_js"} <= set(plotted.series)
+    assert plotted.y[plotted.series == "bound_travel"].item() == pytest.approx(means.bound_travel)
     assert "bound_travel" in (toy / "study/report.html").read_text()
 
 

@@ -102,7 +102,7 @@ def test_the_two_gaps_differ_in_colour_and_marker_from_each_other_and_from_the_b
     errors = summary[summary.measure == "loss_gap"].assign(measure="error_gap")
     tables = replace(study.tables, summary=pd.concat([summary, errors], ignore_index=True))
     looks = panels.looks(sweep.gap_and_bounds(replace(study, tables=tables)))
-    loss, error, bound = looks["loss gap"], looks["error gap"], looks["log-det bound"]
+    loss, error, bound = looks["loss_gap"], looks["error_gap"], looks["bound_logdet"]
     assert len({loss.colour, error.colour, bound.colour}) == 3
     assert error.marker not in (loss.marker, bound.marker)
 

@@ -59,12 +59,12 @@ def test_measures_of_another_unit_get_their_own_axis_and_all_share_the_logarithm
     plot = Plot("epoch", y, ["model.width"], "optimizer", logx=True, logy=["weight_norm"])
     chart = plot_chart(plot, *study_of({"optimizer": ["sgd", "adam"], "model.width": [16, 8]}))
     assert [(panel.title, panel.ylabel) for panel in chart.panels] == [
-        (title, axis) for axis in ("error", "weight norm") for title in ("SGD", "Adam")
+        (title, axis) for axis in ("error", "weight_norm") for title in ("SGD", "Adam")
     ]
     assert sorted(chart.numbers.x.unique()) == [1, 10, 100]
     assert "Step 0" in chart.notes[0]
     figure = figure_of(chart)
-    assert legend_of(figure) == ["width = 8", "width = 16", "train error", "test error"]
+    assert legend_of(figure) == ["width = 8", "width = 16", "train_error", "test_error"]
     for axes, middle in zip(figure.axes, [None, None, 2e7, 2e7], strict=True):
         height = (axes.transData + axes.transAxes.inverted()).transform
         assert height((10, 1))[0] == pytest.approx(0.5)
@@ -123,8 +123,8 @@ def test_two_kinds_of_loss_never_share_an_axis_even_in_an_overlay():
         )
     chart = plot_chart(Plot("epoch", GAP, overlay=True), runs, tables)
     assert {panel.ylabel: set(panel.rows.run) for panel in chart.panels} == {
-        "loss gap (a)": {"r0"},
-        "loss gap (b)": {"r1"},
+        "loss_gap (a)": {"r0"},
+        "loss_gap (b)": {"r1"},
     }
 
 
@@ -167,7 +167,7 @@ def test_the_forest_plot_has_a_row_for_each_comparison_with_or_without_a_number(
     ).assign(key="model.dropout", baseline=0.0, measure="loss_gap", variant="standard")
     paired = paired.assign(low=paired.difference - 1.5, high=paired.difference + 1.5)
     chart = forest_chart(paired, [*GAP, ERRORS[0]], Labels({"0": "off"}))
-    assert chart.notes == ("loss gap, dropout = 0.4 vs off: No pair.",)
+    assert chart.notes == ("loss_gap, dropout = 0.4 vs off: No pair.",)
     figure = figure_of(chart)
     assert legend_of(figure) == [CLEAR, UNCLEAR, UNTESTED]
     assert figure.axes[0].collections[0].get_segments()[0].tolist()[0][0] == -3.5

@@ -187,11 +187,11 @@ def test_figures_keep_the_gaps_apart_and_show_the_verdicts(study):
     study.loc[study.measure == "on_error", "status"] = "at_null"
     ranking, heatmap = ranking_charts(rank_measures(study), "")
     error, loss = ranking.panels
-    assert "error gap" in error.xlabel and "loss gap" in loss.xlabel
+    assert "error_gap" in error.xlabel and "loss_gap" in loss.xlabel
     assert list(zip(error.rows.measure, error.rows.series, strict=True)) == [
         ("plain", "more than luck"),
         ("baseline_sqrt_n", "baseline 1/√n"),
         ("on_error", "no verdict"),
     ]
-    on_loss = heatmap.numbers[heatmap.numbers.panel.str.contains("loss gap")]
+    on_loss = heatmap.numbers[heatmap.numbers.panel.str.contains("loss_gap")]
     assert set(on_loss.measure) == set(loss.rows.measure) == {"on_loss", "on_square"}

@@ -18,7 +18,7 @@ from gapscope.pipeline.reporting.terminal import _show_gaps_and_bounds
 def content(make_content, monkeypatch):
     """`famous` is a headline, `tight` the tightest bound, and `loose` neither."""
     monkeypatch.setitem(BOUND_KINDS, "new", BoundKind("mass", "total mass", "kg", 7.0, "7 kg"))
-    famous = Measure("famous", "", "", "new", label="a famous bound", headline=True)
+    famous = Measure("famous", "", "", "new", headline=True)
     monkeypatch.setitem(MEASURES, "famous", famous)
     means = {"loss_gap": 1, "mass": 2, "tight": 3, "loose": 4, "famous": 5}
     runs = [({"a.x": x}, {name: [x * m] * 2 for name, m in means.items()}) for x in (1, 2)]
@@ -39,7 +39,7 @@ def test_the_terminal_shows_the_target_the_headline_and_the_tightest(content, ca
 def test_the_figure_has_a_panel_in_the_kinds_unit_with_its_limit(content):
     panel = figure_of(content).panels[-1]
     assert panel.ylabel == "total mass (kg)"
-    assert list(panel.rows.series.unique()) == ["mass", "a famous bound", "tight", VACUOUS]
+    assert list(panel.rows.series.unique()) == ["mass", "famous", "tight", VACUOUS]
     assert set(panel.rows.y[panel.rows.series == VACUOUS]) == {7}
 
 
