@@ -110,7 +110,7 @@ def _tightness(study: StudyView) -> Panels:
     panels = []
     for measure, part in rows.items():
         ylabel = f"{'gap' if measure == 'loss_gap' else 'bound'} ({study.loss_unit})"
-        panels.append(Panel("curves"(measure), "epoch", ylabel, part))
+        panels.append(Panel("curves", measure, "epoch", ylabel, part))
     for measure in _LOGDETS:
         title = f"bound_variance ÷ {measure}"
         ratios = _ratio_rows(rows["bound_variance"], rows[measure])
@@ -124,7 +124,7 @@ def _weight_information(study: StudyView) -> Panels:
         # The published widths put the estimate on a scale of its own.
         for variant, part in _curve_by_run(study, measure).groupby("variant", sort=False):
             ylabel = f"{measure}, {variant} ({unit})"
-            panels.append(Panel("curves"(measure), "epoch", ylabel, part))
+            panels.append(Panel("curves", measure, "epoch", ylabel, part))
     return panels, len(panels)
 
 

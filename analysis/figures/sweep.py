@@ -225,4 +225,4 @@ def _comparable(ranked: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]
     for held_out, rows in ranked.groupby(ranked.held_out.astype(bool)):
         access = "reads held-out data" if held_out else "reads training data only"
         for gap, part in rows.groupby("gap", sort=False):
-            yield access(str(gap)), part
+            yield access, str(gap), part
