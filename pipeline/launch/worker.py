@@ -82,6 +82,8 @@ class Worker:
         code = self._process.wait()
         if job.is_done():
             return JobStatus(JobState.DONE)
+        if self._slurm_job and code == -signal.SIGTERM:  # SLURM's signal reached the worker first
+            requests.stop = requests.stop or "SIGTERM"
         if requests.stop:
             return JobStatus(JobState.INTERRUPTED)
         return record_death(job, _cause_of_death(code, self._slurm_job), self._slurm_job)
