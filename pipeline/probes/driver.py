@@ -182,6 +182,7 @@ class ProbeSet(Callback):
                 "seconds": seconds,
                 "device": device_name(probe.setup.device),
                 "course": phase.label if phase else TRAINING,
+                **probe.about(),
             }
             if probe.name in self.notes:
                 about["note"] = self.notes[probe.name]
