@@ -208,6 +208,8 @@ def describe(name: str, network: Network) -> str:
         path = f"It runs as plain PyTorch, one seed at a time, since {traits.plain}."
     elif traits.stackable:
         path = "Its seeds can be stacked."
+    elif traits.mappable:
+        path = "It runs one seed at a time, which is faster for a net of its size."
     else:
         path = "It runs one seed at a time, since it draws random numbers."
     sentences = size, convention_of(network.module).describe(), path, gradient_path(network)

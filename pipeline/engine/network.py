@@ -16,7 +16,6 @@ from torch.func import functional_call, vmap
 
 from .attributes import copy_module, load_tensors
 from .capture import LayerCapture
-from .out_of_memory import raise_if_out_of_memory
 from .per_example import Block, Dense, Factored, product
 
 Tensors = dict[str, Tensor]
@@ -175,7 +174,6 @@ class Network:
         try:
             return replace(gradients, examples=self._blocks(weights, before, x, y))
         except Exception as error:
-            raise_if_out_of_memory(error)
             raise ExampleGradientsFailed(gradients) from error
 
     def example_gradients(
