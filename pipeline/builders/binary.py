@@ -6,13 +6,13 @@ for t = 0 their cross-entropy is the binary one. A user's loss still gets z alon
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from ..engine.out_of_memory import raise_if_out_of_memory, tolerating
 from .convention import Binary, Convention, Shape
 from .loss import ExampleLoss, Function
 
@@ -24,7 +24,7 @@ def with_loss(convention: Convention, function: Function, outputs: Tensor, y: Te
     """`convention`, knowing whether the loss `function` takes the module's whole output."""
     if convention.places[True] is not None:
         picking = replace(convention, loss_picks=True)
-        with suppress(Exception):  # torch's own losses take tensors only
+        with tolerating(Exception):  # torch's own losses take tensors only
             ExampleLoss(function, "", picking).of_batch(outputs.detach(), y)
             return picking
     return convention
@@ -37,7 +37,7 @@ def as_binary(convention: Convention, function: Function, outputs: Tensor) -> Co
     """
     for tried in _ways_to_call(convention, tuple(outputs.shape[1:])):
         assert tried.binary is not None
-        with suppress(Exception):
+        with tolerating(Exception):
             threshold = _threshold(ExampleLoss(function, "", tried), outputs.device)
             if threshold is not None:
                 return replace(tried, binary=replace(tried.binary, threshold=threshold))
@@ -48,7 +48,8 @@ def needs_one_output(function: Function) -> bool:
     """Whether it is a two-class loss that cannot take two logits."""
     try:
         ExampleLoss(function, "").of_batch(torch.full((3, 2), 0.5), torch.tensor([0, 1, 1]))
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         return as_binary(Convention(), function, torch.zeros(2, 1)) is not None
     return False
 

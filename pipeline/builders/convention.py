@@ -18,6 +18,7 @@ from ...analysis.wording import listed
 from ..data.fields import Layout
 from ..engine.attributes import Adapter, adapter_of
 from ..engine.network import Network
+from ..engine.out_of_memory import raise_if_out_of_memory
 from ..engine.rng import fixed_seed
 from ..support.errors import UserError
 from ..support.importing import explain
@@ -163,7 +164,8 @@ def find_convention(
             try:
                 module.train(training)
                 output = convention.output(module, x)
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 return replace(convention, places=(places[0], places[0])), None
             places[module.training] = _place_of_logits(output, len(x), wanted, name)
     parts = len(output) if isinstance(output, tuple | list) else 0
@@ -183,6 +185,7 @@ def find_call(module: nn.Module, x: Tensor, layout: Layout, name: str) -> Conven
                 Convention(layout, call).output(module, x)
             return Convention(layout, call)
         except Exception as error:
+            raise_if_out_of_memory(error)
             faults.append(f"{call} raised {explain(error)}")
     raise UserError(
         f"{name} does not take the inputs x = {layout}. {' '.join(faults)} Give its forward pass "

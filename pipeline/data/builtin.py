@@ -106,7 +106,7 @@ def _download(source: Download, root: Path) -> None:
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=root) as scratch:
         if source.archive and (root / source.archive).is_file():
-            shutil.copy(root / source.archive, scratch)
+            shutil.copyfile(root / source.archive, Path(scratch, source.archive))
         timeout = socket.getdefaulttimeout()
         socket.setdefaulttimeout(_TIMEOUT)
         try:

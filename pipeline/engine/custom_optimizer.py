@@ -24,6 +24,7 @@ from .lockstep import MOST_TASKS, Lockstep
 from .network import Gradients, Tensors
 from .optimizer_state import Snapshot, restore
 from .optimizers import Repeat, clipped
+from .out_of_memory import is_out_of_memory
 from .per_example import Factored, product
 from .rng import seed_generators, torch_seed
 from .stack import Stack
@@ -239,7 +240,8 @@ class CustomUpdates:
             instance.step(closure)
         except BaseException as error:
             # Factorizations raise an error on infinite numbers. That ends one seed, not the run.
-            if isinstance(error, Exception) and instance.has_overflowed():
+            numerical = isinstance(error, Exception) and not is_out_of_memory(error)
+            if numerical and instance.has_overflowed():
                 for parameter in instance.parameters.values():
                     parameter.detach().fill_(math.nan)
             else:

@@ -24,6 +24,7 @@ from ..builders.convention import as_given, given_loss
 from ..builders.measure_data import measure_data
 from ..config.measures import USED_LOSS, PluginMeasure
 from ..engine.network import Tensors
+from ..engine.out_of_memory import raise_if_out_of_memory
 from ..engine.rng import GENERATOR_LOCK, fixed_seed, torch_seed
 from ..engine.stack import Stack
 from ..engine.state import State
@@ -82,6 +83,9 @@ class PluginProbe(FinalProbe):
         return {"source": user_code(self.target, "plugins").digest()} | (
             {"inputs": inputs} if inputs else {}
         )
+
+    def about(self) -> dict[str, str]:
+        return {"docstring": self.plugin.docstring()}
 
     def array_specs(self) -> dict[str, ArraySpec]:
         return {
@@ -154,6 +158,7 @@ class PluginProbe(FinalProbe):
             if reason:
                 log.info("Seed %d: %s", stack.seeds[0], reason)
         except (Exception, SystemExit) as error:
+            raise_if_out_of_memory(error)
             log.exception("The plugin %s failed for seed %d", self.target, stack.seeds[0])
             value, reason = math.nan, f"{self.target} raised {explain(error)}"
         finally:
