@@ -88,7 +88,7 @@ class LoopExamples:
     def once(self, keys: np.ndarray) -> "LoopExamples":
         """The first example with each of the (examples,) `keys`."""
         _, first, counts = np.unique(keys, return_index=True, return_counts=True)
-        kept = torch.zeros(len(self), dtype=torch.bool)
+        kept = torch.zeros(len(self), dtype=torch.bool, device=self.x.device)
         kept[first] = True
         uneven = self.uneven or _favours_some(counts, self.batch_size)
         repeats = self.repeats + len(self) - len(first)
@@ -140,9 +140,14 @@ def read_examples(source: Any, part: str, epochs: int = 1) -> LoopExamples:
     return replace(examples, origins=origins, stored=stored, added=added).once(origins)
 
 
+def as_tensor(values: Any) -> Tensor:
+    """Outside autograd. Unlike `torch.as_tensor`, it moves nothing to the default device."""
+    return values.detach() if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+
+
 def detached(values: Any) -> Tensor:
     """A tensor outside autograd, in float32 unless it holds whole numbers."""
-    tensor = torch.as_tensor(values).detach()
+    tensor = as_tensor(values)
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
@@ -153,7 +158,7 @@ def class_labels(y: Tensor) -> Tensor:
 
 def sample_rows(count: int) -> Tensor:
     """Up to `SAMPLE` of `count` rows at random, and the same ones at every call."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:SAMPLE]
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")[:SAMPLE]
 
 
 def is_uneven(counts: np.ndarray, shares: np.ndarray | None = None) -> bool:
@@ -418,7 +423,7 @@ def _stored_keys(dataset: Any, rows: list[Any], x: Tensor, y: Tensor) -> np.ndar
         if not all(isinstance(row, int) for row in indices):
             return None
         arrays = (each for each in _arrays(source, x.shape[1:]) if len(each) == len(source))
-        stored = (torch.as_tensor(each[indices]).detach().cpu() for each in arrays)
+        stored = (as_tensor(each[indices]).cpu() for each in arrays)
         found = next((each for each in stored if _goes_with(each, x, places)), None)
         if found is None:
             return None
@@ -454,7 +459,7 @@ def _arrays(holder: Any, shape: torch.Size, depth: int = 3) -> Iterator[Tensor |
 def _goes_with(stored: Tensor, x: Tensor, places: list[int]) -> bool:
     """Whether the inputs at `places` are mostly nearer to their stored row than to another."""
     rows = sample_rows(len(stored))
-    drawn, originals = x[torch.tensor(places)[rows]], stored[rows]
+    drawn, originals = x[as_tensor(places)[rows]], stored[rows]
     near, far = (
         (drawn.double() - each.double()).reshape(len(rows), -1).norm(dim=1)
         for each in (originals, originals.roll(1, 0))

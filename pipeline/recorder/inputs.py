@@ -31,7 +31,8 @@ from ..engine.loop import Obstacle
 from ..engine.network import Tensors
 from ..engine.sampling import Samples, Split
 from ..support.errors import UserError
-from .examples import LoopExamples, class_labels, detached
+from .devices import Devices
+from .examples import LoopExamples, as_tensor, class_labels, detached
 from .loss_hash import hash_of_values
 from .optimizer import LoopOptimizer, optimizer_config, parameters_of
 from .provenance import in_both
@@ -49,6 +50,7 @@ _DEFAULTS = ("probes.gradient_series.series=512", "probes.frozen_series.series=5
 class LoopSetup(Setup):
     """The `Setup` of a user's loop. Its network is a copy of the model."""
 
+    devices: Devices
     # The examples that count: no repeat, no ignored label, no test example that is trained on.
     train: LoopExamples
     test: LoopExamples
@@ -73,9 +75,11 @@ class LoopSetup(Setup):
         test: LoopExamples,
         base: Config,
         batches: int,
+        devices: Devices,
     ) -> "LoopSetup":
         """Try a copy of `model` on the data. `base` has the measures, seed, store and `train`."""
-        name, device, given = type(model).__name__, device_of(model), len(train)
+        name, device, given = type(model).__name__, devices.measuring, len(train)
+        loss_name, loss = getattr(loss, "__name__", type(loss).__name__), devices.loss(loss)
         if train.layout != test.layout:
             raise UserError(
                 f"The training data has the inputs {train.layout or 'x'}, and the test data "
@@ -94,12 +98,11 @@ class LoopSetup(Setup):
         x, y = (part.to(device) for part in trial_examples(_dataset(train, test)))
         if x.is_floating_point() and train.layout is None:
             x = x.to(next(model.parameters(), x).dtype)
-        convention = _convention(model, loss, x, y, train, test)
-        outputs = trial_outputs(convention.attach(copy_module(model)), x, name).float()
+        convention = _convention(devices.copy(model), loss, x, y, train, test)
+        outputs = trial_outputs(convention.attach(devices.copy(model)), x, name).float()
         overlap, label = in_both(train, test), None
         if convention.binary is not None:
             label, train, test = train.y[0], train.with_class_labels(), test.with_class_labels()
-        loss_name = getattr(loss, "__name__", type(loss).__name__)
         example_loss = ExampleLoss(loss, loss_name, convention)
         example_loss.weigh(outputs[0], train.y, test.y)
         train, test, test_scale, note = _examples_that_count(example_loss, train, test, overlap)
@@ -116,7 +119,7 @@ class LoopSetup(Setup):
         if outputs.dim() == 2 and outputs.shape[1] > 1 and y.dim() == 1 and y.dtype == torch.int64:
             classes = tuple(map(str, range(outputs.shape[1])))
             dataset = replace(dataset, task="classification", classes=classes)
-        module = convention.attach(as_built(trainable_copy(model, optimizer), x))
+        module = convention.attach(as_built(held_only(devices.copy(model), model, optimizer), x))
         trial_outputs(copy_module(module), x, name)
         network = checked_network(lambda seed: copy_module(module), example_loss, x, y, name)
 
@@ -139,8 +142,8 @@ class LoopSetup(Setup):
         )
         return cls(
             config, dataset, network, device,
-            train=train, test=test, note=note, batches=batches, test_scale=test_scale,
-            loss_hash=hash_of_values(example_loss, outputs[0], train.y),
+            devices=devices, train=train, test=test, note=note, batches=batches,
+            test_scale=test_scale, loss_hash=hash_of_values(example_loss, outputs[0], train.y),
         )  # fmt: skip
 
     @property
@@ -182,7 +185,7 @@ class LoopSetup(Setup):
                 if layout is None:
                     raise ValueError("its inputs are a mapping, and those of the data a tensor")
                 x = {key: detached(value).to(self.device) for key, value in x.items()}
-            x = torch.as_tensor(self.dataset.packed(x)).detach().to(self.device, copy=True)
+            x = as_tensor(self.dataset.packed(x)).to(self.device, copy=True)
             y = detached(y).to(self.device, copy=True)
         except (UserError, TypeError, RuntimeError) as error:
             raise ValueError(str(error).rstrip(".")) from error
@@ -256,13 +259,8 @@ def epoch_sizes(train: LoopExamples, given: int | None, default: int | None) -> 
     return int(size), math.ceil((len(train) + train.repeats) / size)
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters(), torch.zeros(())).device
-
-
-def trainable_copy(model: nn.Module, optimizer: LoopOptimizer | None) -> nn.Module:
-    """A copy of the live `model`, in which what `optimizer` does not hold is frozen."""
-    module = copy_module(model)
+def held_only(module: nn.Module, model: nn.Module, optimizer: LoopOptimizer | None) -> nn.Module:
+    """Freeze in `module`, a copy of the live `model`, what `optimizer` does not hold."""
     if optimizer is not None:
         held = set(map(id, parameters_of(optimizer)))
         for live, copied in zip(model.parameters(), module.parameters(), strict=True):
@@ -278,7 +276,10 @@ def _convention(
     train: LoopExamples,
     test: LoopExamples,
 ) -> Convention:
-    """From a few examples (x, y). All the labels show which shape the logits must have."""
+    """From a few examples (x, y). All the labels show which shape the logits must have.
+
+    `model` is a copy, since passes may change it.
+    """
     labels = torch.cat([train.y, test.y])
     is_single = labels.shape[1:] in SINGLE
     has_two_classes = is_single and bool(((labels == 0) | (labels == 1)).all())
@@ -286,7 +287,7 @@ def _convention(
     if is_single and not labels.is_floating_point():
         wanted = [(2,), *SINGLE] if has_two_classes else [(int(labels.max()) + 1,)]
     name = type(model).__name__
-    convention, outputs = find_convention(copy_module(model), x, train.layout, wanted, name)
+    convention, outputs = find_convention(model, x, train.layout, wanted, name)
     if outputs is None:
         return convention
     has_one_output = has_two_classes and outputs.shape in [(len(x), *each) for each in SINGLE]

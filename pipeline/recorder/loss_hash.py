@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..builders.loss import ExampleLoss
+from ..engine.out_of_memory import raise_if_out_of_memory
 from ..support.files import digest
 
 _EXAMPLES = 32
@@ -29,7 +30,8 @@ def hash_of_values(loss: ExampleLoss, output: Tensor, targets: Tensor) -> str:
         labels = 20 * labels**3
     try:
         values = loss(outputs.to(output), labels.to(output.device, targets.dtype)).double()
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         return ""
     # Class weights are divided by their mean over the training set, which differs between loops.
     values = values / values.sum() if loss.weighted else values

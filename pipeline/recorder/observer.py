@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..builders.convention import convention_of
 from ..builders.model import as_built
 from ..builders.setup import Setup
-from ..engine.attributes import ATTRIBUTE, changed, copy_module, outline
+from ..engine.attributes import ATTRIBUTE, changed, outline
 from ..engine.hardware import numerics, stack_size
 from ..engine.network import ExampleGradientsFailed, Gradients, Network, Tensors
 from ..engine.per_example import Block, Dense, Factored
@@ -26,6 +26,7 @@ from ..engine.stack import Stack
 from ..engine.state import State, in_layout
 from ..probes.driver import ProbeSet
 from ..support.errors import UserError
+from .devices import Devices
 from .examples import detached
 from .inputs import LoopSetup
 
@@ -226,7 +227,9 @@ def copied_tensors(
     return groups
 
 
-def unfollowed_change(model: nn.Module, first: dict[str, str], stack: Stack) -> str:
+def unfollowed_change(
+    model: nn.Module, first: dict[str, str], stack: Stack, devices: Devices
+) -> str:
     """Why `stack`, a copy of the tensors of `model`, does not compute what `model` does, or "".
 
     `first` is the model's `outline` from when the stack's network was made.
@@ -236,7 +239,7 @@ def unfollowed_change(model: nn.Module, first: dict[str, str], stack: Stack) -> 
     if not paths:
         return ""
     part = stack.samples.train.part(slice(16))
-    module = as_built(copy_module(model), x := part.inputs()[0])
+    module = as_built(devices.copy(model), x := part.inputs()[0])
     convention_of(stack.network.module).attach(module).train(False)
     stack.seed_randomness("evaluation", stack.step)
     with torch.enable_grad():  # its forward pass may take gradients

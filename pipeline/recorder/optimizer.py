@@ -18,14 +18,9 @@ from ..engine.optimizers import moments_of
 from ..support.errors import UserError
 
 # The values that the engine's update rules assume.
-_USUAL = {
-    "nesterov": False,
-    "dampening": 0,
-    "maximize": False,
-    "amsgrad": False,
-    "betas": (0.9, 0.999),
-    "eps": 1e-8,
-}
+_USUAL = {"dampening": 0, "maximize": False, "amsgrad": False}
+# The engine has one value of each of these for all tensors.
+_SHARED = ("momentum", "weight_decay", "nesterov", "betas", "eps")
 _STATE = {"velocity": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq"}
 
 
@@ -149,10 +144,10 @@ def cannot_continue(optimizer: LoopOptimizer) -> str | None:
         return name
     for key, usual in _USUAL.items():
         for value in (group.get(key, usual) for group in groups):
-            if (tuple(value) if isinstance(value, list) else value) != usual:
+            if value != usual:
                 return f"{name} with {key}={value}"
-    for key in ("momentum", "weight_decay"):
-        if len({group.get(key) for group in groups}) > 1:
+    for key in _SHARED:
+        if len({_numbers(group.get(key, 0)) for group in groups}) > 1:
             return f"{name} with parameter groups that differ in {key}"
     return None
 
@@ -163,12 +158,18 @@ def on_mean_loss(
     """The rule that steps on the mean loss as `optimizer`, at `lr`, steps on a `multiple` of it.
 
     SGD's step grows with the loss, and that of Adam and its kin does not. A weight decay that is
-    added to the gradient weighs less beside a larger one.
+    added to the gradient weighs less beside a larger one, and so does Adam's `eps`.
     """
     decoupled = config.name == "adamw" or _largest(optimizer, "decoupled_weight_decay")
     decay = config.weight_decay / (1 if decoupled else multiple)
     lr *= multiple if optimizer and all(isinstance(each, SGD) for each in optimizer.members) else 1
-    return replace(config, lr=lr, weight_decay=decay)
+    config = replace(config, lr=lr, weight_decay=decay)
+    if optimizer is None or cannot_continue(optimizer):
+        return config
+    group = optimizer.param_groups[0]
+    if optimizer.kind is SGD:
+        return replace(config, nesterov=bool(group["nesterov"]))
+    return replace(config, betas=list(_numbers(group["betas"])), eps=float(group["eps"]) / multiple)
 
 
 def moments(
@@ -206,6 +207,11 @@ def _name(member: Optimizer) -> str:
     if name in ("sgd", "sgld", "adam", "adamw") and type(member) not in (SGD, Adam, AdamW):
         return f"own_{name}"  # the name alone does not say what it does
     return name
+
+
+def _numbers(setting: Any) -> tuple[float, ...]:
+    """Of a setting that is one number or several, each of which may be a tensor."""
+    return tuple(map(float, setting if isinstance(setting, list | tuple) else [setting]))
 
 
 def _largest(optimizer: LoopOptimizer | None, key: str) -> float:

@@ -31,9 +31,10 @@ from ..support.errors import UserError
 from ..support.files import digest
 from ..support.importing import explain
 from ..support.terminal import say
+from .devices import Devices
 from .examples import read_examples
 from .identity import layers_of, loop_code
-from .inputs import LoopSetup, base_config, check_arguments, columns, device_of, epoch_sizes
+from .inputs import LoopSetup, base_config, check_arguments, columns, epoch_sizes
 from .observer import Observer, Step, copied_tensors, isolated, unfollowed_change
 from .obstacles import find_obstacles
 from .optimizer import LoopOptimizer, current_rate, hyperparameters, moments, on_mean_loss
@@ -80,25 +81,30 @@ class Recorder:
         self._optimizer = joint = LoopOptimizer(optimizer, model) if has_optimizer else None
         check_study(self._out)
         self._view, seed = columns(settings or {}), int(seed)
+        self._devices = devices = Devices.of(model)
         with (
-            fixed_seed(seed, device_of(model)),
+            devices.working(),
+            fixed_seed(seed, devices.measuring),
+            devices.kept_generator(),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):
             base = base_config(overrides, measures, watched=bool(epochs))
             importing.refresh()
-            train = read_examples(train, "training", int(epochs or 1))
+            with devices.as_in_loop():
+                train = read_examples(train, "training", int(epochs or 1))
+                test = read_examples(test, "test")
+            train = replace(train, added=devices.as_in_loop()(train.added))
             default = base.train.batch_size if joint is None else None
             self._batch_size, batches = epoch_sizes(train, batch_size, default)
-            test = read_examples(test, "test")
             train = without_copies(train, test)
             training = TrainConfig(self._batch_size, int(epochs or 0))
             base = replace(base, train=training, first_seed=seed, store=str(self._out / "runs"))
             setup = LoopSetup.from_module(
-                model, loss, joint, train, test, base, int(steps_per_epoch or batches)
+                model, loss, joint, train, test, base, int(steps_per_epoch or batches), devices
             )
         config = cast(RecordedConfig, setup.config)
-        with isolated(setup):
+        with devices.working(), isolated(setup):
             if epochs or initial:
                 start = copied_tensors(model, setup.network, initial)
                 unknown = tuple(name for name in start[1] if initial and name not in initial)
@@ -123,8 +129,8 @@ class Recorder:
             screen = self._check.screen if self._check else None
             self._observer = Observer(setup, model, self._in_training, screen)
             self._loss_limit = loss_limit(self._observer.stack(0))
+            self._tally = Tally(setup.train, setup.test, self._batch_size)
         config.setting, self._outline = self._setting(loss), outline(model, False)
-        self._tally = Tally(setup.train, setup.test, self._batch_size)
         _say_at_start(self._out, setup, of_probes | own_obstacles)
         # The steps that `observe` has shown the probes.
         self._steps = 0
@@ -145,9 +151,13 @@ class Recorder:
 
         `y` may be left out if `x` is a mapping that holds the labels.
         """
-        setup = self._setup
         if self._loop is not None:
             raise UserError("This Recorder has finished. Make a new one for each seed.")
+        with self._devices.working():
+            self._observe(x, y)
+
+    def _observe(self, x: Tensor | Mapping[str, Any], y: Tensor | None) -> None:
+        setup = self._setup
         try:
             x, y = setup.as_batch(x, y)  # copies, since a loop may overwrite its batch
         except ValueError as error:
@@ -193,12 +203,12 @@ class Recorder:
         """
         if self._finished:
             return
-        if self._setup.facts.steps and not self._steps and not self._has_moved():
-            raise UserError(
-                "The Recorder saw no step. Call recorder.observe(x, y) before each update, or "
-                "leave out epochs for a model that is already trained."
-            )
-        with isolated(self._setup):
+        with self._devices.working(), self._devices.kept_generator(), isolated(self._setup):
+            if self._setup.facts.steps and not self._steps and not self._has_moved():
+                raise UserError(
+                    "The Recorder saw no step. Call recorder.observe(x, y) before each update, or "
+                    "leave out epochs for a model that is already trained."
+                )
             self._loop = self._loop or self._close()
             save(self._out, self._loop)
         self._finished = True
@@ -347,7 +357,7 @@ class Recorder:
 
     def _unfollowed(self, stack: Stack) -> str:
         try:
-            return unfollowed_change(self._model, self._outline, stack)
+            return unfollowed_change(self._model, self._outline, stack, self._devices)
         except Exception as error:
             return f"The trained model could not be compared with its copy: {explain(error)}"
 
@@ -373,6 +383,10 @@ class Recorder:
 def _say_at_start(out: Path, setup: LoopSetup, of_probes: Mapping[str, str]) -> None:
     """Say what is left out and what does not apply, once for each study."""
     notices = [setup.note, *obstacle_notices(setup, of_probes)]
+    if setup.devices.moves:
+        notices.append(
+            f"The model trains on {setup.devices.live.type}, and is measured on the CPU."
+        )
     if setup.facts.steps and not setup.traits.coupled and setup.network.loops_over_examples:
         notices.append(gradient_path(setup.network))
     for notice in filter(None, notices):

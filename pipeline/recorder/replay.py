@@ -1,6 +1,7 @@
 """Repeating one step of a user's loop on a copy of the model, to tell how it differs.
 
-The replay takes the batch as the loop did: in the same parts, precision and dropout masks.
+The replay takes the batch as the loop did: in the same parts, precision and dropout masks, and
+on the same device, since another's rounding may put a ReLU's input on the other side of 0.
 """
 
 import math
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ..builders.convention import convention_of
-from ..engine.attributes import load_tensors
+from ..engine.attributes import copy_module, load_tensors
 from ..engine.network import Tensors
 from ..engine.rng import fixed_seed
-from .inputs import LoopSetup, trainable_copy
+from .inputs import LoopSetup, held_only
 from .observer import LiveTensors, Step
 from .optimizer import LoopOptimizer, cannot_continue, has_one_rate
 
@@ -31,12 +32,12 @@ _UNSEEN_PARTS = (
 
 @dataclass(frozen=True)
 class Pass:
-    """One call of the model by the loop, with the generator's state and the buffers before it."""
+    """One call of the model by the loop, with the generators' states and the buffers before it."""
 
     rows: int
     dtype: torch.dtype
     autocast: torch.dtype | None = None
-    random_state: Tensor | None = None
+    random_state: list[Tensor] | None = None
     buffers: Tensors | None = None
 
 
@@ -95,9 +96,15 @@ class Replay:
         # What a pass may change, unlike frozen weights.
         changing = setup.template[1].keys() - dict(model.named_parameters()).keys()
         self._buffers = LiveTensors(model, setup.network, changing)
-        self._copy = convention_of(setup.network.module).attach(trainable_copy(model, optimizer))
+        with setup.devices.as_in_loop():
+            module = held_only(copy_module(model), model, optimizer)
+        self._copy = convention_of(setup.network.module).attach(module)
         self._copy.train()
-        self._weights = LiveTensors(self._copy, setup.network, names).read()
+        self._copy_weights = LiveTensors(self._copy, setup.network, names).read()
+        # What the rule steps, on the device that measures.
+        self._weights = self._copy_weights
+        if setup.devices.moves:
+            self._weights = [weight.clone().requires_grad_() for weight in self._weights]
         live = LiveTensors(model, setup.network, names).read()
         places = {id(weight): place for place, weight in enumerate(live)}
         self.groups = [
@@ -114,13 +121,13 @@ class Replay:
 
     def pass_on(self, x: Tensor) -> Pass:
         """The loop's call of its model on `x`, which is about to begin."""
-        device = self._setup.device
-        autocast = torch.is_autocast_enabled(device.type)
+        devices = self._setup.devices
+        autocast = torch.is_autocast_enabled(devices.live.type)
         return Pass(
             len(x),
             x.dtype,
-            torch.get_autocast_dtype(device.type) if autocast else None,
-            _generator(device).get_state() if self._setup.traits.stochastic else None,
+            torch.get_autocast_dtype(devices.live.type) if autocast else None,
+            devices.random_state() if self._setup.traits.stochastic else None,
             self._copied_buffers(),
         )
 
@@ -135,7 +142,7 @@ class Replay:
             return ""  # it has diverged, or a gradient scaler has skipped the step
         rounding = torch.finfo(moved.dtype).eps * norm(update.before)
         self._replays += 1
-        with fixed_seed(self._replays, self._setup.device):
+        with fixed_seed(self._replays, self._setup.device), self._setup.devices.kept_generator():
             if update.gradient is None:
                 fault = self._compare(update, seen, rounding) if self._rule else ""
                 return fault and f"{at} the weights' change {fault}"
@@ -213,29 +220,33 @@ class Replay:
         self, update: Update, passes: list[Pass], share: float | None
     ) -> list[Tensor | None]:
         """The gradient of the batch's loss or, with `share`, of that share of each pass's loss."""
-        step, device, loss = update.step, self._setup.device, self._setup.loss
-        self._load(update.before)
-        if self._buffers.names:
-            load_tensors(self._copy, passes[0].buffers or self._copied_buffers())
+        step, devices, loss = update.step, self._setup.devices, self._setup.loss
+        kind = devices.live.type
         # Small gradients underflow in float16, so the loop scales its loss too.
         scale = 256.0 if torch.float16 in (passes[0].autocast, self._weights[0].dtype) else 1.0
         rows = [each.rows for each in passes]
-        self._copy.zero_grad()
+        # Packed inputs get their types as they are unpacked.
+        packed = self._setup.dataset.layout is not None
+        with devices.as_in_loop():
+            _load(update.before, self._copy_weights)
+            if self._buffers.names:
+                load_tensors(self._copy, passes[0].buffers or self._copied_buffers())
+            self._copy.zero_grad()
         for each, x, y in zip(passes, step.x.split(rows), step.y.split(rows), strict=True):
             factor = loss.batch_factor(step.y) if share is None else share * loss.batch_factor(y)
-            if each.random_state is not None:
-                _generator(device).set_state(each.random_state)
-            with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-                with torch.autocast(device.type, each.autocast, each.autocast is not None, False):
-                    # Packed inputs get their types as they are unpacked.
-                    packed = self._setup.dataset.layout is not None
-                    outputs = self._copy(x if packed else x.to(each.dtype, copy=True))
-                (scale * factor * loss(outputs.float(), y).sum()).backward()
-        return [None if weight.grad is None else weight.grad / scale for weight in self._weights]
+            with torch.enable_grad(), torch.autocast(kind, enabled=False):
+                with devices.as_in_loop():
+                    if each.random_state is not None:
+                        devices.set_random_state(each.random_state)
+                    x = x.to(devices.live, x.dtype if packed else each.dtype, copy=True)
+                    with torch.autocast(kind, each.autocast, each.autocast is not None, False):
+                        outputs = self._copy(x).float().to(devices.measuring)
+                (scale * factor * loss(outputs, y).sum()).backward()
+        return [None if each.grad is None else each.grad / scale for each in self._copy_weights]
 
     def _stepped(self, update: Update, gradient: list[Tensor | None]) -> Tensor:
         """The change of the weights that the optimizer's rule makes of `gradient`."""
-        self._load(update.before)
+        _load(update.before, self._weights)
         for group, settings in zip(self._rule.param_groups, update.groups, strict=False):
             group.update(settings, lr=update.step.lr, capturable=False)
         states = update.state or [{}] * len(self._weights)
@@ -253,11 +264,12 @@ class Replay:
         parts = (torch.zeros_like(like) if each is None else each for each, like in pairs)
         return torch.cat([(p.to_dense() if p.is_sparse else p).reshape(-1) for p in parts])
 
-    @torch.no_grad()
-    def _load(self, weights: Tensor) -> None:
-        parts = weights.split([weight.numel() for weight in self._weights])
-        for weight, part in zip(self._weights, parts, strict=True):
-            weight.copy_(part.view(weight.shape))
+
+@torch.no_grad()
+def _load(vector: Tensor, weights: list[Tensor]) -> None:
+    parts = vector.split([weight.numel() for weight in weights])
+    for weight, part in zip(weights, parts, strict=True):
+        weight.copy_(part.view(weight.shape))
 
 
 def _spans(passes: list[Pass], rows: int) -> Iterator[list[Pass]]:
@@ -292,9 +304,3 @@ def norm(values: Tensor) -> float:
 
 def cloned(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator

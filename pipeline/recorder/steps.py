@@ -54,7 +54,7 @@ class StepCheck:
         compiled: bool,
     ) -> None:
         self.finding, self._needs_passes = "", True
-        self._model, self._optimizer = model, optimizer
+        self._model, self._optimizer, self._devices = model, optimizer, setup.devices
         # A gradient alone predicts the step only for SGD without momentum.
         plain_sgd = setup.facts.optimizer == "sgd" and not setup.facts.momentum
         self._screened, self._names = has_gradients and plain_sgd, list(setup.traits.shapes)
@@ -136,7 +136,8 @@ class StepCheck:
     def note_pass(self, x: Tensor) -> None:
         self._rates.at_batch()
         if self._needs_passes:
-            self._passes.append(self.replay.pass_on(x))
+            with self._devices.working():
+                self._passes.append(self.replay.pass_on(x))
 
     def note_rows(self, rows: int) -> None:
         """The size of the latest pass, if it was not known as it began."""
@@ -156,7 +157,8 @@ class StepCheck:
     def _guarded(self) -> Iterator[None]:
         """The check must never stop the user's training."""
         try:
-            yield
+            with self._devices.working():
+                yield
         except Exception as error:
             log.exception("The Recorder could not check the loop's steps")
             self.finding = f"The loop's steps could not be checked: {explain(error)}"

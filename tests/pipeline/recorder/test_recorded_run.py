@@ -17,13 +17,24 @@ def summary(out="study"):
 
 @pytest.mark.parametrize(
     ("name", "make"),
-    [("sgd", partial(optim.SGD, lr=0.01)), ("adam", partial(optim.Adam, lr=0.01))],
+    [
+        ("sgd", partial(optim.SGD, lr=0.01)),
+        (
+            "sgd optimizer.momentum=0.9 optimizer.nesterov=true",
+            partial(optim.SGD, lr=0.01, momentum=0.9, nesterov=True),
+        ),
+        (
+            "adam optimizer.betas=[0.5,0.9] optimizer.eps=1e-3",
+            partial(optim.Adam, lr=0.01, betas=(0.5, 0.9), eps=1e-3),
+        ),
+    ],
+    ids=["sgd", "nesterov", "adam"],
 )
 def test_a_loop_that_repeats_a_pipeline_run_gets_its_numbers(train, name, make):
     keys = ["model.width=4", "data.n_train=60", "data.n_test=50", "seeds=1", "first_seed=3"]
     short = [*SHORT, "probes.gradient_series.series=64", "probes.frozen_series.series=64"]
     families = ["information", "trajectory", "norms"]
-    keys += [f"optimizer={name}", "optimizer.lr=0.01", f"measures=[{','.join(families)}]"]
+    keys += [*f"optimizer={name}".split(), "optimizer.lr=0.01", f"measures=[{','.join(families)}]"]
     study = train(*keys, *short)
     model, data = study.model(study.runs[0], 3, initial=True), study.data(study.runs[0], 3)
     optimizer = make(model.parameters())

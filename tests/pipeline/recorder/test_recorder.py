@@ -176,3 +176,11 @@ def test_a_loop_that_has_started_is_never_stopped(fit, summary, reason):
     assert table["mean"]["train_loss"] == pytest.approx(LOSS(model(X[:41]), Y[:41]).item(), 1e-5)
     assert table.status["bound_logdet"] == "not_applicable" and reason in table.note["bound_logdet"]
     assert table.status["diameter"] == ("not_applicable" if short else "ok")
+
+
+def test_a_probe_that_cannot_take_the_model_is_named_before_training(mlp, capsys):
+    model = mlp(nn.BatchNorm1d(6))
+    options = {"epochs": 1, "batch_size": 10, "measures": ["pacbayes"]}
+    Recorder("study", model, LOSS, TRAIN, TEST, SGD(model.parameters()), **options)
+    said = " ".join(capsys.readouterr().out.split())
+    assert "pacbayes does not apply" in said and "running_mean, as batch norm does" in said
