@@ -259,7 +259,7 @@ def _earlier(given: Mapping[str, Tensor], name: str, live: Tensor) -> Tensor:
             f"`initial` has no tensor {name} of shape {tuple(live.shape)}. Give a copy of this "
             "model's state_dict() from before training."
         )
-    if live.requires_grad and given[name].data_ptr() == live.data_ptr():
+    if live.requires_grad and given[name].data_ptr() == live.data_ptr() != 0:
         raise UserError(
             "`initial` shares its memory with the model, so it holds the trained weights. Take "
             "copy.deepcopy(model.state_dict()) before training."
