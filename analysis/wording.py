@@ -10,8 +10,8 @@ MATH = "\ufdd0"
 
 # The one meaning of ±, and of an error bar or band. A 95% interval is written by `with_interval`.
 PLUS_MINUS = (
-    "± is one standard error of the mean over seeds. That of a loss, an error rate or a gap also "
-    "covers the sampling of the data."
+    "Values are means over seeds ± one standard error. That of a loss, an error rate or a gap "
+    "covers the sampling of the data too."
 )
 
 

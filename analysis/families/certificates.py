@@ -124,7 +124,7 @@ FAMILY = Family(
             bounds="risk",
             held_out=True,
             headline=True,
-            meaning="A guaranteed upper limit on the true error, from the test labels.",
+            meaning="An upper confidence limit on the true error, from the test labels.",
             symbols=_SYMBOLS,
         ),
         _twin_measure(
@@ -132,7 +132,7 @@ FAMILY = Family(
             "min(1, Bin(k_fold, m_fold, δ/2) + Bin(k_differ, m, δ/2))",
             bounds="risk",
             headline=True,
-            meaning="A guaranteed upper limit on the true error that needs no test labels.",
+            meaning="An upper confidence limit on the true error that needs no test labels.",
         ),
         _twin_measure(
             "twin_fold_error",

@@ -72,7 +72,7 @@ FAMILY = Family(
             target="pacbayes_test_error",
             headline=True,
             meaning=(
-                "A guaranteed upper limit on the true error of a stochastic network grown from "
+                "An upper confidence limit on the true error of a stochastic network grown from "
                 "the trained one, from the training set alone."
             ),
         ),

@@ -52,6 +52,10 @@ VACUOUS = "vacuous above this line"
 # The series of a forest plot.
 CLEAR, UNCLEAR = "p < 0.05 after Holm's correction", "p ≥ 0.05 after Holm's correction"
 UNTESTED = "no test"
+# What lies between `low` and `high`. Each has a shape of its own: a thin bar or a band, a thick
+# pale bar, and a box.
+STANDARD_ERROR, INTERVAL = "standard error", "95% interval"
+MIDDLE_HALF = "middle half of the runs"
 # With `auto`, the values decide between a linear and a logarithmic axis.
 Scale = Literal["auto", "linear", "log", "symlog"]
 COLUMNS = ["series", "measure", "variant", "x", "y", "low", "high", "status"]
@@ -84,6 +88,7 @@ class Panel:
     xscale: Scale = "auto"
     yscale: Scale = "auto"
     styles: tuple[str, ...] = ()
+    spread: str = STANDARD_ERROR
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,8 @@ class Chart:
 
     A chart with neither is for a paper, and its legend tells of the points that have no value.
     With `facets`, the panels share their x axis and only the outer ones are labelled. `width` is
-    in inches, and follows from the panels by default. `notes` are for the terminal.
+    in inches, and follows from the panels by default. `notes` are for the terminal, and `lead`
+    is printed under the title.
     """
 
     name: str
@@ -104,6 +110,7 @@ class Chart:
     facets: bool = False
     width: float | None = None
     notes: tuple[str, ...] = ()
+    lead: str = ""
 
     @property
     def for_paper(self) -> bool:
@@ -113,8 +120,8 @@ class Chart:
     def numbers(self) -> pd.DataFrame:
         """Every plotted number, under its panel's labels."""
         parts = [
-            panel.rows.assign(panel=panel.title, x_axis=panel.xlabel, y_axis=panel.ylabel)
-            for panel in self.panels
+            p.rows.assign(panel=p.title, x_axis=p.xlabel, y_axis=p.ylabel, spread=p.spread)
+            for p in self.panels
         ]
         numbers = pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
         leading = ["panel", "x_axis", "y_axis"]

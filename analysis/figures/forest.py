@@ -6,7 +6,7 @@ import pandas as pd
 
 from ..loss_kinds import by_loss_kind
 from ..wording import counted
-from .chart import CLEAR, COLUMNS, UNCLEAR, UNTESTED, Chart, Panel
+from .chart import CLEAR, COLUMNS, INTERVAL, UNCLEAR, UNTESTED, Chart, Panel
 from .labels import Labels, Quantity
 
 _USUAL = ("test_error", "error_gap", "loss_gap", "test_loss")
@@ -59,7 +59,7 @@ def _panel(rows: pd.DataFrame, names: list[str], quantity: Quantity, xlabel: str
     series = (rows.p_holm < _LEVEL).map({True: CLEAR, False: UNCLEAR})
     series = series.mask(rows.p_holm.isna(), UNTESTED)
     rows = rows.assign(y=rows.difference, series=series, status=status)
-    return Panel("forest", "", xlabel, "", rows[COLUMNS].reset_index(drop=True))
+    return Panel("forest", "", xlabel, "", rows[COLUMNS].reset_index(drop=True), spread=INTERVAL)
 
 
 def paired_chart(paired: pd.DataFrame, footer: str) -> Chart:

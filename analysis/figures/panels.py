@@ -10,12 +10,13 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import Normal, Stroke
 
 from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import VIOLATED_MARK, Status
 from ..wording import counted
 from . import ticks
-from .chart import CLEAR, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel
+from .chart import CLEAR, INTERVAL, MIDDLE_HALF, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel
 from .study import is_numeric
 from .text import literal
 
@@ -26,6 +27,9 @@ _DASHES = {STANDARD: "-", PUBLISHED: (0, (3.5, 1.8))}
 _STYLES = (*_DASHES.values(), (0, (1, 1.3)), "-.", (0, (7, 2)), (0, (4, 1.2, 1, 1.2, 1, 1.2)))
 _NO_VALUE: dict[str, Any] = {"marker": "x", "markersize": 5, "linestyle": "none"}
 _BELOW_AXIS: dict[str, Any] = {"marker": 7, "markersize": 5, "linestyle": "none"}
+_INTERVAL: dict[str, Any] = {"linewidth": 5, "alpha": 0.3}
+_BOX: dict[str, Any] = {"marker": [(-1, -2), (1, -2), (1, 2), (-1, 2), (-1, -2)], "markersize": 9}
+_BOX |= {"markerfacecolor": "none", "linestyle": "none"}
 _VIOLATED: dict[str, Any] = {"color": "#C00000", "weight": "bold", "size": 11}
 _VIOLATED["annotation_clip"] = False
 RC: dict[Any, Any] = {
@@ -63,7 +67,7 @@ class Look(NamedTuple):
 _FIXED = {
     "test_error": Look("black", "D"),
     "loss_gap": Look("black", "o"),
-    "error_gap": Look("#7F4F24", "*"),
+    "error_gap": Look("#7F4F24", "p"),
     VACUOUS: Look(GREY, "none"),
     CLEAR: Look("#0072B2", "s"),
     UNCLEAR: Look(GREY, "o"),
@@ -103,6 +107,9 @@ def legend_entries(
         # The other panels name the variant beside each measure.
         if (drawn.variant == variant).any() and joined and "style" not in drawn:
             entries.append((f"{variant} variant", _sample(linestyle=dashes)))
+    for spread, shape in ((INTERVAL, _INTERVAL), (MIDDLE_HALF, _BOX)):
+        if any(each.spread == spread and each.rows.low.notna().any() for each in chart.panels):
+            entries.append((spread, _sample(**shape)))
     if chart.for_paper and first.kind != "forest":
         for status, rows in chart.numbers[chart.numbers.y.isna()].groupby("status", sort=False):
             mark = _NO_VALUE if rows.x.notna().any() else {"linestyle": "none"}
@@ -112,7 +119,9 @@ def legend_entries(
         hollow = _sample(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
         entries.append(("hollow: at its null (chance)", hollow))
     if (drawn.status == Status.VIOLATED).any():
-        entries.append((f"{VIOLATED_MARK} violated: below its gap", _sample(linestyle="none")))
+        entries.append(
+            (f"{VIOLATED_MARK} violated: below what it bounds", _sample(linestyle="none"))
+        )
     if clipped:
         entries.append(("below the axis", _sample(**_BELOW_AXIS)))
     return entries
@@ -183,6 +192,9 @@ def draw_lines(
             if panel.kind == "scatter":
                 axes.hlines(y, line.x_low, line.x_high, color=look.colour, linewidth=1)
         else:
+            if panel.spread == MIDDLE_HALF:
+                _boxes(axes, x, line, look)
+                line = line.assign(low=np.nan, high=np.nan)
             _line(axes, line.assign(y=y), look, ":" if name == VACUOUS else dashes, named)
         _marks(axes, panel, line.assign(x=x, y=y), look, ends, style == PUBLISHED and not styled)
 
@@ -201,6 +213,12 @@ def _line(axes: Axes, line: pd.DataFrame, look: Look, dashes: Any, named: bool) 
     elif not is_limit and len(x) > 1:
         axes.fill_between(x, line.low, line.high, color=look.colour, alpha=0.18, linewidth=0)
     axes.plot(x, y, color=look.colour, linestyle=dashes)
+
+
+def _boxes(axes: Axes, x: Any, line: pd.DataFrame, look: Look) -> None:
+    """An open box from `low` to `high` at each point, as in a box plot."""
+    outline = [Stroke(linewidth=6, foreground=look.colour), Normal()]
+    axes.vlines(x, line.low, line.high, "white", linewidth=4.4, path_effects=outline, zorder=1)
 
 
 def _marks(
@@ -238,9 +256,10 @@ def draw_intervals(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
     spread = 0.55 if rows.x.duplicated().any() else 0.0
     present = [name for name in looks if name in set(rows.series)]
     offsets = dict(zip(present, np.linspace(-spread / 2, spread / 2, len(present)), strict=True))
+    bar = _INTERVAL if panel.spread == INTERVAL else {"linewidth": 1, "alpha": 0.6}
     for name, part in rows[rows.series.isin(looks)].groupby("series", sort=False):
         look, place = looks[str(name)], part.place.to_numpy() + offsets[str(name)]
-        axes.hlines(place, part.low, part.high, color=look.colour, linewidth=1, alpha=0.6)
+        axes.hlines(place, part.low, part.high, color=look.colour, **bar)
         _markers(axes, part.y.to_numpy(float), place, part.status, look, False)
         broken = ((part.status == Status.VIOLATED) & part.y.notna()).to_numpy()
         _mark_violated(axes, part.y.to_numpy(float)[broken], place[broken])

@@ -85,11 +85,12 @@ def _points(plot: Plot, runs: pd.DataFrame, tables: Tables, quantity: Quantity) 
     if plot.x in TIMES:
         curves = quantity.rows(tables.curves)
         curves = curves[curves.run.isin(runs.index)]
-        without = final.drop(curves.run.unique()).assign(mean=np.nan, x=np.nan)
+        without = final.drop(curves.run.unique()).assign(mean=np.nan, x=np.nan, step=np.nan)
         without.loc[final["mean"].notna(), "status"] = "without a curve"
         own = ["run", "mean", "stderr", "status"]
         curves = curves[[*own, "step"]].assign(x=curves[plot.x])
-        rows = pd.concat([curves.join(final.drop(columns=own), "run"), without])
+        rows = curves.join(final.drop(columns=own), "run")
+        rows = pd.concat([each for each in (rows, without) if len(each)] or [rows])
         rows = rows.astype({"x": float, "step": float})
         rows = rows.iloc[np.argsort(runs.index.get_indexer(rows.run), kind="stable")]
     elif isinstance(plot.x, str):

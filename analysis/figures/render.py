@@ -192,7 +192,9 @@ def _render(chart: Chart) -> Figure:
     has_map = chart.panels[0].kind in _HEAT_MAPS
     under_legend = _MARGIN / 2 + text.height(footer, _FOOTER)
     bottom = under_legend + legend + 0.6 * has_map
-    head = text.height(heading, _HEADING) + _MARGIN * bool(heading)
+    lead = text.wrapped(chart.lead, room, _LABEL)
+    title = text.height(heading, _HEADING) + _MARGIN * bool(heading)
+    head = title + (text.height(lead, _LABEL) + _MARGIN / 2) * bool(lead)
     above = list(map(layout.above, layout.grid))
     heights = [max(map(layout.height, row)) for row in layout.grid]
     places = np.split(np.arange(len(chart.panels)), range(count, len(chart.panels), count))
@@ -203,6 +205,9 @@ def _render(chart: Chart) -> Figure:
     if heading:
         corner = _MARGIN / width, 1 - _MARGIN / height
         figure.text(*corner, heading, size=_HEADING, weight="bold", va="top")
+    if lead:
+        corner = _MARGIN / width, 1 - (title + _MARGIN / 2) / height
+        figure.text(*corner, lead, size=_LABEL, va="top")
     if footer:
         figure.text(_MARGIN / width, 0.06 / height, footer, size=_FOOTER, color=GREY, va="bottom")
     top = height - head

@@ -13,7 +13,7 @@ from ..loss_kinds import kind_of_runs
 from ..tables import Tables
 from .chart import COLUMNS, setting_name, value_name
 
-BANDS = "Bands are ± one standard error. A gap's includes that of the test set and the pool."
+BANDS = "Bands and bars are ± one standard error. A gap's covers the sampling of the data too."
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,27 @@ import numpy as np
 import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, RISK, BoundKind
+from ..explanations import label_noise_note
 from ..loss_kinds import loss_kinds
+from ..ranking.verdict import verdict
 from ..results import BASELINE, PUBLISHED, STANDARD, join_notes
 from ..status import NULL_MARK, NUMBERED, VIOLATED_MARK, Status
 from ..tables import GROUPS, standard_rows, targets_of
-from .chart import COLUMNS, VACUOUS, Chart, Panel, key_axis, key_name
+from .chart import (
+    COLUMNS,
+    INTERVAL,
+    MIDDLE_HALF,
+    STANDARD_ERROR,
+    VACUOUS,
+    Chart,
+    Panel,
+    key_axis,
+    key_name,
+)
 from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, run_groups, swept
 
 _VARIANTS = (STANDARD, PUBLISHED)
+_NOISY = "Under label noise, the test error and the gaps use test labels that are as noisy."
 _MOST_FACETS = 4
 _MOST_KEYS = 6
 _MOST_LEVELS = 12
@@ -41,9 +54,9 @@ def gap_and_bounds(study: StudyView) -> Chart:
             columns = max(columns, len(facets.parts))
             for title, part, key in facets.parts:
                 rows = final_rows(study, part, [*targets_of(kind, bounds), *bounds], key)
-                rows = facets.shown(_with_limit(study, _standard_target(rows, kind), kind))
-                panels.append(Panel("points", title, key_axis(key), view.axis_label(kind), rows))
-    caption = join_notes(*captions)
+                rows = _with_limit(study, _standard_target(rows, kind), kind)
+                panels.append(facets.panel(title, key, view.axis_label(kind), rows))
+    caption = join_notes(*captions, _NOISY if label_noise_note(study.tables.summary) else None)
     return Chart("gap_and_bounds", "Gap and bounds", caption, panels, columns, study.footer)
 
 
@@ -65,9 +78,9 @@ def true_error(study: StudyView) -> Chart:
         of_gap = rows.measure.isin(bounds)
         for column in ("y", "low", "high"):
             rows.loc[of_gap, column] += rows.run[of_gap].map(train_error)
-        rows.loc[of_gap, "series"] = "training error + " + rows.series[of_gap]
-        rows = facets.shown(_with_limit(study, rows, replace(kind, vacuous_above=1.0)))
-        panels.append(Panel("points", title, key_axis(key), "error (share of examples)", rows))
+        rows.loc[of_gap, "series"] = "train_error + " + rows.series[of_gap]
+        rows = _with_limit(study, rows, replace(kind, vacuous_above=1.0))
+        panels.append(facets.panel(title, key, "error (share of examples)", rows))
     caption = f"The test error and upper bounds on the true error {facets.caption}"
     return Chart(
         "true_error", "Bounds on the true error", caption, panels, len(panels), study.footer
@@ -96,14 +109,15 @@ class _Facets:
         ]
         caption = (
             "against each swept key. A point is the median over the runs that share a value or a "
-            "range of the key, and a band is their middle half."
+            "range of the key, and a box is their middle half."
         )
         if len(free) > _MOST_KEYS:
             caption += f" These are the first {_MOST_KEYS} of {len(free)} keys."
         return cls([("", runs, each) for each in free[:_MOST_KEYS]], True, caption)
 
-    def shown(self, rows: pd.DataFrame) -> pd.DataFrame:
-        return _medians(rows) if self.pooled else rows
+    def panel(self, title: str, key: str, ylabel: str, rows: pd.DataFrame) -> Panel:
+        rows, spread = (_medians(rows), MIDDLE_HALF) if self.pooled else (rows, STANDARD_ERROR)
+        return Panel("points", title, key_axis(key), ylabel, rows, spread=spread)
 
 
 def curves(study: StudyView) -> Chart:
@@ -142,7 +156,8 @@ def ranking_charts(table: pd.DataFrame, footer: str) -> list[Chart]:
     ends = np.where(both, f") {VIOLATED_MARK}", ")")
     kinds = [kind and f", {kind}" for kind in loss_kinds(ranked)]
     ranked = ranked.assign(x=ranked.measure + " (" + ranked.variant + kinds + fewer + ends)
-    return [chart for chart in (_ranking(ranked, footer), _heatmap(ranked, footer)) if chart.panels]
+    charts = _ranking(ranked, footer), _heatmap(ranked, footer)
+    return [replace(chart, lead=verdict(table)) for chart in charts if chart.panels]
 
 
 def _standard_target(rows: pd.DataFrame, kind: BoundKind) -> pd.DataFrame:
@@ -185,12 +200,13 @@ def _medians(rows: pd.DataFrame) -> pd.DataFrame:
 def _ranking(ranked: pd.DataFrame, footer: str) -> Chart:
     panels = []
     for title, gap, part in _comparable(ranked):
-        series = part.tracks_gap.map(_VERDICTS).mask(part.measure == BASELINE, "baseline 1/√n")
+        series = part.tracks_gap.map(_VERDICTS).mask(part.measure == BASELINE, BASELINE)
         rows = part.assign(y=part.kendall, low=part.kendall_low, high=part.kendall_high)
-        xlabel = f"Kendall τ with the {gap}, over runs"
-        panels.append(Panel("correlations", title, xlabel, "", rows.assign(series=series)[COLUMNS]))
+        xlabel = f"Kendall τ with {gap}, over runs"
+        rows = rows.assign(series=series)[COLUMNS]
+        panels.append(Panel("correlations", title, xlabel, "", rows, spread=INTERVAL))
     caption = (
-        "Each measure's rank correlation with the gap under its panel. Lines are 95% bootstrap "
+        "Each measure's rank correlation with the gap under its panel. Bars are 95% bootstrap "
         "intervals over seeds. A measure at its null, or on too few runs, has no verdict and comes "
         "last. One that reads held-out data can follow the gap by construction."
     )

@@ -181,17 +181,18 @@ def _against_baseline(table: pd.DataFrame) -> dict[str, Array]:
 def _in_order(table: pd.DataFrame) -> pd.DataFrame:
     """Rows with a verdict first, then those on too few runs, those at their null and the rest.
 
-    Rows that read the same data and follow the same gap stay together, since only they compare.
+    Of those on too few, the ones on most runs lead. Apart from that, rows that read the same data
+    and follow the same gap stay together, since only they compare.
     """
     unranked = [table["kendall"].isna(), table["status"] == Status.AT_NULL, table["too_few"]]
     keys = {
         "tier": np.select(unranked, [3, 2, 1], 0),
+        # Fewer runs reach a high τ more easily.
+        "runs": -table["runs"] * table["too_few"],
         "held_out": table["held_out"],
         "gap": pd.factorize(table["gap"])[0],
         LOSS_KIND: pd.factorize(table[LOSS_KIND])[0],
         "unsure": table["tracks_gap"] != "yes",
-        # Fewer runs reach a high τ more easily.
-        "runs": -table["runs"] * table["too_few"],
         **{name: -table[name] for name in ("kendall", "granulated_kendall", "pearson")},
     }
     return table.loc[pd.DataFrame(keys).sort_values(list(keys)).index].reset_index(drop=True)

@@ -12,7 +12,7 @@ _MOST_NAMED = 3
 
 def verdict(ranking: pd.DataFrame) -> str:
     """Which measures follow the gap, or that none does, or that the sweep is too small to tell."""
-    if ranking.empty or ranking["runs"].max() < 2:
+    if ranking.empty or (ranking["runs"].max() < 2 and not ranking["seeds_dropped"].any()):
         return "Ranking measures takes several runs. Sweep a key to get them."
     ranked = ranking[ranking["kendall"].notna() & (ranking["status"] != Status.AT_NULL)]
     if ranked.empty:
@@ -20,14 +20,18 @@ def verdict(ranking: pd.DataFrame) -> str:
     judged = ranked[ranked["tracks_gap"] != ""]
     if judged.empty:
         return (
-            f"Too few runs to tell which measure follows the gap: with {ranked['runs'].max():,}, "
-            f"even a perfect order could be luck among {counted(len(ranked), 'measure')}. "
-            "Sweep more values."
+            f"Too few runs to tell which measure follows the gap: with {ranked['runs'].max():,} "
+            f"runs and {counted(len(ranked), 'measure')} to try, even a perfect order could be "
+            "luck. Sweep more values."
         )
     following = judged[judged["tracks_gap"] == "yes"]
     honest = following[~following["held_out"].astype(bool)]
     if len(honest):
-        return " ".join(_followers(part) for _, part in honest.groupby("gap", sort=False))
+        sentences = [_followers(part) for _, part in honest.groupby("gap", sort=False)]
+        compared = set(honest["beats_baseline"]) - {""}
+        if compared and "yes" not in compared:
+            sentences.append("None clearly does better than knowing the training set's size.")
+        return " ".join(sentences)
     runs = counted(int(judged["runs"].max()), "run")
     if following.empty:
         return f"Over {runs}, no measure follows the gap by more than luck."

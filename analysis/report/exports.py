@@ -10,10 +10,11 @@ from typing import Any, TextIO
 
 import pandas as pd
 
-from ..status import NULL_MARK, PARTIAL_MARK, VACUOUS_MARK
+from ..explanations import VARIANTS, label_noise_note
+from ..status import NULL_MARK, PARTIAL_MARK, VACUOUS_MARK, legend_of
 from ..tables import targets_of
-from ..wording import MATH, counted
-from .content import LEGEND, Cell, Content, Grid, grids, measured, split_grid, variants
+from ..wording import MATH, PLUS_MINUS, counted
+from .content import Cell, Content, Grid, grids, measured, split_grid, variants
 from .findings import seed_warnings
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
@@ -191,7 +192,14 @@ def _as_text(cell: Any) -> Any:
 
 
 def _legend(content: Content, shown: Sequence[Grid]) -> list[str]:
-    lines = [LEGEND, *seed_warnings(content)]
+    cells = [cell for whole in shown for column in whole.measures.values() for cell in column]
+    lines = [PLUS_MINUS, legend_of("".join({cell.marks for cell in cells}))]
+    if any(cell.text == "n/a" for cell in cells):
+        lines.append("n/a is not applicable.")
+    if len(variants(content)) > 1:
+        lines += [f"The {name} variant is {meaning}." for name, meaning in VARIANTS.items()]
+    lines += [label_noise_note(content.tables.summary), *seed_warnings(content)]
+    lines = list(filter(None, lines))
     if len(content.missing):
         lines.append(f"Failed or unfinished: {counted(len(content.missing), 'run')}.")
     if content.numbers.empty:

@@ -1,41 +1,57 @@
 """The short table and the notices that end `gapscope run` and `gapscope report`."""
 
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from ...analysis.bound_kinds import BOUND_KINDS, RISK
+from ...analysis.families import ALWAYS, FAMILIES, MEASURES
+from ...analysis.figures.labels import Quantity
 from ...analysis.key_values import setting
 from ...analysis.loss_kinds import MIXED_LOSSES, loss_kinds
-from ...analysis.report.content import MARKS, Cell, Content, Grid, grids, split_grid
-from ...analysis.report.findings import certificates, seed_warnings, violations
+from ...analysis.ranking.verdict import verdict
+from ...analysis.report.content import Cell, Content, Grid, grids, split_grid
+from ...analysis.report.findings import seed_warnings
 from ...analysis.report.over_time import over_time
-from ...analysis.results import STANDARD
-from ...analysis.tables import standard_rows, targets_of
-from ...analysis.wording import number, with_error
+from ...analysis.results import PUBLISHED, STANDARD, Measure
+from ...analysis.status import Status, legend_of
+from ...analysis.tables import standard_rows
+from ...analysis.wording import PLUS_MINUS, counted, listed, share, with_interval
 from ..support.terminal import console, say, show_table
+from .catalog import plugin_measures
 from .write import Report
 
-# A bound's standard error is printed once it is this share of the bound.
-_LARGE_ERROR = 0.25
 _MOST_ROWS = 40
 _MOST_PROBLEMS = 10
 _MOST_CHANGES = 12
+_LONGEST_MEANING = 160
+_CLEAN = f"test_error ({PUBLISHED})"
+_CLEAN_MEANING = (
+    "The error on the clean test labels. test_error and the gaps use test labels as noisy as the "
+    "training labels."
+)
 
 
 def show_report(report: Report) -> int:
-    """Print the gaps beside the main bounds, and what is missing. Returns the exit status."""
-    content = report.content()
+    """Print the main results, and what is missing. Returns the exit status."""
+    content = replace(report.content(), measures=plugin_measures(report.study))
     if len(content.tables.summary):
-        _show_gaps_and_bounds(content)
+        show_results(content)
         _show_paired(report.paired)
+        if content.numbers["run"].nunique() > 1:
+            _paragraph(verdict(content.ranking))
         for line in over_time(content.tables.over_time)[:1]:
-            say(line)
-        configs = [job.config for job in report.study.jobs]
-        if families := dict.fromkeys(name for config in configs for name in config.measures):
-            say(f"The tables hold the families {', '.join(families)}.")
+            _paragraph(line)
+        if families := main_measures(content.tables.summary):
+            _paragraph(
+                f"summary.csv has all the measures of {listed(list(families), len(families))}, "
+                "and `gapscope measures` explains them."
+            )
     for warning in seed_warnings(content):
-        say(warning)
+        _paragraph(warning)
     problems = sorted(report.incomplete, key=lambda problem: not problem.failed)
     for problem in problems[:_MOST_PROBLEMS]:
         state = "Failed" if problem.failed else "Missing"
@@ -49,28 +65,171 @@ def show_report(report: Report) -> int:
     return int(report.failed)
 
 
-def _show_gaps_and_bounds(content: Content) -> None:
-    """The certificates and what they say, and then a table of the gaps and their bounds."""
-    marks, targets, bounds = "", [], []
-    for kind, names in content.tables.overview():
-        if kind is BOUND_KINDS[RISK]:
-            marks += _show_table(content, targets_of(kind, names), names)
-            say("\n".join([*certificates(content), ""]))
-        else:
-            targets.append(kind.target)
-            bounds += names
-    marks += _show_table(content, targets, bounds)
-    say("Standard variants, mean over seeds ± standard error.")
-    say("A gap's standard error covers the seeds, the test set and the pool.")
-    if loss_kinds(content.tables.summary).any():
-        say(MIXED_LOSSES)
-    for mark, meaning in MARKS.items():
-        if mark in marks:
-            say(f"{mark} {meaning}")
-    for sentence in violations(content):
-        say(sentence)
-    if (more := content.tables.summary["run"].nunique() - _MOST_ROWS) > 0:
-        say(f"{more} more runs are in summary.csv.")
+def show_results(content: Content) -> None:
+    """The test error and the gaps, then the best certificate and each family's main measure."""
+    content = _with_clean_error(content)
+    summary, measures = content.tables.summary, MEASURES | dict(content.measures)
+    gaps, others = _gaps(summary), _others(content, measures)
+    meanings = {name: _meaning(name, measures) for name in [*gaps, *others]}
+    wholes = grids(content, STANDARD, list(meanings), [*content.keys, "run"])
+    seeds = standard_rows(summary, "loss_gap").set_index("run")["seeds"]
+    if len(content.runs) == 1:
+        cells = {name: cell for whole in wholes for name, (cell,) in whole.measures.items()}
+        rows = ((name, cell, meanings[name]) for name, cell in cells.items())
+        show_table(["measure", "value", "meaning"], rows)
+    else:
+        for whole in wholes:
+            _show_runs(whole, content.keys, gaps, seeds)
+        for name in [*[_CLEAN] * (_CLEAN in gaps), *others]:
+            _paragraph(f"{name}: {meanings[name]}", "  ")
+    say("")
+    for sentence in [_legend(wholes, seeds), *_certified(content), *_violations(content)]:
+        _paragraph(sentence)
+    if loss_kinds(summary).any():
+        _paragraph(MIXED_LOSSES)
+    if (more := summary["run"].nunique() - _MOST_ROWS) > 0:
+        say(f"summary.csv has {counted(more, 'more run')}.")
+
+
+def main_measures(summary: pd.DataFrame) -> dict[str, str]:
+    """The main measure of each family that applied to some run, by the family's name."""
+    rows = summary[(summary["variant"] == STANDARD) & (summary["status"] != Status.NOT_APPLICABLE)]
+    applying, numbered = set(rows["measure"]), set(rows["measure"][rows["mean"].notna()])
+    # A measure that two families report does not show which of them applied.
+    owners = Counter(measure.name for family in FAMILIES for measure in family.measures)
+    found = {}
+    for family in FAMILIES:
+        names = [*family.main, *(each.name for each in family.measures if owners[each.name] == 1)]
+        names = [name for name in names if name in applying]
+        if names and family.name != ALWAYS:
+            found[family.name] = min(names, key=lambda name: name not in numbered)
+    return found
+
+
+def _with_clean_error(content: Content) -> Content:
+    """Under label noise, the published test error becomes a column among the standard ones."""
+    summary = content.tables.summary
+    clean = Quantity("test_error", PUBLISHED).rows(summary)
+    if not (clean["variant"] == PUBLISHED).any():
+        return content
+    both = pd.concat([summary, clean.assign(measure=_CLEAN, variant=STANDARD)], ignore_index=True)
+    return replace(content, tables=replace(content.tables, summary=both))
+
+
+def _gaps(summary: pd.DataFrame) -> list[str]:
+    """The test error, or the test loss of a run that has none, and the gaps."""
+    losses, errors = (set(standard_rows(summary, f"test_{k}")["run"]) for k in ("loss", "error"))
+    names = ["test_error", _CLEAN, *["test_loss"] * bool(losses - errors), "error_gap", "loss_gap"]
+    present = set(summary["measure"].unique())
+    return [name for name in names if name in present]
+
+
+def _others(content: Content, measures: Mapping[str, Measure]) -> list[str]:
+    """The certificate that is tightest in most runs, the families' main measures, and plugins."""
+    summary, certificates = content.tables.summary, content.certificates
+    valid = standard_rows(content.numbers, *certificates).query("not violated")
+    best = valid.sort_values("mean").drop_duplicates("run")["measure"].mode()[:1]
+    applying = summary["measure"][summary["status"] != Status.NOT_APPLICABLE].unique()
+    plugins = [name for name in applying if name not in MEASURES and name != _CLEAN]
+    names = []
+    for name in [*best, *main_measures(summary).values(), *plugins]:
+        # A certificate of another network comes with that network's error.
+        target = measures[name].target if name in certificates and name in measures else ""
+        names += filter(None, [name, target])
+    return list(dict.fromkeys(names))
+
+
+def _meaning(name: str, measures: Mapping[str, Measure]) -> str:
+    if name not in measures:
+        return _CLEAN_MEANING if name == _CLEAN else "A plugin's measure."
+    return textwrap.shorten(measures[name].meaning, _LONGEST_MEANING, placeholder=" …")
+
+
+def _show_runs(whole: Grid, keys: Sequence[str], gaps: Sequence[str], seeds: pd.Series) -> None:
+    """A row for each run. Where the terminal is too narrow, the gaps get a table of their own."""
+    if whole.loss_kind:
+        say(f"In {whole.loss_kind}:")
+    short, names = [key.rpartition(".")[2] for key in keys], {}
+    for brief, key in zip(short, keys, strict=True):
+        cells = whole.keys[key][:_MOST_ROWS]
+        names[_heading(brief if short.count(brief) == 1 else key, cells)] = cells
+    groups: list[dict[str, list[Cell]]] = [{}, {}]
+    if seeds.nunique() > 1:
+        counts = seeds.reindex(whole.keys["run"][:_MOST_ROWS], fill_value=0)
+        groups[0]["seeds"] = [Cell(str(count)) for count in counts]
+    for name, column in whole.measures.items():
+        tight = list(map(_tight, column[:_MOST_ROWS]))
+        groups[name not in gaps][_heading(name, tight)] = tight
+    for part in _fitted(names, groups, console().width):
+        cells = zip(*part.keys.values(), *part.measures.values(), strict=True)
+        show_table([*part.keys, *part.measures], cells)
+        say("")
+
+
+def _fitted(
+    keys: dict[str, list[str]], groups: list[dict[str, list[Cell]]], width: int
+) -> Iterator[Grid]:
+    """Tables of at most `width` characters. Keys too wide to repeat give way to row numbers."""
+    whole = Grid(STANDARD, keys, groups[0] | groups[1])
+    if len(list(split_grid(whole, width))) == 1 and _width(keys) <= width / 2:
+        yield whole
+        return
+    if _width(keys) > width / 2:
+        count = len(next(iter(keys.values())))
+        numbers = {"#": [str(place + 1) for place in range(count)]}
+        settings = {key: list(map(Cell, values)) for key, values in keys.items()}
+        keys, groups = numbers, [settings, *groups]
+    for group in groups:
+        yield from split_grid(Grid(STANDARD, keys, group), width)
+
+
+def _width(columns: Mapping[str, Sequence[str]]) -> int:
+    return sum(2 + max(map(len, [*name.split("\n"), *cells])) for name, cells in columns.items())
+
+
+def _heading(name: str, cells: Sequence[object]) -> str:
+    """`name`, broken at a space or after an underscore where it is much wider than its cells."""
+    width, lines = max([12, *(len(str(cell)) for cell in cells)]), [""]
+    for word in name.replace("_", "_\n").replace(" ", " \n").split("\n"):
+        if lines[-1] and len(lines[-1] + word.rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    return "\n".join(map(str.rstrip, lines))
+
+
+def _tight(cell: Cell) -> Cell:
+    return cell._replace(text=f"{cell.text}±{cell.error}", error="") if cell.error else cell
+
+
+def _legend(wholes: Sequence[Grid], seeds: pd.Series) -> str:
+    """What the numbers are, with only the marks that occur."""
+    cells = [cell for w in wholes for column in w.measures.values() for cell in column[:_MOST_ROWS]]
+    counts = seeds.unique()
+    over = counted(int(counts[0]), "seed") if len(counts) == 1 else "each run's seeds"
+    sentences = [f"Standard variants unless named, from {over}."] if seeds.any() else []
+    sentences += [PLUS_MINUS] if any(cell.error for cell in cells) else []
+    sentences.append(legend_of("".join(cell.marks for cell in cells)))
+    if any(cell.text == "n/a" for cell in cells):
+        sentences.append("The notes in summary.csv say why a measure is n/a.")
+    return " ".join(filter(None, sentences))
+
+
+def _certified(content: Content) -> Iterator[str]:
+    """What each certificate says, in words, of the first run that has it."""
+    rows = standard_rows(content.numbers, *content.certificates).drop_duplicates("measure")
+    for run, name, note in rows[["run", "measure", "note"]].to_numpy():
+        keys = content.runs.set_index("run", drop=False).loc[run, content.keys]
+        which = ", ".join(f"{key}={setting(value)}" for key, value in keys.items())
+        yield f"{name}: {note}" if len(content.runs) == 1 else f"{name}, for {which}: {note}"
+
+
+def _violations(content: Content) -> Iterator[str]:
+    """A sentence for each variant that has a violated bound, whether or not the table shows it."""
+    for variant, rows in content.numbers.groupby("variant", sort=False):
+        totals, counts = (each["measure"].value_counts() for each in (rows, rows[rows["violated"]]))
+        if names := [f"{name} in {share(count, totals[name])}" for name, count in counts.items()]:
+            what = "what they bound" if counts.index.isin(content.certificates).any() else "the gap"
+            yield f"Violated (below {what}), {variant} variant: {listed(names)}."
 
 
 def _show_paired(paired: pd.DataFrame) -> None:
@@ -81,50 +240,20 @@ def _show_paired(paired: pd.DataFrame) -> None:
     lines: dict[str, dict[str, str]] = {}
     for row in rows.to_dict("records"):
         change = f"{row['key']}: {setting(row['baseline'])} to {setting(row['value'])}"
-        size = with_error(row["difference"], row["high"] - row["difference"])
-        sign = "+" if row["difference"] > 0 else ""
-        lines.setdefault(change, {})[row["measure"]] = sign + "±".join(filter(None, size))
+        size = with_interval(row["difference"], row["low"], row["high"])
+        lines.setdefault(change, {})[row["measure"]] = size
     if 0 < len(lines) <= _MOST_CHANGES:
         names = list(rows["measure"].unique())
-        say("\nChanges, seed by seed, ± their 95% interval. paired.csv has notes and all measures.")
+        say("\nChanges, seed by seed, with [95% intervals]. paired.csv has all measures.")
         show_table(
             ["change", *names], ([c, *(x.get(n, "") for n in names)] for c, x in lines.items())
         )
-        say("")
+    say("")
 
 
-def _show_table(content: Content, targets: list[str], bounds: list[str]) -> str:
-    """Returns the marks that it printed."""
-    wholes = grids(content, STANDARD, targets + bounds, content.keys)
-    return "".join(_show_grid(whole, targets) for whole in wholes)
-
-
-def _show_grid(whole: Grid, targets: list[str]) -> str:
-    if whole.loss_kind:
-        say(f"\nIn {whole.loss_kind}:")
-    short = [key.rpartition(".")[2] for key in whole.keys]
-    keys = {
-        _stacked(brief if short.count(brief) == 1 else key): cells[:_MOST_ROWS]
-        for brief, (key, cells) in zip(short, whole.keys.items(), strict=True)
-    }
-    measures = {
-        _stacked(name): [_brief(cell, name in targets) for cell in cells[:_MOST_ROWS]]
-        for name, cells in whole.measures.items()
-    }
-    for part in split_grid(Grid(STANDARD, keys, measures), console().width):
-        show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
-    return "".join(cell.marks for cells in measures.values() for cell in cells)
-
-
-def _stacked(name: str) -> str:
-    """A heading with a word on each line."""
-    return name.replace("_", "\n")
-
-
-def _brief(cell: Cell, is_target: bool) -> Cell:
-    """A bound's small error is left out, so that gaps and bounds fit in 80 columns."""
-    if not cell.error:
-        return cell
-    matters = is_target or cell.stderr >= _LARGE_ERROR * abs(cell.value)
-    text = f"{cell.text}±{cell.error}" if matters else number(cell.value)
-    return cell._replace(text=text, error="")
+def _paragraph(text: str, indent: str = "") -> None:
+    """Broken between words at a terminal's edge. In a log it stays one line, for grep."""
+    if (screen := console()).is_terminal:
+        text = textwrap.fill(text, screen.width, subsequent_indent=indent, break_on_hyphens=False)
+    if text:
+        say(text)

@@ -88,8 +88,8 @@ def test_a_new_family_is_listed_with_its_formula(toy):
 def test_headline_bounds_are_in_the_terminal_the_figure_and_the_page_even_if_loose(toy):
     means = pd.read_csv(toy / "study/tables/summary.csv").set_index("measure")["mean"]
     assert means.bound_travel > means.bound_binary_js < means.bound_ecmi
-    headings = (toy / "run.txt").read_text().partition("Standard variants")[0].split()
-    assert {"travel", "ecmi", "js"} <= set(headings) and "fcmi" not in headings
+    names = set((toy / "run.txt").read_text().partition("Standard variants")[0].split())
+    assert {"bound_travel", "bound_binary_js"} <= names and "bound_fcmi" not in names
     plotted = pd.read_csv(toy / "study/figures/gap_and_bounds.csv")
     assert {"bound_travel", "bound_ecmi", "bound_binary_js"} <= set(plotted.series)
     assert plotted.y[plotted.series == "bound_travel"].item() == pytest.approx(means.bound_travel)

@@ -169,7 +169,7 @@ def test_the_forest_plot_has_a_row_for_each_comparison_with_or_without_a_number(
     chart = forest_chart(paired, [*GAP, ERRORS[0]], Labels({"0": "off"}))
     assert chart.notes == ("loss_gap, dropout = 0.4 vs off: No pair.",)
     figure = figure_of(chart)
-    assert legend_of(figure) == [CLEAR, UNCLEAR, UNTESTED]
+    assert legend_of(figure) == [CLEAR, UNCLEAR, UNTESTED, "95% interval"]
     assert figure.axes[0].collections[0].get_segments()[0].tolist()[0][0] == -3.5
     shown = [each.get_text() for each in labels_on(figure)]
     assert (shown.count("not applicable"), shown.count("not measured")) == (1, 4)

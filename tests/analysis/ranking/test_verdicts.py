@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from gapscope.analysis.figures.sweep import ranking_charts
 from gapscope.analysis.ranking.table import rank_measures
+from gapscope.analysis.ranking.verdict import verdict
 from pytest import approx
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -190,8 +191,32 @@ def test_figures_keep_the_gaps_apart_and_show_the_verdicts(study):
     assert "error_gap" in error.xlabel and "loss_gap" in loss.xlabel
     assert list(zip(error.rows.measure, error.rows.series, strict=True)) == [
         ("plain", "more than luck"),
-        ("baseline_sqrt_n", "baseline 1/√n"),
+        ("baseline_sqrt_n", "baseline_sqrt_n"),
         ("on_error", "no verdict"),
     ]
     on_loss = heatmap.numbers[heatmap.numbers.panel.str.contains("loss_gap")]
     assert set(on_loss.measure) == set(loss.rows.measure) == {"on_loss", "on_square"}
+
+
+def test_the_verdict_names_the_followers_and_leads_both_figures(study):
+    table = rank_measures(study)
+    said = verdict(table)
+    assert said.startswith("Over 16 runs, on_error (τ = 1.00)") and "on_loss" not in said
+    assert "follow the error gap by more than luck." in said
+    assert [chart.lead for chart in ranking_charts(table, "")] == [said, said]
+    assert "read held-out data" in verdict(table.assign(held_out=True))
+    assert "no measure follows" in verdict(table[table.kendall < 0])
+
+
+def test_a_perfect_order_of_three_runs_does_not_lead_a_sweep_that_is_too_small():
+    rows = [
+        {"run": f"r{x}", "a.x": x, "seed": 0, "measure": name, "value": value, "held_out": held_out}
+        for x in range(4)
+        for name, value, held_out in (("loss_gap", x, True), ("all", x, True), ("few", x, False))
+        if name != "few" or x < 3
+    ]
+    table = rank_measures(pd.DataFrame(rows))
+    assert list(table.measure) == ["all", "few"] and set(table.tracks_gap) == {""}
+    assert verdict(table).startswith("Too few runs to tell which measure follows the gap: with 4")
+    one = rank_measures(pd.DataFrame(rows).query("run == 'r0'"))
+    assert "several runs" in verdict(one)

@@ -1,6 +1,5 @@
 """A bound that a family declares, even of a new kind, reaches every output by itself."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,6 @@ from gapscope.analysis.figures.study import StudyView
 from gapscope.analysis.figures.sweep import gap_and_bounds
 from gapscope.analysis.report.page import page
 from gapscope.analysis.results import Measure
-from gapscope.pipeline.reporting.terminal import _show_gaps_and_bounds
 
 
 @pytest.fixture
@@ -30,12 +28,6 @@ def figure_of(content):
     return gap_and_bounds(StudyView(content.runs.set_index("run"), tables, "", "nats", None))
 
 
-def test_the_terminal_shows_the_target_the_headline_and_the_tightest(content, capsys):
-    _show_gaps_and_bounds(content)
-    printed = capsys.readouterr().out
-    assert re.search(r"mass +famous +tight", printed) and "loose" not in printed
-
-
 def test_the_figure_has_a_panel_in_the_kinds_unit_with_its_limit(content):
     panel = figure_of(content).panels[-1]
     assert panel.ylabel == "total mass (kg)"
@@ -50,10 +42,8 @@ def test_the_page_and_the_ranking_compare_it_with_its_target(content):
     assert content.ranking.set_index("measure").gap["famous"] == "mass"
 
 
-def test_supersample_bounds_show_even_where_another_is_tighter(make_content, capsys):
+def test_supersample_bounds_show_even_where_another_is_tighter(make_content):
     means = {"loss_gap": 1, "error_gap": 0.1, "bound_error": 0.2, "bound_ecmi": 0.3}
     kinds = dict.fromkeys(["bound_error", "bound_ecmi"], "error")
     content = make_content([({}, {name: [m, m] for name, m in means.items()})], bounds=kinds)
-    _show_gaps_and_bounds(content)
-    assert "ecmi" in capsys.readouterr().out
     assert "bound_ecmi" in set(figure_of(content).numbers.measure)

@@ -141,17 +141,16 @@ def test_a_run_whose_seeds_all_diverge_has_a_report(capsys):
     assert "No run has a measured gap" in page()
 
 
-def test_gaps_and_bounds_share_one_table_in_80_columns(study, capsys, monkeypatch):
+def test_a_sweeps_results_fit_in_80_columns(study, capsys, monkeypatch):
     for module in ("support", "reporting"):
         monkeypatch.setattr(
             f"gapscope.pipeline.{module}.terminal.console",
-            lambda stderr=False: Console(width=80, markup=False),
+            lambda stderr=False: Console(width=80, force_terminal=True, color_system=None),
         )
     cli.main(["report", "study"])
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines if line.startswith("sgld")]
-    assert [row[1] for row in rows] == ["0", "0.4"]
-    assert {len(row) for row in rows} == {7}
+    assert [(row[1], len(row)) for row in rows] == [("0", 6), ("0.4", 6), ("0", 3), ("0.4", 3)]
     assert max(map(len, lines)) <= 80
     assert "  study/report.html" in lines
 
