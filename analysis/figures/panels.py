@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import Normal, Stroke
 
 from ..results import GAPS, PUBLISHED, STANDARD
-from ..status import VIOLATED_MARK, Status
+from ..status import MARKS, NULL_MARK, VIOLATED_MARK, Status
 from ..wording import counted
 from . import ticks
 from .chart import CLEAR, INTERVAL, MIDDLE_HALF, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel
@@ -117,11 +117,9 @@ def legend_entries(
             entries.append((f"{words}: {str(status).replace('_', ' ')}", _sample(**mark)))
     if (drawn.status == Status.AT_NULL).any():
         hollow = _sample(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
-        entries.append(("hollow: at its null (chance)", hollow))
+        entries.append((f"hollow: {MARKS[NULL_MARK]}", hollow))
     if (drawn.status == Status.VIOLATED).any():
-        entries.append(
-            (f"{VIOLATED_MARK} violated: below what it bounds", _sample(linestyle="none"))
-        )
+        entries.append((f"{VIOLATED_MARK} {MARKS[VIOLATED_MARK]}", _sample(linestyle="none")))
     if clipped:
         entries.append(("below the axis", _sample(**_BELOW_AXIS)))
     return entries

@@ -74,7 +74,7 @@ def test_the_legend_tells_the_variants_apart_and_explains_the_null():
     entries = dict(panels.legend_entries(chart, panels.looks(chart), clipped=False))
     dashes = [entries[f"{variant} variant"].is_dashed() for variant in ("standard", "published")]
     assert dashes == [False, True]
-    assert "hollow: at its null (chance)" in entries
+    assert "hollow: at its null (no more than chance)" in entries
 
 
 @pytest.mark.parametrize(("draw", "marks"), [(sweep.gap_and_bounds, 4), (sweep.curves, 2)])
@@ -85,7 +85,7 @@ def test_a_violated_bound_is_marked_and_the_legend_says_so(draw, marks):
     chart, axes = draw(study), Figure().add_subplot()
     panels.draw_lines(axes, chart.panels[0], panels.looks(chart), None)
     assert [text.get_text() for text in axes.texts] == ["!"] * marks
-    assert "! violated: below its gap" in dict(
+    assert "! violated (clearly below what it should bound)" in dict(
         panels.legend_entries(chart, panels.looks(chart), False)
     )
 
