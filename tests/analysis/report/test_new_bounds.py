@@ -18,6 +18,8 @@ def content(make_content, monkeypatch):
     monkeypatch.setitem(BOUND_KINDS, "new", BoundKind("mass", "total mass", "kg", 7.0, "7 kg"))
     famous = Measure("famous", "", "", "new", headline=True)
     monkeypatch.setitem(MEASURES, "famous", famous)
+    for name in ("tight", "loose"):
+        monkeypatch.setitem(MEASURES, name, Measure(name, "", "", "new"))
     means = {"loss_gap": 1, "mass": 2, "tight": 3, "loose": 4, "famous": 5}
     runs = [({"a.x": x}, {name: [x * m] * 2 for name, m in means.items()}) for x in (1, 2)]
     return make_content(runs, bounds=dict.fromkeys(["tight", "loose", "famous"], "new"))
