@@ -21,12 +21,9 @@ from .measures import MAIN, needs_this_process
 from .sbatch import RESERVED_OPTIONS
 from .schema import (
     AUGMENTATIONS,
-    BUILT_IN,
+    DATA_THAT_TAKES,
     FULL_BATCH,
-    GENERATED,
     OPTIMIZERS_THAT_TAKE,
-    TABLE_KEYS,
-    USER_DATA,
     USER_FILES,
     Config,
     DataConfig,
@@ -34,15 +31,6 @@ from .schema import (
     OptimizerConfig,
 )
 
-# For each `data` key that only some data takes, the names of that data.
-_DATA_THAT_TAKES = {
-    "path": USER_FILES,
-    "test_fraction": USER_DATA,
-    "resize": tuple(name for name in BUILT_IN + USER_FILES if name not in (*GENERATED, "table")),
-    "modulus": ("modular",),
-    "_target_": ("custom",),
-    "arguments": ("custom",),
-} | dict.fromkeys(TABLE_KEYS, ("table",))
 _LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "seeds_per_job", "workers", "wait")
 _SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel")
 # The ranking holds a weight for each resample of each network.
@@ -151,8 +139,7 @@ def _check_optimizer(config: OptimizerConfig) -> None:
         if config.name not in names and getattr(config, key) != getattr(defaults, key):
             raise UserError(
                 f"optimizer.{key} does not apply to {config.name}. Remove it, or use "
-                f"{' or '.join(f'optimizer={name}' for name in names)}. To compare optimizers that "
-                "take different keys, give each a command of its own with the same out=FOLDER."
+                f"{' or '.join(f'optimizer={name}' for name in names)}."
             )
     if config.name == "custom" and not config._target_:
         raise UserError(
@@ -170,7 +157,7 @@ def _check_optimizer(config: OptimizerConfig) -> None:
 def check_data(config: DataConfig) -> None:
     check_fields(config, "data.")
     defaults = DataConfig()
-    for key, names in _DATA_THAT_TAKES.items():
+    for key, names in DATA_THAT_TAKES.items():
         if config.name not in names and getattr(config, key) != getattr(defaults, key):
             raise UserError(
                 f"data.{key} does not apply to data={config.name}. Remove it, or choose data that "

@@ -32,6 +32,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from ..support.errors import UserError, nearest
+from .choices import GROUPS, with_keys_that_apply
 from .schema import (
     BUILT_IN,
     KEYS_OF_ANY_DATA,
@@ -53,7 +54,6 @@ _DEFAULT = "${gapscope.default:"
 _DEFAULT_NOISE_VAR: Any = f"{_DEFAULT}{OptimizerConfig.noise_var}}}"
 # For the typed groups that may be the user's own, the keys that do not go to the user's code.
 _COMMON_KEYS = {"data": KEYS_OF_ANY_DATA, "optimizer": KEYS_OF_ANY_OPTIMIZER}
-_CUSTOM_GROUPS = ("model", *_COMMON_KEYS)
 # The keys whose value is a list of names.
 _LISTS = ("measures", "plugins", "train.augment")
 
@@ -80,6 +80,10 @@ class Sweep:
     typed: dict[str, int]
 
 
+class _UnknownKey(UserError):
+    """The chosen groups have no such key."""
+
+
 def compose_sweep(
     overrides: Sequence[str], multirun: bool = True, config_dir: str | None = None
 ) -> Sweep:
@@ -89,13 +93,13 @@ def compose_sweep(
     for axis in typed.values():
         if len(axis.values) > 1 and not multirun:
             other = f"If the commas are part of one value, quote it twice: \"{axis.key}='a,b'\"."
-            if axis.key in _LISTS:
+            if axis.key in (*_LISTS, "optimizer.betas"):
                 other = f"For one list, write '{axis.key}=[{','.join(map(str, axis.values))}]'."
             raise UserError(
                 f"'{axis.text}' gives {axis.key} several values. Add -m to run each of them. "
                 + other
             )
-    configs = _with_stand_ins([composer.config(choice) for choice in composer.expand(typed)])
+    configs = _with_stand_ins(composer.configs(list(composer.expand(typed))))
     return Sweep(configs, {key: len(axis.values) for key, axis in typed.items()})
 
 
@@ -142,16 +146,18 @@ def set_value(config: DictConfig, key: str, value: Any) -> None:
     """Set a dotted key, or raise an error that offers the nearest key or the right type."""
     # A custom group takes any key. It is checked against the signature of its target later.
     group, _, rest = key.partition(".")
-    free = group in _CUSTOM_GROUPS and OmegaConf.select(config, f"{group}.name") == "custom"
+    free = group in GROUPS and OmegaConf.select(config, f"{group}.name") == "custom"
     if free and group in _COMMON_KEYS and rest and _is_argument(group, rest.partition(".")[0]):
         key = f"{group}.arguments.{rest}"
     known = _keys(config)
     if not free and key not in known and not _below_mapping(config, key):
-        raise UserError(f"There is no config key '{key}'. {_hint(key, known)}")
+        raise _UnknownKey(f"There is no config key '{key}'. {_hint(key, known)}")
     if key == "train.augment" and value in (None, "none"):
         value = []
     if key in _LISTS and isinstance(value, str):
         value = [value]
+    if key == "optimizer.betas" and not isinstance(value, list):
+        raise UserError("optimizer.betas takes a list, as in 'optimizer.betas=[0.9,0.999]'.")
     if key == "analysis.baseline" and isinstance(value, list):  # it is kept as one text
         value = f"[{','.join(map(str, value))}]"
     try:
@@ -257,6 +263,7 @@ class _Composer:
         self.options = cache(self.loader.get_group_options)
         self.composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, SweptKey]]] = {}
         self.applied: dict[int, dict[str, Any]] = {}
+        self.unknown: dict[str, _UnknownKey] = {}
 
     def expand(self, typed: dict[str, SweptKey]) -> Iterator[_Choice]:
         """Each run's choice. A key on the command line replaces that axis of an experiment."""
@@ -271,14 +278,37 @@ class _Composer:
             for choice in _product(rest):
                 yield group_choice + choice
 
-    def config(self, choice: _Choice) -> Config:
+    def configs(self, choices: list[_Choice]) -> list[Config]:
+        """The runs' configs. A key of a group goes to those of the group's choices that have it."""
+        has_custom = any(a.key == "model" and v == "custom" for each in choices for a, v in each)
+        configs = [self._config(choice, has_custom) for choice in choices]
+        for key, error in self.unknown.items():
+            if not any(key in applied for applied in self.applied.values()):
+                raise error
+        # The values of a key that a choice lacks make one run of it.
+        return list({repr(each): each for each in with_keys_that_apply(configs)}.values())
+
+    def _config(self, choice: _Choice, has_custom_model: bool) -> Config:
         composed = self._compose([pair for pair in choice if self._for_hydra(pair[0])])[0]
         # Every run that shares `composed` sets the same keys, so it needs no copy between them.
         applied = self.applied.setdefault(id(composed), {})
         for axis, value in choice:
-            if not self._for_hydra(axis) and applied.get(axis.key) != repr(value):
+            if self._for_hydra(axis) or applied.get(axis.key) == repr(value):
+                continue
+            # A built-in model has a `_target_` too, which the user's must not replace.
+            if (
+                axis.key == "model._target_"
+                and has_custom_model
+                and composed.model.name != "custom"
+            ):
+                continue
+            try:
                 set_value(composed, axis.key, value)
                 applied[axis.key] = repr(value)
+            except _UnknownKey as error:
+                if axis.key.partition(".")[0] not in GROUPS:
+                    raise
+                self.unknown.setdefault(axis.key, error)
         try:
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
@@ -329,8 +359,10 @@ class _Composer:
         options = self.options(axis.key, ObjectType.CONFIG)
         if str(value) not in options:
             hint = nearest(str(value), options)
-            if (group := axis.key) in _CUSTOM_GROUPS and "." in str(value):
+            if (group := axis.key) in GROUPS and "." in str(value):
                 hint = f"For code of your own, use {group}=custom {group}._target_={value}."
+            elif group == "optimizer":
+                hint += " For any other, use optimizer=custom optimizer._target_=torch.optim.NAME."
             raise UserError(f"There is no {axis.key} '{value}'. {hint}")
         in_defaults = axis.key in Config.__annotations__ or axis.key in _OTHER_DEFAULTS
         adds = axis.text.startswith(f"+{axis.key}") and not in_defaults

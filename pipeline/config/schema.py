@@ -53,6 +53,15 @@ TABLE_KEYS = (
     *("header", "separator", "decimal", "sheet", "missing"),
     *("target", "drop", "keep", "categorical"),
 )
+# For each `data` key that only some data takes, the names of that data.
+DATA_THAT_TAKES = {
+    "path": USER_FILES,
+    "test_fraction": USER_DATA,
+    "resize": tuple(name for name in BUILT_IN + USER_FILES if name not in (*GENERATED, "table")),
+    "modulus": ("modular",),
+    "_target_": ("custom",),
+    "arguments": ("custom",),
+} | dict.fromkeys(TABLE_KEYS, ("table",))
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 DECIMALS = {"point": ".", "comma": ","}
 AUGMENTATIONS = ("crop", "flip")
