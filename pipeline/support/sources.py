@@ -29,6 +29,9 @@ _PROCESS_VARIABLES = {"HOME", "HOSTNAME", "PATH", "PWD", "TMPDIR", "USER", "RANK
 # How the names of functions start that read or write a file.
 _READERS = ("load", "read_", "genfromtxt", "fromfile")
 _WRITERS = ("save", "dump", "to_")
+# More than a large library has, such as an editable install of transformers. A cache that is
+# smaller than the code would lose each file before its next use.
+_CACHED_FILES = 20_000
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,7 @@ def version_of(package: str) -> str:
         return " ".join(metadata.version(name) for name in sorted(set(names)))
 
 
+@lru_cache(maxsize=1)
 def _parse(text: bytes) -> ast.Module:
     try:
         return ast.parse(text)
@@ -154,7 +158,7 @@ def _parse(text: bytes) -> ast.Module:
         return ast.Module([], [])
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_CACHED_FILES)
 def _import_nodes(text: bytes) -> tuple[ast.Import | ast.ImportFrom | ast.Call, ...]:
     """Cached, since each seed of a user's loop reads the same files."""
     importers = ("import_module", "__import__")
@@ -206,7 +210,7 @@ def _file_hash(file: Path, size: int, changed: int) -> str:
         return file_digest(opened, "sha256").hexdigest()
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_CACHED_FILES)
 def _input_names(text: bytes) -> tuple[frozenset[str], frozenset[str]]:
     """The variables and the files that the code reads by a literal name or a module's constant.
 
