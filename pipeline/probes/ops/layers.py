@@ -306,7 +306,8 @@ def _chain_obstacle(flow: _Dataflow, others: list[_Operation], shared: bool) -> 
 
 
 def _relu_obstacle(others: list[_Operation]) -> str:
-    for operation in others:
+    # A cast is named last, since it may be the one that unpacks a dict of inputs.
+    for operation in sorted(others, key=lambda each: each.function == "to"):
         joins = operation.function in _JOINS and len(operation.sources) > 1
         if not joins and not _is_homogeneous(operation):
             return f"It is defined for ReLU nets, and this one applies '{operation.function}'."
