@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import AdamW, Muon, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ...analysis.wording import listed
 from ..config.schema import KEYS_OF_ANY_OPTIMIZER, OptimizerConfig
@@ -24,6 +25,7 @@ from ..engine.step import StepPass
 from ..support.errors import UserError, nearest
 from ..support.files import digest
 from ..support.importing import explain, user_code, user_object
+from .optimizer_needs import check_needs, uncalled_methods
 
 _TARGET = "optimizer._target_"
 # A constructor whose first argument has such a name gets (name, parameter) pairs.
@@ -83,6 +85,8 @@ def rehearse(config: OptimizerConfig, custom: CustomOptimizer, stack: Stack) -> 
                 f"optimizer.schedule and optimizer.warmup scale each parameter group's lr, and "
                 f"{name} has a group without one. Remove these keys, or add optimizer.lr."
             )
+        if custom.draws:  # torch's own need nothing more
+            check_needs(str(name), Instance(custom, _of_seed(whole), 0))
         passes = _steps(config, custom, whole, instance, _TRIAL_STEPS)
         first = Instance(custom, _of_seed(pieced), 0)
         _steps(config, custom, pieced, first, _TRIAL_STEPS // 2)
@@ -123,7 +127,12 @@ def _steps(
 
 def _describe(config: OptimizerConfig, instance: Instance, passes: int) -> str:
     sentences = [f"Optimizer: each seed has its own {config._target_}."]
-    if passes > 1:
+    if instance.with_modes:
+        sentences.append(
+            "Its train() and eval() are called around each step, so every measure is of the "
+            "weights that eval() gives."
+        )
+    elif passes > 1:
         sentences.append(f"With its closure, a trial step took up to {passes} passes.")
     taken = {id(each) for group in instance.groups for each in group["params"]}
     if len(instance.optimizers) > 1:
@@ -132,6 +141,8 @@ def _describe(config: OptimizerConfig, instance: Instance, passes: int) -> str:
             sentences.append(f"{type(optimizer).__name__} updates {listed(names, 4)}.")
     if left := [name for name, each in instance.parameters.items() if id(each) not in taken]:
         sentences.append(f"No optimizer has {listed(left, 4)}, which will not train.")
+    if methods := uncalled_methods(instance):
+        sentences.append(f"Nothing calls its {listed([f'{each}()' for each in methods], 4)}.")
     named = inspect.signature(user_object(str(config._target_), _TARGET)).parameters
     for key in KEYS_OF_ANY_OPTIMIZER:
         if key in named and key not in config.arguments:
@@ -179,6 +190,11 @@ def _build(
             "split the parameters, name a function of named_parameters that returns optimizers."
         ) from error
     optimizers: list[Any] = list(built) if isinstance(built, list | tuple) else [built]
+    if any(isinstance(each, LRScheduler) for each in optimizers):
+        raise UserError(
+            f"{name} returns a scheduler, which nothing would step. Use optimizer.schedule, or "
+            "keep the scheduler in an attribute of the optimizer and step it in that one's step()."
+        )
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise UserError(
             f"{name} returns a {type(built).__name__}. Set {_TARGET} to a torch.optim.Optimizer "

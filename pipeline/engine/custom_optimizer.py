@@ -3,14 +3,18 @@
 Each seed has an instance of its own, over ordinary parameters of its own, so the update need not be
 elementwise. The passes stay stacked: a step hands each instance its seed's gradient, and copies the
 new weights back into the stack. The passes of closures are stacked too, by `lockstep.py`.
+
+An optimizer with `train()` and `eval()`, such as a schedule-free one, takes its gradients at other
+weights than those that it wants evaluated. The stack always holds the latter, so that every measure
+sees them. Each step goes to the former and back, and so takes a second pass.
 """
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +72,8 @@ class Instance:
             restore(self.optimizers, self.parameters, saved, custom.packages)
         alone = len(self.optimizers) == 1
         self._closures = [_closure_argument(each, alone) for each in self.optimizers]
-        self.takes_closure = any(self._closures)
+        self.with_modes = [found for each in self.optimizers for found in _with_modes(each)]
+        self.takes_closure = any(self._closures) or bool(self.with_modes)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -93,7 +98,12 @@ class Instance:
                 group["lr"] = group.setdefault(_UNSCHEDULED, group["lr"]) * factor
 
     @torch.enable_grad()
-    def step(self, closure: Callable[[], Tensor]) -> None:
+    def step(self, closure: Callable[[], Tensor], moved: Callable[[], object]) -> None:
+        """`moved` is called where the gradients may no longer be those of the parameters."""
+        if self.with_modes:
+            for each in self.with_modes:
+                each.train()
+            moved()
         for optimizer, argument in zip(self.optimizers, self._closures, strict=True):
             if argument is None:
                 optimizer.step()
@@ -101,6 +111,26 @@ class Instance:
                 optimizer.step(closure=closure)  # type: ignore[arg-type]
             else:
                 optimizer.step(closure)  # type: ignore[arg-type]
+        for each in self.with_modes:
+            each.eval()
+
+
+def nested(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """`optimizer`, and then those that it wraps."""
+    found = [optimizer]
+    for outer in found:
+        inner = (each for each in vars(outer).values() if isinstance(each, torch.optim.Optimizer))
+        found.extend(each for each in inner if each not in found)
+    return found
+
+
+def _with_modes(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """The outermost optimizer in `optimizer` that has `train()` and `eval()`, if there is one."""
+    return [
+        each
+        for each in nested(optimizer)
+        if callable(getattr(each, "train", None)) and callable(getattr(each, "eval", None))
+    ][:1]
 
 
 def _closure_argument(optimizer: torch.optim.Optimizer, alone: bool) -> inspect.Parameter | None:
@@ -138,11 +168,11 @@ class Instances:
         return [self._alive[seed] for seed in stack.seeds]
 
     def release(self, stack: Stack) -> None:
-        """Save and drop the stack's instances, if those of all seeds would not fit its device."""
+        """Save and drop the stack's instances, if those of all seeds would not fit in memory."""
         weights = sum(value[0].nbytes for value in stack.weights.values())
         size = len(self.state.step) * (self._alive[stack.seeds[0]].snapshot().nbytes + weights)
-        if size > STATE_BUDGET.bytes(stack.device):
-            cpu = torch.device("cpu")
+        cpu = torch.device("cpu")  # a checkpoint packs all live instances there
+        if size > min(STATE_BUDGET.bytes(stack.device), STATE_BUDGET.bytes(cpu)):
             files = StateAllocator(
                 cpu, self.custom.spill if size > STATE_BUDGET.bytes(cpu) else None
             )
@@ -217,27 +247,41 @@ class CustomUpdates:
 
     def _update(self, step: _Step, place: int) -> None:
         """One seed's step."""
-        instance, (first_loss, first), calls = self._instances[place], step.first[place], count()
+        instance, known = self._instances[place], step.first[place]
+        weights = list(instance.parameters.values())
+        # The weights of the `known` pass, until a closure has handed that out.
+        at: Sequence[Tensor] | None = self._views[place]
+
+        def answer() -> _Answer:
+            # Most optimizers begin by asking for the pass that the step has already made.
+            if at is not None and all(map(torch.equal, weights, at)):
+                return known
+            found: _Answer = self._lockstep.ask(place)
+            self.passes[place] += 1
+            self._seed_draws(step, place)
+            return found
 
         def closure() -> Tensor:
-            # Most optimizers begin by asking for the pass that the step has already made.
-            weights = instance.parameters.values()
-            if next(calls) == 0 and all(map(torch.equal, weights, self._views[place])):
-                loss, means = first_loss, first
-            else:
-                loss, means = self._lockstep.ask(place)
-                self.passes[place] += 1
-                self._seed_draws(step, place)
+            nonlocal at
+            (loss, means), at = answer(), None
             instance.set_gradients(means)
             return loss
 
-        try:
+        def hand_over() -> None:
             # It may change the gradients in place before it asks the closure for them.
             copies = self._takes_closure
-            instance.set_gradients(g.clone() if copies and g is not None else g for g in first)
+            instance.set_gradients(g.clone() if copies and g is not None else g for g in known[1])
+
+        def moved() -> None:
+            nonlocal known, at
+            known, at = answer(), [each.detach().clone() for each in weights]
+            hand_over()
+
+        try:
+            hand_over()
             instance.scale_rates(step.factor)
             self._seed_draws(step, place)
-            instance.step(closure)
+            instance.step(closure, moved)
         except BaseException as error:
             # Factorizations raise an error on infinite numbers. That ends one seed, not the run.
             numerical = isinstance(error, Exception) and not is_out_of_memory(error)
@@ -246,7 +290,7 @@ class CustomUpdates:
                     parameter.detach().fill_(math.nan)
             else:
                 step.errors.append(error)
-        instance.set_gradients([None] * len(first))
+        instance.set_gradients([None] * len(weights))
 
     @torch.no_grad()
     def _repeat(self, repeat: Repeat, places: list[int]) -> list[_Answer]:

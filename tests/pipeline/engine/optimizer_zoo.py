@@ -131,6 +131,74 @@ class SecondOrder(torch.optim.SGD):
         torch.autograd.grad(first.grad.sum(), first)
 
 
+class Lenient(torch.optim.SGD):
+    """It does without the curvature where the gradient has no graph."""
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            if p.grad.requires_grad:
+                curvature = torch.autograd.grad(p.grad.sum(), p, retain_graph=True)[0]
+                p.grad = p.grad.detach() / (1 + curvature.abs())
+        super().step()
+
+
+class Backward(torch.optim.SGD):
+    def step(self, closure):
+        closure().backward()
+        super().step()
+
+
+class Sophia(torch.optim.SGD):
+    def update_hessian(self):
+        self.hessian = 1
+
+
+class TwoSteps(torch.optim.SGD):
+    def first_step(self, zero_grad=False):
+        self.first = True
+
+
+class Swapping(torch.optim.SGD):
+    def swap(self):
+        self.count()
+
+    def count(self):
+        self.swaps = 1
+
+
+def scheduled(params):
+    optimizer = torch.optim.SGD(params)
+    return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2)
+
+
+class ScheduleFree(torch.optim.Optimizer):
+    """It takes gradients between the iterate z and its average, and the average is evaluated."""
+
+    def __init__(self, params, lr=0.3):
+        super().__init__(params, {"lr": lr})
+        self.weights = self.param_groups[0]["params"]
+        self.z = [p.detach().clone() for p in self.weights]
+        self.steps, self.training = 0, True
+
+    def train(self, training=True):
+        if training != self.training:
+            for p, z in zip(self.weights, self.z, strict=True):
+                p.data.lerp_(z, 0.5 if training else -1.0)
+        self.training = training
+
+    def eval(self):
+        self.train(False)
+
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        self.steps += 1
+        for p, z in zip(self.weights, self.z, strict=True):
+            average = p.data.lerp(z, -1.0)
+            z -= self.param_groups[0]["lr"] * p.grad
+            p.data = average.lerp(z, 1 / self.steps).lerp(z, 0.5)
+
+
 def normalized(num_outputs, width):
     nn = torch.nn
     layers = nn.Flatten(), nn.Linear(64, width, bias=False), nn.BatchNorm1d(width), nn.Tanh()

@@ -94,6 +94,9 @@ def plain_loop(job, seed, make, rate=lambda step: 1.0):
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
             optimizer.step(*[partial(closure, batch)] * (name in ("LBFGS", "Sam", "ClosureSam")))
             scheduler.step()
+    for each in (optimizers[0], getattr(optimizers[0], "base_optimizer", None)):
+        if hasattr(each, "eval"):
+            each.eval()
     return module
 
 
@@ -124,6 +127,10 @@ METHODS = {
     f"{CUSTOM}zoo.Sam {SAM} optimizer.rho=0.5 seeds=5": a_sam("Sam", rho=0.5),
     f"{CUSTOM}zoo.ClosureSam {SAM} {NORMALIZED}": a_sam("ClosureSam"),
     f"{CUSTOM}zoo.split": split,
+    f"{CUSTOM}zoo.ScheduleFree": own("ScheduleFree"),
+    f"{CUSTOM}zoo.Sam optimizer.base_optimizer=zoo.ScheduleFree": lambda parameters: own(
+        "Sam", user_object("zoo.ScheduleFree", "test")
+    )(parameters),
 }
 
 
@@ -148,6 +155,12 @@ def test_muon_leaves_the_biases_to_adamw_and_says_so():
     assert_trained_as(job_of(words), muon_and_adamw, 2e-3)  # it rounds to bfloat16
 
 
+def test_the_launch_says_which_methods_are_called():
+    assert "Nothing calls its swap()." in " ".join(planned(f"{CUSTOM}zoo.Swapping").notices)
+    notices = " ".join(planned(f"{CUSTOM}zoo.ScheduleFree").notices)
+    assert "weights that eval() gives" in notices and "Nothing calls" not in notices
+
+
 def test_a_schedule_scales_each_groups_own_rate():
     job = job_of(f"{CUSTOM}zoo.split optimizer.schedule=cosine optimizer.warmup=0.4")
 
@@ -165,6 +178,8 @@ def test_a_schedule_scales_each_groups_own_rate():
         f"{LBFGS} optimizer.lr=0.1",
         f"{CUSTOM}zoo.Sam {SAM} train.mixup=0.3 model.dropout=0.2",
         f"{CUSTOM}zoo.Hoarder",
+        f"{CUSTOM}zoo.Lars",
+        f"{CUSTOM}zoo.ScheduleFree",
     ],
 )
 def test_a_run_paused_again_and_again_equals_an_undisturbed_one(words):
@@ -242,7 +257,14 @@ def test_an_error_on_infinite_gradients_ends_the_seed_as_diverged():
         (f"{CUSTOM}zoo.Noise optimizer.schedule=cosine", "has a group without one"),
         (f"{CUSTOM}zoo.Counting", r"cannot be checkpointed: .*counter is a count"),
         (f"{CUSTOM}zoo.Sharing", "keeps state outside itself"),
-        (f"{CUSTOM}zoo.SecondOrder", r"zoo.py, line \d+.*Recorder"),
+        (f"{CUSTOM}zoo.SecondOrder", "create_graph.*Recorder"),
+        (f"{CUSTOM}zoo.Lenient", "create_graph.*Recorder"),
+        (f"{CUSTOM}zoo.Backward", "calls backward"),
+        (f"{CUSTOM}zoo.Sophia", r"update_hessian\(\)"),
+        (f"{CUSTOM}zoo.TwoSteps", r"first_step\(\)"),
+        (f"{CUSTOM}zoo.Sam optimizer.base_optimizer=zoo.Sophia", r"update_hessian\(\)"),
+        (f"{CUSTOM}zoo.scheduled", "returns a scheduler"),
+        (f"{CUSTOM}torch.optim.SparseAdam", "raised RuntimeError.*Recorder"),
     ],
 )
 def test_a_mistake_is_refused_before_training(words, message):
