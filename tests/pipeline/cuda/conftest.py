@@ -22,6 +22,7 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 WAITING = {"item", "tolist", "nonzero", "unique", "equal", "allclose", "linalg_eigh"}
 WAITING |= {"linalg_eigvalsh", "__bool__", "__int__", "__float__", "__index__"}
 MIXING = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
+NO_GPU = "there is no CUDA device"
 WAIT = "called a synchronizing CUDA operation"
 
 
@@ -138,6 +139,7 @@ class Generator(torch.Generator):
 
 
 def simulate(patch):
+    own = torch.Generator()  # a GPU's is not the CPU's, though simulated kernels draw from that
     stand_ins = {
         "is_available": lambda: True,
         "current_device": lambda: 0,
@@ -147,9 +149,9 @@ def simulate(patch):
         "mem_get_info": lambda device: (2**30, 2**30),
         "memory_reserved": lambda device: 0,
         "get_device_properties": lambda device: SimpleNamespace(total_memory=2**30),
-        "default_generators": (torch.default_generator,),
-        "get_rng_state": lambda device: torch.default_generator.get_state(),
-        "set_rng_state": lambda state, device: torch.default_generator.set_state(state),
+        "default_generators": (own,),
+        "get_rng_state": lambda device: own.get_state(),
+        "set_rng_state": lambda state, device: own.set_state(state),
         "synchronize": lambda device=None: None,
         "is_current_stream_capturing": lambda: False,
         "Stream": lambda device: SimpleNamespace(synchronize=lambda: None),
@@ -182,7 +184,7 @@ def simulate(patch):
 @pytest.fixture(params=["real", "simulated"])
 def gpu(request, monkeypatch):
     if request.param == "real" and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
+        pytest.skip(NO_GPU)
     with simulate(monkeypatch) if request.param == "simulated" else nullcontext():
         yield
 
@@ -204,3 +206,17 @@ def waits(gpu):
         found += [each for each in caught if WAIT in str(each.message)]
 
     return listing
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A green run without a GPU must not be taken for a check of one."""
+    skipped = [
+        report for report in terminalreporter.getreports("skipped") if NO_GPU in report.longreprtext
+    ]
+    if skipped:
+        terminalreporter.write_line(
+            f"NO REAL GPU WAS USED. The {len(skipped)} checks that need one were skipped, and have "
+            "not passed. The others ran on the CPU, with a simulated GPU or fake CUDA tensors.",
+            yellow=True,
+            bold=True,
+        )

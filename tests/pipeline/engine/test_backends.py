@@ -1,6 +1,5 @@
 """The backend that the survey picks, and its gradients against autograd's."""
 
-import logging
 from functools import partial
 
 import pytest
@@ -116,13 +115,11 @@ def test_only_the_step_itself_moves_the_buffers(layer):
 
 
 @pytest.mark.parametrize(
-    ("layer", "reason"),
+    ("layer", "way", "reason"),
     [
-        (Branching(), "without vmap over examples: RuntimeError"),
-        (nn.LayerNorm(4), "without a single pass: 2.weight is not"),
+        (Branching(), "vmap over examples", "RuntimeError"),
+        (nn.LayerNorm(4), "a single pass", "2.weight is not"),
     ],
 )
-def test_the_log_says_why_a_faster_backend_was_refused(caplog, layer, reason):
-    with caplog.at_level(logging.INFO, "gapscope"):
-        surveyed(lambda: perceptron(layer))
-    assert reason in caplog.text
+def test_the_traits_say_why_a_faster_backend_was_refused(layer, way, reason):
+    assert surveyed(lambda: perceptron(layer))[0].traits.refused[way].startswith(reason)
