@@ -41,17 +41,37 @@ def nearby_studies() -> list[Path]:
     return sorted({*found})
 
 
-def studies_under(folder: Path, depth: float = inf) -> Iterator[Path]:
-    """The resolved paths of the studies at most `depth` folders below `folder`."""
-    if has_study(folder):
-        yield folder.resolve()
-    if depth > 0:
-        with suppress(OSError), os.scandir(folder) as entries:
-            # A link may lead in a circle, so only a search of limited depth follows it.
-            inner = [e for e in entries if e.is_dir(follow_symlinks=depth < inf)]
-            for entry in inner:
-                if not is_record_name(entry.name):
-                    yield from studies_under(Path(entry), depth - 1)
+def studies_under(
+    folder: Path, depth: float = inf, unreadable: list[Path] | None = None
+) -> Iterator[Path]:
+    """The resolved paths of the studies at most `depth` folders below `folder`.
+
+    Links are followed, since `outputs` is often one to a larger disk. A folder that cannot be
+    listed is added to `unreadable`.
+    """
+    level, seen = {folder.resolve()}, set[Path]()
+    while level:
+        yield from filter(has_study, sorted(level))
+        seen |= level
+        parents, level, depth = level if depth > 0 else (), set(), depth - 1
+        for parent in parents:
+            try:
+                with os.scandir(parent) as entries:
+                    level |= {
+                        Path(entry).resolve() if entry.is_symlink() else Path(entry)
+                        for entry in entries
+                        if not is_record_name(entry.name) and _is_folder(entry)
+                    }
+            except OSError:
+                if unreadable is not None:
+                    unreadable.append(parent)
+        level -= seen
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # a link that leads in a circle, or where this user may not look
+        return entry.is_dir()
+    return False
 
 
 def has_study(folder: Path) -> bool:

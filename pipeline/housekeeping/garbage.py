@@ -20,6 +20,7 @@ from ..store.registry import Registration, Registry, active_writers, canary_stat
 from ..store.study import StudyIndex
 from ..support.errors import UserError
 from ..support.lock import holder_of, try_claim, wait_for
+from .contents import contents_of
 from .disk import (
     Studies,
     bytes_in,
@@ -70,7 +71,14 @@ def collect_garbage(stores: Sequence[str], assurances: Assurances, delete: bool)
     folders = [StoreFolder(absolute(each).resolve()) for each in stores]
     folders = folders or stores_of(studies.open(paths).values())
     _check_forgotten(folders, assurances.forget)
-    paths += [path for each in assurances.search for path in studies_under(absolute(each))]
+    if assurances.no_other_studies and not stores and folders != stores_of([]):
+        # A study nearby may come from a store that is shared with others, or another project's.
+        choices = listed([shlex.quote(f"store={shown(each.path)}") for each in folders])
+        raise UserError(
+            "A store may be shared, so name each one that --no-other-studies is true of. The "
+            f"studies here use {choices}."
+        )
+    paths += _searched(assurances.search)
     if not folders:
         print("There is no store in this folder. Name one, as in `gapscope gc store=PATH`.")
     for store in folders:
@@ -79,12 +87,22 @@ def collect_garbage(stores: Sequence[str], assurances: Assurances, delete: bool)
         # Under the lock no study can start to use a record, so studies are read afresh in it.
         with wait_for(store.registry_lock) if delete_here else nullcontext():
             found = survey(store, paths, Studies() if delete_here else studies, assurances)
-            sizes = {name: bytes_in(store.path / name) for name in found.unused}
+            records = (RunFolder(store.path / name) for name in found.unused)
+            unused = {r.path.name: (bytes_in(r.path), contents_of(r)) for r in records}
             if delete_here:
-                sizes = {name: sizes[name] for name in _discard(found)}
+                unused = {name: unused[name] for name in _discard(found)}
         if delete_here:
             shutil.rmtree(store.trash, ignore_errors=True)
-        _show(found, sizes, delete_here)
+        _show(found, unused, delete_here)
+
+
+def _searched(folders: Sequence[str]) -> list[Path]:
+    unreadable: list[Path] = []
+    found = [p for each in folders for p in studies_under(absolute(each), unreadable=unreadable)]
+    if unreadable:
+        names = listed(list(map(shown, unreadable)), _MOST_NAMES)
+        print(f"These folders cannot be read, so a study in them is not seen: {names}.")
+    return found
 
 
 def survey(
@@ -227,18 +245,19 @@ def _discard(found: Survey) -> list[str]:
     return moved
 
 
-def _show(found: Survey, sizes: dict[str, int], deleted: bool) -> None:
-    """`sizes` are those of the unused records, or of the deleted ones."""
+def _show(found: Survey, unused: dict[str, tuple[int, str]], deleted: bool) -> None:
+    """`unused` has the size and the contents of each unused record, or of each deleted one."""
     store = found.registry.store
     print(f"Store {shown(store.path)}: {counted(found.used, 'record')} in use.")
     for reason, names in found.kept.items():
         size = size_in_words(sum(bytes_in(store.path / name) for name in names))
         print(f"Kept {counted(len(names), 'record')} ({size}): {listed(names, _MOST_NAMES)}.")
         print(f"  {reason}")
-    total = f"{counted(len(sizes), 'record')} ({size_in_words(sum(sizes.values()))})"
-    if not sizes:
+    freed = size_in_words(sum(count for count, _ in unused.values()))
+    total = f"{counted(len(unused), 'record')} ({freed})"
+    if not unused:
         print("Nothing to delete.")
     else:
         print(f"Deleted {total}:" if deleted else f"No study uses {total}. Add --delete to delete:")
-    for name, size_of_record in sizes.items():
-        print(f"  {name}  {size_in_words(size_of_record)}")
+    for name, (count, contents) in unused.items():
+        print(f"  {name}  {size_in_words(count):>6}  {contents}")

@@ -110,10 +110,13 @@ class Registry:
 
 
 def canary_state(study: StudyFolder) -> list[int] | None:
-    """The file's inode, and its times of writing and of reading. This does not read it."""
+    """The file's inode, its times of writing and of reading, and its links. This does not read it.
+
+    A copy by hard links, as `cp -al` makes one, reads nothing and shows in the last number.
+    """
     with suppress(OSError):
         status = study.canary.stat()
-        return [status.st_ino, status.st_mtime_ns, status.st_atime_ns]
+        return [status.st_ino, status.st_mtime_ns, status.st_atime_ns, status.st_nlink]
     return None
 
 
@@ -127,7 +130,7 @@ def registering(
     """
     state = canary_state(study)
     # One that is unread stays, since stores that the study no longer uses know it by its state.
-    fresh = state if state and state[2] == _LONG_AGO_NS else _set_canary(study)
+    fresh = state if _is_untouched(state) else _set_canary(study)
     with ExitStack() as locks:
         for store, names in _by_store(records).items():
             with _unless_read_only():
@@ -197,7 +200,11 @@ def _set_canary(study: StudyFolder) -> list[int] | None:
         noticed = path.stat().st_atime_ns != _LONG_AGO_NS
         os.utime(path, ns=times if noticed else None)
     state = canary_state(study)
-    return state if state and state[2] == _LONG_AGO_NS else None
+    return state if _is_untouched(state) else None
+
+
+def _is_untouched(state: list[int] | None) -> bool:
+    return state is not None and state[2:] == [_LONG_AGO_NS, 1]
 
 
 @contextmanager
