@@ -143,11 +143,16 @@ def _report(arguments: Namespace) -> int:
     words = [word for word in (arguments.out, *arguments.overrides) if word is not None]
     overrides = [word for word in words if "=" in word and not Path(word).is_dir()]
     outs = [word for word in words if word not in overrides]
-    if arguments.both is not None:
-        from .housekeeping.combine import combine
+    # `out=` names the study that is written, as it does for `run`.
+    named = [word.removeprefix("out=") for word in overrides if word.startswith("out=")]
+    overrides = [word for word in overrides if not word.startswith("out=")]
+    both = next(reversed(named), None) if arguments.both is None else arguments.both
+    if both is not None:
+        if outs or not named:
+            from .housekeeping.combine import combine
 
-        combine(outs, arguments.both, overrides)
-        outs = [arguments.both]
+            combine(outs, both, overrides)
+        outs = [both]
     if outs[1:]:
         raise UserError(
             f"'{outs[1]}' is not of the form KEY=VALUE. If it is a second study, name a folder for "

@@ -20,6 +20,10 @@ def add_arguments(command: str, parser: ArgumentParser) -> None:
     if command == "export":
         add("target", metavar="FILE.zip", help="the file to write")
         add("--no-weights", action="store_true", help="leave out the weights, which no table needs")
+        add(
+            "--with-code", action="store_true", help="add the modules of yours that the runs import"
+        )
+        add("--with-data", action="store_true", help="add the data files of yours that they read")
     if command == "gc":
         meaning = "a store (default: outputs/runs, and those of the studies nearby)"
         add("stores", nargs="*", metavar="store=PATH", help=meaning)
@@ -66,7 +70,8 @@ def gc(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    from ..housekeeping.export import export_study
+    from ..housekeeping.export import Carried, export_study
 
-    print(*export_study(arguments.out, arguments.target, not arguments.no_weights), sep="\n")
+    carried = Carried(not arguments.no_weights, arguments.with_code, arguments.with_data)
+    print(*export_study(arguments.out, arguments.target, carried), sep="\n")
     return 0

@@ -38,14 +38,11 @@ def summary_of(report: "Report | None") -> "pd.DataFrame":
     """What a command returns in Python."""
     import pandas as pd
 
-    from ..store.labels import titles_of
-
     if report is None:
         return pd.DataFrame()
     if report.failed:
         failed = [each for each in report.incomplete if each.failed]
-        labels = report.study.labels
-        titles = dict(zip((label["run"] for label in labels), titles_of(labels), strict=True))
+        titles = report.study.titles
         raise RunsFailed(" ".join(f"Run {titles[p.run]}, {p.seeds}: {p.reason}" for p in failed))
     return report.tables.summary
 
@@ -74,6 +71,7 @@ def carry_out(plan: "Plan", sweep: Sweep, command: str) -> "Report | None":
     from ..launch import dispatch
     from ..reporting.comparison import check_baseline
     from ..store.guards import check_addition
+    from ..store.labels import job_titles
     from ..store.layout import StudyFolder
     from ..store.study import StudyIndex, add_to_study, open_study
 
@@ -93,7 +91,9 @@ def carry_out(plan: "Plan", sweep: Sweep, command: str) -> "Report | None":
     settings = vars(sweep.configs[0].analysis)
     analysis = {key: value for key, value in settings.items() if f"analysis.{key}" in sweep.typed}
     study = add_to_study(plan.out, plan.jobs, command, analysis, replaces_earlier=True)
-    failures = dispatch.launch(folder, [_with_repairs(job, study) for job in plan.jobs])
+    titles = job_titles(study.jobs)
+    jobs = [replace(_with_repairs(job, study), title=titles.get(job.key, "")) for job in plan.jobs]
+    failures = dispatch.launch(folder, jobs)
     if failures is None:
         return None
     from ..reporting.write import report

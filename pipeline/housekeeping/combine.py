@@ -6,6 +6,7 @@ must lie in one folder, so a record that two stores each have a part of is put t
 """
 
 import os
+import shlex
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -20,7 +21,7 @@ from ..store.job import Job
 from ..store.layout import RunFolder, StudyFolder
 from ..store.record import mismatch
 from ..store.registry import writing
-from ..store.study import StudyIndex, make_latest, open_study, record_folders_of, write_study
+from ..store.study import JOIN, StudyIndex, make_latest, open_study, record_folders_of, write_study
 from ..support.errors import UserError
 from ..support.files import replacing
 from ..support.lock import wait_for
@@ -57,8 +58,10 @@ def combine(sources: Sequence[str], out: str, overrides: Sequence[str]) -> None:
                     continue
                 recorded.add(_loop_setting(job))
             joined[job.key] = _united(earlier, job, store) if earlier else job
-        commands = dict.fromkeys(each for study in (before, *studies) for each in study.commands)
-        write_study(StudyIndex(folder, list(joined.values()), list(commands), settings))
+        commands = [each for study in studies for each in study.commands]
+        commands.append(JOIN + shlex.join([*sources, "--out", out]))
+        commands[:0] = [each for each in before.commands if each not in commands]
+        write_study(StudyIndex(folder, list(joined.values()), commands, settings))
     if later:
         from ..recorder.saving import add_loops  # it imports torch
 

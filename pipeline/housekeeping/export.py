@@ -5,30 +5,29 @@ index without this machine's paths. Its tables and page are written there, so th
 """
 
 import json
-import os
 import shlex
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import yaml
 
 from ...analysis.wording import counted, listed
-from ..config.measures import PluginMeasure
 from ..config.schema import RecordedConfig, absolute
 from ..reporting.read import with_versions
 from ..reporting.write import report
 from ..store.guards import check_records
 from ..store.job import Job
-from ..store.labels import training_settings
 from ..store.layout import RunFolder, StoreFolder, StudyFolder
 from ..store.registry import Registry
 from ..store.status_file import JobState, StatusFile, read_status, write_status
-from ..store.study import StudyIndex, open_study, write_study
+from ..store.study import EXTEND, JOIN, REMOVE, StudyIndex, open_study, write_study
 from ..support.errors import UserError
 from ..support.files import copy_contents, digest, read_json, read_versioned, replacing
+from . import own_files
 from .disk import size_in_words
 
 # Files that are compressed already, or are floats that would hardly shrink.
@@ -44,41 +43,44 @@ From the folder above it:
 """
 
 
-def export_study(out: str, target: str, weights: bool = True) -> list[str]:
+@dataclass(frozen=True)
+class Carried:
+    """What an export has besides the results. The user's files leave only if asked to."""
+
+    weights: bool = True
+    code: bool = False
+    data: bool = False
+
+
+def export_study(out: str, target: str, carried: Carried) -> list[str]:
     """Write the zip file `target`. Returns sentences on what it holds, and on what it lacks."""
     path = Path(target).expanduser()
     if path.suffix.lower() != ".zip" or path.is_dir():
         raise UserError(f"{target} is not the name of a zip file. Give one such as study.zip.")
     study = with_versions(open_study(out))
     check_records(study)
-    name, paths = study.folder.path.resolve().name, _data_paths(study)
+    name, paths = study.folder.path.resolve().name, own_files.data_paths(study)
+    own = own_files.code_files(study) if carried.code else {}
+    own |= own_files.data_files(study, paths) if carried.data else {}
     with tempfile.TemporaryDirectory() as temporary:
         staged = StudyFolder(Path(temporary).resolve() / name)
-        _link_records(study, staged, paths, weights)
+        _link_records(study, staged, paths, carried.weights)
         write_study(_portable(study, staged, paths))
         _copy_figures(study.folder, staged)
         incomplete = report(staged.path).incomplete
-        lacking = _not_carried(study, paths, weights)
+        notes = _not_carried(study, paths, carried)
+        if own:
+            beside = listed(sorted({each.parts[0] for each in own}), 20)
+            notes[:0] = f"Beside the folder: {beside}.", *own_files.changed_since_training(study)
         if incomplete:
-            lacking.append(f"Failed or unfinished: {counted(len(incomplete), 'run')}.")
+            notes.append(f"Failed or unfinished: {counted(len(incomplete), 'run')}.")
         readme = _README.format(name=shlex.quote(name), text=json.dumps(name))
-        _write_zip(path, staged, "\n".join([readme, *lacking, ""]))
+        _write_zip(path, staged, "\n".join([readme, *notes, ""]), own)
     size = size_in_words(path.stat().st_size)
     return [
         f"Wrote {path} ({size}): the folder {name}, with {counted(len(study.runs), 'run')}.",
-        *lacking,
+        *notes,
     ]
-
-
-def _data_paths(study: StudyIndex) -> dict[str, str]:
-    """For each path of the user's data, the one from the working folder that the export has."""
-    paths = {absolute(job.config.data.path) for job in study.jobs if job.config.data.path}
-    outside = [path.parent for path in paths if not path.is_relative_to(Path.cwd())]
-    common = os.path.commonpath(outside) if outside else ""
-    return {
-        str(path): str(path.relative_to(Path.cwd() if path.is_relative_to(Path.cwd()) else common))
-        for path in sorted(paths, reverse=True)  # so that a folder comes after what lies in it
-    }
 
 
 def _without_paths(text: str, paths: Mapping[str, str]) -> str:
@@ -146,7 +148,9 @@ def _portable(study: StudyIndex, staged: StudyFolder, paths: Mapping[str, str]) 
         return replace(job, config=config, commands=[marks.get(m, m) for m in job.commands])
 
     jobs = list(map(portable, study.jobs))
-    return StudyIndex(staged, jobs, list(dict.fromkeys(commands.values())), study.analysis)
+    # Each command now names this study, so none is needed to join studies.
+    kept = (commands[each] for each in study.commands if not each.startswith(JOIN))
+    return StudyIndex(staged, jobs, [each for each, _ in groupby(kept)], study.analysis)
 
 
 def _portable_command(command: str, staged: StudyFolder, paths: Mapping[str, str]) -> str:
@@ -154,7 +158,7 @@ def _portable_command(command: str, staged: StudyFolder, paths: Mapping[str, str
     if command.startswith("#"):
         return command
     words, name = shlex.split(command), staged.path.name
-    if words[1:2] == ["extend"]:
+    if command.startswith((EXTEND, REMOVE)):
         words[2:3] = [name]
     if "--config-dir" in words:
         place = words.index("--config-dir") + 1
@@ -174,40 +178,26 @@ def _copy_figures(folder: StudyFolder, staged: StudyFolder) -> None:
         copy_contents(folder.report_stamp, staged.report_stamp)
 
 
-def _not_carried(study: StudyIndex, paths: Mapping[str, str], weights: bool) -> list[str]:
+def _not_carried(study: StudyIndex, paths: Mapping[str, str], carried: Carried) -> list[str]:
     needs = "`gapscope extend` and `load(...).model` need"
-    code = sorted({name for job in study.jobs for name in _own_code(job)})
     sentences = []
-    if paths:
+    if paths and not carried.data:
         files = listed(sorted(paths.values()))
-        sentences.append(f"The data is not included. {needs} {files} in the working folder.")
-    if code:
-        sentences.append(f"The code is not included. {needs} to import {listed(code)}.")
+        sentences.append(
+            f"The data is not included (--with-data). {needs} {files} in the working folder."
+        )
+    if (code := own_files.code_names(study)) and not carried.code:
+        sentences.append(
+            f"The code is not included (--with-code). {needs} to import {listed(code)}."
+        )
     if any(isinstance(job.config, RecordedConfig) for job in study.jobs):
         sentences.append("The loops that a Recorder watched, and their data, are not included.")
-    if not weights:
+    if not carried.weights:
         sentences.append("The weights are left out: a new measure trains its runs again.")
     return sentences
 
 
-def _own_code(job: Job) -> Iterator[str]:
-    """The dotted names of the user's classes and functions that the job imports."""
-    config = job.config
-    if isinstance(config, RecordedConfig):
-        return
-    targets = [v for key, v in training_settings(config).items() if key.endswith("._target_")]
-    plugins = [PluginMeasure.parse(entry).module for entry in config.plugins]
-    dotted = [
-        name
-        for name in (*targets, config.train.loss, *config.train.augment)
-        if name and "." in name
-    ]
-    yield from (
-        name for name in (*dotted, *plugins) if not name.startswith(("gapscope.", "torch."))
-    )
-
-
-def _write_zip(target: Path, staged: StudyFolder, readme: str) -> None:
+def _write_zip(target: Path, staged: StudyFolder, readme: str, own: own_files.Files) -> None:
     """Each file is streamed into the archive, so none has to fit in memory."""
     root, store = staged.path.parent, StoreFolder(staged.own_store)
     index = read_json(staged.index)
@@ -227,7 +217,6 @@ def _write_zip(target: Path, staged: StudyFolder, readme: str) -> None:
     ):
         for path, text in texts.items():
             path.write_text(text, encoding="utf-8")
-        for path in filter(Path.is_file, [*texts, *files]):
-            archive.write(
-                path, path.relative_to(root), ZIP_STORED if path.suffix in _DENSE else None
-            )
+        results = {path.relative_to(root): path for path in (*texts, *files) if path.is_file()}
+        for name, path in (own | results).items():
+            archive.write(path, name, ZIP_STORED if path.suffix in _DENSE else None)

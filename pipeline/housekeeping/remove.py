@@ -1,12 +1,13 @@
 """`gapscope rm`: taking runs out of a study. Their records stay in the store."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ...analysis.key_values import is_named, ordered, setting
 from ...analysis.wording import listed
 from ..store.labels import all_settings, titles_of
-from ..store.study import StudyIndex, find_study, open_study, write_study
+from ..store.study import EXTEND, JOIN, REMOVE, StudyIndex, find_study, open_study, write_study
 from ..support.errors import UserError, nearest
 from ..support.lock import wait_for
 
@@ -32,11 +33,20 @@ def remove_runs(out: str, words: Sequence[str]) -> list[str]:
         jobs = [
             replace(job, successors=sorted(ids.intersection(job.successors))) for job in staying
         ]
-        unasked = {*study.commands_of(study.jobs)} - {*study.commands_of(jobs)}
-        commands = [command for command in study.commands if command not in unasked]
-        write_study(replace(study, jobs=jobs, commands=commands))
+        command = REMOVE + shlex.join([str(folder.path), *words])
+        write_study(replace(study, jobs=jobs, commands=_commands(study, gone, command)))
     titles = titles_of(study.labels)
     return [titles[place] for place in chosen]
+
+
+def _commands(study: StudyIndex, gone: Collection[tuple[str, str]], removal: str) -> list[str]:
+    """The commands that give the study without the jobs whose keys are `gone`."""
+    asked = {*study.commands_of(job for job in study.jobs if job.key in gone)}
+    needed = {*study.commands_of(job for job in study.jobs if job.key not in gone)}
+    shared = any(not each.startswith(EXTEND) for each in asked & needed)
+    if shared or any(each.startswith((REMOVE, JOIN)) for each in study.commands):
+        return [*study.commands, removal]
+    return [each for each in study.commands if each not in asked - needed]
 
 
 def _chosen(study: StudyIndex, words: Sequence[str]) -> list[int]:

@@ -22,7 +22,7 @@ from ..config.schema import TRAINING_KEYS, Config, loss_name, scales_of
 from ..store.job import Job
 from ..store.joined import joined_arrays, shares_with, side_by_side
 from ..store.record import diverged_seeds
-from ..store.study import StudyIndex
+from ..store.study import JOIN, REMOVE, StudyIndex
 from ..support.files import replacing
 from .cache import ReportCache
 
@@ -115,7 +115,8 @@ def _gradient_series(index: StudyIndex, run: str, probe: str) -> Array:
 
 def _scale(index: StudyIndex, scale: str) -> str:
     """The scale, with the overrides that moved the study's runs away from it."""
-    words = dict.fromkeys(word for command in index.commands for word in shlex.split(command))
+    commands = (each for each in index.commands if not each.startswith((REMOVE, JOIN)))
+    words = dict.fromkeys(word for command in commands for word in shlex.split(command))
     changes = [word for word in words if _CHANGES_RUNS.match(word)]
     name = "quick (smaller than the paper's)" if scale == "quick" else scale
     return f"Scale: {name}" + (f", changed by {' '.join(changes)}." if changes else ".")

@@ -52,6 +52,8 @@ class Job:
     extended: dict[str, Any] = field(default_factory=dict)
     # The ids that a Recorder's run had before more seeds joined it.
     former_ids: list[str] = field(default_factory=list)
+    # Its name among the runs of its study, for the messages of the command that launches it.
+    title: str = field(default="", compare=False)
 
     @property
     def seeds(self) -> list[int]:

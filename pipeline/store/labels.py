@@ -88,12 +88,13 @@ def titles_of(labels: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def job_titles(jobs: Sequence[Job]) -> dict[tuple[str, str], str]:
-    """By `Job.key`, a record's id with its run's settings, and its seeds if it has only some."""
+    """By `Job.key`, each job's `title`, or else its run's, with its seeds if it has only some."""
     runs, titles = runs_of(jobs), {}
-    for run, settings in zip(runs, _told_apart(labels_of(runs)), strict=True):
+    labels = labels_of(runs)
+    for run, label, settings in zip(runs, labels, _told_apart(labels), strict=True):
         for job in run.jobs:
             seeds = f"; {seeds_named(job.seeds)}" if len(run.jobs) > 1 else ""
-            titles[job.key] = f"{job.id} ({settings}{seeds})"
+            titles[job.key] = job.title or f"{label['run']} ({settings}{seeds})"
     return titles
 
 

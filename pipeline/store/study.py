@@ -40,8 +40,8 @@ from .registry import is_registered, registering
 from .reported import Reported
 from .runs import Run, runs_of
 
-# How a command starts that adds to the runs of a study.
-EXTEND = "gapscope extend "
+# How the commands start that add to a study's runs, take some out, and join studies.
+EXTEND, REMOVE, JOIN = "gapscope extend ", "gapscope rm ", "gapscope report "
 _NOT_A_STUDY = (
     "If this folder is a study, restore the file from a copy. Otherwise name another folder: the "
     "same commands with a new out= rebuild a study from its records."
@@ -119,12 +119,19 @@ class StudyIndex:
         extends = command.startswith(EXTEND)
         replaces = replaces_earlier and not extends
         merged = merge_jobs(self.jobs, jobs, command, self.reported, replaces)
-        commands = [*(each for each in self.commands if each != command), command]
-        if command in self.commands and not extends:
-            later = self.commands[self.commands.index(command) :]
-            # The list must give the study again, so a command stays ahead of its extensions.
-            commands = self.commands if any(c.startswith(EXTEND) for c in later) else commands
-        return replace(self, jobs=merged, commands=commands)
+        return replace(self, jobs=merged, commands=self._commands_after(command))
+
+    def _commands_after(self, command: str) -> list[str]:
+        """The list must give the study again, so a command stays ahead of what built on it."""
+        if command not in self.commands:
+            return [*self.commands, command]
+        last = max(place for place, each in enumerate(self.commands) if each == command)
+        earlier, later = self.commands[:last], self.commands[last + 1 :]
+        if any(each.startswith(REMOVE) for each in later):
+            return [*self.commands, command]
+        if not command.startswith(EXTEND) and any(each.startswith(EXTEND) for each in later):
+            return self.commands
+        return [*earlier, *later, command]
 
 
 def record_folders_of(jobs: Iterable[Job]) -> set[Path]:
@@ -364,7 +371,7 @@ def write_study(study: StudyIndex) -> None:
     for run in runs:
         run["store"] = run["config"]["store"]
         run["config"]["store"] = os.path.relpath(run["store"], study.folder.path.resolve())
-        del run["config"]["launcher"], run["config"]["out"], run["retry"]
+        del run["config"]["launcher"], run["config"]["out"], run["retry"], run["title"]
     about = {"format": FORMAT, "commands": study.commands, "analysis": study.analysis}
     with _registering(study):
         write_json(study.folder.index, about | {"runs": runs})

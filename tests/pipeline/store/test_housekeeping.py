@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -94,7 +95,9 @@ def test_gc_keeps_the_records_of_a_moved_study_and_follows_it(gapscope, spare, f
     assert "Deleted 1 record" in gapscope("gc --delete")
 
 
-@pytest.mark.parametrize("how", ["cp -r study", "cp -a study", "noatime", "older", "replaced"])
+@pytest.mark.parametrize(
+    "how", ["cp -r study", "cp -a study", "cp -al study", "noatime", "older", "replaced"]
+)
 def test_gc_keeps_what_an_unseen_study_may_use(gapscope, spare, far, how, monkeypatch):
     jobs = open_study("study").jobs
     if how.startswith("cp"):
@@ -116,6 +119,37 @@ def test_gc_keeps_what_an_unseen_study_may_use(gapscope, spare, far, how, monkey
     drop(spare, far / "study")
     assert spare.exists()
     assert "Deleted 1 record" in gapscope("gc --delete --no-other-studies")
+
+
+def test_a_search_follows_links_also_in_a_circle(gapscope, spare, far):
+    (disk := far / "disk" / "study").mkdir(parents=True)
+    shutil.copy("study/study.json", disk)
+    (home := far / "home").mkdir()
+    for name, target in (("outputs", disk.parent), ("up", home), ("loop", home / "loop")):
+        (home / name).symlink_to(target)
+    drop(spare)
+    assert "2 records in use" in gapscope(f"gc --delete --no-other-studies --search {home}")
+
+
+def test_the_users_word_on_other_studies_holds_only_for_a_store_that_it_names(
+    gapscope, spare, plan, far
+):
+    add_to_study(Path("theirs"), plan(*SMALL, f"store={far}").jobs, "gapscope run")
+    (unknown := far / "r0123456789ab").mkdir()
+    assert f"store={far}" in gapscope("gc --delete --no-other-studies", 2)
+    gapscope(f"gc store={STORE} --delete --no-other-studies")
+    assert unknown.exists()
+
+
+def test_gc_says_what_each_record_holds(gapscope, train):
+    study = train(*SMALL, "optimizer.lr=0.1,0.2", "first_seed=4")
+    drop(study.index.jobs[1].folder.path)
+    (loop := STORE / "loop-0123456789ab").mkdir()
+    (loop / "record.json").touch()
+    shown = gapscope("gc --no-other-studies")
+    assert "seeds 4 and 5 of data=digits data.n_train=40 model=mlp model.width=4" in shown
+    assert "optimizer=sgd optimizer.lr=0.2 train." in shown
+    assert "only your loop can make it again" in shown
 
 
 def test_gc_keeps_the_records_of_a_study_that_it_cannot_read(gapscope, spare):
@@ -177,6 +211,61 @@ def test_rm_takes_runs_by_their_settings_and_writes_the_tables_again(gapscope, m
     assert f"{first.id} (optimizer.lr=0.1)" in gapscope("rm outputs/mine optimizer.lr=1e-1")
     assert set(pd.read_csv("outputs/mine/tables/summary.csv").run) == {second.id}
     assert first.is_done()
+
+
+def test_the_commands_give_a_study_again_after_rm_and_a_joint_report(gapscope):
+    run = "run -m " + " ".join(SMALL) + " seeds=2 train.epochs=1 train.batch_size=20 measures=[]"
+    run += " launcher.workers=1 analysis.bootstrap=0"
+    sweep, third = f"{run} optimizer.lr=0.1,0.2 out=a", f"{run} optimizer.lr=0.3 out=a"
+    gapscope(sweep)
+    assert "(optimizer.lr=0.3) is done" in gapscope(third)
+    gapscope("rm a optimizer.lr=0.3")
+    assert len(open_study("a").commands) == 1
+    for each in ("rm a optimizer.lr=0.1", sweep, "rm a optimizer.lr=0.2"):
+        gapscope(each)
+    gapscope(f"{run} optimizer.lr=0.3 out=b")
+    gapscope("report a b out=both")
+    commands = open_study("both").commands
+    for folder in ("a", "b", "both"):
+        shutil.rmtree(folder)
+    for each in commands:
+        assert main(shlex.split(each)[1:]) == 0
+    assert load("both").configs["optimizer.lr"].tolist() == [0.1, 0.3]
+
+
+def test_an_export_with_code_and_data_is_extended_where_it_is_unzipped(gapscope, train, far):
+    Path("nets").mkdir()
+    Path("nets/small.py").write_text(
+        "import torch\nfrom sizes import FEATURES\n"
+        "def make(num_outputs):\n    return torch.nn.Linear(FEATURES, num_outputs)\n"
+    )
+    Path("sizes.py").write_text("FEATURES = int(open('features.txt').read())")
+    Path("features.txt").write_text("3")
+    Path("private.py").touch()
+    np.savez("mine.npz", x=np.random.default_rng(0).normal(size=(80, 3)), y=np.arange(80) % 2)
+    train("data=npz", "data.path=mine.npz", "model=custom", "model._target_=nets.small.make")
+
+    def beside(options):
+        shown = gapscope(f"export study s.zip {options}")
+        with ZipFile("s.zip") as archive:
+            return shown, {name for name in archive.namelist() if not name.startswith("study/")}
+
+    assert beside("")[1] == set()
+    assert beside("--with-code")[1] == {"nets/small.py", "sizes.py"}
+    shown, files = beside("--with-code --with-data")
+    assert files == {"nets/small.py", "sizes.py", "features.txt", "mine.npz"}
+    assert "not" not in shown.split()
+    shutil.unpack_archive("s.zip", far)
+    Path("sizes.py").write_text("FEATURES = 3")
+    assert "Trained on earlier data or code" in beside("--with-code")[0]
+    shutil.rmtree("nets")
+    Path("mine.npz").unlink()
+    assert "cannot find nets.small.make" in gapscope("export study s.zip --with-code", 2)
+    assert "cannot find" in gapscope("export study s.zip --with-data", 2)
+    shutil.rmtree("outputs")
+    with chdir(far):
+        gapscope("extend study seeds=3")
+        assert set(load("study").summary.query("measure == 'loss_gap'").seeds) == {3}
 
 
 def test_a_report_over_two_stores_has_each_seed_once_and_every_measure(gapscope, train):
@@ -247,7 +336,7 @@ def test_a_study_shows_itself_in_a_line_and_its_numbers_sort_as_numbers(gapscope
     )
     configs = study.configs
     assert configs.run.tolist() == study.runs == study.summary.run.unique().tolist()
-    assert configs["train.batch_size"].tolist() == [5, 50, 5, 50]
+    assert configs["train.batch_size"].tolist() == [5, 5, 50, 50]
     assert configs["optimizer.betas"].min() == "[0.25, 0.9]"
     assert configs.loc[0, ["train.epochs", "seeds", "analysis.delta"]].tolist() == [1, 2, 0.05]
     assert set(study.paired.baseline) == {"[0.5, 0.9]", "50"}

@@ -71,13 +71,12 @@ def row(summary, measure):
     return found
 
 
-def assert_same_tables(first, second, exact=True):
+def assert_same_tables(first, second, rtol=1e-6):
+    """Up to float32's last bit, which can depend on a seed's place in its stack."""
     studies = load(first), load(second)
     for name in ("summary", "seeds", "curves"):
         found = (getattr(study, name).drop(columns="run") for study in studies)
-        pd.testing.assert_frame_equal(
-            *found, check_exact=exact, **({} if exact else {"rtol": 1e-4})
-        )
+        pd.testing.assert_frame_equal(*found, check_exact=False, rtol=rtol, atol=1e-7)
 
 
 def test_more_seeds_train_only_the_new_ones_and_give_the_tables_of_all_at_once(phases, capsys):
@@ -95,7 +94,7 @@ def test_more_seeds_train_only_the_new_ones_and_give_the_tables_of_all_at_once(p
     for probe in ("gap", "seed_distances", "gradient_series"):
         joined = study.probe(name, probe)
         for key, expected in once.probe(once.runs[0], probe).items():
-            np.testing.assert_array_equal(joined[key], expected)
+            np.testing.assert_allclose(joined[key], expected, 1e-6)
     for alias in (job.id for job in study.index.jobs):
         ours, theirs = study.model(alias, 9), once.model(once.runs[0], 9)
         assert all(map(torch.equal, ours.parameters(), theirs.parameters()))
@@ -111,7 +110,7 @@ def test_seeds_split_over_jobs_are_compared_even_if_they_stop_at_different_steps
     command(*keys, "launcher.seeds_per_job=2")
     assert [job.config.seeds for job in open_study("o").jobs] == [2, 2, 2, 2, 2, 1]
     command(*keys, "out=once", "store=other")
-    assert_same_tables("o", "once", exact=False)  # a stack of one seed rounds differently
+    assert_same_tables("o", "once", 1e-4)  # a stack of one seed takes other kernels
     steps = [read_progress(job)["step"].max() for job in open_study("o").jobs]
     assert steps[4] < max(steps)  # the record that compares them is not the last to end
     capsys.readouterr()
