@@ -104,6 +104,10 @@ class Pairs:
     after: Array
     starts: Array
 
+    @property
+    def sides(self) -> tuple[Array, Array]:
+        return self.before, self.after
+
     def total(self, values: Array) -> Array:
         """(comparisons, ...) sums of (pairs, ...) values."""
         return np.add.reduceat(values, self.starts, dtype=float)

@@ -113,7 +113,10 @@ def paired_table(runs: pd.DataFrame, tables: Tables, baseline: str | None = None
     table = pd.concat(parts, ignore_index=True)
     table["p_holm"] = holm(table["p_value"].to_numpy())
     for name in ("value", "baseline"):
-        table[name] = key_column([setting(v) if pd.isna(v) else v for v in table[name]])
+        values = [setting(v) if pd.isna(v) else v for v in table[name]]
+        # Beside a learning rate, a width must not turn into 32.0.
+        mixed = {*map(type, values)} == {int, float}
+        table[name] = pd.Series(values, dtype=object) if mixed else key_column(values)
     return table[[*COLUMNS, *table.columns.intersection([LOSS_KIND])]]
 
 
@@ -130,6 +133,7 @@ def _rows(key: SweptKey, samples: Samples, named: str | None) -> pd.DataFrame:
     numbers |= {name: np.zeros(shape, int) for name in ("seeds", "pairs")}
     statuses = np.full(shape, str(Status.NOT_APPLICABLE), dtype=object)
     notes = np.full(shape, _NO_PAIR, dtype=object)
+    concerned = np.zeros(shape, bool)
     kept, pairs = key.pairs(baseline, levels)
     if kept:
         found, places = differences(samples, pairs), np.isin(levels, kept)
@@ -139,13 +143,15 @@ def _rows(key: SweptKey, samples: Samples, named: str | None) -> pd.DataFrame:
         ):
             array[places] = column
         statuses[places], notes[places] = _remarks(key, samples, pairs, found)
+        before, after = (pairs.total(np.isfinite(samples.means)[r]) > 0 for r in pairs.sides)
+        concerned[places] = before | (after & (notes[places] != _OTHER_LOSS))
     together = [each for each in key.axis.keys if each != key.name]
     common = join_notes(
         f"It changes together with {listed(together)}." if together else "",
         f"No run has the baseline {named}." if named and not chosen else "",
     )
     rows = pd.DataFrame({name: array.ravel() for name, array in numbers.items()})
-    return rows.assign(
+    rows = rows.assign(
         key=key.name,
         value=pd.Series(np.repeat(key.values[levels], shape[1]), dtype=object),
         baseline=pd.Series([key.values[baseline]] * len(rows), dtype=object),
@@ -155,13 +161,22 @@ def _rows(key: SweptKey, samples: Samples, named: str | None) -> pd.DataFrame:
         status=statuses.ravel(),
         note=[f"{note} {common}".strip() for note in notes.ravel()],
     )
+    return rows[_of_own_losses(samples, concerned).ravel()]
+
+
+def _of_own_losses(samples: Samples, concerned: Array) -> Array:
+    """(comparisons, measures) the `concerned` kinds of loss, or else one row for the measure."""
+    names = [samples.measures[name] for name in ("measure", "variant")]
+    by_measure = pd.DataFrame(concerned.T).groupby(names)
+    is_first = by_measure.cumcount().to_numpy() == 0
+    return concerned | (is_first & ~by_measure.transform("max").to_numpy(bool).T)
 
 
 def _remarks(
     key: SweptKey, samples: Samples, pairs: Pairs, found: Differences
 ) -> tuple[Array, Array]:
     """(comparisons, measures) statuses and notes."""
-    sides, used = (pairs.before, pairs.after), found.used
+    sides, used = pairs.sides, found.used
     count, no_interval, pooled = pairs.total(used), np.isnan(found.stderr), samples.pooled
     statuses = np.where(count > 0, str(Status.OK), str(Status.NOT_APPLICABLE)).astype(object)
     has_value = np.isfinite(samples.means)

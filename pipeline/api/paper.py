@@ -8,6 +8,7 @@ from typing import Any
 from ..support.errors import UserError
 
 _MEASURES = "measures with commas between them; NAME:published picks that variant"
+_FORMATS = {".md": "markdown", ".tex": "latex", ".csv": "csv"}
 
 
 def add_arguments(command: str, parser: ArgumentParser) -> None:
@@ -15,7 +16,9 @@ def add_arguments(command: str, parser: ArgumentParser) -> None:
     add("out", nargs="?", metavar="OUT", help="the study (default: the latest)")
     if command == "table":
         add("--measures", default=(), help=f"{_MEASURES} (default: the gaps and the main bounds)")
-        add("--format", default="markdown", help="markdown (the default), latex or csv")
+        add("--format", help="markdown, latex or csv (default: that of FILE, or else markdown)")
+        output = "a .md, .tex or .csv file (default: print the table)"
+        add("-o", "--output", type=Path, metavar="FILE", help=output)
         add("--keys", default=(), help="the keys' columns, in order (default: those that vary)")
         add("--digits", type=int, help="decimal places (default: they follow the standard error)")
         add("--transpose", action="store_true", help="a row for each measure")
@@ -45,9 +48,20 @@ def add_arguments(command: str, parser: ArgumentParser) -> None:
 
 def table(arguments: Namespace) -> int:
     options = _options(arguments)
+    path = options.pop("output")
+    options["format"] = options["format"] or _FORMATS.get(path.suffix.lower() if path else ".md")
+    if not options["format"]:
+        raise UserError(f"{path} must end in .md, .tex or .csv, or else give --format.")
+    from ..support.files import replacing
     from .study import load
 
-    sys.stdout.write(load(arguments.out).table_text(**options))
+    text = load(arguments.out).table_text(**options)
+    if path is None:
+        sys.stdout.write(text)
+    else:
+        with replacing(path.expanduser()) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+        print(f"Wrote {path}")
     return 0
 
 

@@ -76,7 +76,9 @@ def paired_chart(chosen: Selection, y: list[Quantity], labels: Labels) -> Chart:
         chosen.tables, summary=chosen.summary, seeds=seeds[seeds.run.isin(chosen.runs.index)]
     )
     baseline = index.analysis_of(index.jobs[-1]).baseline
-    paired = paired_table(chosen.runs.reset_index(drop=True), tables, baseline)
+    # In the study's own order, whose first values are the baselines.
+    runs = [label for label in index.labels if label["run"] in chosen.runs.index]
+    paired = paired_table(pd.DataFrame(runs, dtype=object), tables, baseline)
     if paired.empty:
         raise UserError("These runs have no paired differences. That takes a swept key.")
     y = y or usual_quantities(paired) or [Quantity("loss_gap")]
@@ -145,21 +147,16 @@ def _x_of(chosen: Selection, x: str, y: list[Quantity], logx: bool) -> str | Qua
         curves = list(chosen.tables.curves.measure.unique())
         for name in (each.measure for each in y if each.measure not in curves):
             if chosen.summary["mean"][chosen.summary.measure == name].notna().any():
+                command = chosen.extension("probes.along_training=20")
                 raise UserError(
-                    f"{name} was measured only after training. For its curve, repeat the command "
-                    f"with probes.along_training=20. These have curves: {listed(curves, 12)}."
+                    f"{name} was measured only after training. Add the curves that there can be "
+                    f"with `{command}`. These have one: {listed(curves, 12)}."
                 )
         return x
     if x in chosen.measures or x.partition(":")[0] in chosen.measures:
         quantity = chosen.quantities([x])[0]
-        if (
-            len(
-                kinds := list(
-                    loss_kinds(quantity.rows(chosen.summary).dropna(subset="mean")).unique()
-                )
-            )
-            > 1
-        ):
+        kinds = list(loss_kinds(quantity.rows(chosen.summary).dropna(subset="mean")).unique())
+        if len(kinds) > 1:
             raise UserError(
                 f"{x} is in units of {listed(kinds)}, which cannot share an x axis. Choose the "
                 "runs of one loss with --where."

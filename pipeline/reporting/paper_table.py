@@ -7,12 +7,13 @@ from math import isfinite, isnan
 
 import pandas as pd
 
+from ...analysis.explanations import label_noise_note
 from ...analysis.figures.study import in_order, swept
 from ...analysis.loss_kinds import LOSS_KIND, kind_of_runs
-from ...analysis.report.content import MARKS, Cell, Grid, cells_of
+from ...analysis.report.content import Cell, Grid, cells_of
 from ...analysis.report.exports import Sheet, latex_table, markdown_table, write_csv
-from ...analysis.results import STANDARD
-from ...analysis.status import PARTIAL_MARK, Status
+from ...analysis.results import PUBLISHED, STANDARD
+from ...analysis.status import PARTIAL_MARK, Status, legend_of
 from ...analysis.tables import GROUPS, standard_rows, targets_of
 from ...analysis.wording import MATH, listed
 from ..support.errors import UserError, nearest
@@ -20,7 +21,11 @@ from .selection import Names, Selection, split_names
 
 FORMATS = ("latex", "markdown", "csv")
 _MOST_DIGITS = 15
-_MEANINGS = MARKS | {PARTIAL_MARK: "some seeds have no value and are left out"}
+_ON_TEST_LABELS = ("test_error", "test_loss", "error_gap", "loss_gap")
+_TEST_LABELS = {
+    STANDARD: "Test labels are as noisy as the training labels.",
+    PUBLISHED: "The published variants take the clean test labels.",
+}
 _NO_NUMBER = {
     "n/a": "n/a: not applicable.",
     "–": "–: not measured.",
@@ -88,6 +93,9 @@ def paper_table(
     if LOSS_KIND in rows and len(set(kinds := kind_of_runs(rows)) - {""}) > 1:
         runs[LOSS_KIND] = kinds.reindex(runs.index).replace("", None).astype(object)
         caveats.append("Values in units of the loss compare only within one kind of loss.")
+    if label_noise_note(chosen.summary):  # which is too long for a paper
+        variants = set(rows.variant[rows.measure.isin(_ON_TEST_LABELS)])
+        caveats += [text for name, text in _TEST_LABELS.items() if name in variants]
     if seeds.nunique() > 1:
         runs["seeds"] = seeds.astype(object)
     runs = in_order(runs)
@@ -176,7 +184,7 @@ def _legend(columns: Mapping[str, list[Cell]], seeds: pd.Series) -> list[str]:
     what = "One seed" if counts == "1" else f"Mean over {counts} seeds"
     sentences = [f"{what} ± standard error." if any(c.error for c in cells) else f"{what}."]
     marks, texts = "".join({cell.marks for cell in cells}), {cell.text for cell in cells}
-    sentences += [f"{mark} {meaning}." for mark, meaning in _MEANINGS.items() if mark in marks]
+    sentences += filter(None, [legend_of(marks)])
     return sentences + [meaning for text, meaning in _NO_NUMBER.items() if text in texts]
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -13,14 +14,14 @@ import pandas as pd
 from ...analysis.families import FAMILIES
 from ...analysis.figures.labels import Labels, Quantity
 from ...analysis.figures.plot import PARAMETERS
-from ...analysis.key_values import is_named, is_number, setting
+from ...analysis.key_values import is_named, is_number, ordered, row_order, setting
 from ...analysis.loss_kinds import LOSS_KIND
 from ...analysis.results import PUBLISHED, STANDARD
 from ...analysis.tables import Tables
 from ...analysis.wording import MATH, counted, listed
 from ..store.labels import training_settings
 from ..store.runs import Run
-from ..store.study import StudyIndex
+from ..store.study import EXTEND, StudyIndex
 from ..support.errors import UserError
 
 # Several names, as a list or with commas between them.
@@ -33,6 +34,7 @@ _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": ope
 _FORMULA = re.compile(r"(?<!\\)\$(.+?)(?<!\\)\$")
 # Labels for what is neither a measure nor a key.
 _OTHER_NAMES = ("epoch", "step", "seeds", "error", "loss", "value", LOSS_KIND, STANDARD, PUBLISHED)
+_WHAT_HAS_LABELS = "Label what the table or the figure shows, as in 'error_gap=Gap'."
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Selection:
     @classmethod
     def of(cls, index: StudyIndex, tables: Tables, where: Where = ()) -> "Selection":
         """The runs that meet all conditions. Listed values also give the runs their order."""
-        runs = pd.DataFrame(index.labels, dtype=object).set_index("run", drop=False)
+        labels = [index.labels[place] for place in row_order(index.labels)]
+        runs = pd.DataFrame(labels, dtype=object).set_index("run", drop=False)
         chosen = cls(index, tables, runs.rename_axis(None))
         for key, relation, values in _conditions(where):
             chosen = replace(chosen, runs=chosen.runs.loc[chosen._meeting(key, relation, values)])
@@ -120,7 +123,7 @@ class Selection:
                 shown = {key: setting(value) for key, value in label.items()}
                 known |= {*shown.values(), *(f"{key}:{value}" for key, value in shown.items())}
         for old in given.keys() - known:
-            raise unknown("measure, key or value", old, sorted(known))
+            raise unknown("measure, key or value", old, sorted(known), _WHAT_HAS_LABELS)
         labels = Labels(given, words)
         for key, column in self.runs.items() if given else ():
             values = {setting(value): value for value in column}.values()
@@ -136,6 +139,10 @@ class Selection:
         if missed := rows.run[rows.note.str.contains("never reached train.stop_loss")].nunique():
             sentences.append(f"In {counted(missed, 'run')}, seeds never reached train.stop_loss.")
         return sentences
+
+    def extension(self, override: str) -> str:
+        """The command that adds something to all the study's runs."""
+        return EXTEND + shlex.join([str(self.index.folder.path), override])
 
     def _of_runs(self, value: Callable[[Run], Any]) -> pd.Series:
         names = (label["run"] for label in self.index.labels)
@@ -156,31 +163,35 @@ class Selection:
                 if (key, text) == ("train.batch_size", "full"):  # a run holds the number
                     equal = list(column.index[column == self.column("data.n_train")])
                 if not equal:
-                    raise unknown(f"run with {key}", text, list(map(setting, column.unique())))
+                    raise unknown(f"run with {key}", text, map(setting, ordered(column)))
                 runs += equal
             if relation == "!=":
                 runs = list(column.index.difference(runs, sort=False))
         if not runs:
-            present = listed(list(map(setting, column.unique())))
+            present = listed(list(map(setting, ordered(column))))
             raise UserError(f"No run has {key}{relation}{','.join(values)}. There are {present}.")
         return list(dict.fromkeys(map(str, runs)))
 
     def _unknown_measure(self, name: str) -> UserError:
         for family in FAMILIES[1:]:
             if any(measure.name == name for measure in family.measures):
-                command = f"gapscope extend {self.index.folder.path} 'measures=[{family.name}]'"
+                command = self.extension(f"measures=[{family.name}]")
                 return UserError(f"The study has not measured {name}. Add it with `{command}`.")
         return unknown("measure", name, self.measures)
 
 
-def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
-    """The error for a mistyped name, with up to four near misses, or else the choices."""
+def unknown(kind: str, name: str, choices: Iterable[str], otherwise: str = "") -> UserError:
+    """The error for a mistyped name, with up to four near misses, or else the choices.
+
+    `otherwise` stands in for choices that are too many to list.
+    """
     choices = list(dict.fromkeys(choices))
     close = [each for each in choices if each.rpartition(".")[2] == name]
     close += get_close_matches(name, choices, 4)
     close += [each for each in choices if len(name) > 2 and name.lower() in each.lower()]
     offer = " or ".join(f"'{each}'" for each in list(dict.fromkeys(close))[:4])
-    remedy = f"Did you mean {offer}?" if close else f"Choose from {listed(choices, 40)}."
+    remedy = f"Did you mean {offer}?" if close else otherwise
+    remedy = remedy or f"Choose from {listed(choices, 40)}."
     return UserError(f"The study has no {kind} '{name}'. {remedy}")
 
 

@@ -149,12 +149,12 @@ def test_one_estimate_for_all_seeds_gets_the_error_of_both_runs(make_content):
 
 
 def test_losses_of_different_kinds_are_not_compared(make_content):
-    content = make_content(along("train.loss", ["mse", "cross_entropy"], "error_gap"))
+    content = make_content(along("train.loss", ["mse", "cross_entropy", "l1"], "error_gap"))
     for rows in (content.tables.summary, content.tables.seeds):
         rows["loss_kind"] = rows["train.loss"].where(rows.measure == "loss_gap", "")
     table = paired_table(content.runs, content.tables)
-    assert table.status.tolist() == ["not_applicable", "ok", "not_applicable"]
-    assert "different kinds" in table.note[0]
+    assert table.status.tolist() == ["not_applicable", "ok"] * 2
+    assert all("different kinds" in note for note in table.note[::2])
     assert "do not compare" in trends(content)[0]
 
 

@@ -127,7 +127,7 @@ def test_the_command_writes_each_format_with_fonts_that_journals_accept(out, cap
         ("table --measures risk_twin", "'measures=[certificates]'"),
         ("table --measures loss_gap:published", "no variant of loss_gap"),
         ("table --where width=4", "Did you mean 'model.width'"),
-        ("table --where model.width=5", "Choose from 16, 4 and 128"),
+        ("table --where model.width=5", "Choose from 4, 16 and 128"),
         ("table --where model.width>999", "No run has model.width>999"),
         ("table --where model.width", "not a condition"),
         ("table --keys model.width", "also differ in optimizer.lr"),
@@ -154,6 +154,27 @@ def test_bad_input_names_its_cause_and_remedy(out, capsys, words, message):
     printed = capsys.readouterr()
     assert message in printed.err
     assert not printed.out and not list(Path().iterdir())
+
+
+def test_a_table_is_written_in_the_format_of_its_file(out, capsys):
+    assert main(["table", out, "-o", "paper/gaps.tex"]) == 0
+    assert Path("paper/gaps.tex").read_text("utf-8") == load(out).table_text(format="latex")
+    assert main(["table", out, "-o", "gaps.xlsx"]) == 2
+    assert "must end in .md, .tex or .csv" in capsys.readouterr().err
+
+
+def test_the_forest_plot_keeps_the_baseline_and_whole_numbers_of_the_paired_table(out):
+    figure = load(out).plot(y="test_error", paired=True, where="model.width=4,16")
+    assert any(text.get_text().endswith("4 vs 16") for text in labels_on(figure))
+    assert "\nmodel.width,4,16," in Path(out, "tables/paired.csv").read_text()
+
+
+def test_under_label_noise_the_legend_says_which_test_labels_count(train, out):
+    study = train("data.label_noise=0.2")
+    assert study.table("test_error").attrs["legend"].endswith("as noisy as the training labels.")
+    assert "clean" in study.table("test_error:published").attrs["legend"]
+    assert "labels" not in study.table("train_error").attrs["legend"]
+    assert "labels" not in load(out).table("test_error").attrs["legend"]
 
 
 def test_a_study_with_no_finished_run_has_no_table(plan):
