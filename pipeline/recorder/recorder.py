@@ -217,7 +217,8 @@ class Recorder:
         """A hash of how the loop trains. What is measured of it does not count."""
         setup, model = self._setup, self._model
         config, facts = setup.config, setup.facts
-        rules = [config.model, *map(hashed_fields, (config.optimizer, config.train)), self._view]
+        hashed = hashed_fields(config.optimizer), hashed_fields(config.train)
+        rules = [config.model, *hashed, self._view]
         sizes = [hashed_fields(facts), setup.traits.shapes]
         code = [layers_of(model), layers_of(loss), loop_code(type(self), model, loss)]
         groups = [{k: repr(v) for k, v in g.items()} for g in hyperparameters(self._optimizer)]

@@ -7,7 +7,7 @@ on the same device, since another's rounding may put a ReLU's input on the other
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -115,7 +115,7 @@ class Replay:
         # No measure rests on the rule of another optimizer, so only its gradients are checked.
         self._rule: Any = None
         if optimizer.kind and has_one_rate(optimizer) and not cannot_continue(optimizer):
-            self._rule = optimizer.kind(groups, lr=1.0)  # type: ignore[call-arg]
+            self._rule = cast(Any, optimizer.kind)(groups, lr=1.0)
         self._largest, self._replays, self._has_matched, self._most_parts = 0.0, 0, False, 1
         self._sign_tests = _SignTests()
 
