@@ -4,6 +4,7 @@ Each subcommand imports what it needs when it runs. So `--help`, `status` and `c
 torch nor pandas, `report` loads no torch, and a mistyped key is refused at once.
 """
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -21,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"gapscope: {error}", file=sys.stderr)
         return error.exit_status
+    except BrokenPipeError:  # its reader has had enough, as in `gapscope ls | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         remedy = "Check the path, its permissions and free space."
         print(f"gapscope: {error}. {remedy}", file=sys.stderr)
