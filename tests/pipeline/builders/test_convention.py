@@ -114,6 +114,12 @@ def test_a_dict_keeps_the_seeds_stacked_and_the_choice_is_said(plan):
     assert "called as model(**x). Of its output, only `scores` is used. Its seeds can be" in said
 
 
+def test_a_note_names_the_models_own_operation_and_not_the_unpacking(train):
+    summary = train(*KEYS, "measures=[norms]").summary.set_index("measure")
+    assert "applies 'embedding'" in summary.note["path_norm"]
+    assert summary.status["weight_distance"] == "ok"
+
+
 def test_a_built_in_model_gets_one_logit_for_a_loss_that_needs_it(train):
     keys = "data=custom", "data._target_=mine.flat", "model.width=4", "model.depth=1"
     study = train(*keys, "train.loss=torch.nn.BCEWithLogitsLoss", "measures=[norms,certificates]")

@@ -199,6 +199,10 @@ class ScheduleFree(torch.optim.Optimizer):
             p.data = average.lerp(z, 1 / self.steps).lerp(z, 0.5)
 
 
+def noise(x, y):
+    return x + 0.1 * torch.randn_like(x), y
+
+
 def normalized(num_outputs, width):
     nn = torch.nn
     layers = nn.Flatten(), nn.Linear(64, width, bias=False), nn.BatchNorm1d(width), nn.Tanh()

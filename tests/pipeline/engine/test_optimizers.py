@@ -194,6 +194,45 @@ def test_a_run_paused_again_and_again_equals_an_undisturbed_one(words):
     np.testing.assert_equal(stored_arrays(pieced), stored_arrays(whole))
 
 
+class Killed(BaseException):
+    pass
+
+
+class KilledAfterACheckpoint(PauseAfter):
+    """The run goes on after one checkpoint, and then dies without another."""
+
+    saved = False
+
+    def pausing(self):
+        asked = super().pausing()
+        if asked and self.saved:
+            raise Killed
+        return asked
+
+    def paused(self):
+        self.saved, self.left = True, 4
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "optimizer=sam train.label_smoothing=0.1 train.augment=[crop,flip] model.dropout=0.2",
+        f"{CUSTOM}zoo.Sam {SAM} train.mixup=0.3 train.augment=zoo.noise",
+        f"{CUSTOM}zoo.Hoarder",
+    ],
+)
+def test_the_steps_that_a_kill_loses_are_taken_again_alike(words):
+    whole, kills = job_of(f"{words} probes.along_training=4 measures=[norms] store=whole"), 0
+    pieced = replace(whole, config=replace(whole.config, store="pieced"))
+    while not pieced.is_done() and kills < 50:
+        try:
+            complete(pieced, KilledAfterACheckpoint(7))
+        except Killed:
+            kills += 1
+    assert kills > 1
+    np.testing.assert_equal(stored_arrays(pieced), stored_arrays(whole))
+
+
 def test_optimizers_that_outgrow_memory_give_the_same_numbers(monkeypatch):
     words = f"{CUSTOM}zoo.Hoarder train.stop_loss=1e-9"
     kept = job_of(f"{words} store=kept")
