@@ -8,6 +8,7 @@ must lie in one folder, so a record that two stores each have a part of is put t
 import os
 import shlex
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -58,9 +59,7 @@ def combine(sources: Sequence[str], out: str, overrides: Sequence[str]) -> None:
                     continue
                 recorded.add(_loop_setting(job))
             joined[job.key] = _united(earlier, job, store) if earlier else job
-        commands = [each for study in studies for each in study.commands]
-        commands.append(JOIN + shlex.join([*sources, "--out", out]))
-        commands[:0] = [each for each in before.commands if each not in commands]
+        commands = _commands(before, studies, JOIN + shlex.join([*sources, "--out", out]))
         write_study(StudyIndex(folder, list(joined.values()), commands, settings))
     if later:
         from ..recorder.saving import add_loops  # it imports torch
@@ -68,6 +67,17 @@ def combine(sources: Sequence[str], out: str, overrides: Sequence[str]) -> None:
         for job in later:
             add_loops(absolute(folder.path), job)
     make_latest(folder.path)
+
+
+def _commands(before: StudyIndex, sources: Sequence[StudyIndex], joining: str) -> list[str]:
+    """Those that the study had, then what each source has gained, and then the `joining` one."""
+    commands = list(before.commands)
+    for source in sources:
+        known = Counter(commands)
+        for each in source.commands:
+            known[each] -= 1
+            commands += [each] * (known[each] < 0)
+    return commands if commands[-1:] == [joining] else [*commands, joining]
 
 
 def _agreed_analysis(

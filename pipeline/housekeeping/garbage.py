@@ -125,9 +125,10 @@ def survey(
         for entry in registry.studies
         if forgotten.isdisjoint(p.path for p in entry.places(store))
     ]
-    free, kept = names - used, {}
-    for reason, records in _reasons_to_keep(registry, paths, studies, free.copy()):
-        if found := free.intersection(records):
+    free = names - used
+    kept: dict[str, list[str]] = {}
+    for reason, needed in _reasons_to_keep(registry, paths, studies, free.copy()):
+        if found := free.intersection(needed):
             kept.setdefault(reason, []).extend(sorted(found))
             free -= found
     if not assurances.no_other_studies and (untracked := free - registry.tracked):

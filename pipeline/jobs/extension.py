@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...analysis.wording import listed
+from ...analysis.wording import counted, listed
 from ..builders.setup import Setup, choose_device
 from ..config.compose import Sweep
 from ..config.measures import PROBE_PREFIX, PluginMeasure, resolve_plugins
@@ -61,6 +61,12 @@ def plan_extension(study: StudyIndex, sweep: Sweep, command: str) -> Plan:
     reasons = [f"Not extended: {listed(runs, 3)}. {why}" for why, runs in left.items()]
     if not plan.jobs:
         raise UserError(" ".join(reasons))
+    enough = sum(len(run.seeds) > given.seeds for run in study.runs)
+    if enough and "seeds" in typed and "first_seed" not in typed:
+        reasons.append(
+            f"seeds={given.seeds} is the total to reach. It is already exceeded in "
+            f"{counted(enough, 'run')}, and no seed is removed."
+        )
     return replace(plan, notices={**notices, **plan.notices} | dict.fromkeys(reasons, plan.runs))
 
 

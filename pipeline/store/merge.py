@@ -36,7 +36,7 @@ def merge_jobs(
         for request in _requests(job):
             by_request.setdefault(request, []).append(job)
     # For each job, those of this command that belong to its run.
-    fellows = {}
+    fellows: dict[tuple[str, str], list[Job]] = {}
     for run in runs_of([*jobs, *(job for job in earlier if job.key not in new)]):
         asked = [job for job in run.jobs if job.key in new]
         fellows |= {job.key: asked for job in run.jobs}

@@ -65,7 +65,9 @@ def test_a_gap_that_moves_against_the_test_error_quotes_the_errors_of_its_own_ru
     tables = Tables(study.summary, study.seeds, study.curves)
     runs = pd.DataFrame(study.index.labels, dtype=object)
     said = trends(Content("", runs, tables, pd.DataFrame(), pd.DataFrame()))
-    errors = study.summary.query("measure == 'test_error' and `train.loss` == 'auto'")["mean"]
+    errors = study.summary.query("measure == 'test_error' and `train.loss` == 'cross_entropy'")[
+        "mean"
+    ]
     (sentence,) = [each for each in said if each.startswith("The loss gap in cross_entropy rose")]
     assert "the other way, from {} to {}.".format(*map(number, errors)) in sentence
 

@@ -226,6 +226,8 @@ def test_the_commands_give_a_study_again_after_rm_and_a_joint_report(gapscope):
     gapscope(f"{run} optimizer.lr=0.3 out=b")
     gapscope("report a b out=both")
     commands = open_study("both").commands
+    gapscope("report a b --out both")
+    assert open_study("both").commands == commands
     for folder in ("a", "b", "both"):
         shutil.rmtree(folder)
     for each in commands:

@@ -273,10 +273,16 @@ def test_extend_refuses_what_does_not_add(override, remedy):
         extend("o", [override])
 
 
+def test_extend_says_that_seeds_is_a_total(capsys):
+    command("seeds=3")
+    assert row(extend("o", "seeds=2"), "loss_gap").seeds == 3
+    assert "seeds=2 is the total to reach" in capsys.readouterr().out
+
+
 def test_a_dry_run_and_the_progress_name_settings_and_seeds(capsys):
     keys = "optimizer.lr=0.1,0.2", "seeds=3", "launcher.seeds_per_job=2"
     command(*keys, "launcher.dry_run=true")
     assert "0-1" in capsys.readouterr().out
     assert not Path("o").exists()
     command(*keys)
-    assert "(optimizer.lr=0.2; seed 2) is done" in capsys.readouterr().err
+    assert f"{load('o').runs[1]} (optimizer.lr=0.2; seed 2) is done" in capsys.readouterr().err
