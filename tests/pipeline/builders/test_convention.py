@@ -1,4 +1,4 @@
-"""Models that take a dict, return more than their logits, or have one logit, against plain loops."""
+"""Models that take a dict, return more than logits, or have one logit, against plain loops."""
 
 import pytest
 import torch
