@@ -217,6 +217,8 @@ def _boxes(axes: Axes, x: Any, line: pd.DataFrame, look: Look) -> None:
     """An open box from `low` to `high` at each point, as in a box plot."""
     outline = [Stroke(linewidth=6, foreground=look.colour), Normal()]
     axes.vlines(x, line.low, line.high, "white", linewidth=4.4, path_effects=outline, zorder=1)
+    for end in (line.low, line.high):
+        axes.plot(x, end, "_", color=look.colour, markersize=6, markeredgewidth=0.8, zorder=1)
 
 
 def _marks(

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gapscope.analysis.figures import sweep, text
-from gapscope.analysis.figures.chart import CLEAR, UNCLEAR, UNTESTED
+from gapscope.analysis.figures.chart import CLEAR, MIDDLE_HALF, STANDARD_ERROR, UNCLEAR, UNTESTED
 from gapscope.analysis.figures.forest import forest_chart
 from gapscope.analysis.figures.labels import Labels, Quantity
 from gapscope.analysis.figures.plot import Plot, plot_chart
@@ -15,6 +15,7 @@ from gapscope.analysis.tables import Tables
 from gapscope.analysis.wording import MATH
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.collections import PolyCollection
 from typesetting import collisions, labels_on
 
 SCALES = {"train_error": 0.01, "test_error": 0.02, "loss_gap": 0.1, "weight_norm": 1e7}
@@ -193,3 +194,16 @@ def test_wrapping_keeps_every_character_within_the_width(words, inches):
     lines = text.lines_of(words, inches, 9)
     assert "".join(lines).replace(" ", "") == words.replace(" ", "")
     assert all(text.width(line, 9) <= inches for line in lines)
+
+
+def test_the_quartiles_of_a_large_sweep_are_not_drawn_or_named_as_standard_errors():
+    def drawn(keys):
+        runs, tables = study_of({"data": ["a"], "model": ["mlp"], "optimizer": ["sgd"]} | keys)
+        view = StudyView(runs.drop(columns="run").infer_objects(), tables, "", "nats", None)
+        chart = sweep.gap_and_bounds(view)
+        figure = figure_of(chart)
+        bands = [each for each in figure.axes[0].collections if isinstance(each, PolyCollection)]
+        return set(chart.numbers.spread), MIDDLE_HALF in legend_of(figure), bool(bands)
+
+    assert drawn({"a.b": range(5)}) == ({STANDARD_ERROR}, False, True)
+    assert drawn({"a.b": range(5), "a.c": range(5)}) == ({MIDDLE_HALF}, True, False)

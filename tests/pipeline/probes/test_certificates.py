@@ -285,9 +285,9 @@ def test_the_outputs_set_certificates_beside_the_test_error_and_in_words(capsys)
     )
     assert claim in " ".join(capsys.readouterr().out.split())
     assert claim in Path("o/report.html").read_text()
-    assert "test_error risk_holdout risk_twin" in " ".join(
-        Path("o/tables/summary.md").read_text().replace("|", " ").replace("\\", "").split()
-    )
+    table = Path("o/tables/summary.md").read_text().partition("## Standard variant")[2]
+    names = [word for word in table.split() if word in first.index]
+    assert names[:3] == ["test_error", "risk_holdout", "risk_twin"]
     drawn = (
         pd.read_csv("o/figures/true_error.csv").drop_duplicates("measure").set_index("measure").y
     )

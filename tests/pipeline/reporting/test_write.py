@@ -44,7 +44,7 @@ def test_a_report_writes_every_file(study):
     assert pd.read_csv(TABLES / "summary.csv")["mean"].tolist() == pytest.approx(
         study.tables.summary["mean"].tolist(), nan_ok=True
     )
-    for words in ("data:image/png", "gapscope run -m", "test_loss − train_loss", "tightest of"):
+    for words in ("data:image/png", "gapscope run -m", "mean_train ℓ", "tightest of"):
         assert words in page()
 
 
