@@ -141,9 +141,13 @@ def log_range(rows: pd.DataFrame) -> tuple[float, float] | None:
 
 
 def full_log_range(rows: pd.DataFrame) -> tuple[float, float]:
-    """The ends of a logarithmic y axis that was asked for. It holds every positive value."""
+    """The ends of a logarithmic y axis that was asked for. It holds every positive value.
+
+    It holds their bands too, down to a tenth of the least value.
+    """
     positive = rows.y[rows.y > 0]
     low, high = (positive.min(), max(positive.max(), rows.high.max())) if len(positive) else (1, 10)
+    low = max(low / 10, min(low, rows.low[rows.low > 0].min()))
     margin = (high / low) ** 0.06 if high > low else 1.5
     return low / margin, high * margin
 

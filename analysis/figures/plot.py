@@ -127,7 +127,8 @@ def _colour_keys(
     plot: Plot, runs: pd.DataFrame, kind: str, facets: list[str]
 ) -> tuple[list[str], list[str]]:
     """`plot.hue`, with the keys that it takes to give each run a point of its own, and notes."""
-    hue, notes = list(plot.hue), []
+    hue = list(plot.hue)
+    notes: list[str] = []
     if kind == "scatter":
         return hue, notes
     lines = runs[list(dict.fromkeys([*facets, *hue]))]

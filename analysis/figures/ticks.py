@@ -105,7 +105,7 @@ def y_label_width(rows: pd.DataFrame, ends: tuple[float, float] | None) -> float
     if ends is not None and high > 10 * low:
         marks = 10.0 ** np.arange(np.floor(np.log10(low)), np.log10(high))
     else:
-        marks = ticker.MaxNLocator(9).tick_values(low, high)
+        marks = np.asarray(ticker.MaxNLocator(9).tick_values(low, high))
     return max(text.width(_label(mark, high - low), SIZE) for mark in marks) + 0.05
 
 
@@ -122,7 +122,7 @@ def linear(axis: Any, low: float, high: float, inches: float | None) -> None:
 
 def size_of(axes: Axes) -> tuple[float, float]:
     """In inches."""
-    return tuple(axes.bbox.size / axes.figure.dpi)
+    return axes.bbox.width / axes.figure.dpi, axes.bbox.height / axes.figure.dpi
 
 
 def _logarithmic_x(axes: Axes, scale: Scale, levels: np.ndarray, inches: float) -> None:

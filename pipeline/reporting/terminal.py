@@ -39,6 +39,8 @@ def show_report(report: Report) -> int:
     """Print the main results, and what is missing. Returns the exit status."""
     content = replace(report.content(), measures=plugin_measures(report.study))
     if len(content.tables.summary):
+        if len(content.runs) == 1:
+            _paragraph(f"Run {report.study.titles[content.runs['run'].iloc[0]]}")
         show_results(content)
         _show_paired(report.paired)
         if content.numbers["run"].nunique() > 1:
@@ -131,7 +133,7 @@ def _others(content: Content, measures: Mapping[str, Measure]) -> list[str]:
     best = valid.sort_values("mean").drop_duplicates("run")["measure"].mode()[:1]
     applying = summary["measure"][summary["status"] != Status.NOT_APPLICABLE].unique()
     plugins = [name for name in applying if name not in MEASURES and name != _CLEAN]
-    names = []
+    names: list[str] = []
     for name in [*best, *main_measures(summary).values(), *plugins]:
         # A certificate of another network comes with that network's error.
         target = measures[name].target if name in certificates and name in measures else ""
@@ -161,8 +163,7 @@ def _show_runs(whole: Grid, keys: Sequence[str], gaps: Sequence[str], seeds: pd.
         tight = list(map(_tight, column[:_MOST_ROWS]))
         groups[name not in gaps][_heading(name, tight)] = tight
     for part in _fitted(names, groups, console().width):
-        cells = zip(*part.keys.values(), *part.measures.values(), strict=True)
-        show_table([*part.keys, *part.measures], cells)
+        show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
         say("")
 
 

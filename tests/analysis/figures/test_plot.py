@@ -8,6 +8,7 @@ from gapscope.analysis.figures import sweep, text
 from gapscope.analysis.figures.chart import CLEAR, MIDDLE_HALF, STANDARD_ERROR, UNCLEAR, UNTESTED
 from gapscope.analysis.figures.forest import forest_chart
 from gapscope.analysis.figures.labels import Labels, Quantity
+from gapscope.analysis.figures.panels import full_log_range
 from gapscope.analysis.figures.plot import Plot, plot_chart
 from gapscope.analysis.figures.render import figure_of
 from gapscope.analysis.figures.study import StudyView
@@ -69,7 +70,7 @@ def test_measures_of_another_unit_get_their_own_axis_and_all_share_the_logarithm
     for axes, middle in zip(figure.axes, [None, None, 2e7, 2e7], strict=True):
         height = (axes.transData + axes.transAxes.inverted()).transform
         assert height((10, 1))[0] == pytest.approx(0.5)
-        assert middle is None or height((10, middle))[1] == pytest.approx(0.5, abs=0.02)
+        assert middle is None or height((10, middle))[1] == pytest.approx(0.5, abs=0.05)
     assert collisions(figure) == []
 
 
@@ -203,7 +204,14 @@ def test_the_quartiles_of_a_large_sweep_are_not_drawn_or_named_as_standard_error
         chart = sweep.gap_and_bounds(view)
         figure = figure_of(chart)
         bands = [each for each in figure.axes[0].collections if isinstance(each, PolyCollection)]
-        return set(chart.numbers.spread), MIDDLE_HALF in legend_of(figure), bool(bands)
+        banded = any(band.get_paths() for band in bands)
+        return set(chart.numbers.spread), MIDDLE_HALF in legend_of(figure), banded
 
     assert drawn({"a.b": range(5)}) == ({STANDARD_ERROR}, False, True)
     assert drawn({"a.b": range(5), "a.c": range(5)}) == ({MIDDLE_HALF}, True, False)
+
+
+@pytest.mark.parametrize("low", [1.5, np.nan, -1])
+def test_a_logarithmic_axis_holds_the_lower_band_where_that_is_positive(low):
+    ends = full_log_range(pd.DataFrame({"y": [1.64, 1.7], "low": low, "high": 1.8}))
+    assert 1.4 < ends[0] < (1.5 if low > 0 else 1.64) and ends[1] > 1.8
