@@ -22,6 +22,7 @@ from torch.nn import functional
 
 from ..config.schema import Config, augmentation_function
 from ..data.loading import load_dataset
+from ..engine.arithmetic import cross_entropy
 from ..engine.network import Loss
 from ..engine.out_of_memory import raise_if_out_of_memory, tolerating
 from ..support.errors import UserError, nearest
@@ -386,12 +387,6 @@ def user_loss(name: str) -> Callable[..., Any]:
     return function
 
 
-def _cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
-    """Float `labels` are soft ones, (examples, classes)."""
-    # With the classes on a slow axis, the softmax is vectorized over examples.
-    return functional.cross_entropy(outputs.T[None], labels.t()[None], reduction="none")[0]
-
-
 def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     """The mean over outputs. Class labels count as one-hot targets."""
     if not targets.is_floating_point():
@@ -399,4 +394,4 @@ def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return (outputs.view(targets.shape) - targets).square().mean(1)
 
 
-_LOSSES: dict[str, Loss] = {"cross_entropy": _cross_entropy, "squared_error": _squared_error}
+_LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "squared_error": _squared_error}

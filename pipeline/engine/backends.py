@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from ...models.blocks import Dropout
+from .arithmetic import Arithmetic
 from .attributes import has_hooks
 from .capture import Call, LayerCapture, blocks_of_calls
 from .network import Gradients, Loss, Network, Tensors, Traits, or_zeros, over_seeds
-from .per_example import Block, Dense, Factored, product
+from .per_example import Block, Dense, Factored
 from .rng import GENERATOR_LOCK, kept_randomness
 
 # Added to each captured call's output, so that autograd gives the gradient there.
@@ -136,47 +137,69 @@ class CapturedNetwork(_CapturingNetwork):
 class FusedPerceptron(CapturedNetwork):
     """The passes of a ReLU perceptron, written out as matrix products.
 
-    For such small nets, vmap and autograd cost as much as the arithmetic. Autograd still
-    differentiates the loss.
+    For such small nets, vmap and autograd cost as much as the arithmetic. On one CPU core a whole
+    pass is one call of compiled kernels. See `arithmetic.py`.
     """
 
     def __init__(self, module: nn.Module, loss: Loss, traits: Traits) -> None:
         super().__init__(module, loss, traits)
         self._layers = perceptron_layers(module)
-        # By linear layer, the name of the dropout mask on its input.
-        self._masks = dict(zip(self._layers[1:], traits.masks, strict=False))
+        # By linear layer, the name of the dropout mask on its ReLU's output.
+        self._masks = dict(zip(self._layers, traits.masks, strict=False))
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
-        return self._activations(weights | buffers, x, training)[-1]
+        arithmetic = Arithmetic.on(x)
+        outputs = self._activations(arithmetic, weights, buffers if training else None, x)[-1]
+        arithmetic.finish()
+        return outputs
 
-    def _backward(
-        self, tensors: Tensors, watched: frozenset[str], leaves: Tensors, x: Tensor, y: Tensor
-    ) -> tuple[Tensor, Tensors, dict[str, Block]]:
-        *inputs, outputs = self._activations(tensors, x, True)
-        with torch.enable_grad():
-            losses = self.losses(outputs.requires_grad_(), y)
-            gradient = torch.autograd.grad(losses.sum(), outputs)[0].contiguous()
+    def gradients(
+        self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
+    ) -> Gradients:
+        arithmetic = Arithmetic.on(x)
+        losses, blocks = self._passes(arithmetic, weights, buffers, x, y)
+        sums = {
+            name: block if isinstance(block, Factored) else arithmetic.total(block.values)
+            for name, block in blocks.items()
+        }
+        arithmetic.finish()
+        return Gradients(losses, sums, blocks if examples else None)
+
+    def _blocks(self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> dict[str, Block]:
+        arithmetic = Arithmetic.on(x)
+        blocks = self._passes(arithmetic, weights, buffers, x, y)[1]
+        arithmetic.finish()
+        return blocks
+
+    def _passes(
+        self, arithmetic: Arithmetic, weights: Tensors, masks: Tensors, x: Tensor, y: Tensor
+    ) -> tuple[Tensor, dict[str, Block]]:
+        """The losses and the blocks, by a forward and a backward pass."""
+        *inputs, outputs = self._activations(arithmetic, weights, masks, x)
+        losses, gradient = arithmetic.loss(self, outputs, y)
         blocks: dict[str, Block] = {}
-        for layer, before in zip(self._layers[::-1], inputs[::-1], strict=True):
+        for place in reversed(range(len(inputs))):
+            layer, before = self._layers[place], inputs[place]
             blocks[f"{layer}.bias"] = after = Dense(gradient)
             blocks[f"{layer}.weight"] = Factored(before, after, 1)
-            if layer != self._layers[0]:
-                gradient = product(gradient, tensors[f"{layer}.weight"])
-                gradient = torch.ops.aten.threshold_backward.default(gradient, before, 0)  # ReLU
-                if self._masks:
-                    gradient *= tensors[self._masks[layer]]
-        return losses.detach(), {}, blocks
+            if place:
+                mask = masks[self._masks[self._layers[place - 1]]] if self._masks else None
+                gradient = arithmetic.backward(gradient, weights[f"{layer}.weight"], before, mask)
+        return losses, {name: blocks[name] for name in self.traits.shapes}
 
-    def _activations(self, tensors: Tensors, x: Tensor, training: bool) -> list[Tensor]:
-        """Each linear layer's input, and then the outputs: (seeds, batch, features) each."""
+    def _activations(
+        self, arithmetic: Arithmetic, weights: Tensors, masks: Tensors | None, x: Tensor
+    ) -> list[Tensor]:
+        """Each linear layer's input, and then the outputs: (seeds, batch, features) each.
+
+        `masks` are those of the dropout layers, or None in evaluation.
+        """
         values = [x.flatten(2)]
         for layer in self._layers:
-            if training and layer in self._masks:
-                values[-1] *= tensors[self._masks[layer]]
-            output = product(values[-1], tensors[f"{layer}.weight"].mT)
-            if (bias := tensors.get(f"{layer}.bias")) is not None:
-                output += bias[:, None]
-            values.append(output if layer == self._layers[-1] else output.relu_())
+            weight, bias = weights[f"{layer}.weight"], weights.get(f"{layer}.bias")
+            mask = masks[self._masks[layer]] if masks is not None and layer in self._masks else None
+            relu = layer != self._layers[-1]
+            values.append(arithmetic.forward(values[-1], weight, bias, relu, mask))
         return values
 
 

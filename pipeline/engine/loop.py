@@ -24,7 +24,7 @@ from .network import ExampleGradientsFailed, Gradients, Network, Tensors
 from .optimizers import Optimizer, learning_rate
 from .sampling import Samples, Split, epoch_order
 from .stack import Stack
-from .state import State, as_slice, as_stored
+from .state import State, as_slice, as_stored, in_layout
 from .step import StepPass
 from .threads import Workers
 
@@ -184,17 +184,17 @@ class Loop:
             return
         phase, config, state, callback = self.phase, self.phase.optimizer, self.state, self.callback
         stack = self._stack(network, rows)
-        moments = {name: value[rows].to(stack.device) for name, value in state.optimizer.items()}
+        index = as_slice(rows)
+        # A moment such as `mean.0.weight` takes its weight's layout.
+        moments = {
+            name: in_layout(name.partition(".")[2], value[index].to(stack.device), network.traits)
+            for name, value in state.optimizer.items()
+        }
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
         optimizer = self._optimizer(stack, moments)
-        train, size, ordered, lr = stack.samples.train, phase.batch_size, None, 0.0
+        lr, losses = 0.0, []
 
-        while stack.step < until:
-            epoch, place = divmod(stack.step, self._steps_per_epoch)
-            if ordered is None or place == 0:
-                order = epoch_order(phase.name, phase.sampling, stack.seeds, epoch, len(train))
-                ordered = train.part(order)
-            batch = ordered.part(slice(place * size, (place + 1) * size))
+        for batch in self._batches(stack, until):
             if config is not None:
                 lr = learning_rate(config, stack.step, phase.steps, self._steps_per_epoch)
             callback.before_step(stack, lr)
@@ -203,25 +203,37 @@ class Loop:
             with self._naming(stack):
                 step = StepPass.of(stack, batch, phase.name)
             gradients = self._gradients(step)
-            peak_loss = torch.maximum(peak_loss, gradients.losses.mean(1).abs())
+            losses.append(gradients.losses)
             callback.on_gradients(stack, gradients, lr)
             if optimizer is not None:
                 with self._naming(stack):
                     optimizer.step(stack.step, lr, gradients, step.repeat)
             stack.step += 1
+            del step, gradients  # so that the next step gets their memory, which is in the cache
+            if len(losses) == _REVIEW_EVERY:
+                peak_loss, losses = _peak(peak_loss, losses), []
             if self.control.pausing():
                 break
 
         callback.flush(stack)
         kept = state.weights, state.buffers, state.optimizer, state.progress
-        new = stack.weights, stack.buffers, moments, {"peak_loss": peak_loss.float()}
-        index = as_slice(rows)
+        new = stack.weights, stack.buffers, moments, {"peak_loss": _peak(peak_loss, losses).float()}
         for tensors, values in zip(kept, new, strict=True):
             for name, value in values.items():
                 tensors[name][index] = value.to(tensors[name].device)
         state.step[rows] = stack.step
         if self._instances is not None:
             self._instances.release(stack)
+
+    def _batches(self, stack: Stack, until: int) -> Iterator[Split]:
+        """Those of the stack's steps from its present one to `until`."""
+        phase, train, steps = self.phase, stack.samples.train, self._steps_per_epoch
+        size = phase.batch_size
+        while stack.step < until:
+            epoch, first = divmod(stack.step, steps)
+            last = min(steps, first + until - stack.step)
+            order = epoch_order(phase.name, phase.sampling, stack.seeds, epoch, len(train))
+            yield from train.part(order[:, first * size : last * size]).batches(size)
 
     def _optimizer(self, stack: Stack, moments: Tensors) -> Optimizer | CustomUpdates | None:
         config, name = self.phase.optimizer, self.phase.name
@@ -331,6 +343,11 @@ class Loop:
     @property
     def _steps_per_epoch(self) -> int:
         return len(self.samples.train) // self.phase.batch_size
+
+
+def _peak(peak: Tensor, losses: list[Tensor]) -> Tensor:
+    """(seeds,) the larger of `peak` and the mean loss of each step, from its (seeds, batch) losses."""
+    return peak.maximum(torch.stack(losses).mean(2).abs().amax(0)) if losses else peak
 
 
 def _sample_loss(stack: Stack) -> Tensor:

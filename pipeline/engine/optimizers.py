@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..config.schema import OptimizerConfig
+from .arithmetic import Arithmetic
 from .network import Gradients, Tensors
-from .per_example import Dense, Factored, add_product, product
+from .per_example import Dense, Factored, product
 from .rng import GaussianNoise
 from .state import StateAllocator, as_stored
 
@@ -59,11 +60,13 @@ class Optimizer:
             gradients = repeat(_ascended(self._weights, gradients, config.rho))
         if config.clip is not None:
             gradients = clipped(gradients, config.clip, factored=not moments_of(config))
-        self._follow(gradients, lr)
+        arithmetic = Arithmetic.on(self._flat[0])
+        self._follow(arithmetic, gradients, lr)
         if self._noise is not None:
-            self._noise.add(number, self._flat, math.sqrt(self._config.noise_var))
+            self._noise.add(arithmetic, number, self._flat, math.sqrt(self._config.noise_var))
+        arithmetic.finish()
 
-    def _follow(self, gradients: Gradients, lr: float) -> None:
+    def _follow(self, arithmetic: Arithmetic, gradients: Gradients, lr: float) -> None:
         config, weights, moments = self._config, self._weights, self._moments
         if gradients.unused:
             weights = {name: v for name, v in weights.items() if name not in gradients.unused}
@@ -71,27 +74,28 @@ class Optimizer:
                 if name in moments:
                     moments[name] += 1
         batch, decay = gradients.losses.shape[1], config.weight_decay
-        values = list(weights.values())
-        if decay and (config.name == "adamw" or not moments_of(config)):
-            torch._foreach_mul_(values, 1 - lr * decay)
+        values, sums = list(weights.values()), [gradients.sums[name] for name in weights]
         if not moments_of(config):
-            _descend(weights, gradients, -lr / batch)
+            arithmetic.add(values, sums, -lr / batch, keep=1 - lr * decay)
             return
-        means = [_mean(gradients, name) for name in weights]
-        if decay and config.name != "adamw":
-            torch._foreach_add_(means, values, alpha=decay)
         if "count" in moments:
+            means = [_mean(gradients, name) for name in weights]
+            if decay and config.name == "adam":
+                torch._foreach_add_(means, values, alpha=decay)
             moments["count"] += 1
             pairs = zip(weights, means, strict=True)
             directions = [_adam_direction(config, mean, name, moments) for name, mean in pairs]
-        else:
-            directions = [moments[f"velocity.{name}"] for name in weights]
-            torch._foreach_mul_(directions, config.momentum)
-            torch._foreach_add_(directions, means)
-            if config.nesterov:
-                torch._foreach_add_(means, directions, alpha=config.momentum)
-                directions = means
-        torch._foreach_add_(values, directions, alpha=-lr)
+            arithmetic.add(values, directions, -lr, 1 - lr * decay if config.name == "adamw" else 1)
+            return
+        velocities = [moments[f"velocity.{name}"] for name in weights]
+        if config.nesterov:  # it needs the gradients twice
+            sums = [gradients.sum(name) for name in weights]
+        arithmetic.add(velocities, sums, 1 / batch, keep=config.momentum)
+        if decay:
+            arithmetic.add(velocities, values, decay)
+        if config.nesterov:
+            arithmetic.add(values, sums, -lr / batch, keep=1 - lr * decay)
+        arithmetic.add(values, velocities, -lr * (config.momentum if config.nesterov else 1))
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int, steps_per_epoch: int) -> float:
@@ -195,19 +199,6 @@ def _mean(gradients: Gradients, name: str) -> Tensor:
     """A tensor's mean gradient, in new memory."""
     total, batch = gradients.sum(name), gradients.losses.shape[1]
     return total / batch if total is gradients.sums[name] else total.div_(batch)
-
-
-def _descend(weights: Tensors, gradients: Gradients, alpha: float) -> None:
-    """Add `alpha` times the gradients. A factored one is multiplied straight into its weight."""
-    targets, sums = [], []
-    for name, weight in weights.items():
-        if isinstance(total := gradients.sums[name], Factored):
-            add_product(weight.mT, total.inputs.mT, total.outputs.values, alpha)
-        else:
-            targets.append(weight)
-            sums.append(total)
-    if targets:
-        torch._foreach_add_(targets, sums, alpha=alpha)
 
 
 def _adam_direction(

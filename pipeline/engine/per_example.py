@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .kernels.compiler import on_one_core
+
 
 @dataclass
 class Dense:
@@ -61,7 +63,7 @@ class Dense:
     @np.errstate(all="ignore")
     def squares(self) -> Tensor:
         """The sum over examples of each squared entry, (seeds, size)."""
-        if not _by_numpy(self.values):
+        if not on_one_core(self.values):
             return self.values.square().sum(1)
         values = self.values.numpy()
         return torch.from_numpy(np.einsum("sbc,sbc->sc", values, values))  # makes no squared copy
@@ -163,14 +165,10 @@ def concatenate(parts: list[Block]) -> Block:
     return Factored(inputs, outputs, factored[0].positions)
 
 
-def _by_numpy(tensor: Tensor) -> bool:
-    return tensor.is_cpu and torch.get_num_threads() == 1
-
-
 @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`"""
-    if not _by_numpy(left):
+    if not on_one_core(left):
         return left @ right
     first, second = left.numpy(), right.numpy()
     if first.shape[:-1] == (1, 2) and second.shape[:-2] == (1,):
@@ -183,7 +181,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:
     """`target += alpha * left @ right`, for (seeds, rows, columns) tensors."""
     # NumPy cannot add in place, and a huge temporary costs more than its BLAS saves.
-    if _by_numpy(left) and target.numel() < 2**22:
+    if on_one_core(left) and target.numel() < 2**22:
         target.add_(product(left, right), alpha=alpha)
     else:
         target.baddbmm_(left, right, alpha=alpha)
@@ -193,7 +191,7 @@ def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> No
 def cholesky_diagonal(matrices: Tensor) -> Tensor:
     """The diagonals of symmetric (..., m, m) matrices' Cholesky factors, or else NaN."""
     matrices = matrices.mT  # the same, in the order that LAPACK wants
-    if _by_numpy(matrices):
+    if on_one_core(matrices):
         with suppress(np.linalg.LinAlgError):  # it does not say which matrix failed
             return torch.from_numpy(np.linalg.cholesky(matrices.numpy())).diagonal(0, -2, -1)
     factors, failed = torch.linalg.cholesky_ex(matrices)

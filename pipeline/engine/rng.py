@@ -17,6 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .arithmetic import Arithmetic, QueuedArithmetic
+from .kernels.compiler import Queue
+from .kernels.noise import draw_normal, stream_states
+from .kernels.rows import add_scaled
+
 _CPU = torch.device("cpu")
 # The values of noise that are drawn for one seed at a time. Small models draw many steps at once.
 _CPU_BLOCK = 2**14
@@ -148,44 +153,55 @@ class GaussianNoise:
         self.pairs = -(-self.steps * size // 2)
         self.values = torch.empty(len(seeds), 2 * self.pairs, device=device)
         self.block: int | None = None
-        self.bits: list[np.random.PCG64DXSM] = []
+        # For `add`: one row of draws, and its parts.
+        self._shared: tuple[Tensor, Sequence[Tensor]] | None = None
 
     def at(self, step: int) -> Tensor:
         block, offset = divmod(step, self.steps)
         if block != self.block:
-            (self._draw_on_cpu if self.values.device.type == "cpu" else self._draw_on_cuda)(block)
+            (self._draw_on_cpu if self.values.is_cpu else self._draw_on_cuda)(block)
             self.block = block
         return self.values[:, offset * self.size : (offset + 1) * self.size]
 
-    def add(self, step: int, parts: list[Tensor], deviation: float) -> None:
+    def add(self, arithmetic: Arithmetic, step: int, parts: list[Tensor], deviation: float) -> None:
         """Add a step's draws, times `deviation`, to (seeds, ·) parts whose widths sum to `size`."""
-        draws = self.at(step).split_with_sizes([part.shape[1] for part in parts], 1)
-        torch._foreach_add_(parts, draws, alpha=deviation)
-
-    def _draw_on_cuda(self, block: int) -> None:
-        generator = torch.Generator(self.values.device)
-        for row, seed in zip(self.values, self.seeds, strict=True):
-            row.normal_(generator=generator.manual_seed(torch_seed(self.purpose, seed, block)))
+        widths = [part.shape[1] for part in parts]
+        queued = isinstance(arithmetic, QueuedArithmetic)
+        if self.steps > 1 or not queued or any(part.dtype != torch.float32 for part in parts):
+            arithmetic.add(parts, self.at(step).split_with_sizes(widths, 1), deviation)
+            return
+        # Each seed's draws are added at once, so all seeds can use one row, which stays in the cache.
+        if self._shared is None:
+            row = torch.empty(2 * self.pairs).expand(len(self.seeds), -1)
+            self._shared = row, row[:, : self.size].split_with_sizes(widths, 1)
+        assert isinstance(arithmetic, QueuedArithmetic)
+        row, draws = self._shared
+        draw_normal(arithmetic.queue, row, self._streams(), step * self.pairs)
+        for part, values in zip(parts, draws, strict=True):
+            add_scaled(arithmetic.queue, part, values, deviation)
 
     def _draw_on_cpu(self, block: int) -> None:
-        """Box-Muller on 32-bit uniforms. NumPy's vector code beats torch's own sampler here."""
-        if self.block != block - 1:
-            generators = [stream(self.purpose, seed).bit_generator for seed in self.seeds]
-            self.bits = [each.advance(block * self.pairs) for each in generators]  # type: ignore[attr-defined]
-        values = self.values.numpy()
-        group = max(1, 2**17 // values.shape[1])  # what stays in the cache
-        scratch = np.empty((2, group, self.pairs), np.float32)
-        for start in range(0, len(values), group):
-            rows = values[start : start + group]
-            radius, angle = scratch[:, : len(rows)]
-            for place, bits in enumerate(self.bits[start : start + group]):
-                scratch[:, place] = bits.random_raw(self.pairs).view(np.int32).reshape(2, -1)
-            np.abs(radius, out=radius)
-            radius += 0.5
-            radius *= 2.0**-31
-            np.log2(radius, out=radius)
-            radius *= -2 * math.log(2)
-            np.sqrt(radius, out=radius)
-            angle *= math.pi * 2.0**-31
-            np.multiply(np.cos(angle), radius, out=rows[:, : self.pairs])
-            np.multiply(np.sin(angle, out=angle), radius, out=rows[:, self.pairs :])
+        queue = Queue(len(self.seeds))
+        draw_normal(queue, self.values, self._streams(), block * self.pairs)
+        queue.run()
+
+    def _streams(self) -> Tensor:
+        return _stream_states(self.purpose, tuple(self.seeds))
+
+    def _draw_on_cuda(self, block: int) -> None:
+        """Box-Muller on keyed bits. torch's own sampler gives other values on each model of GPU."""
+        seeds, width = tuple(self.seeds), max(1, 2**22 // len(self.seeds))
+        cosines, sines = self.values.split(self.pairs, 1)
+        for start in range(0, self.pairs, width):
+            words = range(start, min(start + width, self.pairs))
+            bits = keyed_bits(self.purpose, seeds, block, words, self.values.device)
+            radius, angle = bits.view(torch.int32).unflatten(1, (-1, 2)).float().unbind(2)
+            radius = radius.abs().add_(0.5).mul_(2.0**-31).log_().mul_(-2).sqrt_()
+            angle = angle * (math.pi * 2.0**-31)
+            torch.mul(angle.cos(), radius, out=cosines[:, start : words.stop])
+            torch.mul(angle.sin(), radius, out=sines[:, start : words.stop])
+
+
+@lru_cache(maxsize=1024)
+def _stream_states(purpose: str, seeds: tuple[int, ...]) -> Tensor:
+    return stream_states([stream(purpose, seed) for seed in seeds])

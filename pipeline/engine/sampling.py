@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .kernels.compiler import Queue, suits
+from .kernels.rows import gather
 from .regularizers import Regularizers
 from .rng import stream
 
@@ -32,16 +34,31 @@ class Split:
     def part(self, positions: Tensor | slice) -> "Split":
         """The examples at a slice, or at each seed's own (seeds, count) positions."""
         if isinstance(positions, slice):
-            return replace(self, rows=self.rows[:, positions], labels=self.labels[:, positions])
+            rows, labels = self.rows[:, positions], self.labels[:, positions]
+            return Split(self.pool, rows, labels, self.loss_scale)
         positions = positions.to(self.rows.device)
+        if self.labels.dim() == 2:  # several times quicker than indexing
+            rows, labels = (each.gather(1, positions) for each in (self.rows, self.labels))
+            return replace(self, rows=rows, labels=labels)
         seeds = torch.arange(len(positions), device=positions.device)[:, None]
         return replace(self, rows=self.rows[seeds, positions], labels=self.labels[seeds, positions])
+
+    def batches(self, size: int) -> list["Split"]:
+        """The examples in order, `size` at a time."""
+        parts = zip(self.rows.split(size, 1), self.labels.split(size, 1), strict=True)
+        return [Split(self.pool, rows, labels, self.loss_scale) for rows, labels in parts]
 
     def inputs(self) -> Tensor:
         """(seeds, count, ...)"""
         if self.rows.stride(0) == 0:
             once = self.pool.index_select(0, self.rows[0])
             return once.expand(len(self.rows), *once.shape)
+        if suits(self.pool) and self.pool.is_contiguous() and self.rows.dtype == torch.int64:
+            queue = Queue(self.rows.shape[0])
+            inputs = self.pool.new_empty((*self.rows.shape, *self.pool.shape[1:]))
+            gather(queue, inputs, self.pool, self.rows)
+            queue.run()
+            return inputs
         return self.pool.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
 
 

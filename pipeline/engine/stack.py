@@ -46,7 +46,7 @@ class Stack:
         }
         buffers = {name: value[rows].to(device) for name, value in state.buffers.items()}
         numbers, step = [seeds[row] for row in rows.tolist()], int(state.step[rows[0]])
-        return cls(rows, numbers, step, weights, buffers, samples.of_seeds(rows), network)
+        return cls(rows, numbers, step, weights, buffers, samples.of_seeds(place), network)
 
     @property
     def device(self) -> torch.device:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
@@ -85,6 +86,8 @@ def prepare_thread(cores: int) -> None:
     """Set up a new thread to compute, with `cores` of torch's own threads."""
     torch.get_num_threads()  # or torch's lazy set-up of the thread undoes the next line
     torch.set_num_threads(cores)
+    for kind in (np.float32, np.float64):
+        np.finfo(kind)  # NumPy before 2.4 finds its limits by trial at first use, and keeps them
     torch.set_flush_denormal(True)
     torch.set_grad_enabled(False)
 

@@ -24,20 +24,19 @@ from ...analysis.families.information import (
     has_batch_logdets,
 )
 from ..builders.setup import Setup
+from ..engine.hardware import pending_values
 from ..engine.network import Gradients, Tensors
 from ..engine.stack import Stack
-from .base import ArraySpec, Probe, ScheduledProbe, spaced_steps
+from .base import ArraySpec, Cost, Probe, ScheduledProbe, spaced_steps
+from .ops.batch_logdet import Scatter, scatter, scatters_by_tensor, statistics
 from .ops.gradient_shift import gradient_shift
 from .ops.logdet import (
     Bracket,
     GramMatrix,
     SetGradients,
-    half_logdet,
-    half_logdet_by_tensor,
     half_logdet_of_diagonal,
     half_logdets_of_diagonal,
     mean_and_diagonal,
-    scatter_matrices,
 )
 from .ops.virtual_noise import NoiseDraw
 
@@ -46,8 +45,6 @@ _SUMS = ("steps", "scale", "trace", "logdet", "variance", "batch_trace", "batch_
 _FIRSTS = ("first_logdet", "first_variance", "first_layers", "first_diagonal")
 # Steps whose scales c/b are in one octave, or this many octaves apart, are counted together.
 _OCTAVES = 16
-# How many matrix entries wait to be factored together.
-_PENDING_VALUES = {"cpu": 2**18, "cuda": 2**26}
 
 # `Covariance`: its arrays with a value for each point, and those also kept for each scale.
 _BY_POINT = (
@@ -80,13 +77,13 @@ _MOST_PENDING = 100
 
 @dataclass(frozen=True)
 class _Step:
-    """One step of a stack, before its Gram matrix is factored. `scale` is its c."""
+    """One step of a stack, before its statistics are taken. `scale` is its c."""
 
     bin: int
     scale: float
-    gram: GramMatrix
-    # At a bin's first step: each tensor's Gram matrix, and the diagonal's log-det.
-    by_tensor: list[GramMatrix]
+    whole: Scatter
+    # At a bin's first step: each tensor's scatter matrix, and the diagonal's log-det.
+    by_tensor: list[Scatter]
     of_diagonal: Tensor | None
 
 
@@ -156,20 +153,20 @@ class BatchGradients(Probe):
         blocks, batch = list(gradients.examples.values()), gradients.losses.shape[1]
         scale = lr**2 / self.setup.facts.noise_var
         place = bisect.bisect_right(self.edges, stack.step) - 1
-        gram = (GramMatrix.of if self._logdets else GramMatrix.of_trace)(blocks, batch)
+        factor = scale / _divisor(batch)
+        whole = scatter(blocks, batch, factor) if self._logdets else GramMatrix.of_trace(blocks, batch)
         by_tensor, of_diagonal = [], None
         if self._logdets and stack.step == self.edges[place]:
-            by_tensor = gram.by_tensor(blocks, batch)
-            diagonal = mean_and_diagonal([(blocks, batch)])[1]
-            of_diagonal = half_logdet_of_diagonal(diagonal, scale / _divisor(batch))
-        step = _Step(place, scale, gram, by_tensor, of_diagonal)
+            by_tensor = scatters_by_tensor(whole, blocks, batch, factor)
+            of_diagonal = half_logdet_of_diagonal(mean_and_diagonal([(blocks, batch)])[1], factor)
+        step = _Step(place, scale, whole, by_tensor, of_diagonal)
         key = stack.seeds[0]
         if key in self._pending and self._pending[key].batch != batch:  # a smaller last batch
             self.flush(stack)
         pending = self._pending.setdefault(key, _Pending(batch))
         pending.steps.append(step)
-        pending.values += sum(each.matrix.numel() for each in (gram, *by_tensor))
-        if pending.values >= _PENDING_VALUES[stack.device.type]:
+        pending.values += sum(each.matrix.numel() for each in (whole, *by_tensor))
+        if pending.values >= pending_values(stack.device):
             self.flush(stack)
 
     @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
@@ -205,15 +202,12 @@ def _terms(
 
     `before` is (seeds, 2): the batch size and tr C of the step before these.
     """
-    scatter = scatter_matrices([step.gram for step in steps])
     scales = np.array([[step.scale] for step in steps])
-    squared_norms = torch.stack([step.gram.squared_norms for step in steps])
-    trace = scatter.diagonal(dim1=2, dim2=3).sum(2)
-    logdet = half_logdet(scatter, _covariance_scales(steps, batch, scatter))
-    trace, logdet = np.maximum(_rounded(torch.stack([trace, logdet])), 0)
-    largest = squared_norms.amax(2).cpu().numpy()
+    found = statistics([step.whole for step in steps], _covariance_scales(steps, batch))
+    trace, logdet = np.maximum(_rounded(found[:2]), 0)
+    largest = found[2].cpu().numpy()
     # One example has no covariance. Its squared norm is at least tr C on average.
-    unscaled = trace / (batch - 1) if batch > 1 else largest.astype(float)
+    unscaled = trace / (batch - 1) if batch > 1 else largest.copy()
     last, trace = unscaled[-1].copy(), trace * scales / _divisor(batch)
     # A small last batch of an epoch estimates tr C badly, so it takes that of the batch before.
     unscaled[0] = np.where(before[:, 0] >= 2 * batch, before[:, 1], unscaled[0])
@@ -239,14 +233,14 @@ def _divisor(batch: int) -> int:
 def _finer_terms(steps: list[_Step], batch: int) -> Array:
     """The log-dets by tensor and of the diagonal, (2, steps, seeds)."""
     diagonal = torch.stack([step.of_diagonal for step in steps if step.of_diagonal is not None])
-    scales = _covariance_scales(steps, batch, diagonal)
-    layers = half_logdet_by_tensor([step.by_tensor for step in steps], scales)
-    return _rounded(torch.stack([layers, diagonal]))
+    scales, by_tensor = _covariance_scales(steps, batch), [step.by_tensor for step in steps]
+    layers = [statistics(same, scales)[1] for same in zip(*by_tensor, strict=True)]
+    return _rounded(torch.stack([torch.stack(layers).sum(0), diagonal]))
 
 
-def _covariance_scales(steps: list[_Step], batch: int, like: Tensor) -> Tensor:
-    """What turns (steps, seeds, m, m) scatter matrices into cC."""
-    return like.new_tensor([step.scale / _divisor(batch) for step in steps]).view(-1, 1, 1, 1)
+def _covariance_scales(steps: list[_Step], batch: int) -> list[float]:
+    """What turns each step's scatter matrix into cC."""
+    return [step.scale / _divisor(batch) for step in steps]
 
 
 def _rounded(values: Tensor) -> Array:
@@ -304,6 +298,10 @@ class Covariance(ScheduledProbe):
     def settings(self) -> dict[str, Any]:
         noise_var = self.setup.facts.noise_var
         return super().settings() | {"noise_var": noise_var, "by_scale": self.by_scale}
+
+    def cost(self) -> Cost:
+        examples = super().cost().examples // self.stride
+        return Cost(examples, memory=32 * self.side**2 if self.exact else 0)
 
     def array_specs(self) -> dict[str, ArraySpec]:
         specs = dict.fromkeys(_BY_POINT, ArraySpec((len(self.steps),)))
@@ -422,6 +420,12 @@ class NoisedLosses(ScheduledProbe):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"steps": self.steps, "noise_vars": self.grid.tolist()}
+
+    def cost(self) -> Cost:
+        facts, most = self.setup.facts, self.sizes.examples
+        examples = min(most, facts.n_train) + min(most, facts.n_test)
+        # Each draw is taken with both signs, at up to about ten variances.
+        return Cost((len(self.steps) + self.sizes.draws) * examples * 2 * min(10, len(self.grid)))
 
     def array_specs(self) -> dict[str, ArraySpec]:
         names = ("train_rise", "train_rise_error", "test_rise", "test_rise_deviation")

@@ -26,6 +26,7 @@ from ...engine.regularizers import WHOLE_SET
 from ...engine.rng import signs, stream
 from ...engine.sampling import Split
 from ...engine.stack import Stack
+from .eigen import eigh, eigvalsh
 
 # Up to this many parameters, AᵀA is used whenever it is the smaller matrix.
 _FEW_PARAMETERS = 512
@@ -52,12 +53,15 @@ class GramMatrix:
     squared_norms: Tensor
     centred: bool
 
+    @staticmethod
+    def is_over_examples(parameters: int, examples: int) -> bool:
+        # Forming the covariance in float64 costs more than factoring a Gram matrix of like size.
+        return (3 if parameters > _FEW_PARAMETERS else 1) * parameters >= examples
+
     @classmethod
     def of(cls, blocks: Sequence[Block], examples: int) -> "GramMatrix":
         """From the gradients of `examples` examples, as one block for each tensor."""
-        size = sum(block.size for block in blocks)
-        # Forming the covariance in float64 costs more than factoring a Gram matrix of like size.
-        if size >= examples or (size > _FEW_PARAMETERS and 3 * size >= examples):
+        if cls.is_over_examples(sum(block.size for block in blocks), examples):
             gram = blocks[0].gram if len(blocks) == 1 else blocks[0].gram + blocks[1].gram
             for block in blocks[2:]:
                 gram += block.gram
@@ -117,7 +121,7 @@ def half_logdet(scatter: Tensor, scale: Tensor | float) -> Tensor:
     if (failed := value.isnan()).any():
         # Rounding in a huge, nearly singular Gram matrix can push an eigenvalue below zero.
         retry = failed & matrix.isfinite().flatten(-2).all(-1)
-        value[retry] = torch.linalg.eigvalsh(matrix[retry]).clamp_(min=1).log().sum(-1) / 2
+        value[retry] = eigvalsh(matrix[retry]).clamp_(min=1).log().sum(-1) / 2
     return value
 
 
@@ -129,18 +133,9 @@ def half_logdets(scatter: Tensor, scales: Tensor) -> Tensor:
     if scales.shape[1] == 1:  # factoring is several times cheaper than finding the eigenvalues
         return half_logdet(scatter, scales[..., None])[:, None]
     finite = scatter.sum((1, 2)).isfinite()
-    eigenvalues = torch.linalg.eigvalsh(scatter.nan_to_num_(0, 0, 0)).clamp_(min=0)
+    eigenvalues = eigvalsh(scatter.nan_to_num_(0, 0, 0)).clamp_(min=0)
     values = log1p(scales[..., None] * eigenvalues[:, None]).sum(2) / 2
     return values.where(finite[:, None], torch.nan)
-
-
-def half_logdet_by_tensor(parts: Sequence[Sequence[GramMatrix]], scale: Tensor | float) -> Tensor:
-    """Σ_k ½ log det(I + scale · S_k), with S_k the diagonal block of S for tensor k.
-
-    Each part is a result of `GramMatrix.by_tensor`. Returns (parts, seeds).
-    """
-    terms = [half_logdet(scatter_matrices(same), scale) for same in zip(*parts, strict=True)]
-    return torch.stack(terms).sum(0)
 
 
 def mean_and_diagonal(batches: Iterable[tuple[Sequence[Block], int]]) -> tuple[Tensor, Tensor]:
@@ -291,7 +286,7 @@ def _estimate(
 
 def _gauss(diagonal: Tensor, off_diagonal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The nodes of a tridiagonal matrix, and its eigenvectors' first and last squared entries."""
-    nodes, vectors = torch.linalg.eigh(diagonal.diag_embed() + off_diagonal.diag_embed(-1))
+    nodes, vectors = eigh(diagonal.diag_embed() + off_diagonal.diag_embed(-1))
     return nodes.clamp(min=0), vectors[..., 0, :].square(), vectors[..., -1, :].square()
 
 

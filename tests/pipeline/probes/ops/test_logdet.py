@@ -3,11 +3,11 @@ import pytest
 import torch
 from gapscope.pipeline.engine.capture import ConvGeometry
 from gapscope.pipeline.engine.per_example import Dense, Factored
+from gapscope.pipeline.probes.ops.batch_logdet import statistics
 from gapscope.pipeline.probes.ops.logdet import (
     GramMatrix,
     half_logdet,
     half_logdet_bracket,
-    half_logdet_by_tensor,
     half_logdet_of_diagonal,
     half_logdets_of_diagonal,
     mean_and_diagonal,
@@ -51,7 +51,7 @@ def test_log_dets_equal_the_covariances_and_rise_in_order(seed, batch, inputs, o
     products = GramMatrix.of(blocks, batch)
     chain = [
         half_logdet(scatter_matrices([products]), scale)[0, 0],
-        half_logdet_by_tensor([products.by_tensor(blocks, batch)], scale)[0, 0],
+        sum(statistics([each], [scale])[1, 0, 0] for each in products.by_tensor(blocks, batch)),
         half_logdet_of_diagonal(mean_and_diagonal([(blocks, batch)])[1], scale)[0],
         size / 2 * np.log1p(trace / size),
         trace / 2,

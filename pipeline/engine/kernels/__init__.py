@@ -1,0 +1,1 @@
+"""Vector code for one CPU core, written in Python and compiled by LLVM when it is first needed."""

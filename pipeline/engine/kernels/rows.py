@@ -1,0 +1,146 @@
+"""Kernels that go along the rows of a matrix: gathering, adding, and the softmax's loss."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .compiler import Floats, Integer, Integers, Kernel, Queue, Real
+from .functions import exp, log
+from .language import FLOAT, INT32, Code, Value, Variable
+
+# The rows that are on their way from memory while one is copied, and the most numbers of each.
+_ROWS_AHEAD, _MOST_AHEAD = 12, 1024
+_LINE = 16  # numbers
+
+
+def gather(queue: Queue, out: Tensor, pool: Tensor, places: Tensor) -> None:
+    """out[seed, i] = pool[places[seed, i]], for contiguous float32 tensors `out` and `pool`.
+
+    A place outside the pool gives NaN.
+    """
+    count, (examples, *shape) = places.shape[1], pool.shape
+    size = math.prod(shape)
+    target = queue.whole(out, (queue.seeds, count, *shape)), count * size, size, 1
+    source = queue.whole(pool, pool.shape), 0, size, 1
+    indices = queue.matrix(places, 1, count, torch.int64)
+    queue.add(_gather, *target, *source, *indices, count, examples, size)
+
+
+@Kernel
+def _gather(
+    code: Code,
+    out: Floats,
+    pool: Floats,
+    places: Integers,
+    count: Integer,
+    examples: Integer,
+    columns: Integer,
+) -> None:
+    for row in code.range(-_ROWS_AHEAD, count):
+        with code.when(row + _ROWS_AHEAD < count):
+            coming = pool.row(places.start[(row + _ROWS_AHEAD) * places.column_stride])
+            for column in code.range(0, columns.at_most(_MOST_AHEAD) + _LINE - 1, _LINE):
+                (coming + column).prefetch()
+        with code.when(row >= 0):
+            place = places.start[row * places.column_stride]
+            inside = (place >= 0) & (place < examples)
+            source, target = pool.row(place.where(inside, 0)), out.row(row)
+            for column, mask in code.vectors(columns, code.lanes):
+                values = (source + column).load(code.lanes, mask)
+                (target + column).store(values.where(inside, math.nan), mask)
+
+
+def add_scaled(queue: Queue, out: Tensor, source: Tensor, scale: float, keep: float = 1.0) -> None:
+    """out = keep · out + scale · source, for (seeds, size) tensors."""
+    size = out.shape[1]
+    queue.add(_add_scaled, *queue.rows(out, 1, size), *queue.rows(source, 1, size), size, scale, keep)
+
+
+@Kernel
+def _add_scaled(
+    code: Code, out: Floats, source: Floats, size: Integer, scale: Real, keep: Real
+) -> None:
+    for place, mask in code.vectors(size, code.lanes):
+        old, term = ((each.start + place).load(code.lanes, mask) for each in (out, source))
+        (out.start + place).store(term.times_plus(scale.to(FLOAT), old * keep.to(FLOAT)), mask)
+
+
+def sum_rows(queue: Queue, out: Tensor, values: Tensor) -> None:
+    """(seeds, columns) sums of (seeds, rows, columns) values."""
+    _, rows, columns = values.shape
+    arguments = *queue.rows(out, 1, columns), *queue.rows(values, rows, columns)
+    queue.add(_sum_rows, *arguments, rows, columns)
+
+
+@Kernel
+def _sum_rows(code: Code, out: Floats, values: Floats, rows: Integer, columns: Integer) -> None:
+    for column, mask in code.vectors(columns, code.lanes):
+        total = Variable(code.constant(FLOAT, 0.0, code.lanes))
+        for first in code.range(0, rows, 64):  # in two levels, so that less rounding builds up
+            part = Variable(code.constant(FLOAT, 0.0, code.lanes))
+            for row in code.range(first, (first + 64).at_most(rows)):
+                part.value += (values.row(row) + column).load(code.lanes, mask)
+            total.value += part.value
+        (out.start + column).store(total.value, mask)
+
+
+def softmax_loss(
+    queue: Queue, losses: Tensor, gradients: Tensor, logits: Tensor, labels: Tensor
+) -> None:
+    """Each example's cross-entropy, (seeds, batch), and its gradient at the logits.
+
+    `logits` are (seeds, batch, classes). A label that is no class gives the loss NaN.
+    """
+    _, batch, classes = logits.shape
+    queue.add(
+        _softmax_loss,
+        *queue.rows(losses, 1, batch),
+        *queue.rows(gradients, batch, classes),
+        *queue.rows(logits, batch, classes),
+        *queue.matrix(labels, 1, batch, torch.int64),
+        *(batch, classes),
+        scratch=4 * batch,
+    )
+
+
+@Kernel
+def _softmax_loss(
+    code: Code,
+    losses: Floats,
+    gradients: Floats,
+    logits: Floats,
+    labels: Integers,
+    batch: Integer,
+    classes: Integer,
+) -> None:
+    """A pass over all rows for each stage, so that the CPU works on several rows at once."""
+    lanes, totals = code.lanes, code.scratch
+
+    def logits_at(row: Value, column: Value, mask: Value | None) -> Value:
+        values = (logits.row(row) + column).load(lanes, mask)
+        return values if mask is None else values.where(mask, -math.inf)
+
+    for row in code.range(0, batch):
+        largest = Variable(code.constant(FLOAT, -math.inf, lanes))
+        for column, mask in code.vectors(classes, lanes):
+            largest.value = largest.value.at_least(logits_at(row, column, mask))
+        losses.start[row] = largest.value.reduced(Value.at_least).lane(0)
+    for row in code.range(0, batch):
+        total = Variable(code.constant(FLOAT, 0.0, lanes))
+        for column, mask in code.vectors(classes, lanes):
+            powers = exp(logits_at(row, column, mask) - losses.start[row])
+            (gradients.row(row) + column).store(powers, mask)
+            total.value += powers
+        totals[row] = total.value.reduced(Value.__add__).lane(0)
+    for row in code.range(0, batch):
+        label = labels.start[row * labels.column_stride]
+        known = (label >= 0) & (label < classes)
+        losses.start[row] -= logits.row(row)[label.where(known, 0)].where(known, math.nan)
+        for column, mask in code.vectors(classes, lanes):
+            shares = (gradients.row(row) + column).load(lanes, mask) / totals[row]
+            hit = code.constant(INT32, list(range(lanes)), lanes).equals((label - column).to(INT32))
+            (gradients.row(row) + column).store((shares - 1).where(hit, shares), mask)
+    for row, mask in code.vectors(batch, lanes):
+        sums, margins = ((each + row).load(lanes, mask) for each in (totals, losses.start))
+        (losses.start + row).store(log(sums).where(sums >= 1, math.nan) + margins, mask)

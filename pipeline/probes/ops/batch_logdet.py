@@ -1,0 +1,128 @@
+"""The log-det and the trace of the scatter matrix S of one step's per-example gradients.
+
+A step gives a `Scatter`, and `statistics` turns those of many steps into numbers. On one CPU core, a
+small batch's matrix is made and factored at once by kernels, while its gradients are in the cache.
+Otherwise the Gram matrices wait to be factored together.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...engine.kernels.compiler import Queue, suits
+from ...engine.kernels.products import can_multiply, multiply
+from ...engine.kernels.symmetric import centred_pivots, mirror
+from ...engine.per_example import Block, Dense, Factored
+from .eigen import eigvalsh
+from .logdet import GramMatrix, half_logdet, scatter_matrices
+
+# A larger matrix is factored faster by LAPACK.
+_LARGEST_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Pivots:
+    """What is left of I + scale·S once it is factored: (seeds, 3, examples) in float64.
+
+    The rows are numbers whose product is its determinant, the diagonal of S, and the ‖g_i‖².
+    """
+
+    matrix: Tensor
+
+
+Scatter = GramMatrix | Pivots
+
+
+def scatter(blocks: Sequence[Block], examples: int, scale: float) -> Scatter:
+    """From the gradients of `examples` examples, as one block for each tensor."""
+    if not _suits_kernels(blocks, examples):
+        return GramMatrix.of(blocks, examples)
+    seeds = len(_factors(blocks[0])[0])
+    queue, pivots = Queue(seeds), torch.empty((seeds, 3, examples), dtype=torch.float64)
+    gram = torch.empty((seeds, examples, examples))
+    _add_grams(queue, gram, blocks)
+    centred_pivots(queue, pivots, gram, scale)
+    queue.run()
+    if not pivots.numpy()[:, 0].min() > 0:
+        _repair(pivots[:, 0], gram, scale)
+    return Pivots(pivots)
+
+
+def scatters_by_tensor(
+    whole: Scatter, blocks: Sequence[Block], examples: int, scale: float
+) -> list[Scatter]:
+    """One for each of the `blocks` that `whole` was made of. Use only their log-dets."""
+    if isinstance(whole, GramMatrix):
+        return list(whole.by_tensor(blocks, examples))
+    return [scatter([block], examples, scale) for block in blocks]
+
+
+@np.errstate(all="ignore")  # a diverged seed is marked, not warned about
+def statistics(steps: Sequence[Scatter], scales: Sequence[float]) -> Tensor:
+    """(3, steps, seeds): tr S, ½ log det(I + scale·S) and the largest ‖g_i‖².
+
+    The `steps` are of one kind and size, and `scales` are those that they were made with.
+    """
+    grams = [each for each in steps if isinstance(each, GramMatrix)]
+    if not grams:
+        pivots, diagonal, norms = np.stack([each.matrix.numpy() for each in steps]).transpose(2, 0, 1, 3)
+        return torch.from_numpy(np.stack([diagonal.sum(2), np.log(pivots).sum(2) / 2, norms.max(2)]))
+    matrices = scatter_matrices(grams)
+    trace = matrices.diagonal(dim1=2, dim2=3).sum(2)
+    largest = torch.stack([gram.squared_norms for gram in grams]).amax(2)
+    logdet = half_logdet(matrices, matrices.new_tensor(scales).view(-1, 1, 1, 1))
+    return torch.stack([trace, logdet, largest.double()])
+
+
+def _factors(block: Block) -> tuple[Tensor, ...]:
+    return (block.values,) if isinstance(block, Dense) else (block.inputs, block.outputs.values)
+
+
+def _suits_kernels(blocks: Sequence[Block], examples: int) -> bool:
+    factors = [each for block in blocks for each in _factors(block)]
+    return (
+        suits(factors[0])
+        and examples <= _LARGEST_BATCH
+        and GramMatrix.is_over_examples(sum(block.size for block in blocks), examples)
+        and all(each.shape[1] == examples and can_multiply(each, each) for each in factors)
+    )
+
+
+def _add_grams(queue: Queue, gram: Tensor, blocks: Sequence[Block]) -> None:
+    """Write Σ J Jᵀ. A linear map's weight and bias together give (XXᵀ + 1) ∘ DDᵀ."""
+    # The seeds take turns, so they can share the room for DDᵀ.
+    of_outputs = torch.zeros(gram.shape[1:]).expand_as(gram)
+    left_over = Counter(id(block) for block in blocks if isinstance(block, Dense))
+    keep = 0
+
+    def square(out: Tensor, rows: Tensor, offset: int, times: Tensor | None, keep: int) -> None:
+        multiply(queue, out, rows, rows, transposed="right", lower=True, offset=offset, times=times, keep=keep)
+
+    for block in blocks:
+        if isinstance(block, Factored):
+            square(of_outputs, block.outputs.values, 0, None, 0)
+            square(gram, block.inputs, left_over.pop(id(block.outputs), 0), of_outputs, keep)
+            keep = 1
+    for block in blocks:
+        if isinstance(block, Dense) and id(block) in left_over:
+            square(gram, block.values, 0, None, keep)
+            keep = 1
+    mirror(queue, gram)
+
+
+def _repair(pivots: Tensor, gram: Tensor, scale: float) -> None:
+    """Rounding in a huge, nearly singular Gram matrix can push a pivot below zero.
+
+    The eigenvalues then take the pivots' place. A matrix that is not finite gives NaN.
+    """
+    failed = ~(pivots > 0).all(1)
+    pivots[failed] = torch.nan
+    if (retry := failed & gram.isfinite().flatten(1).all(1)).any():
+        side = gram.shape[1]
+        raw = GramMatrix(gram[retry], gram[retry].diagonal(dim1=1, dim2=2), centred=False)
+        matrices = scatter_matrices([raw])[0, :, :side, :side]
+        pivots[retry] = (scale * eigvalsh(matrices)).clamp_(min=0) + 1
