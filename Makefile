@@ -17,7 +17,7 @@ $(ENV): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || \
 	{ echo "gapscope needs Python 3.11 to 3.13. Name one, as in: make PYTHON=python3.12"; exit 1; }
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) --editable '.[dev]' cython
+	$(PIP) --editable '.[dev,bench]' cython
 	@if command -v c++ >/dev/null; then \
 	CYMINIBALL_CYTHONIZE=1 $(PIP) --no-build-isolation cyminiball || \
 	echo "cyminiball did not build. Only its checks in the tests and in verify are skipped."; fi

@@ -93,7 +93,9 @@ def _trainer(problem: Problem, way: Way, seeds: int, steps: int) -> Callable[[],
     def prepare(first: int) -> tuple[Layers, list[tuple[Array, ...]]]:
         own = slice(first, first + way.stack)
         places = np.arange(way.stack)[:, None], generator.integers(len(problem.rows.T), size=shape)
-        rows, labels = (each[own].astype(np.int32)[places] for each in (problem.rows, problem.labels))
+        rows, labels = (
+            each[own].astype(np.int32)[places] for each in (problem.rows, problem.labels)
+        )
         keys = jax.random.split(jax.random.key(first, impl=way.generator), len(rows))
         calls = [tuple(map(jnp.asarray, call)) for call in zip(rows, labels, keys, strict=True)]
         return jax.tree.map(lambda value: jnp.array(value[own]), problem.layers), calls

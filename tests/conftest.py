@@ -21,10 +21,13 @@ def _isolate(patch, folder):
 def scratch_session(tmp_path_factory):
     """For the fixtures that several tests share."""
     import matplotlib
+    from gapscope.pipeline.engine.kernels.compiler import cache_folder
 
     with pytest.MonkeyPatch.context() as patch:
         # The font cache stays where it is, or each new home would rebuild it.
         patch.setenv("MPLCONFIGDIR", matplotlib.get_cachedir())
+        # So do the compiled kernels.
+        patch.setenv("GAPSCOPE_KERNELS", str(cache_folder()))
         _isolate(patch, tmp_path_factory.mktemp("session"))
         yield
 

@@ -154,7 +154,9 @@ class BatchGradients(Probe):
         scale = lr**2 / self.setup.facts.noise_var
         place = bisect.bisect_right(self.edges, stack.step) - 1
         factor = scale / _divisor(batch)
-        whole = scatter(blocks, batch, factor) if self._logdets else GramMatrix.of_trace(blocks, batch)
+        whole = (
+            scatter(blocks, batch, factor) if self._logdets else GramMatrix.of_trace(blocks, batch)
+        )
         by_tensor, of_diagonal = [], None
         if self._logdets and stack.step == self.edges[place]:
             by_tensor = scatters_by_tensor(whole, blocks, batch, factor)

@@ -75,7 +75,9 @@ class Kernel:
     def __init__(self, write: Callable[..., None]) -> None:
         self.write, self.name = write, write.__name__.strip("_")
         self.kinds = [each.annotation for each in inspect.signature(write).parameters.values()][1:]
-        fields = ("4q" if kind in _ELEMENTS else "d" if kind is Real else "q" for kind in self.kinds)
+        fields = (
+            "4q" if kind in _ELEMENTS else "d" if kind is Real else "q" for kind in self.kinds
+        )
         # A call is the kernel's address, the call's length in words, and the arguments.
         self.layout = struct.Struct("=2q" + "".join(fields))
 

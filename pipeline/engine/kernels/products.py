@@ -140,7 +140,9 @@ def _multiply(
         for width in sorted({1, 2, widest}):
             height = _SHORT if width == widest else _TALL
             with code.when(vectors.equals(width)):
-                mask = None if width == widest else code.first(remaining - (width - 1) * lanes, lanes)
+                mask = (
+                    None if width == widest else code.first(remaining - (width - 1) * lanes, lanes)
+                )
                 for row in code.range(column.where(lower > 0, 0), rows, height):
                     # Rows past the end repeat the last one, and store the same values again.
                     indices = [(row + place).at_most(rows - 1) for place in range(height)]
@@ -248,7 +250,9 @@ class _Prefetcher:
             extent = (rows - 1) * matrix.row_stride + (columns - 1) * matrix.column_stride + 1
             wanted = (extent <= _MOST_PREFETCHED) & (matrix.seed_stride > 0)
             start = matrix.start + matrix.seed_stride
-            self.regions.append((Variable(start.address), (start + extent.where(wanted, 0)).address))
+            self.regions.append(
+                (Variable(start.address), (start + extent.where(wanted, 0)).address)
+            )
 
     def next_lines(self, count: Value) -> tuple[Pointer, Value]:
         """Where the next `count` lines start, and the bytes between them: 0 once all are done."""

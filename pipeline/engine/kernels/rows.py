@@ -54,7 +54,9 @@ def _gather(
 def add_scaled(queue: Queue, out: Tensor, source: Tensor, scale: float, keep: float = 1.0) -> None:
     """out = keep · out + scale · source, for (seeds, size) tensors."""
     size = out.shape[1]
-    queue.add(_add_scaled, *queue.rows(out, 1, size), *queue.rows(source, 1, size), size, scale, keep)
+    queue.add(
+        _add_scaled, *queue.rows(out, 1, size), *queue.rows(source, 1, size), size, scale, keep
+    )
 
 
 @Kernel

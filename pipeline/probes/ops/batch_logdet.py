@@ -69,8 +69,12 @@ def statistics(steps: Sequence[Scatter], scales: Sequence[float]) -> Tensor:
     """
     grams = [each for each in steps if isinstance(each, GramMatrix)]
     if not grams:
-        pivots, diagonal, norms = np.stack([each.matrix.numpy() for each in steps]).transpose(2, 0, 1, 3)
-        return torch.from_numpy(np.stack([diagonal.sum(2), np.log(pivots).sum(2) / 2, norms.max(2)]))
+        pivots, diagonal, norms = np.stack([each.matrix.numpy() for each in steps]).transpose(
+            2, 0, 1, 3
+        )
+        return torch.from_numpy(
+            np.stack([diagonal.sum(2), np.log(pivots).sum(2) / 2, norms.max(2)])
+        )
     matrices = scatter_matrices(grams)
     trace = matrices.diagonal(dim1=2, dim2=3).sum(2)
     largest = torch.stack([gram.squared_norms for gram in grams]).amax(2)
@@ -100,7 +104,17 @@ def _add_grams(queue: Queue, gram: Tensor, blocks: Sequence[Block]) -> None:
     keep = 0
 
     def square(out: Tensor, rows: Tensor, offset: int, times: Tensor | None, keep: int) -> None:
-        multiply(queue, out, rows, rows, transposed="right", lower=True, offset=offset, times=times, keep=keep)
+        multiply(
+            queue,
+            out,
+            rows,
+            rows,
+            transposed="right",
+            lower=True,
+            offset=offset,
+            times=times,
+            keep=keep,
+        )
 
     for block in blocks:
         if isinstance(block, Factored):

@@ -198,7 +198,11 @@ def test_a_batchs_log_det_equals_that_of_its_dense_gradients(each_processor, bat
     gradients = torch.cat([block.dense() for block in blocks], 2).double()
     centred = gradients - gradients.mean(1, keepdim=True)
     matrices = torch.eye(batch) + scale * centred @ centred.mT
-    expected = centred.square().sum((1, 2)), matrices.logdet() / 2, gradients.square().sum(2).amax(1)
+    expected = (
+        centred.square().sum((1, 2)),
+        matrices.logdet() / 2,
+        gradients.square().sum(2).amax(1),
+    )
     torch.testing.assert_close(
         statistics([found], [scale])[:, 0], torch.stack(expected), rtol=2e-6, atol=1e-9
     )
