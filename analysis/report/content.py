@@ -40,6 +40,28 @@ class Picture:
     png: Path
 
 
+class Advice(NamedTuple):
+    """A command to run next, and what it is for."""
+
+    purpose: str
+    command: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What only the page says of a study. `folder` is the study as a command names it."""
+
+    folder: str = "."
+    version: str = ""
+    date: str = ""
+    # The config keys that have one value in all runs, with those of the probes apart.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    probes: Mapping[str, Any] = field(default_factory=dict)
+    # How many runs were trained in a user's own loop, and so by none of the commands.
+    recorded: int = 0
+    advice: Sequence[Advice] = ()
+
+
 @dataclass(frozen=True)
 class Content:
     """A study's results.
@@ -57,6 +79,7 @@ class Content:
     commands: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     paired: pd.DataFrame = field(default_factory=pd.DataFrame)
+    origin: Origin = Origin()
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -67,6 +90,17 @@ class Content:
         """Columns that tell the runs apart: one of each set of keys that change together."""
         keys = [axis.name for axis in self.axes if axis.name != "run"]
         return keys if keys and not self.runs.duplicated(keys).any() else [*keys, "run"]
+
+    @cached_property
+    def key_texts(self) -> pd.DataFrame:
+        """By run, the values of `keys` as they are written."""
+        runs = self.runs.set_index("run", drop=False)
+        return pd.DataFrame({key: list(map(setting, runs[key])) for key in self.keys}, runs.index)
+
+    @cached_property
+    def measured_runs(self) -> pd.Index:
+        """The runs that have a number."""
+        return pd.Index(self.numbers["run"].unique())
 
     @cached_property
     def numbers(self) -> pd.DataFrame:

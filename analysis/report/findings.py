@@ -1,26 +1,28 @@
-"""What a study found, in sentences: the gap, the tightest bounds and the ranking's verdicts."""
+"""What a study found, in detail: the gap, the tightest bounds and the ranking's verdicts."""
 
-from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, BoundKind
-from ..loss_kinds import LOSS_KIND, MIXED_LOSSES, by_loss_kind, loss_kinds
+from ..loss_kinds import MIXED_LOSSES, by_loss_kind, loss_kinds
 from ..ranking.significance import LEVEL
-from ..results import GAPS, STANDARD
+from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import Status
 from ..tables import standard_rows
 from ..verdicts import CLEAR
 from ..wording import counted, listed, number, share
-from .content import Content, setting
-from .over_time import OVER_TIME_HINT, over_time
+from .content import Content
+from .naming import labels_of, run_name, runs_named, with_runs
 from .trends import trends
 
 _CHOOSING = (
     "A certificate holds for one network, chosen beforehand. To pick the best of k runs or seeds "
     "by it, divide analysis.delta by k."
+)
+_PAIRED = (
+    "Standard variant. A change holds the other keys equal and compares the same seeds. Brackets "
+    "give its 95% interval over seeds, and over the data where the runs do not share it."
 )
 
 
@@ -34,25 +36,18 @@ class Finding:
 
 
 def findings(content: Content) -> list[Finding]:
-    """The page's findings. What is missing comes first, since it qualifies the rest."""
-    found = [Finding("What is missing", [*_missing(content), *seed_warnings(content)])]
+    """The sections that have something to say."""
     if content.numbers.empty:
-        found.append(Finding("The gap", ["No run has a measured gap, so there are no findings."]))
-    else:
-        moves = trends(content)
-        paired = (
-            "Standard variant. Changes hold the other keys equal and compare the same seeds; "
-            "± gives a 95% interval over seeds, and over the data where runs do not share it."
-        )
-        found += [
-            Finding("Certified error", certificates(content), _CHOOSING),
-            Finding("The gap", _gaps(content) + moves, paired if moves else ""),
-            Finding("Tightest bounds", tightness(content) or ["No bound has a value."]),
-            _vacuous(content),
-            _at_null(content),
-            Finding("Measures that track the gap", tracking(content)),
-            Finding("Along training", over_time(content.tables.over_time), OVER_TIME_HINT),
-        ]
+        return []
+    moves = trends(content)
+    found = [
+        Finding("Certified error", certificates(content), _CHOOSING),
+        Finding("The gap", _gaps(content) + moves, _PAIRED if moves else ""),
+        Finding("Tightest bounds", tightness(content) or ["No bound has a value."]),
+        _vacuous(content),
+        _at_null(content),
+        Finding("Measures that track the gap", tracking(content)),
+    ]
     return [finding for finding in found if finding.sentences]
 
 
@@ -79,36 +74,28 @@ def certificates(content: Content) -> list[str]:
         if len(content.runs) == 1:
             sentences.append(f"{name}: {runs['note'].iloc[0]}")
             continue
-        first = content.runs.set_index("run", drop=False).loc[runs["run"].iloc[0], content.keys]
-        which = ", ".join(f"{key}={setting(value)}" for key, value in first.items())
+        which = run_name(content, runs["run"].iloc[0])
         sentences.append(f"{name}, for {which}: {runs['note'].iloc[0]}")
     return sentences
 
 
 def tightness(content: Content) -> list[str]:
-    """Sentences that compare the standard bounds on one gap within each run."""
+    """Sentences that compare the bounds on one gap within each run."""
     numbers, sentences = content.numbers, []
     standard = numbers[numbers["variant"] == STANDARD]
     kinds = standard["measure"].map(content.bounds)
     for name, kind in BOUND_KINDS.items():
         if len(rows := standard[kinds == name]):
-            rows = rows.join(_bounded(content, kind), on="run")
-            runs, total = rows["run"].nunique(), numbers["run"].nunique()
-            scope = f" (bounded in {share(runs, total)})" if runs < total else ""
-            sentences.append(
-                f"On the {kind.words}{scope}, standard variant: {_compare(rows, kind)}"
-            )
+            sentences += _compare(content, rows.join(_bounded(content, kind), on="run"), kind)
     return sentences + violations(content)
 
 
 def violations(content: Content) -> list[str]:
     """One sentence for each variant that has a violated bound."""
-    sentences = []
-    for variant, rows in content.numbers.groupby("variant", sort=False):
-        totals, counts = (each["measure"].value_counts() for each in (rows, rows[rows["violated"]]))
-        if names := [f"{name} in {share(count, totals[name])}" for name, count in counts.items()]:
-            what = "what they bound" if counts.index.isin(content.certificates).any() else "the gap"
-            sentences.append(f"Violated (below {what}), {variant} variant: {listed(names)}.")
+    sentences, violated = [], content.numbers[content.numbers["violated"]]
+    for variant, rows in violated.groupby("variant", sort=False):
+        what = "what they bound" if rows["measure"].isin(content.certificates).any() else "the gap"
+        sentences.append(f"Violated (below {what}), {variant} variant: {with_runs(content, rows)}.")
     return sentences
 
 
@@ -122,37 +109,62 @@ def _bounded(content: Content, kind: BoundKind) -> pd.DataFrame:
     return pd.DataFrame(found)
 
 
-def _compare(rows: pd.DataFrame, kind: BoundKind) -> str:
-    """Which of the bounds in `rows` is the tightest in how many runs. Equal ones share the win."""
+def _compare(content: Content, rows: pd.DataFrame, kind: BoundKind) -> list[str]:
+    """Which of the standard bounds in `rows` is the tightest where. Equal ones share the win."""
     usable = rows[~rows["violated"] & ~rows["at_null"]]
     target = "gap" if kind.target in GAPS else kind.words
     if usable.empty:
-        return f"no bound is both above the {target} and off its null."
-    runs, bounds = usable["run"].nunique(), usable["measure"].nunique()
+        where = runs_named(content, rows["run"])
+        return [f"In {where}, every standard bound on the {kind.words} is violated or at its null."]
+    bounds = usable["measure"].nunique()
     best = usable[usable["mean"] <= usable.groupby("run")["mean"].transform("min")]
+    won = {name: best[best["measure"] == name] for name in best["measure"].value_counts().index}
     winners = [
-        f"{name} in {share(count, runs)}{_slack(best[best['measure'] == name], target)}"
-        for name, count in best["measure"].value_counts().items()
+        f"{name} in {runs_named(content, part['run'])}{_slack(content, part, target)}"
+        for name, part in won.items()
     ]
-    subject = "the only usable bound" if bounds == 1 else f"the tightest of {bounds} bounds"
-    nulls = int(rows["at_null"].sum())
-    left_out = f" This leaves out {counted(nulls, 'value')} at the null." if nulls else ""
-    return f"{subject} is {listed(winners)}.{left_out}"
+    subject = "only standard bound" if bounds == 1 else f"tightest of {bounds} standard bounds"
+    unusable = len(rows) - len(usable)
+    left_out = f" Violated or at the null, and left out: {counted(unusable, 'value')}."
+    return [
+        f"The {subject} on the {kind.words} is {listed(winners)}.{left_out if unusable else ''}",
+        *filter(None, (_against_published(content, str(name)) for name in won)),
+    ]
 
 
-def _slack(rows: pd.DataFrame, target: str) -> str:
-    """A remark on how far one bound's `rows` lie above the gap."""
+def _slack(content: Content, rows: pd.DataFrame, target: str) -> str:
+    """A remark on how far one bound's `rows` lie above the gap.
+
+    It gives the ratios' whole range. Two bounds win in different runs, so a median for each would
+    seem to compare them, and might put the larger bound first.
+    """
     # A ratio to a gap that may be zero says nothing.
     clear = rows[rows["positive"].eq(True)]
     remarks = []
     if len(clear):
-        ratio = number((clear["mean"] / clear["gap"]).median(), 2)
-        median = "a median of " if len(clear) > 1 else ""
-        where = " where that is clearly positive" if len(clear) < len(rows) else ""
-        remarks.append(f"{median}{ratio} times the {target}{where}")
-    if vacuous := int(rows["vacuous"].sum()):
-        remarks.append("yet vacuous" + (f" in {vacuous}" if vacuous < len(rows) else ""))
+        ratios = clear["mean"] / clear["gap"]
+        span = " to ".join(dict.fromkeys(number(end, 2) for end in (ratios.min(), ratios.max())))
+        where = f" in {runs_named(content, clear['run'])}, where that is clearly positive"
+        remarks.append(f"{span} times the {target}{where if len(clear) < len(rows) else ''}")
+    if len(vacuous := rows["run"][rows["vacuous"]]):
+        where = f" in {runs_named(content, vacuous)}" if len(vacuous) < len(rows) else ""
+        remarks.append(f"yet vacuous{where}")
     return f" ({', '.join(remarks)})" if remarks else ""
+
+
+def _against_published(content: Content, name: str) -> str:
+    """The two variants of a bound, compared run by run as a figure shows them."""
+    rows = content.numbers[content.numbers["measure"] == name]
+    both = rows.pivot(index="run", columns="variant", values="mean")
+    if PUBLISHED not in both:
+        return ""
+    sides = {"below": both[PUBLISHED] < both[STANDARD], "above": both[PUBLISHED] > both[STANDARD]}
+    found = [
+        f"{side} the standard one in {runs_named(content, both.index[chosen])}"
+        for side, chosen in sides.items()
+        if chosen.any()
+    ]
+    return f"The published {name} is {', and '.join(found)}." if found else ""
 
 
 def tracking(content: Content) -> list[str]:
@@ -248,28 +260,23 @@ def _carried(rows: pd.DataFrame, gap: str) -> list[str]:
 
 
 def _named(rows: pd.DataFrame) -> str:
-    return listed([f"{row['measure']} ({_which(row)})" for row in rows.to_dict("records")])
-
-
-def _which(row: Mapping[Hashable, Any]) -> str:
-    """What tells a ranking's row from the other rows of its measure."""
-    kind = row.get(LOSS_KIND)
-    return f"{row['variant']}, under {kind}" if kind else row["variant"]
+    return listed(labels_of(rows))
 
 
 def _scored(rows: pd.DataFrame) -> str:
     described = []
-    for row in rows.to_dict("records"):
-        facts = [_which(row), f"τ = {row['kendall']:.2f}"]
+    for label, row in zip(labels_of(rows), rows.to_dict("records"), strict=True):
+        facts = [f"τ = {row['kendall']:.2f} over {counted(row['runs'], 'run')}"]
         if row["carried_by"]:
             facts.append(f"carried by {row['carried_by']}")
         if row["runs_violated"]:
             facts.append(f"violated as a bound in {share(row['runs_violated'], row['runs'])}")
-        described.append(f"{row['measure']} ({', '.join(facts)})")
+        described.append(f"{label} ({', '.join(facts)})")
     return listed(described)
 
 
-def _missing(content: Content) -> list[str]:
+def missing(content: Content) -> list[str]:
+    """Sentences on the runs and values that the tables lack."""
     states, summary = content.missing["state"], content.tables.summary
     sentences = [
         f"{state.capitalize()}: {count:,} of {counted(len(content.runs), 'run')}."
@@ -278,7 +285,7 @@ def _missing(content: Content) -> list[str]:
     ]
     failed = summary[summary["status"] == Status.FAILED]
     if len(failed := failed[~failed["run"].isin(content.missing["run"])]):
-        names, runs = listed(list(failed["measure"].unique())), failed["run"].nunique()
+        names, runs = listed(list(failed["measure"].unique()), 3), failed["run"].nunique()
         sentences.append(f"No value came out for {names} in {counted(runs, 'run')}.")
     return sentences
 
@@ -308,7 +315,7 @@ def _vacuous(content: Content) -> Finding:
     none = ["No bound is vacuous."] if len(bounds) else []
     return Finding(
         "Vacuous bounds",
-        _marked(bounds, "vacuous", "Vacuous") or none,
+        _marked(content, bounds, "vacuous", "Vacuous") or none,
         f"A bound is vacuous {listed(limits)}.",
     )
 
@@ -318,7 +325,7 @@ def _at_null(content: Content) -> Finding:
     none = ["No estimate sits at its null."] if numbers["null"].notna().any() else []
     return Finding(
         "Estimates at their null",
-        _marked(numbers, "at_null", "At the null") or none,
+        _marked(content, numbers, "at_null", "At the null") or none,
         "The null is what an estimator reads once the structure that it claims to measure is "
         "shuffled away. A value at the null is no evidence of that structure, and a bound on "
         "that structure inherits the mark. A Hurst exponent of ½ is a valid value, so its bounds "
@@ -326,17 +333,9 @@ def _at_null(content: Content) -> Finding:
     )
 
 
-def _marked(rows: pd.DataFrame, mark: str, words: str) -> list[str]:
-    """The measures that have `mark` in every run, then those that have it in some."""
-    counts = rows.groupby(["variant", "measure"], sort=False)[mark].agg(["sum", "size"])
-    sentences = []
-    for variant, part in counts[counts["sum"] > 0].reset_index().groupby("variant", sort=False):
-        always = part["sum"] == part["size"]
-        some = [
-            f"{name} in {share(count, total)}"
-            for name, count, total in part.loc[~always, ["measure", "sum", "size"]].to_numpy()
-        ]
-        for where, names in ((" wherever measured", list(part["measure"][always])), ("", some)):
-            if names:
-                sentences.append(f"{words}{where}, {variant} variant: {listed(names)}.")
-    return sentences
+def _marked(content: Content, rows: pd.DataFrame, mark: str, words: str) -> list[str]:
+    """For each variant, the measures that have `mark`, and in which runs."""
+    return [
+        f"{words}, {variant} variant: {with_runs(content, part)}."
+        for variant, part in rows[rows[mark]].groupby("variant", sort=False)
+    ]

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -21,17 +20,20 @@ from ...analysis.results import Measure
 from ...analysis.status import Status
 from ...analysis.tables import Tables
 from ...analysis.wording import listed, seeds_named
-from ..config.checks import check_fields
+from ..config.checks import check_fields, check_resamples
 from ..config.measures import families_of
 from ..store.guards import RecordsLost, check_folder, check_records
 from ..store.reported import Reported
 from ..store.study import StudyIndex, open_study, register_study, update_study
 from ..support.errors import UserError
-from ..support.files import DamagedFile, read_json, reading, replacing
+from ..support.files import DamagedFile, copy_contents, read_json, reading, replacing
 from ..support.lock import wait_for
 from ..support.terminal import say
+from .advice import folder_word
 from .cache import ReportCache
+from .catalog import plugin_measures
 from .comparison import check_baseline, paired_of
+from .origin import origin_of
 from .read import IncompleteRun, analyse, with_versions
 
 _NO_RANKING = ("measure", "variant", "kendall", "runs", "status", "note")
@@ -88,6 +90,7 @@ def report(out: str | Path | None, overrides: Sequence[str] = ()) -> Report:
         stored = open_study(folder.path, store)
         study = replace(with_versions(stored), analysis=stored.analysis | settings)
         check_baseline(study, settings.get("baseline"))
+        check_resamples(settings.get("bootstrap", 0), sum(len(job.seeds) for job in study.jobs))
         changed = stored.moved or study != stored
         cache = ReportCache(study)
         if not changed:
@@ -143,9 +146,9 @@ def _keep_replaced_results(study: StudyIndex, tables: Tables) -> None:
     copy = folder.earlier_results(f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3])
     for source, target in ((folder.tables, copy.tables), (folder.figures, copy.figures)):
         if source.is_dir():
-            shutil.copytree(source, target)
+            copy_contents(source, target)
     if folder.report.exists():
-        shutil.copy2(folder.report, copy.report)
+        copy_contents(folder.report, copy.report)
     names = listed(list(lost.measure.unique()), 5)
     say(f"This report lacks numbers of {names}. The last one is kept in {copy.path}.")
 
@@ -191,7 +194,8 @@ def _write_page(study: StudyIndex, content: Content, cache: ReportCache) -> None
 
     pictures = draw_figures(study, content.tables, content.ranking, cache, content.paired)
     with replacing(study.folder.report, durable=False) as temporary:
-        temporary.write_text(page(content, pictures), encoding="utf-8")
+        text = page(replace(content, origin=origin_of(study, content)), pictures)
+        temporary.write_text(text, encoding="utf-8")
 
 
 def _measures(study: StudyIndex, tables: Tables) -> dict[str, Measure]:
@@ -200,6 +204,7 @@ def _measures(study: StudyIndex, tables: Tables) -> dict[str, Measure]:
     for config in configs.values():
         with suppress(UserError):  # the analysis has already marked such a run as failed
             measures |= {m.name: m for family in families_of(config) for m in family.measures}
+    measures |= plugin_measures(study)
     # Whether a plugin reads the test set is known only once it has run.
     held_out = tables.seeds.groupby("measure").held_out.all()
     for name in measures.keys() & set(held_out.index[held_out.astype(bool)]):
@@ -223,7 +228,7 @@ def _commands(study: StudyIndex) -> list[str]:
         f"analysis.{key}={'null' if value is None else value}"
         for key, value in study.analysis.items()
     ]
-    return [*study.commands, shlex.join(["gapscope", "report", str(study.folder.path), *overrides])]
+    return [*study.commands, shlex.join(["gapscope", "report", folder_word(study), *overrides])]
 
 
 def analysis_overrides(overrides: Sequence[str]) -> dict[str, Any]:

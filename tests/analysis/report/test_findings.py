@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from gapscope.analysis.report.findings import findings, tightness, tracking
+from gapscope.analysis.report.findings import findings, missing, seed_warnings, tightness, tracking
+from gapscope.analysis.report.naming import runs_named
 
 
 def said(content, title):
@@ -15,11 +16,17 @@ def test_bounds_compete_only_on_one_gap_and_in_the_standard_variant(make_content
         "error_gap": [0.1, 0.1],
         "bound_a": [4, 4],
         "bound_b": [8, 8],
+        ("bound_a", "published"): [5, 5],
         ("bound_b", "published"): [2, 2],
         "bound_error": [0.5, 0.5],
     }
-    loss, error = tightness(make_content([({}, measures)], bounds={"bound_error": "error"}))
-    assert "tightest of 2 bounds is bound_a in the one run (4 times the gap)" in loss
+    loss, variants, error = tightness(
+        make_content([({}, measures)], bounds={"bound_error": "error"})
+    )
+    assert (
+        "of 2 standard bounds on the loss gap is bound_a in the one run (4 times the gap)" in loss
+    )
+    assert variants == "The published bound_a is above the standard one in the one run."
     assert "bound_error in the one run (5 times the gap)" in error
 
 
@@ -31,8 +38,10 @@ def test_a_bound_below_the_gap_or_at_its_null_is_not_the_tightest(make_content):
     sentence, violated = tightness(content)
     assert "bound_ok in the one run (9 times the gap, yet vacuous)" in sentence
     assert violated.endswith("standard variant: bound_low in the one run.")
-    assert said(content, "Vacuous bounds").endswith("standard variant: bound_ok.")
-    assert said(content, "Estimates at their null").endswith("standard variant: bound_null.")
+    assert said(content, "Vacuous bounds").endswith("standard variant: bound_ok in the one run.")
+    assert said(content, "Estimates at their null").endswith(
+        "standard variant: bound_null in the one run."
+    )
 
 
 @pytest.mark.parametrize(("count", "sure"), [(3, False), (7, True)])
@@ -42,18 +51,52 @@ def test_a_perfect_order_is_more_than_luck_only_with_enough_runs(make_content, c
         for x in range(count)
     ]
     text = said(make_content(runs, held_out=["peeks"]), "Measures that track the gap")
-    assert ("tried): good (standard, τ = 1.00)." in text) == sure
+    assert ("tried): good (τ = 1.00 over 7 runs)." in text) == sure
     assert ("against the loss gap: wrong" in text) == sure
     assert ("by construction: peeks" in text) == sure
     assert ("even a perfect order" in text) != sure
     assert ("may be chance: good" in text) != sure
 
 
-def test_lost_seeds_and_runs_come_first(make_content):
+def test_lost_seeds_and_runs_are_counted(make_content):
     runs = [({"a.x": 1}, {"loss_gap": [1, np.nan, 2]}), ({"a.x": 2}, {})]
-    first = findings(make_content(runs, missing=[("r1", "failed", "Out of memory.")]))[0]
-    assert first.sentences[0] == "Failed: 1 of 2 runs."
-    assert first.sentences[1].startswith("1 of 3 seeds, in 1 run, diverged")
+    content = make_content(runs, missing=[("r1", "failed", "Out of memory.")])
+    assert missing(content) == ["Failed: 1 of 2 runs."]
+    assert seed_warnings(content)[0].startswith("1 of 3 seeds, in 1 run, diverged")
+
+
+def test_no_ratio_of_some_runs_passes_for_a_comparison_of_the_variants(make_content):
+    """The published bound is the larger only where the gap is small, and so its ratio largest."""
+    runs = [
+        (
+            {"a.x": x},
+            {"loss_gap": [gap] * 2, "bound_a": [46] * 2, ("bound_a", "published"): [p] * 2},
+        )
+        for x, (gap, p) in enumerate([(1, 73), *[(2, 10)] * 5])
+    ]
+    assert tightness(make_content(runs)) == [
+        "The only standard bound on the loss gap is bound_a in all 6 runs "
+        "(23 to 46 times the gap).",
+        "The published bound_a is below the standard one in 5 of 6 runs (all but a.x=0), and above "
+        "the standard one in 1 of 6 runs (a.x=0).",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "words"),
+    [
+        (range(12), "all 12 runs"),
+        ([4, 5, 6, 7], "the 4 runs with a.x=1"),
+        ([0, 3, 4, 7, 8, 11], "the 6 runs with a.y=0 or 3"),
+        ([1, 6], "2 of 12 runs (a.x=0, a.y=1; a.x=1, a.y=2)"),
+        (range(11), "11 of 12 runs (all but a.x=2, a.y=3)"),
+        ([0, 1, 2, 5, 10], "5 of 12 runs"),
+    ],
+)
+def test_a_set_of_runs_is_named_by_what_picks_it(make_content, chosen, words):
+    cells = itertools.product(range(3), range(4))
+    content = make_content([({"a.x": x, "a.y": y}, {"loss_gap": [x]}) for x, y in cells])
+    assert runs_named(content, [f"r{place}" for place in chosen]) == words
 
 
 def test_each_gap_has_its_own_sentences_and_marks_are_told(make_content):
@@ -66,12 +109,12 @@ def test_each_gap_has_its_own_sentences_and_marks_are_told(make_content):
     marks = {"floor": ("at_null", ""), "bound_low": ("violated", "")}
     assert tracking(make_content(runs, marks)) == [
         "These order the runs as the error gap does, by more than luck (p < 0.05, allowing for the "
-        "3 measures tried): good (standard, τ = 1.00).",
+        "3 measures tried): good (τ = 1.00 over 8 runs).",
         "No bound is shown to follow the loss gap, allowing for the 3 measures tried.",
-        "These move against the loss gap: bound_low (standard, τ = -1.00, violated as a bound in "
-        "all 8 runs).",
-        "On too few runs for a verdict: rare (standard).",
-        "At their null, and so without a verdict: floor (standard).",
+        "These move against the loss gap: bound_low (τ = -1.00 over 8 runs, violated as a bound "
+        "in all 8 runs).",
+        "On too few runs for a verdict: rare.",
+        "At their null, and so without a verdict: floor.",
     ]
 
 
@@ -83,4 +126,4 @@ def test_one_bit_is_not_more_than_luck_and_its_key_is_named(make_content):
     ]
     text = " ".join(tracking(make_content(runs)))
     assert "more than luck" not in text
-    assert "With a.x held fixed" in text and text.endswith("one key right: coin (standard).")
+    assert "With a.x held fixed" in text and text.endswith("one key right: coin.")

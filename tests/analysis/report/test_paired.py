@@ -178,7 +178,7 @@ def test_the_findings_give_the_tables_interval_also_on_different_data(make_conte
     content = make_content(along("data.path", [1, 2]), shared=0.5)
     row = paired_table(content.runs, content.tables).iloc[0]
     assert "different data" in row.note
-    assert f"± {row.high - row.difference:.1f}, on different data" in trends(content)[0]
+    assert f"[{row.low:.1f}, {row.high:.1f}], on different data" in trends(content)[0]
 
 
 def test_a_trend_says_if_the_test_error_moves_the_other_way(make_content):

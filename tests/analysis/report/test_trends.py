@@ -8,6 +8,10 @@ def noise(seed, count=8):
     return np.random.default_rng(seed).normal(0, 0.01, count)
 
 
+def interval_in(sentence):
+    return [float(end) for end in sentence.split("[")[1].split("]")[0].split(", ")]
+
+
 def along(means, key="model.width", values=None):
     values = values or [2**i for i in range(len(means))]
     return [
@@ -42,8 +46,8 @@ def test_the_interval_is_that_of_a_paired_t_test(make_content):
     interval = stats.ttest_rel(high, low).confidence_interval()
     (sentence,) = trends(make_content(runs))
     assert "rose" in sentence
-    margin = float(sentence.split("± ")[1].rstrip(")."))
-    assert margin == pytest.approx((interval.high - interval.low) / 2, abs=5e-4)
+    assert interval_in(sentence) == pytest.approx(list(interval), abs=5e-4)
+    assert "±" not in sentence
 
 
 @pytest.mark.parametrize(
@@ -70,8 +74,7 @@ def test_the_error_of_the_data_enters_a_comparison_only_where_the_data_differ(
     expected = np.hypot((interval.high - interval.low) / 2, 0 if paired else 1.96 * 0.1 * 2**0.5)
     (sentence,) = trends(content)
     assert ("rose" in sentence, "on different data" in sentence) == (paired, not paired)
-    margin = float(sentence.split("± ")[1].split(",")[0].rstrip(")."))
-    assert margin == pytest.approx(expected, rel=0.05)
+    assert np.ptp(interval_in(sentence)) / 2 == pytest.approx(expected, rel=0.05)
 
 
 def test_a_hole_in_the_grid_does_not_pass_off_one_keys_effect_as_anothers(make_content):
