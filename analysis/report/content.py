@@ -1,6 +1,6 @@
 """What a report is made from, and the summary as a grid with runs down and measures across.
 
-The page, the LaTeX and Markdown files and the terminal all show such grids.
+The LaTeX and Markdown files and the terminal show such grids.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,20 +17,9 @@ from ..key_values import setting
 from ..loss_kinds import by_loss_kind
 from ..ranking.inputs import Axis, find_axes
 from ..results import GAPS, STANDARD, Measure
-from ..status import NULL_MARK, STATUS_MARKS, VACUOUS_MARK, VIOLATED_MARK, Status
+from ..status import STATUS_MARKS, VACUOUS_MARK, Status
 from ..tables import Tables, targets_of
 from ..wording import with_error
-
-MARKS = {
-    VIOLATED_MARK: "violated (clearly below what it should bound)",
-    VACUOUS_MARK: "vacuous (too large to say anything)",
-    NULL_MARK: "at its null (no more than chance)",
-}
-_MARKED = ", ".join(f"{mark} {meaning}" for mark, meaning in MARKS.items())
-LEGEND = (
-    "Means over seeds ± standard error. That of a gap, a loss or an error rate covers the seeds, "
-    f"the test set and the pool. Marks: {_MARKED}, n/a not applicable."
-)
 
 
 @dataclass(frozen=True)

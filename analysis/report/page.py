@@ -9,11 +9,9 @@ from base64 import b64encode
 from collections.abc import Callable, Collection, Sequence
 from hashlib import sha256
 from importlib.resources import files
-from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 from jinja2.utils import htmlsafe_json_dumps
-from PIL import Image
 
 from ..explanations import VARIANTS, Explanation, explain, label_noise_note
 from ..key_values import setting
@@ -63,7 +61,7 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
         judged="ranking" in data["tables"] and (content.ranking["tracks_gap"] != "").any(),
         over_time=over_time(content.tables.over_time),
         over_time_hint=OVER_TIME_HINT,
-        pictures=list(map(_embedded, pictures)),
+        pictures=[(picture, b64encode(picture.png.read_bytes()).decode()) for picture in pictures],
         explanations=explanations,
         variants=VARIANTS,
         marks=MARKS,
@@ -115,10 +113,3 @@ def _splitter(names: Collection[str]) -> Callable[[str], list[tuple[str, str]]]:
         (piece, meant[piece] if place % 2 else "")
         for place, piece in enumerate(pattern.split(text))
     ]
-
-
-def _embedded(picture: Picture) -> dict[str, Any]:
-    with Image.open(picture.png) as image:
-        width = image.width
-    png = b64encode(picture.png.read_bytes()).decode()
-    return vars(picture) | {"file": picture.png.name, "png": png, "width": width}

@@ -10,6 +10,7 @@ from gapscope.analysis.figures.study import StudyView
 from gapscope.analysis.figures.sweep import gap_and_bounds
 from gapscope.analysis.report.page import page
 from gapscope.analysis.results import Measure
+from pages import text_of
 
 
 @pytest.fixture
@@ -38,8 +39,8 @@ def test_the_figure_has_a_panel_in_the_kinds_unit_with_its_limit(content):
 
 
 def test_the_page_and_the_ranking_compare_it_with_its_target(content):
-    html = page(content)
-    assert "On the total mass, standard variant: the tightest of 3 bounds is tight" in html
+    html = text_of(page(content))
+    assert "The tightest of 3 standard bounds on the total mass is tight" in html
     assert "vacuous above 7 kg for the total mass" in html
     assert content.ranking.set_index("measure").gap["famous"] == "mass"
 

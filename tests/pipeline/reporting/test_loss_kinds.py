@@ -21,6 +21,7 @@ from gapscope.pipeline.reporting import figures, write
 from gapscope.pipeline.reporting.losses import loss_kinds_of
 from gapscope.pipeline.reporting.read import saved_tables
 from gapscope.pipeline.reporting.terminal import show_report
+from pages import text_of
 from tiny_runs import TINY
 from torch import nn
 from torch.nn import functional
@@ -46,13 +47,13 @@ def test_a_sweep_of_the_loss_keeps_its_kinds_apart_in_every_output(train, monkey
         assert {panel.ylabel for panel in of_loss} == {f"loss gap ({kind})" for kind in LOSSES}
         assert all(f"({kinds[run]})" in p.ylabel for p in of_loss for run in p.rows.run)
 
-    page, sheet = folder.report.read_text(), folder.table("summary.md").read_text()
+    page, sheet = text_of(folder.report.read_text()), folder.table("summary.md").read_text()
     show_report(report)
     said = capsys.readouterr().out
     assert "6 runs, the error gap ranges" in page and "6 runs, the loss gap" not in page
     for kind in LOSSES:
         assert f"Over 3 runs, the loss gap in {kind} ranges" in page and f"In {kind}:" in said
-        assert f"standard variant, in {kind}" in page and kind in sheet.split("variant, in ", 1)[1]
+        assert f"loss_gap in {kind}" in page and kind in sheet.split("variant, in ", 1)[1]
     assert MIXED_LOSSES in page
     paired = pd.read_csv(folder.table("paired.csv")).dropna(subset="difference")
     assert not any(MEASURES[name].loss_units for name in paired.measure[paired.key == "train.loss"])

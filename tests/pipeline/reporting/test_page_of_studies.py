@@ -138,7 +138,9 @@ def test_the_commands_regenerate_the_tables_elsewhere(demo, tmp_path):
 
 def test_one_run_shows_its_training_and_each_next_command_works(reader, capsys):
     out = "my study's"
-    assert cli.main(["run", *SHORT, "seeds=1", "optimizer.lr=0.3", "measures=[]", f'out="{out}"']) == 0
+    assert (
+        cli.main(["run", *SHORT, "seeds=1", "optimizer.lr=0.3", "measures=[]", f'out="{out}"']) == 0
+    )
     reader.open(f"{out}/report.html").check_opening(load(out).summary)
     assert {"epoch", "train_error"} <= reader.painted()
     assert reader.table("#values")[0]["measure"] == "train_loss"

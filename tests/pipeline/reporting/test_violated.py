@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 from gapscope.analysis import tables
 from gapscope.pipeline import cli
+from pages import text_of
 
 MEMORIZING = (
     "data.n_train=64 data.label_noise=0.5 model.width=16,32 optimizer=sgld optimizer.lr=0.2 "
@@ -50,7 +51,8 @@ def test_a_violated_bound_is_marked_in_every_output(monkeypatch, capsys):
     )
     assert terminal.count(" 0.125! ") == 2
     assert latex.count("$0.125{}^{!}$") == markdown.count(" 0.125! |") == 4
-    assert page.count(">0.125<b>!</b>") == 8
+    assert '"0.125  !,0.125  !"' in page  # the cells of both runs, in the data of its tables
+    page = text_of(page)
     for text in (terminal, latex, markdown, page):
         assert "! violated (clearly below what it should bound" in text
     for text in (terminal, page):
