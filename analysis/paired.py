@@ -237,7 +237,7 @@ def _scopes(
         partial = used.any(0) & ((used.sum(0) < most) | (fewer & used).any(0) | bool(brought))
         alike: dict[bytes, list[int]] = {}
         for column in np.flatnonzero(partial):
-            alike.setdefault(paired[..., column].tobytes(), []).append(column)
+            alike.setdefault(paired[..., column].tobytes(), []).append(int(column))
         for columns in alike.values():
             taken, seeds = used[:, columns[0]], paired[..., columns[0]]
             held = {name: texts for name, texts in settings.items() if name not in brought}

@@ -197,8 +197,10 @@ def _set_canary(study: StudyFolder) -> list[int] | None:
         times = _LONG_AGO_NS, path.stat().st_mtime_ns
         os.utime(path, ns=times)
         path.read_bytes()
-        noticed = path.stat().st_atime_ns != _LONG_AGO_NS
-        os.utime(path, ns=times if noticed else None)
+        if path.stat().st_atime_ns != _LONG_AGO_NS:
+            os.utime(path, ns=times)
+        else:  # it must not look unread
+            os.utime(path)
     state = canary_state(study)
     return state if _is_untouched(state) else None
 

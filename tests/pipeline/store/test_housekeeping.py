@@ -112,7 +112,10 @@ def test_gc_keeps_what_an_unseen_study_may_use(gapscope, spare, far, how, monkey
             shutil.rmtree(STORE / ".studies")
         else:
             Path("study/canary.txt").unlink()
-            monkeypatch.setattr(registry, "_set_canary", lambda study: None)
+            read = Path.read_bytes
+            monkeypatch.setattr(Path, "read_bytes", lambda p: "canary" in p.name or read(p))
+            add_to_study(Path("study"), jobs, "gapscope run")
+            assert registry.Registry.read(StoreFolder(STORE)).studies[0].canary is None
     drop(spare)
     assert "--no-other-studies" in gapscope("gc --delete")
     assert "2 records in use" in gapscope(f"gc --delete --no-other-studies --search {far}")
