@@ -13,7 +13,7 @@ from gapscope.pipeline import Recorder, run
 from gapscope.pipeline.builders.setup import choose_device
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.engine import cuda_graphs
-from gapscope.pipeline.engine.rng import GaussianNoise
+from gapscope.pipeline.engine.rng import GaussianNoise, keyed_bits
 from gapscope.pipeline.engine.survey import survey
 from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.launch import local
@@ -137,13 +137,13 @@ def test_a_model_that_draws_on_the_cpu_is_stochastic_on_a_gpu_too(gpu, monkeypat
 
 
 def test_a_gpu_s_noise_is_gaussian_and_the_same_on_every_model_of_gpu(gpu):
-    draws = GaussianNoise("sgld", [3, 4], 50_001, CUDA).at(7).cpu().double()
-    # Recomputed on the CPU, which shares no kernel with any GPU, for one seed alone.
-    alone = GaussianNoise("sgld", [4], 50_001, CUDA)
-    alone.values = alone.values.cpu()
-    alone.block = 7 // alone.steps
-    alone._draw_on_cuda(alone.block)
-    np.testing.assert_allclose(draws[1], alone.at(7)[0], atol=1e-3)
+    noise = GaussianNoise("sgld", [3, 4], 2**18, CUDA)
+    draws = noise.at(7).cpu().double()
+    # Box-Muller in float64, on bits from the CPU, for one of the seeds alone.
+    bits = keyed_bits(noise.purpose, (4,), 7, range(2**17), torch.device("cpu"))
+    first, second = bits.numpy().view(np.int32).reshape(-1, 2).T.astype(float)
+    points = np.sqrt(-2 * np.log((abs(first) + 0.5) / 2**31)) * np.exp(1j * np.pi * second / 2**31)
+    np.testing.assert_allclose(draws[1], np.concatenate([points.real, points.imag]), atol=1e-3)
     assert stats.kstest(draws.flatten().numpy(), "norm").pvalue > 1e-3
     assert abs(np.corrcoef(draws.numpy())[0, 1]) < 0.02
 
