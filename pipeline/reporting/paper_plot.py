@@ -60,7 +60,7 @@ def measures_chart(
     if len(chart.panels[0].styles) > _MOST_STYLES:
         raise UserError(f"Dashes can tell {_MOST_STYLES} measures apart. Add --row measure.")
     rows = pd.concat([each.rows(chosen.summary) for each in y])
-    partial = rows.run[rows["mean"].notna() & (rows.seeds < rows.run.map(chosen.seed_counts))]
+    partial = rows.run[rows["mean"].notna() & chosen.lacks_seeds(rows)]
     notes = [*chart.notes, *chosen.caveats(rows)]
     if x == "params":
         notes.append("The measure params is √(weights/n). For the count, use --x parameters.")

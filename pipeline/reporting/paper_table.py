@@ -153,7 +153,7 @@ def _key_columns(chosen: Selection, wanted: list[str]) -> pd.DataFrame:
 
 def _cells(chosen: Selection, rows: pd.DataFrame, runs: pd.Index, digits: int | None) -> list[Cell]:
     """A cell for each of `runs`. Its `note` is its status and marks in words, for a CSV file."""
-    partial = (rows.seeds < rows.run.map(chosen.seed_counts)).tolist()
+    partial = chosen.lacks_seeds(rows).tolist()
     facts = (rows[name].tolist() for name in ("run", "status", "vacuous"))
     cells = {}
     for cell, run, status, vacuous, lacks_seeds in zip(

@@ -74,6 +74,10 @@ class Selection:
         """How many seeds each chosen run has, with or without a value."""
         return self._of_runs(lambda run: len(run.seeds))
 
+    def lacks_seeds(self, rows: pd.DataFrame) -> pd.Series:
+        """Whether each of the summary's `rows` rests on fewer seeds than its run has."""
+        return rows.seeds < rows.run.map(self.seed_counts).astype(float)
+
     @cached_property
     def _settings(self) -> pd.DataFrame:
         """Every key of the chosen runs, also those that the tables have no column for."""

@@ -177,6 +177,15 @@ def test_under_label_noise_the_legend_says_which_test_labels_count(train, out):
     assert "labels" not in load(out).table("test_error").attrs["legend"]
 
 
+def test_a_measure_that_only_other_runs_have_is_shown_as_not_measured(train):
+    train("optimizer.lr=0.1", "measures=[norms]")
+    study, where = train("optimizer.lr=0.2,0.3"), "optimizer.lr>0.1"
+    for names in (["weight_norm"], ["test_error", "weight_norm"]):
+        assert study.table(names, where=where).weight_norm.tolist() == ["–", "–"]
+        assert "not measured" in study.table_text(names, format="csv", where=where)
+        assert study.plot("optimizer.lr", names, where=where).axes
+
+
 def test_a_study_with_no_finished_run_has_no_table(plan):
     planned = plan()
     add_to_study(planned.out, planned.jobs, "gapscope run")
