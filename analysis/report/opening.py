@@ -74,7 +74,9 @@ class Opening:
 def opening(content: Content) -> Opening | None:
     """None if no run has a gap. It speaks of error rates, or else of losses."""
     what = "error" if len(standard_rows(content.numbers, "error_gap")) else "loss"
-    statements, trends, drawn = [], [], []
+    statements: list[Statement] = []
+    trends: list[Trend] = []
+    drawn: list[Series] = []
     for kind, gaps in by_loss_kind(standard_rows(content.numbers, f"{what}_gap")):
         tests = standard_rows(content.numbers, f"test_{what}")
         tests = tests[tests["run"].isin(gaps["run"])]
