@@ -22,6 +22,11 @@ from pathlib import Path
 from torch import nn
 
 
+def is_training():
+    log = Path(logging.getLogger("gapscope").handlers[0].baseFilename).read_text()
+    return "with probes" in log.rpartition("took the run")[2]
+
+
 class Net(nn.Module):
     def __init__(self, fault="none", note=""):
         super().__init__()
@@ -35,7 +40,7 @@ class Net(nn.Module):
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.fault == "tell":
                 Path("told").write_text(self.note)
-            if self.fault == "crawl":
+            if self.fault == "crawl" and is_training():
                 time.sleep(0.2)
         return self.layer(x.flatten(1))
 """
