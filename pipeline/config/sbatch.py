@@ -1,8 +1,10 @@
 """The `launcher.` keys as sbatch options, and the memory that a job gets from them."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
-from ..support.host_memory import memory_limit, slurm_bytes
+from ..support.host_memory import memory_limit, slurm_bytes, slurm_count
 from .schema import LauncherConfig
 
 # By sbatch's long name, without its dashes in front. True stands for a bare flag.
@@ -15,6 +17,7 @@ RESERVED_OPTIONS = (
     *("array", "job-name", "output", "error", "open-mode", "signal", "wrap", "wait", "clusters"),
     *("parsable", "quiet", "test-only"),
 )
+MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 # The analysis needs no GPU, and should not wait for a node that has one.
 _FOR_RUNS_ONLY = ("gres", "gpu", "constraint", "exclusive", "nodelist", "dependency")
 
@@ -25,10 +28,9 @@ def run_options(launcher: LauncherConfig, on_cpu: bool) -> Options:
     kind = f"{launcher.gpu_type}:" if launcher.gpu_type else ""
     extra = _dashed(launcher.sbatch)
     # SLURM refuses a job that asks for one resource in two ways.
-    if any(key.startswith("gpus") for key in extra):
+    if any(key.startswith("gpus") for key in _given(extra)):
         gpus = 0
-    mem_gb = None if any(key.startswith("mem-per-") for key in extra) else launcher.mem_gb
-    warning = min(launcher.warning_seconds, launcher.timeout_min * 60 // 2)
+    mem_gb = None if any(key.startswith("mem-per-") for key in _given(extra)) else launcher.mem_gb
     options = {
         "partition": launcher.partition,
         "account": launcher.account,
@@ -36,30 +38,48 @@ def run_options(launcher: LauncherConfig, on_cpu: bool) -> Options:
         "constraint": launcher.constraint,
         "gres": f"gpu:{kind}{gpus}" if gpus else None,
         "ntasks": 1,
-        "cpus-per-task": launcher.cpus,
+        "cpus-per-task": None if extra.get("cpus-per-gpu") else launcher.cpus,
         "mem": f"{round(mem_gb * 1024)}M" if mem_gb else None,
         "time": launcher.timeout_min,
         "requeue": True,
         # B: sends the signal to the batch script's process, which Python replaces.
-        "signal": f"B:USR2@{warning}",
+        "signal": f"B:USR2@{warning_seconds(launcher)}",
     }
     return _given(options | extra)
 
 
 def analysis_options(launcher: LauncherConfig) -> Options:
     """The options of the job that writes the report."""
-    options = run_options(launcher, on_cpu=True)
-    kept = {key: v for key, v in options.items() if not any(w in key for w in _FOR_RUNS_ONLY)}
-    return _given(kept | _dashed(launcher.analysis_sbatch))
+    own = _dashed(launcher.analysis_sbatch)
+    dropped = _FOR_RUNS_ONLY + (MEMORY_OPTIONS if _given(own).keys() & MEMORY_OPTIONS else ())
+    kept = {
+        key: value
+        for key, value in _dashed(launcher.sbatch).items()
+        if not any(word in key for word in dropped)
+    }
+    return run_options(replace(launcher, gpus=0, constraint=None, sbatch=kept | own), on_cpu=True)
+
+
+def warning_seconds(launcher: LauncherConfig) -> int:
+    """How long before its time limit a job is told to write a checkpoint."""
+    return min(launcher.warning_seconds, launcher.timeout_min * 60 // 2)
 
 
 def job_memory(launcher: LauncherConfig) -> int:
     """The bytes of main memory that a run may use, wherever `launcher` sends it."""
     if launcher.name == "local":
         return memory_limit()
-    options = run_options(launcher, on_cpu=True)
-    requested = (options.get(name) for name in ("mem", "mem-per-cpu", "cpus-per-task"))
-    return slurm_bytes(*requested) or NODE_MEMORY
+    options = run_options(launcher, on_cpu=False)
+    gpus = _gpu_count(options)
+    cpus = options.get("cpus-per-task") or slurm_count(options.get("cpus-per-gpu")) * gpus
+    return slurm_bytes(*map(options.get, MEMORY_OPTIONS), cpus, gpus) or NODE_MEMORY
+
+
+def _gpu_count(options: Options) -> int:
+    """From options such as gres=gpu:a100:2,scratch:10 or gpus-per-node=2."""
+    asked = [str(value) for key, value in options.items() if key.startswith("gpus")]
+    asked += re.findall(r"\bgpu\b[^,]*", str(options.get("gres", "")))
+    return slurm_count(asked[0].rpartition(":")[2]) or 1 if asked else 0
 
 
 def _dashed(options: Options) -> Options:

@@ -13,18 +13,29 @@ _SLURM_UNITS = {"K": 2**10, "M": 2**20, "": 2**20, "G": 2**30, "T": 2**40}
 
 def memory_limit() -> int:
     """In bytes: the least of the machine's memory, its control group's and its SLURM job's."""
-    per_node, per_cpu = (os.environ.get(f"SLURM_MEM_PER_{each}") for each in ("NODE", "CPU"))
-    granted = slurm_bytes(per_node, per_cpu, os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    names = "MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU", "CPUS_ON_NODE", "GPUS_ON_NODE"
+    per_node, per_cpu, per_gpu, cpus, gpus = (os.environ.get(f"SLURM_{name}") for name in names)
+    granted = slurm_bytes(per_node, per_cpu, per_gpu, cpus or 1, gpus)
     return min(_machine_memory(), granted or _machine_memory())
 
 
-def slurm_bytes(per_node: object, per_cpu: object, cpus: object) -> int:
-    """A job's memory, from sizes such as 500 or 16G. It is 0 for no size and for a whole node."""
-    size, count = (per_node, 1) if per_node is not None else (per_cpu, cpus)
-    found = re.fullmatch(r"(\d+)([KMGT]?)B?", str(size).upper())
-    if found is None or not str(count).isdigit():
-        return 0
-    return int(found[1]) * _SLURM_UNITS[found[2]] * int(str(count))
+def slurm_bytes(
+    per_node: object, per_cpu: object, per_gpu: object, cpus: object, gpus: object
+) -> int:
+    """A job's memory, from sizes such as 500 or 16G. It is 0 for no size and for a whole node.
+
+    A size for each GPU comes first, since SLURM may set its default for a CPU beside it.
+    """
+    for size, count in ((per_gpu, gpus), (per_node, 1), (per_cpu, cpus)):
+        found = re.fullmatch(r"(\d+)([KMGT]?)B?", str(size).upper())
+        if found and slurm_count(count):
+            return int(found[1]) * _SLURM_UNITS[found[2]] * slurm_count(count)
+    return 0
+
+
+def slurm_count(value: object) -> int:
+    """It is 0 for anything but a whole number."""
+    return int(str(value)) if str(value).isdecimal() else 0
 
 
 @cache

@@ -29,7 +29,14 @@ def test_the_control_group_and_those_above_it_limit_memory(tmp_path, groups, lim
     assert host_memory._machine_memory(tmp_path) == 5000
 
 
-@pytest.mark.parametrize("job", [{"MEM_PER_NODE": 100}, {"MEM_PER_CPU": 25, "CPUS_ON_NODE": 4}])
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"MEM_PER_NODE": 100},
+        {"MEM_PER_CPU": 25, "CPUS_ON_NODE": 4},
+        {"MEM_PER_GPU": 50, "GPUS_ON_NODE": 2, "MEM_PER_CPU": 1},
+    ],
+)
 def test_data_must_fit_the_slurm_job_that_reads_it(monkeypatch, job):
     for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
@@ -46,6 +53,10 @@ def test_data_must_fit_the_slurm_job_that_reads_it(monkeypatch, job):
         ({"sbatch": {"mem": "64G"}}, 64 * GIB),
         ({"sbatch": {"mem": 0}}, NODE_MEMORY),
         ({"sbatch": {"mem_per_cpu": 500}, "cpus": 3}, 1500 * MIB),
+        ({"sbatch": {"mem-per-gpu": "8G"}}, 8 * GIB),
+        ({"sbatch": {"mem-per-gpu": "8G"}, "gpus": 2, "gpu_type": "a100"}, 16 * GIB),
+        ({"sbatch": {"mem-per-gpu": "8G", "gpus-per-node": "h100:3"}}, 24 * GIB),
+        ({"sbatch": {"mem-per-cpu": "1G", "cpus-per-gpu": 6}}, 6 * GIB),
     ],
 )
 def test_a_clusters_job_has_the_memory_that_it_asks_for(keys, expected):
