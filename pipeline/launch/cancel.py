@@ -16,13 +16,14 @@ _POLL_SECONDS = 1.0
 def cancel(out: str | None) -> None:
     """Stop the study at `out`, or the latest one. Its running jobs write a checkpoint first."""
     study = open_study(out)
+    # A local pool on any machine stops when it sees that this file has changed, and so does a
+    # command that waits for room in the queue.
+    write_json(study.folder.cancelled, uuid.uuid4().hex, durable=False)
     queue = Queue(study.folder)
     if queue.entries:
         # The analysis goes first, or the end of the runs would start it.
         call_slurm("scancel", "--quiet", *array_ids([*queue.analyses, *queue.entries]))
         print(f"Cancelled SLURM jobs: {len(queue.entries)}. Those that run write a checkpoint.")
-    # A local pool on any machine stops when it sees that this file has changed.
-    write_json(study.folder.cancelled, uuid.uuid4().hex, durable=False)
     holders = [holder_of(lock) for lock in {job.folder.lock for job in study.jobs}]
     if local := sum(holder is not None and holder.job is None for holder in holders):
         print(

@@ -1,5 +1,6 @@
 """A job's status, worked out from its record, its status file, its lock and SLURM's queue."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,17 +53,21 @@ class QueueEntry:
 class SlurmTask:
     """The SLURM job that was submitted for a run.
 
-    `known` is whether its cluster could be asked. If so, a job with no `entry` has ended.
+    `known` is whether its cluster could be asked. If so, a job with no `entry` has ended, or is
+    through with this run. `shared` is whether the job has other runs too.
     """
 
     id: str
     log: Path
     entry: QueueEntry | None
     known: bool
+    shared: bool = False
 
 
 def job_status(job: Job, task: SlurmTask | None = None) -> JobStatus:
     """Read the queue first, so that a job which ends in between is seen as done and not as lost."""
+    if task is not None and task.entry is None and not job.is_done():
+        look_afresh(job.folder.path.parent, job.folder.path, job.folder.probe("any").parent)
     # The lock is read before the files for the same reason.
     holder, file = holder_of(job.folder.lock), read_status(job.folder)
     slurm_job, entry = (task.id, task.entry) if task else (file.job, None)
@@ -78,6 +83,8 @@ def job_status(job: Job, task: SlurmTask | None = None) -> JobStatus:
     if entry is not None and entry.waiting:
         return status(JobState.PENDING, f"{'Requeued' if started else 'Queued'} ({entry.reason}).")
     if entry is not None and not (started and failure):
+        if task is not None and task.shared:
+            return status(JobState.PENDING, "Its job has yet to reach it.")
         return status(JobState.RUNNING, f"Its job is {entry.state.lower()}.")
     if failure is not None:
         return status(JobState.FAILED, failure.reason, failure.traceback, job.folder.log)
@@ -89,6 +96,13 @@ def job_status(job: Job, task: SlurmTask | None = None) -> JobStatus:
     if file.state == JobState.RUNNING:
         return status(JobState.INTERRUPTED, _DIED)
     return status(JobState.PENDING, "Submitted to a cluster that cannot be asked." if task else "")
+
+
+def look_afresh(*folders: Path) -> None:
+    """NFS remembers for a minute that a file was absent, unless its folder is opened."""
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            next(entries, None)
 
 
 def _tail(path: Path) -> str:

@@ -1,15 +1,18 @@
 """Sweeps on the real SLURM that local-cluster.sh starts."""
 
-import time
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from gapscope.pipeline import cli
+from gapscope.pipeline.launch.slurm import job_arrays
 from gapscope.pipeline.launch.slurm.queue import Queue
 from gapscope.pipeline.store.layout import StudyFolder
 
 SLURM = ("launcher=slurm", "launcher.cpus=1", "launcher.mem_gb=4")
 HELD = "launcher.sbatch.hold=true"
+EIGHT_JOBS = "launcher.account=limited"
+TWO_JOBS = (EIGHT_JOBS, "launcher.qos=two")
 
 
 def queue(out="study"):
@@ -25,35 +28,91 @@ def status(capsys, *words):
     return cli.main(["status", *words]), capsys.readouterr().out
 
 
-def test_a_sweep_above_the_array_limit_ends_with_tables_and_no_second_command(lab, slurm, capsys):
-    sweep = (*SLURM, "model.width=range(1,31)", "launcher.parallelism=3", "launcher.gpus=1")
+@pytest.fixture
+def other_job(slurm):
+    """Queues a held job of the user's own in the limited account, and returns its id."""
+
+    def submit(*options):
+        words = "--parsable", "--hold", "--job-name=other", "--account=limited", "--wrap=true"
+        return slurm("sbatch", *options, *words).strip()
+
+    yield submit
+    slurm("scancel", "--name=other")
+
+
+def measured(measure):
+    summary = pd.read_csv("study/tables/summary.csv")
+    return summary[summary.measure == measure].dropna(subset="mean").run.nunique()
+
+
+def test_thirty_runs_finish_under_a_limit_of_eight_jobs_and_can_be_extended(
+    lab, slurm, other_job, capsys
+):
+    other_job()
+    sweep = (*SLURM, EIGHT_JOBS, "model.width=range(1,31)")
+    assert lab.run(*sweep, "launcher.dry_run=true") == 0
+    assert "room for 7 more jobs" in capsys.readouterr().out
     assert lab.run(*sweep) == 0
+    assert "5 jobs will work through 30 runs" in capsys.readouterr().out
+    assert lab.run(*sweep) == 0
+    (submission,) = queue().submissions
+    assert len(set(submission.tasks.values())) == 5
+    assert cli.main(["gc"]) == 0
+    lab.until(lambda: Path("study/report.html").exists() and not queue().entries, 600)
+    assert measured("loss_gap") == 30
+    assert "30 done" in status(capsys)[1]
+    assert [lab.log(job).count("Starting training") for job in lab.jobs()] == [1] * 30
+
+    more = "measures=[norms]", "device=cpu", "launcher.parallelism=1", "launcher.wait=true"
+    assert cli.main(["extend", "study", *SLURM, EIGHT_JOBS, *more]) == 0
+    assert len(set(queue().submissions[1].tasks.values())) == 1
+    assert all(job.output("norms").exists() for job in lab.jobs())
+    assert measured("path_norm") == 30
+
+
+def test_arrays_fit_the_cluster_and_keep_to_the_parallelism(lab, slurm, capsys):
+    sweep = (*SLURM, HELD, "model.width=range(1,24)")
+    assert lab.run(*sweep, "launcher.gpus=1") == 0
     (submission,) = queue().submissions
     arrays = {task.partition("_")[0] for task in submission.tasks.values()}
     printed = capsys.readouterr().out
-    assert len(arrays) == 2
+    assert (len(arrays), len(set(submission.tasks.values()))) == (2, 23)
     assert all(f"job {array}:" in printed for array in arrays)
     assert "gpu:1" in slurm("scontrol", "show", "job", max(arrays))
-
-    assert lab.run(*sweep) == 0
-    assert len(queue().submissions) == 1
-
-    running = []
-
-    def over():
-        entries = queue().entries
-        running.append(sum(entry.state == "RUNNING" for entry in entries.values()))
-        time.sleep(0.5)
-        return not entries
-
-    lab.until(over, 600)
-    assert max(running) <= 3
-    summary = pd.read_csv("study/tables/summary.csv")
-    assert summary[summary.measure == "loss_gap"].dropna(subset="mean").run.nunique() == 30
-    assert "30 done" in status(capsys)[1]
+    analysis = slurm("scontrol", "show", "job", submission.analysis)
+    assert all(f"afterany:{array}_*" in analysis for array in arrays)
+    assert cli.main(["cancel"]) == 0
+    assert lab.run(*sweep, "launcher.parallelism=3") == 0
+    (array,) = {task.partition("_")[0] for task in queue().submissions[1].tasks.values()}
+    assert "ArrayTaskThrottle=3" in slurm("scontrol", "show", "job", array)
+    assert "23 pending" in status(capsys)[1]
 
 
-def test_a_preempted_or_warned_job_resumes_to_the_numbers_of_an_undisturbed_one(lab, slurm, capsys):
+def test_typed_keys_beat_the_variables_of_a_profile(lab, slurm, monkeypatch):
+    profile = {"PARTITION": "urgent", "TIMELIMIT": "7", "JOB_NAME": "mine", "NO_REQUEUE": "1"}
+    profile |= {"GRES": "gpu:2", "MEM_PER_CPU": "9", "ARRAY_INX": "0-3", "ACCOUNT": "limited"}
+    for name, value in profile.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    assert lab.run(*SLURM, HELD, "launcher.partition=graceful") == 0
+    assert len(queue().entries) == 2
+    for job in queue().entries:
+        shown = slurm("scontrol", "show", "job", job).split()
+        assert {"Partition=graceful", "TimeLimit=04:00:00", "Requeue=1"} <= set(shown)
+        assert "MinMemoryNode=4G" in shown
+        assert not any("gpu:2" in word for word in shown)
+        assert "Account=limited" in shown  # no key says otherwise
+
+
+def test_a_command_waits_for_room_in_a_full_queue(lab, slurm, other_job, monkeypatch, capsys):
+    first, _ = other_job("--qos=two"), other_job("--qos=two")
+    monkeypatch.setattr(job_arrays, "_pause", lambda started: slurm("scancel", first))
+    assert lab.run(*SLURM, *TWO_JOBS, HELD, "first_seed=0,2") == 0
+    assert "The queue is full" in capsys.readouterr().out
+    assert len(queue().entries) == 1
+    assert "2 pending" in status(capsys)[1]
+
+
+def test_a_preempted_job_resumes_to_the_numbers_of_an_undisturbed_one(lab, slurm, capsys):
     config = (*lab.custom_model, "model.fault=crawl", "train.epochs=300", "optimizer=sgld")
     Path("crawl").touch()
     assert lab.run(*config, *SLURM) == 0
@@ -62,17 +121,20 @@ def test_a_preempted_or_warned_job_resumes_to_the_numbers_of_an_undisturbed_one(
     task = task_of(job)
     assert "1 running" in status(capsys)[1]
 
-    slurm("sbatch", "-p", "urgent", "-c", "16", "-o", "/dev/null", "--wrap", "true")
+    urgent = "sbatch", "-p", "urgent", "-c", "16", "-o", "/dev/null", "--parsable"
+    blocker = slurm(*urgent, "--wrap=sleep 180").strip()
     lab.until(lambda: queue().entries[task].waiting)
     assert "stopped by SIGTERM" in lab.log(job)
     assert "Requeued" in status(capsys)[1]
     assert lab.run(*config, *SLURM) == 0
     assert len(queue().submissions) == 1
 
-    # The signal that SLURM sends ahead of the time limit, sent in the same way.
+    # This partition's grace time is longer than the test's patience, so the job must hear it begin.
+    slurm("scontrol", "update", f"JobId={task}", "Partition=graceful")
+    slurm("scancel", blocker)
     lab.until(lambda: "Resuming training" in lab.log(job))
-    slurm("scancel", "--batch", "--signal=USR2", task)
-    lab.until(lambda: "stopped by SIGUSR2" in lab.log(job))
+    slurm(*urgent, "--wrap=true")
+    lab.until(lambda: lab.log(job).count("stopped by SIGTERM") == 2)
     Path("crawl").unlink()
 
     assert lab.run(*config, *SLURM, "launcher.wait=true") == 0
@@ -83,25 +145,41 @@ def test_a_preempted_or_warned_job_resumes_to_the_numbers_of_an_undisturbed_one(
     lab.assert_as_undisturbed(*config)
 
 
-def test_a_run_that_raises_or_dies_is_told_apart_everywhere_and_retried(lab, slurm, capsys):
-    sweep = (*lab.custom_model, "model.fault=none,raise,die", *SLURM, "launcher.wait=true")
-    Path("raise").touch()
-    Path("die").touch()
-    assert lab.run(*sweep) == 1
-    sound, raising, _ = lab.jobs()
+def test_one_job_outlasts_failures_and_its_time_limit_and_writes_the_tables(
+    lab, slurm, other_job, capsys
+):
+    other_job("--qos=two")
+    faults = "model.fault=raise,die,crawl,none"
+    sweep = (*lab.custom_model, faults, "train.epochs=300", *SLURM, *TWO_JOBS)
+    for fault in ("raise", "die", "crawl"):
+        Path(fault).touch()
+    assert lab.run(*sweep) == 0
+    raising, dying, crawling, _ = lab.jobs()
+    (task,) = queue().entries
+    lab.until(lambda: "Starting training" in lab.log(crawling))
     code, shown = status(capsys)
     assert code == 1
-    assert "1 done, 1 failed, 1 interrupted" in shown
+    assert "1 pending, 1 running, 2 failed" in shown
     assert "the net broke" in shown
-    assert "Traceback" in lab.log(raising)
+    assert "a higher launcher.mem_gb" in shown
     assert "ArithmeticError: the net broke" in lab.log(raising)
-    assert "JobState=FAILED" in slurm("scontrol", "show", "job", task_of(raising))
-    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", task_of(sound))
 
-    Path("raise").unlink()
-    Path("die").unlink()
-    assert lab.run(*sweep) == 0
-    assert len(queue().submissions[1].tasks) == 2
+    # The signal that SLURM sends ahead of the time limit, sent in the same way.
+    slurm("scancel", "--batch", "--signal=USR2", task)
+    lab.until(lambda: "stopped by SIGUSR2" in lab.log(crawling) and queue().entries[task].waiting)
+    assert "2 pending, 2 failed" in status(capsys)[1]
+    for fault in ("raise", "die", "crawl"):
+        Path(fault).unlink()
+    lab.until(lambda: Path("study/report.html").exists() and not queue().entries)
+    assert "2 done, 2 failed" in status(capsys)[1]
+    assert measured("loss_gap") == 2
+    assert "Resuming training" in lab.log(crawling)
+    assert lab.log(dying).count("took the run") == 1
+    assert "JobState=FAILED" in slurm("scontrol", "show", "job", task)
+
+    assert lab.run(*sweep, "launcher.wait=true") == 0
+    assert queue().submissions[1].tasks.keys() == {raising.id, dying.id}
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", task_of(raising))
 
 
 def test_awkward_paths_and_values_reach_the_job_unchanged(lab, slurm, monkeypatch):
@@ -158,7 +236,7 @@ def test_forty_seeds_in_four_jobs_give_the_tables_of_forty_at_once(lab, capsys):
 def test_cancel_stops_running_and_queued_jobs_for_good(lab, capsys):
     sweep = (*lab.custom_model, "model.fault=crawl", "train.epochs=300", "first_seed=0,2", *SLURM)
     Path("crawl").touch()
-    assert lab.run(*sweep, "launcher.parallelism=1") == 0
+    assert lab.run(*sweep, *TWO_JOBS) == 0
     lab.until_training()
     assert "1 pending, 1 running" in status(capsys)[1]
     assert cli.main(["cancel"]) == 0
@@ -167,6 +245,12 @@ def test_cancel_stops_running_and_queued_jobs_for_good(lab, capsys):
     assert len(list(lab.jobs()[0].folder.path.glob("checkpoint-*"))) == 1
     assert lab.run(*sweep, HELD) == 0
     assert len(queue().submissions[1].tasks) == 2
+
+
+def test_a_job_that_cannot_use_its_gpu_fails(lab, capsys):
+    assert lab.run(*SLURM, "device=auto", "launcher.analysis_sbatch.hold=true") == 0
+    lab.until(lambda: lab.recorded_states()[0] in ("done", "failed"))
+    assert "was given a GPU" in status(capsys)[1]
 
 
 def test_two_commands_at_once_submit_each_run_once(lab):

@@ -1,12 +1,14 @@
-"""`launcher=slurm`: a sweep as SLURM job arrays, through submitit, then a job for the analysis."""
+"""`launcher=slurm`: a sweep as SLURM job arrays, then a job for the analysis.
 
-import math
+The jobs are queued first, as many as the cluster takes. The runs are then dealt out among them.
+"""
+
 import shlex
 import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -15,26 +17,20 @@ from ....analysis.wording import counted
 from ...config.sbatch import Options, analysis_options, run_options
 from ...config.schema import LauncherConfig
 from ...store.job import Job
-from ...store.layout import StudyFolder, SubmissionFolder
+from ...store.layout import StudyFolder
 from ...store.status_file import JobState
 from ...support.errors import UserError
+from ...support.files import state_of
 from ...support.lock import wait_for
 from ...support.terminal import say
 from ..progress import Display
 from ..status import job_status
 from . import on_node
-from .queue import Cluster, Queue, SchedulerError, Submission, array_ids, this_cluster
+from .queue import Cluster, Queue, SchedulerError, Submission, array_ids, call_slurm, this_cluster
+from .shares import Run, Share, by_run, deal
+from .submitter import QueueFull, Room, Submitter, flags, room_for, setup_lines
 
 _LONGEST_POLL_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class JobArray:
-    """The indices of its runs, how many may run at once, and the index of the array it follows."""
-
-    runs: range
-    at_once: int
-    after: int | None
 
 
 def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
@@ -50,8 +46,8 @@ def launch(study: StudyFolder, jobs: list[Job]) -> list[tuple[Job, str]] | None:
         if not new and not queued:
             return []
         say(_describe(jobs, new, queued))
-        if new or not queue.analyses:
-            _submit(study, _by_run(new), jobs[0].config.launcher, list(queue.entries))
+        if new or not queue.will_report:
+            _submit(study, by_run(new), jobs[0].config.launcher, list(queue.entries))
     if jobs[0].config.launcher.wait:
         return _wait(study, new + queued, jobs)
     out = shlex.quote(str(study.path))
@@ -70,31 +66,40 @@ def preview(study: StudyFolder, jobs: list[Job]) -> None:
     except SchedulerError:
         cluster = Cluster()
         say(f"SLURM does not answer here, so arrays are taken to hold {cluster.array_size} jobs.")
-    arrays = split(len(_by_run(new)), cluster.array_size, launcher.parallelism)
-    for number, array in enumerate(arrays, 1):
-        after = "" if array.after is None else f", after array {array.after + 1}"
-        say(f"Array {number}: {len(array.runs)} jobs, up to {array.at_once} at once{after}.")
-    for title, options in (
-        ("Each run's job:", run_options(launcher, _on_cpu(new))),
+    runs, options = len(by_run(new)), run_options(launcher, _on_cpu(new))
+    sizes = array_sizes(runs, cluster.array_size, launcher.parallelism)
+    if (room := room_for(options, sizes[0] + 1)).limit:
+        sizes = [max(1, jobs_within(room.jobs, launcher.parallelism))]
+        say(_explain(room, runs, sizes[0]))
+    for number, size in enumerate(sizes, 1):
+        at_once = min(size, launcher.parallelism or size)
+        say(f"Array {number}: {counted(size, 'job')}, up to {at_once} at once.")
+    for title, shown in (
+        ("Each job:", options),
         ("The analysis job, after them all:", analysis_options(launcher)),
     ):
-        say("\n  ".join([title, *_directives(options), *_setup_lines(launcher)]))
+        directives = [f"#SBATCH {flag}" for flag in flags(shown, shlex.quote)]
+        say("\n  ".join([title, *directives, *setup_lines(launcher)]))
 
 
-def split(runs: int, max_size: int, parallelism: int | None) -> list[JobArray]:
-    """Arrays of at most `max_size` tasks, which together run at most `parallelism` at once.
+def array_sizes(runs: int, max_size: int, parallelism: int | None) -> list[int]:
+    """The arrays to submit if no limit on queued jobs is met.
 
-    SLURM limits each array by itself. So the limit is shared out among lanes, and the arrays of a
-    lane follow one another.
+    SLURM throttles each array by itself, so jobs that need a throttle must fit one array. An array
+    stays below `max_size`, since the room for it and for the analysis is asked as one array.
     """
-    count, limit = math.ceil(runs / max_size), parallelism or math.inf
-    lanes, arrays = int(min(count, limit)), []
-    for index in range(count):
-        part = range(runs * index // count, runs * (index + 1) // count)
-        share = len(range(index % lanes, parallelism, lanes)) if parallelism else len(part)
-        after = index - lanes if index >= lanes else None
-        arrays.append(JobArray(part, min(share, len(part)), after))
-    return arrays
+    largest = max(1, max_size - 1)
+    count = min(runs, max(parallelism, largest)) if parallelism else runs
+    return [min(largest, count - start) for start in range(0, count, largest)]
+
+
+def jobs_within(room: int, parallelism: int | None) -> int:
+    """How many jobs a sweep takes of a queue that it could fill. One place is for the analysis.
+
+    They stay for the whole sweep, so a quarter is left for the user's other jobs, and for a repeat
+    or an extension of this study.
+    """
+    return max(0, min(parallelism, room - 1) if parallelism else room - 1 - room // 4)
 
 
 def with_dependency(options: Options, jobs: list[str]) -> Options:
@@ -103,19 +108,6 @@ def with_dependency(options: Options, jobs: list[str]) -> Options:
         return options
     given = [str(options["dependency"])] if "dependency" in options else []
     return options | {"dependency": ",".join([*given, ":".join(["afterany", *jobs])])}
-
-
-def _setup_lines(launcher: LauncherConfig) -> list[str]:
-    """A login node's thread limits would otherwise reach the job."""
-    cpus = '"${SLURM_CPUS_PER_TASK:-1}"'
-    return [f"export OMP_NUM_THREADS={cpus} MKL_NUM_THREADS={cpus}", *launcher.setup]
-
-
-def _directives(options: Options) -> list[str]:
-    return [
-        f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}")
-        for key, value in options.items()
-    ]
 
 
 def _new_and_queued(jobs: list[Job], queue: Queue) -> tuple[list[Job], list[Job]]:
@@ -130,17 +122,16 @@ def _new_and_queued(jobs: list[Job], queue: Queue) -> tuple[list[Job], list[Job]
     return new, queued
 
 
-def _by_run(jobs: Sequence[Job]) -> list[list[Job]]:
-    """Jobs that share a run's folder cannot work at once, so they go into one SLURM job."""
-    groups: dict[str, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.id, []).append(job)
-    return list(groups.values())
-
-
 def _describe(jobs: list[Job], new: list[Job], queued: list[Job]) -> str:
     done = len(jobs) - len(new) - len(queued)
     return f"Runs: {len(new)} to submit, {len(queued)} in the queue already, {done} done before."
+
+
+def _explain(room: Room, runs: int, jobs: int) -> str:
+    return (
+        f"SLURM has room for {counted(room.jobs, 'more job')} ({room.limit}), so "
+        f"{counted(jobs, 'job')} will work through {counted(runs, 'run')}."
+    )
 
 
 def _on_cpu(jobs: Sequence[Job]) -> bool:
@@ -148,82 +139,122 @@ def _on_cpu(jobs: Sequence[Job]) -> bool:
 
 
 def _submit(
-    study: StudyFolder, runs: list[list[Job]], launcher: LauncherConfig, earlier: list[str]
+    study: StudyFolder, runs: list[Run], launcher: LauncherConfig, earlier: list[str]
 ) -> None:
     """Submit the runs, then the analysis, which also waits for the `earlier` SLURM jobs."""
-    cluster, token = this_cluster(), uuid.uuid4().hex[:8]
-    out = study.path.resolve()
+    cluster, out = this_cluster(), study.path.resolve()
     folder = StudyFolder(out).submission(f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
-    submission = Submission(f"gapscope-{token}", cluster.name)
-    send = partial(_sbatch, folder, submission.name, _setup_lines(launcher))
+    submission = Submission(f"gapscope-{uuid.uuid4().hex[:8]}", cluster.name)
+    submitter = Submitter(folder, submission.name, setup_lines(launcher))
     place = str(Path.cwd()), list(sys.path)
-    ids: list[str] = []
     options = run_options(launcher, _on_cpu([job for run in runs for job in run]))
-    for array in split(len(runs), cluster.array_size, launcher.parallelism):
-        part = [runs[index] for index in array.runs]
-        calls = [partial(on_node.complete_run, [j.to_dict() for j in run], *place) for run in part]
-        after = [] if array.after is None else [ids[array.after]]
-        try:
-            sent = send(calls, with_dependency(options, after), array.at_once)
-        except SchedulerError as error:
-            raise UserError(
-                f"{error} {len(submission.tasks)} of {len(runs)} runs were submitted. Correct the "
-                "launcher keys, or wait if a limit on queued jobs was reached. Then repeat the "
-                "command, which submits only the rest."
-            ) from error
-        for run, task_id in zip(part, sent, strict=True):
-            submission.tasks[run[0].id] = task_id
-            submission.probes[run[0].id] = sorted({k for job in run for k in job.probes.values()})
+    send = partial(submitter.send, partial(on_node.work, str(folder.path), *place), options)
+    sizes = array_sizes(len(runs), cluster.array_size, launcher.parallelism)
+    try:
+        ids = _queue_jobs(study, send, options, sizes, len(runs), launcher.parallelism)
+        shares = dict(zip(ids, deal(runs, len(ids)), strict=True))
+        for task, share in shares.items():
+            submission.add(task, share)
         submission.write(folder)
-        ids += array_ids(sent)
-        say(f"Submitted job {ids[-1]}: {counted(len(sent), 'run')}.")
-    options = with_dependency(analysis_options(launcher), array_ids(earlier) + ids)
+        _announce(shares)
+        after = with_dependency(analysis_options(launcher), array_ids([*earlier, *ids]))
+        report = partial(on_node.report, str(out), *place)
+        _queue_analysis(submission, partial(submitter.send, report, after, 1, 1))
+        submission.write(folder)
+        for task, share in shares.items():
+            Share(share, str(out) if submission.reports_itself else None).write(folder.share(task))
+    except BaseException:  # as after Ctrl-C: a job without its share would only hold its node
+        with suppress(SchedulerError):
+            call_slurm("scancel", "--quiet", f"--name={submission.name}")
+        raise
+
+
+def _announce(shares: dict[str, list[Run]]) -> None:
+    for array in array_ids(shares):
+        runs = sum(len(share) for task, share in shares.items() if array_ids([task]) == [array])
+        say(f"Submitted job {array}: {counted(runs, 'run')}.")
+
+
+def _queue_analysis(submission: Submission, send: Callable[[], list[str]]) -> None:
     try:
-        (submission.analysis,) = send([partial(on_node.report, str(out), *place)], options, 1)
+        (submission.analysis,) = send()
+        say(f"Submitted job {submission.analysis}: the analysis, once the runs have ended.")
     except SchedulerError as error:
-        say(
-            f"The runs are queued, but the analysis is not. {error} Run `gapscope report` once "
-            "they have ended, or repeat the command with options under launcher.analysis_sbatch.",
-            stderr=True,
-        )
-        return
-    submission.write(folder)
-    say(f"Submitted job {submission.analysis}: the analysis, once the runs have ended.")
+        if submission.tasks and isinstance(error, QueueFull):
+            submission.reports_itself = True
+            say("There is no room for an analysis job, so the last of these writes the tables.")
+        else:
+            say(
+                f"The runs are queued, but the analysis is not. {error} Run `gapscope report` once "
+                "they have ended, or repeat the command with options under "
+                "launcher.analysis_sbatch.",
+                stderr=True,
+            )
 
 
-def _sbatch(
-    folder: SubmissionFolder,
-    name: str,
-    setup: list[str],
-    calls: Sequence[Callable[[], None]],
+def _queue_jobs(
+    study: StudyFolder,
+    send: Callable[[int, int], list[str]],
     options: Options,
-    at_once: int,
+    sizes: list[int],
+    runs: int,
+    parallelism: int | None,
 ) -> list[str]:
-    """Submit the calls as one array, and return their job ids."""
-    # Imported here because local sweeps load this module too.
-    from submitit import SlurmExecutor
-    from submitit.core.utils import FailedJobError, FailedSubmissionError
+    """Submit as much of the arrays as there is room for, and at least one job. Returns the ids."""
+    ids: list[str] = []
+    sizes = list(sizes)
+    while sizes:
+        size = sizes.pop(0)
+        room = room_for(options, size + 1)
+        if room.jobs == 0 and not ids:
+            _await_room(study, options, room)
+            sizes.insert(0, size)
+            continue
+        if room.limit:
+            size, sizes = max(jobs_within(room.jobs, parallelism), int(not ids)), []
+        try:
+            ids += send(size, parallelism or size) if size else []
+        except SchedulerError as error:
+            if ids:  # these can do all the runs
+                say(str(error), stderr=True)
+                break
+            if not isinstance(error, QueueFull) or size == 1:
+                raise UserError(
+                    f"{error} Nothing was submitted. Correct the launcher keys, and repeat the "
+                    "command."
+                ) from error
+            sizes = [size // 2]  # another command has taken some of the room meanwhile
+            continue
+        if room.limit and len(ids) < runs:
+            say(_explain(Room(room.jobs + len(ids) - size, room.limit), runs, len(ids)))
+    return ids
 
-    single = len(calls) == 1  # submitit then makes a plain job
-    if single:  # a command that itself runs in an array would pass on that array's ids
-        setup = ["unset SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID", *setup]
-    logs = SubmissionFolder(Path(str(folder.path).replace("%", "%%")))
-    # Without srun, a signal has no wrapper to end before the checkpoint is written.
-    executor = SlurmExecutor(folder.path, python=f"exec {shlex.quote(sys.executable)} -P")
-    executor.update_parameters(
-        job_name=name,
-        array_parallelism=at_once,
-        setup=setup,
-        use_srun=False,
-        stderr_to_stdout=True,
-        wckey=None,
-        additional_parameters=options | {"output": logs.log("%j" if single else "%A_%a")},
-    )
-    try:
-        return [job.job_id for job in executor.submit_array(calls)]
-    except (FailedJobError, FailedSubmissionError) as error:
-        answer = " ".join(str(error).split())
-        raise SchedulerError(f"SLURM refused a job ({answer}).") from error
+
+def _await_room(study: StudyFolder, options: Options, room: Room) -> None:
+    """Return once one job would be taken. A group's or account's limit counts others' jobs too."""
+    shared = any(word in room.limit for word in ("Grp", "Account"))
+    started, mark, told = time.monotonic(), state_of(study.cancelled), False
+    while True:
+        can_clear = shared or call_slurm("squeue", "-h", "--all", "--me", "-o", "%i")
+        has_room = room_for(options, 1).jobs
+        if state_of(study.cancelled) != mark:
+            raise UserError("The study was cancelled while this command waited for room.")
+        if has_room:
+            return
+        if not can_clear:
+            raise UserError(
+                f"SLURM takes no job ({room.limit}), though you have none queued. Choose another "
+                "launcher.account, launcher.qos or launcher.partition."
+            )
+        if not told:
+            say(f"The queue is full ({room.limit}). Waiting for a job to end; Ctrl-C gives up.")
+        told = True
+        _pause(started)
+
+
+def _pause(started: float) -> None:
+    """A long wait asks SLURM less and less often."""
+    time.sleep(min(_LONGEST_POLL_SECONDS, 1 + (time.monotonic() - started) / 60))
 
 
 def _wait(study: StudyFolder, jobs: list[Job], among: list[Job]) -> list[tuple[Job, str]]:
@@ -253,6 +284,6 @@ def _wait(study: StudyFolder, jobs: list[Job], among: list[Job]) -> list[tuple[J
                     display.say(line.strip(), done)
                 left = going
                 display.update(len(jobs) - len(left), active)
-                if not left and not queue.analyses:
+                if not left and not queue.will_report:
                     return unfinished
-            time.sleep(min(_LONGEST_POLL_SECONDS, 1 + (time.monotonic() - started) / 60))
+            _pause(started)

@@ -6,7 +6,8 @@ Nothing here needs `sacct`, which clusters without accounting lack.
 import os
 import re
 import subprocess
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 
 from ...store.job import Job
@@ -14,6 +15,7 @@ from ...store.layout import StudyFolder, SubmissionFolder
 from ...support.errors import UserError
 from ...support.files import read_json, reading, write_json
 from ..status import JobStatus, QueueEntry, SlurmTask, job_status
+from .shares import Progress, Run
 
 _ANSWER_SECONDS = 60
 
@@ -54,6 +56,7 @@ class Submission:
     """One command's jobs. They share a unique `name`, since SLURM reuses job ids.
 
     `tasks` gives each run's SLURM job id, and `probes` the keys of the probes that job will run.
+    With `reports_itself`, the last of those jobs writes the report in place of an `analysis` job.
     """
 
     name: str
@@ -61,12 +64,18 @@ class Submission:
     tasks: dict[str, str] = field(default_factory=dict)
     probes: dict[str, list[str]] = field(default_factory=dict)
     analysis: str | None = None
+    reports_itself: bool = False
 
     @classmethod
     def read(cls, folder: SubmissionFolder) -> "Submission":
         remedy = "Restore it from a copy, or delete it once its SLURM jobs have ended."
         with reading(folder.index, remedy):
             return cls(**read_json(folder.index, remedy))
+
+    def add(self, task: str, runs: Iterable[Run]) -> None:
+        for run in runs:
+            self.tasks[run[0].id] = task
+            self.probes[run[0].id] = sorted({key for job in run for key in job.probes.values()})
 
     def write(self, folder: SubmissionFolder) -> None:
         write_json(folder.index, asdict(self))
@@ -90,6 +99,8 @@ class Queue:
                 self.cluster = cluster
             except SchedulerError as error:
                 self.error = str(error)
+        self._sizes = [Counter(each.tasks.values()) for each in self.submissions]
+        self._ended: dict[str, set[str]] = {}
 
     def task_of(self, job: Job) -> SlurmTask | None:
         """The SLURM job that is to do all that `job` lacks, or else the last one that was."""
@@ -97,11 +108,12 @@ class Queue:
             return None
         needed = {job.probes[name] for name in job.missing_probes()}
         tasks = []
-        for folder, each in zip(self._folders, self.submissions, strict=True):
+        for folder, each, sizes in zip(self._folders, self.submissions, self._sizes, strict=True):
             if job.id in each.tasks and needed <= set(each.probes[job.id]):
                 task_id, known = each.tasks[job.id], each.cluster == self.cluster
-                entry = self.entries.get(task_id) if known else None
-                tasks.append(SlurmTask(task_id, folder.log(task_id), entry, known))
+                entry = self._entry_for(job.id, task_id, folder) if known else None
+                shared = sizes[task_id] > 1
+                tasks.append(SlurmTask(task_id, folder.log(task_id), entry, known, shared))
         return max(reversed(tasks), key=lambda task: task.entry is not None, default=None)
 
     def status_of(self, job: Job) -> JobStatus:
@@ -112,10 +124,35 @@ class Queue:
         """The analysis jobs that have not ended."""
         return [job for each in self.submissions if (job := each.analysis) and job in self.entries]
 
+    @property
+    def will_report(self) -> bool:
+        """Whether a job that has not ended is to write the report."""
+        reporting = (each for each in self.submissions if each.reports_itself)
+        tasks = (task for each in reporting for task in each.tasks.values())
+        return bool(self.analyses) or any(task in self.entries for task in tasks)
 
-def call_slurm(*command: str) -> str:
+    @property
+    def has_runs_left(self) -> bool:
+        """Whether a job that is to write the report has runs to do first."""
+        return any(
+            self._entry_for(run, task, folder)
+            for folder, each in zip(self._folders, self.submissions, strict=True)
+            if each.reports_itself
+            for run, task in each.tasks.items()
+        )
+
+    def _entry_for(self, run: str, task: str, folder: SubmissionFolder) -> QueueEntry | None:
+        """The job's entry, for as long as the job is not through with the run."""
+        if task not in self.entries:
+            return None
+        if (key := str(folder.progress(task))) not in self._ended:
+            self._ended[key] = set(Progress.read(folder.progress(task)).ended)
+        return None if run in self._ended[key] else self.entries[task]
+
+
+def call_slurm(*command: str, environment: Mapping[str, str] = os.environ) -> str:
     # Such variables hold a user's own filters, which would hide jobs.
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    kept = {k: v for k, v in environment.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, env=kept, timeout=_ANSWER_SECONDS

@@ -1,4 +1,3 @@
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ from gapscope.pipeline.config.sbatch import analysis_options, run_options
 from gapscope.pipeline.config.schema import LauncherConfig
 from gapscope.pipeline.launch import local
 from gapscope.pipeline.launch.slurm import job_arrays
+from gapscope.pipeline.launch.slurm.submitter import sbatch_environment
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,17 +25,37 @@ def write(path, text):
 
 
 @given(st.integers(1, 500), st.integers(1, 50), st.none() | st.integers(1, 40))
-def test_arrays_hold_each_run_once_within_both_limits(runs, most, parallelism):
-    arrays = job_arrays.split(runs, most, parallelism)
-    assert [run for array in arrays for run in array.runs] == list(range(runs))
-    assert all(1 <= array.at_once <= len(array.runs) <= most for array in arrays)
-    lanes, widest = [], Counter()
-    for index, array in enumerate(arrays):
-        lanes.append(index if array.after is None else lanes[array.after])
-        widest[lanes[-1]] = max(widest[lanes[-1]], array.at_once)
-    followed = [array.after for array in arrays if array.after is not None]
-    assert len(followed) == len(set(followed))
-    assert widest.total() <= (parallelism or runs)
+def test_arrays_keep_within_both_limits_and_waste_neither(runs, most, parallelism):
+    sizes = job_arrays.array_sizes(runs, most, parallelism)
+    assert all(1 <= size <= most for size in sizes)
+    assert sum(sizes) <= runs
+    at_once = sum(min(size, parallelism or size) for size in sizes)
+    assert at_once == min(runs, parallelism or runs)
+
+
+def test_a_sweep_leaves_room_in_a_limited_queue():
+    assert [job_arrays.jobs_within(room, None) for room in (1, 2, 8, 500)] == [0, 1, 5, 374]
+    assert [job_arrays.jobs_within(8, parallelism) for parallelism in (2, 99)] == [2, 7]
+
+
+@pytest.mark.parametrize(
+    ("runs", "analysis", "memory"),
+    [
+        ({"mem-per-gpu": "8G"}, {}, {"mem": "16384M"}),
+        ({"mem-per-cpu": "2G"}, {"mem": "1G"}, {"mem": "1G"}),
+        ({}, {"mem_per_cpu": "1G"}, {"mem-per-cpu": "1G"}),
+    ],
+)
+def test_the_analysis_asks_for_memory_in_one_way(runs, analysis, memory):
+    options = analysis_options(LauncherConfig(sbatch=runs, analysis_sbatch=analysis))
+    assert {key: value for key, value in options.items() if "mem" in key} == memory
+
+
+def test_a_job_inherits_nothing_about_the_job_that_submits_it(monkeypatch):
+    names = {"SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_MEM_PER_NODE", "SLURM_ARRAY_JOB_ID"}
+    for name in (*names, "SLURM_CONF"):
+        monkeypatch.setenv(name, "1")
+    assert sbatch_environment({}).keys() & {*names, "SLURM_CONF"} == {"SLURM_CONF"}
 
 
 def test_the_analysis_asks_for_no_gpu_and_takes_its_own_options():
@@ -94,6 +114,7 @@ def test_a_dry_run_shows_both_experiments_grids_and_writes_nothing(lab, capsys, 
         (["launcher.checkpoint_seconds=nan"], "out of range"),
         (["launcher=slurm", "launcher.workers=2"], "launcher.parallelism"),
         (["launcher=slurm", "launcher.sbatch.array=1"], "cannot be set"),
+        (["launcher=slurm", "launcher.sbatch.parsable=true"], "cannot be set"),
         (["launcher=slurm", "launcher.sbatch.p=gpu"], "long name"),
         (["launcher=slurm", "launcher.account='a\nb'"], "one line"),
         (["launcher=slurm"], "not on the PATH"),
