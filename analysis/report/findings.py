@@ -57,7 +57,7 @@ def seed_warnings(content: Content) -> list[str]:
     diverged, missed = networks["diverged"], networks["missed_stop"]
     return [
         f"{marked.sum():,} of {counted(len(networks), 'seed')}, "
-        f"in {counted(networks['run'][marked].nunique(), 'run')}, {what}"
+        f"in {runs_named(content, networks['run'][marked], among_all=True)}, {what}"
         for marked, what in (
             (diverged, "diverged. They are left out of every mean. Lower optimizer.lr."),
             (missed, "never reached train.stop_loss. They count in means, but not in the ranking."),

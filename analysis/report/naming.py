@@ -34,9 +34,9 @@ def run_name(content: Content, run: str) -> str:
     return ", ".join(f"{key}={text}" for key, text in content.key_texts.loc[run].items())
 
 
-def runs_named(content: Content, runs: Iterable[str]) -> str:
-    """Some of the runs that have numbers, to follow "in". Many that no key picks are counted."""
-    texts = content.key_texts[content.key_texts.index.isin(content.measured_runs)]
+def runs_named(content: Content, runs: Iterable[str], among_all: bool = False) -> str:
+    """Some of the runs with numbers, or of all runs. Many that no key picks are only counted."""
+    texts = content.key_texts[content.key_texts.index.isin(content.measured_runs) | among_all]
     chosen = texts.index.isin(list(runs))
     count, total = int(chosen.sum()), len(texts)
     if count == total:

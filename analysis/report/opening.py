@@ -18,7 +18,7 @@ from ..loss_kinds import by_loss_kind, loss_kinds
 from ..ranking.verdict import verdict
 from ..results import PUBLISHED, STANDARD
 from ..tables import standard_rows
-from ..wording import counted, listed
+from ..wording import counted, listed, share
 from .content import Content, cells_of
 from .naming import run_name, runs_named
 from .trends import Trend, trends_of
@@ -212,12 +212,12 @@ def _direction(trend: Trend) -> tuple[str, str]:
 
 
 def _main_key(content: Content, trends: list[Trend]) -> str:
-    """The key to draw against: one with numbers if there is any, and then the largest change."""
+    """The key to draw against: one with a trend, then with numbers, then the largest change."""
     sizes: dict[str, float] = {}
     for trend in trends:
         sizes[trend.swept.name] = max(_size(trend), sizes.get(trend.swept.name, 0))
     numeric = {key for key in content.keys if all(map(is_number, content.key_texts[key].unique()))}
-    return max(content.keys, key=lambda key: (key in numeric, sizes.get(key, 0)))
+    return max(content.keys, key=lambda key: (key in sizes, key in numeric, sizes.get(key, 0)))
 
 
 def _guarantee(content: Content) -> Iterator[Part]:
@@ -250,4 +250,5 @@ def _guarantee(content: Content) -> Iterator[Part]:
         return
     faults = {"vacuous": "vacuous", "violated": "violated", "at_null": "at its null"}
     found = " or ".join(words for mark, words in faults.items() if rows[mark].any())
-    yield f"None. In {runs_named(content, rows['run'])}, every standard bound is {found}."
+    where = share(rows["run"].nunique(), len(content.runs))
+    yield f"None. Standard bounds have a value in {where}, and every one is {found}."

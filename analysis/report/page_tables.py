@@ -137,7 +137,8 @@ def _over_time(content: Content, make: _Columns) -> Json:
     whole = content.tables.over_time
     if whole.empty:
         return {}
-    rows = whole[:_MOST_ROWS]
+    order = whole.assign(blank=whole["spearman"].isna(), rank=-whole["spearman"])
+    rows = order.sort_values(["blank", "held_out", "rank"], kind="stable")[:_MOST_ROWS]
     columns = [
         make.measure(rows),
         *(make.settings(content, rows["run"]) if len(content.runs) > 1 else ()),

@@ -40,7 +40,9 @@ function sheet(rows, separator) {
   const field = (value) => {
     let text = Number.isNaN(value) ? "" : String(value);
     if (/^[=+\-@\t\r]/.test(text) && !/^[+-][\d.]+(e[+-]?\d+)?$/.test(text)) text = `'${text}`;
-    return /["\r\n]/.test(text) || text.includes(separator) ? `"${text.replaceAll('"', '""')}"` : text;
+    return /["\r\n]/.test(text) || text.includes(separator)
+      ? `"${text.replaceAll('"', '""')}"`
+      : text;
   };
   return rows.map((row) => `${row.map(field).join(separator)}\n`).join("");
 }
@@ -68,7 +70,8 @@ function copyButton(textOf) {
 
 // A command of gapscope on this study, quoted for a POSIX shell.
 function commandLine(name, words) {
-  const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+  const quote = (word) =>
+    /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`;
   return ["gapscope", name, document.body.dataset.folder, ...words].map(quote).join(" ");
 }
 

@@ -5,11 +5,20 @@ const MOST_COLOURS = 24; // that `gapscope plot` accepts
 function openingPlot(root) {
   const key = KEYS.find((each) => each.name === DATA.opening.key);
   const series = DATA.opening.drawn.map((place) => SERIES[place]);
-  const view = { series, runs: RUNS, by: [], title: DATA.opening.unit, x: { key }, logx: keyWantsLog(key) };
+  const view = {
+    series,
+    runs: RUNS,
+    by: [],
+    title: DATA.opening.unit,
+    x: { key },
+    logx: keyWantsLog(key),
+  };
   if (RUNS.length === 1) {
     // One run has no key to draw against, but it has its training.
     const name = series[0].measure.replace("test", "train");
-    const curves = [...series, MEASURED.find((each) => each.word === name)].filter((each) => each?.hasCurves);
+    const curves = [...series, MEASURED.find((each) => each.word === name)].filter(
+      (each) => each?.hasCurves,
+    );
     if (curves[0]?.curves(new Set(RUNS), "epoch").length > 1) {
       Object.assign(view, { series: distinct(curves), x: { time: "epoch" } });
     }
@@ -28,7 +37,10 @@ class Explorer {
     const measures = () => [
       group("gaps", MEASURED.filter(isGap).map(option)),
       group("bounds", MEASURED.filter((series) => series.data.bounds).map(option)),
-      group("other measures", MEASURED.filter((series) => !isGap(series) && !series.data.bounds).map(option)),
+      group(
+        "other measures",
+        MEASURED.filter((series) => !isGap(series) && !series.data.bounds).map(option),
+      ),
     ];
     const keys = (prefix) => KEYS.map((key, place) => new Option(key.name, `${prefix}${place}`));
     const times = MEASURED.some((series) => series.hasCurves) ? ["epoch", "step"] : [];
@@ -37,7 +49,10 @@ class Explorer {
       against: select(
         "against",
         group("keys", keys("key ")),
-        group("along training", times.map((time) => new Option(time))),
+        group(
+          "along training",
+          times.map((time) => new Option(time)),
+        ),
         ...measures(),
       ),
       beside: select("beside", new Option("nothing", ""), ...measures()),
@@ -50,7 +65,9 @@ class Explorer {
       return [key, select(key.name, new Option("all", ""), ...options)];
     });
     find(".choices", root).append(...Object.entries(inputs).map((entry) => labelled(...entry)));
-    find(".filters", root).append(...this.filters.map(([key, input]) => labelled(`only ${key.name}`, input)));
+    find(".filters", root).append(
+      ...this.filters.map(([key, input]) => labelled(`only ${key.name}`, input)),
+    );
     root.addEventListener("change", ({ target }) => {
       this.#draw([inputs.measure, inputs.against, inputs.beside].includes(target), target);
     });
@@ -63,41 +80,67 @@ class Explorer {
     const first = SERIES[DATA.opening.drawn.find((place) => isGap(SERIES[place]))];
     this.mainKey = KEYS.findIndex((key) => key.name === DATA.opening.key);
     inputs.measure.value = SERIES.indexOf(first);
-    inputs.against.value = RUNS.length <= MOST_COLOURS && times.length ? "epoch" : `key ${this.mainKey}`;
+    inputs.against.value =
+      RUNS.length <= MOST_COLOURS && times.length ? "epoch" : `key ${this.mainKey}`;
     this.#draw(true, inputs.measure);
   }
 
   // With `afresh` the scales and the split follow the data. `changed` is the reader's last choice.
   #draw(afresh, changed) {
-    const { measure, against, beside, "split by": split, "log x": logx, "log y": logy } = this.inputs;
+    const {
+      measure,
+      against,
+      beside,
+      "split by": split,
+      "log x": logx,
+      "log y": logy,
+    } = this.inputs;
     const first = SERIES[measure.value];
-    if (changed === measure && !first.hasCurves && this.#x().time) against.value = `key ${this.mainKey}`;
+    if (changed === measure && !first.hasCurves && this.#x().time)
+      against.value = `key ${this.mainKey}`;
     this.#keepToOneLoss(first);
     const x = this.#x();
     const series = distinct([first, SERIES[beside.value]].filter(Boolean));
     const chosen = this.filters.filter(([, input]) => input.value !== "");
-    const runs = RUNS.filter((run) => chosen.every(([key, input]) => key.levels[run] === Number(input.value)));
+    const runs = RUNS.filter((run) =>
+      chosen.every(([key, input]) => key.levels[run] === Number(input.value)),
+    );
     const free = LEADING.filter((key) => key.axis !== x.key?.axis && key.values.length > 1);
     const view = { series, runs, x, title: series.map((each) => each.label).join(" and ") };
     if (afresh) {
       const points = pointsOf(view);
-      logx.checked = x.key ? keyWantsLog(x.key) : wantsLog(points.map((point) => point.x), 100);
-      logy.checked = wantsLog(points.map((point) => point.y), 100);
+      logx.checked = x.key
+        ? keyWantsLog(x.key)
+        : wantsLog(
+            points.map((point) => point.x),
+            100,
+          );
+      logy.checked = wantsLog(
+        points.map((point) => point.y),
+        100,
+      );
     }
     if (!this.splitChosen && !(this.splitChosen = changed === split)) {
-      split.value = free.length ? KEYS.indexOf(free.includes(KEYS[this.mainKey]) ? KEYS[this.mainKey] : free[0]) : "";
+      split.value = free.length
+        ? KEYS.indexOf(free.includes(KEYS[this.mainKey]) ? KEYS[this.mainKey] : free[0])
+        : "";
     }
     logx.disabled = Boolean(x.key && !x.key.numbers);
-    Object.assign(view, { by: [KEYS[split.value]].filter(Boolean), logx: logx.checked && !logx.disabled });
+    Object.assign(view, {
+      by: [KEYS[split.value]].filter(Boolean),
+      logx: logx.checked && !logx.disabled,
+    });
     view.logy = logy.checked;
     this.plot.draw(view);
     find(".about", this.root).replaceChildren(
-      ...distinct([...series, x.series].filter(Boolean).map((each) => each.measure)).flatMap((name) => [
-        element("h3", {}, name),
-        explanationOf(name),
-      ]),
+      ...distinct([...series, x.series].filter(Boolean).map((each) => each.measure)).flatMap(
+        (name) => [element("h3", {}, name), explanationOf(name)],
+      ),
     );
-    this.#showCommand(view, chosen.map(([key, input]) => [key.name, key.values[input.value]]));
+    this.#showCommand(
+      view,
+      chosen.map(([key, input]) => [key.name, key.values[input.value]]),
+    );
   }
 
   #x() {
@@ -118,7 +161,9 @@ class Explorer {
 
   #showCommand({ series, runs, x, by, logx, logy }, choices) {
     const root = find(".commands", this.root);
-    const colours = x.series ? runs.map((run) => by[0]?.levels[run]) : runs.map((run) => lineOf(x, run));
+    const colours = x.series
+      ? runs.map((run) => by[0]?.levels[run])
+      : runs.map((run) => lineOf(x, run));
     const hue = by.filter((key) => key.axis !== x.key?.axis);
     if (!series.every((each) => this.plot.points.some((point) => point.series === each))) {
       root.replaceChildren();
@@ -126,10 +171,19 @@ class Explorer {
       const hint = "Choose fewer runs to get the command that draws this chart for a paper.";
       root.replaceChildren(element("p", { className: "hint" }, hint));
     } else {
-      const words = ["--x", x.series?.word ?? titleOf(x), "--y", series.map((each) => each.word).join(",")];
+      const words = [
+        "--x",
+        x.series?.word ?? titleOf(x),
+        "--y",
+        series.map((each) => each.word).join(","),
+      ];
       words.push(...hue.flatMap((key) => ["--hue", key.name]), ...whereOptions(choices, runs));
-      words.push(...[series.length > 1 && "--overlay", logx && "--logx", logy && "--logy"].filter(Boolean));
-      root.replaceChildren(...commandBox("These values as plot.pdf, for a paper:", commandLine("plot", words)));
+      words.push(
+        ...[series.length > 1 && "--overlay", logx && "--logx", logy && "--logy"].filter(Boolean),
+      );
+      root.replaceChildren(
+        ...commandBox("These values as plot.pdf, for a paper:", commandLine("plot", words)),
+      );
     }
   }
 }

@@ -15,10 +15,13 @@ if (DATA.opening) {
 whenShown(find("#values"), valueTable);
 for (const name of Object.keys(DATA.tables)) sideTable(find(`[data-table=${name}]`), name);
 
-for (const box of findAll(".command:not(:has(button))")) box.append(copyButton(() => find("code", box).textContent));
+for (const box of findAll(".command:not(:has(button))"))
+  box.append(copyButton(() => find("code", box).textContent));
 for (const figure of findAll("#figures figure")) {
   const saveFigure = () => save(figure.dataset.file, find("img", figure).src);
-  figure.append(element("div", { className: "actions" }, button("action png", saveFigure, "Save PNG")));
+  figure.append(
+    element("div", { className: "actions" }, button("action png", saveFigure, "Save PNG")),
+  );
 }
 
 // Paper has nothing to click, so the parts that are meant for it open while it is printed.

@@ -1,7 +1,9 @@
 // The dialog that explains a measure or a value. It opens by click, tap or keyboard.
 
 const dialog = find("dialog");
-const EXPLANATIONS = new Map(findAll("#measures [data-explains]").map((e) => [e.dataset.explains, e]));
+const EXPLANATIONS = new Map(
+  findAll("#measures [data-explains]").map((e) => [e.dataset.explains, e]),
+);
 
 // A copy of the measure's entry in the section "Measures".
 function explanationOf(measure) {
@@ -24,7 +26,11 @@ function showMeasure(measure) {
     dialog.close();
     document.dispatchEvent(new CustomEvent("explore", { detail: series }));
   };
-  showDialog(measure, explanationOf(measure), series && DATA.opening && button("action", plot, "Plot it"));
+  showDialog(
+    measure,
+    explanationOf(measure),
+    series && DATA.opening && button("action", plot, "Plot it"),
+  );
 }
 
 function measureButton(measure, label = measure) {
@@ -41,7 +47,9 @@ function showCell(cell) {
     paragraph(settingsOf(KEYS, cell.run).join(", "), "hint"),
     ...meaningsOf(cell.marks).map((meaning) => paragraph(meaning)),
     paragraph(cell.note),
-    paragraph(cell.level && `On shuffled data it reads ${cell.level}${cell.p && ` (p = ${cell.p})`}.`),
+    paragraph(
+      cell.level && `On shuffled data it reads ${cell.level}${cell.p && ` (p = ${cell.p})`}.`,
+    ),
     paragraph(cell.seeds && `From ${counted(cell.seeds, "seed")}.`, "hint"),
     element("p", {}, measureButton(cell.series.measure, `What is ${cell.series.measure}?`)),
   );
@@ -50,4 +58,5 @@ function showCell(cell) {
 find(".close", dialog).onclick = () => dialog.close();
 // A click on the backdrop has the dialog itself as its target.
 dialog.onclick = (event) => event.target === dialog && dialog.close();
-for (const term of findAll("button[data-measure]")) term.onclick = () => showMeasure(term.dataset.measure);
+for (const term of findAll("button[data-measure]"))
+  term.onclick = () => showMeasure(term.dataset.measure);

@@ -23,15 +23,28 @@ function pointsOf({ series, runs, x }) {
     runs.map((run) => {
       const cell = each.cell(run);
       const { value: y, stderr, marks } = cell;
-      return { series: each, run, cell, x: x.key ? place(run) : x.series.cell(run).value, y, stderr, marks };
+      return {
+        series: each,
+        run,
+        cell,
+        x: x.key ? place(run) : x.series.cell(run).value,
+        y,
+        stderr,
+        marks,
+      };
     }),
   );
 }
 
-// Whether positive values are spread over a wider range than `ratio`.
-function wantsLog(values, ratio) {
+// The least and the greatest of the finite values.
+function extent(values) {
   const finite = values.filter(Number.isFinite);
-  const [low, high] = [Math.min, Math.max].map((pick) => finite.reduce((a, b) => pick(a, b), finite[0]));
+  return [Math.min, Math.max].map((pick) => finite.reduce((a, b) => pick(a, b), finite[0]));
+}
+
+// Whether the values are positive, and spread over a wider range than `ratio`.
+function wantsLog(values, ratio) {
+  const [low, high] = extent(values);
   return low > 0 && high / low >= ratio;
 }
 
@@ -41,7 +54,9 @@ const keyWantsLog = (key) => key?.numbers?.length > 2 && wantsLog(key.numbers, 8
 function groupsOf(runs, keys) {
   const order = (a, b) => keys.reduce((found, key) => found || key.levels[a] - key.levels[b], 0);
   const groups = [...groupBy([...runs].sort(order), (run) => settingsOf(keys, run).join(", "))];
-  const places = new Map(groups.flatMap(([, members], place) => members.map((run) => [run, place])));
+  const places = new Map(
+    groups.flatMap(([, members], place) => members.map((run) => [run, place])),
+  );
   return { names: groups.map(([name]) => name), placeOf: (point) => places.get(point.run) };
 }
 
@@ -53,26 +68,46 @@ function stylesOf({ series, runs, x, by }) {
     : groupsOf(runs, by);
   // Dashes tell apart what the colours leave, if there are enough of them.
   const taken = [x.key, ...(several ? [] : by)].map((key) => key?.axis);
-  const rest = taken.includes(RUN_ID.axis) ? [] : LEADING.filter((key) => !taken.includes(key.axis));
+  const rest = taken.includes(RUN_ID.axis)
+    ? []
+    : LEADING.filter((key) => !taken.includes(key.axis));
   const dashes = [rest, several ? by : [], []]
     .map((keys) => groupsOf(runs, keys))
     .find(({ names }) => names.length <= DASHES.length);
   const style = (colour, place) => ({ colour, dash: DASHES[place], shape: SHAPES[place] });
   const count = colours.names.length;
-  const styles = range(count).map((i) => dashes.names.map((_, place) => style(colourOf(i, count), place)));
+  const styles = range(count).map((i) =>
+    dashes.names.map((_, place) => style(colourOf(i, count), place)),
+  );
   // A ramp of many colours is explained by a few of them.
-  const listed = count > COLOURS.length ? range(4).map((i) => Math.round((i * (count - 1)) / 3)) : range(count);
+  const listed =
+    count > COLOURS.length ? range(4).map((i) => Math.round((i * (count - 1)) / 3)) : range(count);
   const legend = [
     ...listed.map((i) => [colours.names[i], styles[i][0]]),
-    ...(dashes.names.length > 1 ? dashes.names.map((name, place) => [name, style("#57606a", place)]) : []),
+    ...(dashes.names.length > 1
+      ? dashes.names.map((name, place) => [name, style("#57606a", place)])
+      : []),
   ];
   const styleOf = (point) => styles[colours.placeOf(point)][dashes.placeOf(point)];
   return { legend: legend.filter(([name]) => name), styleOf };
 }
 
 function datasetOf(data, { colour, dash, shape }, options) {
-  const look = { borderColor: colour, backgroundColor: colour, borderDash: dash, pointStyle: shape };
-  return { data, ...look, borderWidth: 2, pointRadius: 4, pointHoverRadius: 6, pointBorderWidth: 0, ...options };
+  const look = {
+    borderColor: colour,
+    backgroundColor: colour,
+    borderDash: dash,
+    pointStyle: shape,
+  };
+  return {
+    data,
+    ...look,
+    borderWidth: 2,
+    pointRadius: 4,
+    pointHoverRadius: 6,
+    pointBorderWidth: 0,
+    ...options,
+  };
 }
 
 function median(values) {
@@ -90,7 +125,11 @@ function layOut(view, points, styleOf) {
   const byX = (a, b) => a.x - b.x;
   const few = count <= (view.series.length > 1 && x.key ? DASHES.length : MOST_LINES);
   if (x.time && few) {
-    const options = (line) => ({ showLine: true, pointRadius: line.length > 1 ? 0 : 4, errors: "band" });
+    const options = (line) => ({
+      showLine: true,
+      pointRadius: line.length > 1 ? 0 : 4,
+      errors: "band",
+    });
     const datasets = styled.flatMap(([style, part]) =>
       linesIn(part).map((line) => datasetOf(line, style, options(line))),
     );
@@ -106,38 +145,57 @@ function layOut(view, points, styleOf) {
     return [datasets, "A line is a run's mean over seeds."];
   }
   if (few && points.length <= MOST_BARS * view.series.length) {
-    const showLine = Boolean(x.key?.numbers);
+    const options = (line) => ({
+      showLine: Boolean(x.key?.numbers) && line.length > 1,
+      errors: "bars",
+    });
     const datasets = styled.flatMap(([style, part]) =>
-      linesIn(part).map((line) => datasetOf(line.sort(byX), style, { showLine, errors: "bars" })),
+      linesIn(part).map((line) => datasetOf(line.sort(byX), style, options(line))),
     );
     return [datasets, "A point is a run's mean over seeds, and its bar is ± one standard error."];
   }
   const datasets = styled.map(([style, part]) =>
-    datasetOf(part, style, { pointRadius: 2.5, backgroundColor: faded(style.colour, points.length > 300 ? 0.2 : 0.45) }),
+    datasetOf(part, style, {
+      pointRadius: 2.5,
+      backgroundColor: faded(style.colour, points.length > 300 ? 0.2 : 0.45),
+    }),
   );
-  if (few || !x.key || x.key.values.length > MOST_MEDIANS) return [datasets, "A point is a run's mean over seeds."];
+  if (few || !x.key || x.key.values.length > MOST_MEDIANS)
+    return [datasets, "A point is a run's mean over seeds."];
   for (const [style, part] of styled) {
-    const columns = groupBy(part.filter((point) => Number.isFinite(point.y)), (point) => point.x);
+    const columns = groupBy(
+      part.filter((point) => Number.isFinite(point.y)),
+      (point) => point.x,
+    );
     const data = [...columns].map(([at, same]) => {
       return { ...same[0], x: at, y: median(same.map((point) => point.y)), medianOf: same.length };
     });
-    datasets.unshift(datasetOf(data.sort(byX), style, { showLine: Boolean(x.key.numbers), pointRadius: 5 }));
+    datasets.unshift(
+      datasetOf(data.sort(byX), style, { showLine: Boolean(x.key.numbers), pointRadius: 5 }),
+    );
   }
-  return [datasets, "A small point is a run's mean over seeds, and a large one is the median over the runs at that value."];
+  return [
+    datasets,
+    "A small point is a run's mean over seeds, and a large one is the median over the runs at that value.",
+  ];
 }
 
 // Names have no lines between them, so the styles stand side by side.
 function dodge(points, styleOf) {
   const styles = distinct(points.map(styleOf));
   const step = Math.min(0.12, 0.6 / styles.length);
-  for (const point of points) point.x += (styles.indexOf(styleOf(point)) - (styles.length - 1) / 2) * step;
+  for (const point of points)
+    point.x += (styles.indexOf(styleOf(point)) - (styles.length - 1) / 2) * step;
 }
 
-function roomForErrors(datasets, log) {
-  const points = datasets.filter((each) => each.errors).flatMap((each) => each.data);
-  const ends = points.flatMap(({ y, stderr }) => [y - stderr, y + stderr]).filter(Number.isFinite);
-  if (log || !ends.length) return {};
-  return { suggestedMin: ends.reduce((a, b) => Math.min(a, b)), suggestedMax: ends.reduce((a, b) => Math.max(a, b)) };
+// The limits of a linear y axis that has room for the errors too.
+function roomForErrors(datasets) {
+  const ends = datasets
+    .flatMap(({ data, errors }) => data.map(({ y, stderr }) => [y, (errors && stderr) || 0]))
+    .flatMap(([y, error]) => [y - error, y + error]);
+  const [low, high] = extent(ends);
+  const margin = (high - low) / 25;
+  return margin > 1e-9 * Math.abs(high) ? { min: low - margin, max: high + margin } : {};
 }
 
 function hoverLines({ x }, point) {
@@ -184,34 +242,53 @@ class Plot {
     const names = x.key && !x.key.numbers ? x.key.values : null;
     if (names) dodge(points, styleOf);
     const [datasets, meaning] = layOut(view, points, styleOf);
-    const stops = x.key?.numbers?.filter((value) => !logx || value > 0);
+    const drawn = points.filter((point) => Number.isFinite(point.y));
+    const stops = x.key?.numbers && distinct(drawn.map((point) => point.x)).sort((a, b) => a - b);
+    const [min, max] = extent(drawn.map((point) => point.x));
     const scales = {
-      x: { ...axisOf({ title: titleOf(x), log: logx, names, stops }), ...(x.time && { bounds: "data" }) },
-      y: { ...axisOf({ title: view.title, log: logy }), ...roomForErrors(datasets, logy) },
+      x: {
+        ...axisOf({ title: titleOf(x), log: logx, names, stops }),
+        ...(x.time && min < max && { min, max }),
+      },
+      y: { ...axisOf({ title: view.title, log: logy }), ...(!logy && roomForErrors(datasets)) },
     };
     this.chart?.destroy();
     this.chart = new Chart(this.canvas, {
       type: "scatter",
       data: { datasets },
-      options: { ...optionsOf(view, legend, datasets.some((each) => each.showLine)), scales },
+      options: {
+        ...optionsOf(
+          view,
+          legend,
+          datasets.some((each) => each.showLine),
+        ),
+        scales,
+      },
       plugins: [errorsAndMarks],
     });
     this.canvas.ariaLabel = `${view.series.map((each) => each.label).join(", ")} against ${titleOf(x)}`;
-    const drawn = points.filter((point) => Number.isFinite(point.y));
-    this.caption.textContent = [drawn.length ? meaning : "", ...this.#remarks(drawn)].join(" ").trim();
+    this.caption.textContent = [drawn.length ? meaning : "", ...this.#remarks(drawn)]
+      .join(" ")
+      .trim();
   }
 
   // What the chart leaves out, and what its marks mean.
   #remarks(drawn) {
     const { series, runs, x } = this.view;
     const remarks = series.map((each) => {
-      if (x.time && !each.hasCurves) return `${each.label} was measured only at the end of training.`;
+      if (x.time && !each.hasCurves)
+        return `${each.label} was measured only at the end of training.`;
       const own = this.points.filter((point) => point.series === each);
       const lacking = runs.length - distinct(own.map((point) => point.run)).length;
-      return lacking && `${each.label} has no ${x.time ? "curve" : "point"} for ${lacking} of ${counted(runs.length, "run")}.`;
+      return (
+        lacking &&
+        `${each.label} has no ${x.time ? "curve" : "point"} for ${lacking} of ${counted(runs.length, "run")}.`
+      );
     });
     const dropped = this.points.length - drawn.length;
-    remarks.push(dropped && `The logarithmic axis leaves out ${counted(dropped, "point")} at or below 0.`);
+    remarks.push(
+      dropped && `The logarithmic axis leaves out ${counted(dropped, "point")} at or below 0.`,
+    );
     remarks.push(x.time && DATA.thinned, !runs.length && "No run has these settings.");
     const marks = distinct(drawn.map((point) => point.marks)).join("");
     return [...remarks.filter(Boolean), ...meaningsOf(marks).map((meaning) => `${meaning}.`)];
@@ -221,7 +298,14 @@ class Plot {
     const { x } = this.view;
     const short = (value) => Number(value.toPrecision(7));
     return [
-      ["measure", ...KEYS.map((key) => key.name), ...(x.key ? [] : [titleOf(x)]), "mean", "stderr", "marks"],
+      [
+        "measure",
+        ...KEYS.map((key) => key.name),
+        ...(x.key ? [] : [titleOf(x)]),
+        "mean",
+        "stderr",
+        "marks",
+      ],
       ...this.points.map((point) => [
         point.series.label,
         ...KEYS.map((key) => valueOf(key, point.run)),

@@ -11,7 +11,14 @@ function keyColumn(key, runOf = (run) => run) {
 
 function seriesColumn(series) {
   const { label, measure } = series;
-  return { title: label, kind: "number", measure, means: true, series, cell: (run) => series.cell(run) };
+  return {
+    title: label,
+    kind: "number",
+    measure,
+    means: true,
+    series,
+    cell: (run) => series.cell(run),
+  };
 }
 
 // The runs and values that the opening sentences quote.
@@ -26,7 +33,10 @@ function openingTable(root) {
       ...columns.map((place) => seriesColumn(SERIES[place])),
       ...(byId ? [keyColumn(RUN_ID)] : []),
     ],
-    caption: RUNS.length > runs.length ? `The runs that are named above, of ${counted(RUNS.length, "run")}.` : "",
+    caption:
+      RUNS.length > runs.length
+        ? `The runs that are named above, of ${counted(RUNS.length, "run")}.`
+        : "",
     plain: true,
   });
 }
@@ -42,20 +52,30 @@ function runTable(root, commandRoot) {
   ];
   const onChange = (table) => {
     const hasRow = (series) => table.shown.some((run) => series.cell(run).status);
-    const series = table.columns.map((column) => column.series).filter((each) => each && hasRow(each));
+    const series = table.columns
+      .map((column) => column.series)
+      .filter((each) => each && hasRow(each));
     const words = ["--measures", distinct(series.map((each) => each.word)).join(",")];
     const command = commandLine("table", [...words, ...whereOptions(table.choices, table.shown)]);
     const purpose = "This table in Markdown, or with --format latex for a paper:";
     commandRoot.replaceChildren(...(series.length ? commandBox(purpose, command) : []));
   };
-  const table = new Table(root, { name: "runs", rows: RUNS, columns: columns(), onChange, printedRows: 200 });
+  const table = new Table(root, {
+    name: "runs",
+    rows: RUNS,
+    columns: columns(),
+    onChange,
+    printedRows: 200,
+  });
   view.onchange = () => table.setColumns(columns());
   find(".controls", root).prepend(labelled("columns", view));
   return table;
 }
 
 function valueTable(root) {
-  const rows = SERIES.flatMap((series) => Array.from(arrayAt(series.data.runs), (run) => ({ series, run })));
+  const rows = SERIES.flatMap((series) =>
+    Array.from(arrayAt(series.data.runs), (run) => ({ series, run })),
+  );
   const field = (title, kind, name) => ({
     title,
     kind,
@@ -64,7 +84,9 @@ function valueTable(root) {
       return { text, value: kind === "number" && text ? Number(text) : NaN };
     },
   });
-  const statuses = SERIES.flatMap(({ data }) => distinct(arrayAt(data.status)).map((at) => DATA.texts[at]));
+  const statuses = SERIES.flatMap(({ data }) =>
+    distinct(arrayAt(data.status)).map((at) => DATA.texts[at]),
+  );
   const hasNulls = SERIES.some((series) => series.data.null);
   const columns = [
     {

@@ -63,7 +63,9 @@ class Series {
     const { data } = this;
     this.#cells ??= DATA.texts[data.cells].split(",");
     const [text, error = "", marks = ""] = this.#cells[row].split(" ");
-    const [value, stderr, seeds] = [data.mean, data.stderr, data.seeds].map((at) => arrayAt(at)[row]);
+    const [value, stderr, seeds] = [data.mean, data.stderr, data.seeds].map(
+      (at) => arrayAt(at)[row],
+    );
     const [status, note, level, p] = [data.status, data.note, data.null, data.p_value].map((at) =>
       textAt(at, row),
     );
@@ -85,11 +87,20 @@ class Series {
   curves(runs, time) {
     if (!this.hasCurves) return [];
     const { curves } = this.data;
-    const [owners, xs, ys, errors] = [curves.runs, curves[time], curves.mean, curves.stderr].map(arrayAt);
+    const [owners, xs, ys, errors] = [curves.runs, curves[time], curves.mean, curves.stderr].map(
+      arrayAt,
+    );
     const points = [];
     owners.forEach((run, i) => {
       if (!runs.has(run)) return;
-      points.push({ series: this, run, x: xs[i], y: ys[i], stderr: errors[i], marks: textAt(curves.marks, i) });
+      points.push({
+        series: this,
+        run,
+        x: xs[i],
+        y: ys[i],
+        stderr: errors[i],
+        marks: textAt(curves.marks, i),
+      });
     });
     const others = new Set([...runs].filter((run) => !this.rows.has(run)));
     const borrowed = SERIES[this.standIn]?.curves(others, time) ?? [];

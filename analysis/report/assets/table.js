@@ -21,7 +21,12 @@ class Table {
   constructor(root, { name, rows, columns, ...options }) {
     const defaults = { caption: "", plain: false, printedRows: 0, onChange: () => {} };
     Object.assign(this, defaults, options, { root, name, rows, columns });
-    this.scroller = element("div", { className: "scroll", tabIndex: 0, role: "region", ariaLabel: name });
+    this.scroller = element("div", {
+      className: "scroll",
+      tabIndex: 0,
+      role: "region",
+      ariaLabel: name,
+    });
     this.status = element("span", { className: "hint", role: "status" });
     this.more = button("action more", () => this.#showMore(), "Show more");
     this.printed = element("div", { className: "printed" });
@@ -82,7 +87,9 @@ class Table {
       return { row, text, value, blank: Number.isNaN(value) };
     });
     entries.sort(
-      (a, b) => a.blank - b.blank || sign * (a.blank ? collator.compare(a.text, b.text) : a.value - b.value),
+      (a, b) =>
+        a.blank - b.blank ||
+        sign * (a.blank ? collator.compare(a.text, b.text) : a.value - b.value),
     );
     this.shown = entries.map((entry) => entry.row);
   }
@@ -107,7 +114,9 @@ class Table {
 
   // Returns the width of the key columns.
   #pinKeys() {
-    const widths = findAll("thead .key", this.scroller).map((cell) => cell.getBoundingClientRect().width);
+    const widths = findAll("thead .key", this.scroller).map(
+      (cell) => cell.getBoundingClientRect().width,
+    );
     const sum = (count) => widths.slice(0, count).reduce((a, b) => a + b, 0);
     for (const cell of findAll(".key", this.scroller)) cell.style.left = `${sum(cell.cellIndex)}px`;
     return sum(widths.length);
@@ -129,14 +138,19 @@ class Table {
         const parts = group.map((column) => element("div", {}, ...contentOf(column)));
         return element(tagOf(group[0]), { className }, ...parts);
       });
-    const headings = line(() => "th", (column) => this.#heading(column));
+    const headings = line(
+      () => "th",
+      (column) => this.#heading(column),
+    );
     groups.forEach((group, place) => {
       headings[place].scope = "col";
       if (!group.includes(this.#order?.column)) return;
       headings[place].ariaSort = this.#order.sign > 0 ? "ascending" : "descending";
     });
     const tagOf = (column) => (column.kind === "key" ? "th" : "td");
-    const body = rows.map((row) => element("tr", {}, ...line(tagOf, (column) => contentOf(column, row))));
+    const body = rows.map((row) =>
+      element("tr", {}, ...line(tagOf, (column) => contentOf(column, row))),
+    );
     const head = element("thead", {}, element("tr", {}, ...headings));
     return element("table", {}, head, element("tbody", {}, ...body));
   }
@@ -165,9 +179,16 @@ class Table {
     const fields = (column, row) => {
       const cell = column.cell(row);
       if (!(exact && column.means)) return [cellText(cell)];
-      return [cell.value, Number(cell.stderr.toPrecision(6)), Number.isNaN(cell.value) ? cell.text : cell.marks];
+      return [
+        cell.value,
+        Number(cell.stderr.toPrecision(6)),
+        Number.isNaN(cell.value) ? cell.text : cell.marks,
+      ];
     };
-    return [headings, ...this.shown.map((row) => this.columns.flatMap((column) => fields(column, row)))];
+    return [
+      headings,
+      ...this.shown.map((row) => this.columns.flatMap((column) => fields(column, row))),
+    ];
   }
 
   // Paper does not scroll, so the columns go into as many tables as they need, each with the keys.
@@ -175,7 +196,13 @@ class Table {
     const rows = this.shown.slice(0, Math.max(this.#limit, this.printedRows));
     const size = (column) => {
       const words = column.title.split(" ").map((word) => word.length);
-      return 3 + Math.min(LONGEST, Math.max(...words, ...rows.map((row) => cellText(column.cell(row)).length)));
+      return (
+        3 +
+        Math.min(
+          LONGEST,
+          Math.max(...words, ...rows.map((row) => cellText(column.cell(row)).length)),
+        )
+      );
     };
     const keys = this.columns.filter((column) => column.kind === "key");
     const room = PRINTED_CHARACTERS - keys.reduce((sum, column) => sum + size(column), 0);
@@ -224,5 +251,10 @@ function sideTable(root, name) {
     };
     return { ...column, cell };
   });
-  return new Table(root, { name, rows: range(arrayAt(columns[0].texts).length), columns: withCells, caption });
+  return new Table(root, {
+    name,
+    rows: range(arrayAt(columns[0].texts).length),
+    columns: withCells,
+    caption,
+  });
 }

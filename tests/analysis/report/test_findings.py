@@ -62,7 +62,7 @@ def test_lost_seeds_and_runs_are_counted(make_content):
     runs = [({"a.x": 1}, {"loss_gap": [1, np.nan, 2]}), ({"a.x": 2}, {})]
     content = make_content(runs, missing=[("r1", "failed", "Out of memory.")])
     assert missing(content) == ["Failed: 1 of 2 runs."]
-    assert seed_warnings(content)[0].startswith("1 of 3 seeds, in 1 run, diverged")
+    assert seed_warnings(content)[0].startswith("1 of 3 seeds, in 1 of 2 runs (a.x=1), diverged")
 
 
 def test_no_ratio_of_some_runs_passes_for_a_comparison_of_the_variants(make_content):

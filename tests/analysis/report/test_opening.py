@@ -60,7 +60,7 @@ def test_one_seed_gives_no_direction(make_content):
         ),
         (
             {"risk_a": "vacuous", "risk_b": "vacuous", "bound_c": "at_null"},
-            "None. In both runs, every standard bound is vacuous or at its null.",
+            "have a value in both runs, and every one is vacuous or at its null.",
         ),
     ],
 )

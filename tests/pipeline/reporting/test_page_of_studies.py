@@ -69,6 +69,7 @@ def test_the_opening_quotes_the_tables_and_names_the_clean_error(demo):
     assert "on clean ones" in demo.texts(".statements")[0]
     assert "a published gap can be negative" in demo.texts("#results .remark")[0]
     assert set(errors["mean"]) <= {y for _, y in demo.points("#answer")}
+    assert {"0.4", "0.8"} <= demo.painted()  # the ticks are round numbers
     assert demo.find("#ranking").text.splitlines()[1].startswith("Too few runs")
     assert "τ" not in demo.find("#ranking").text
     settings = dict(zip(demo.texts("#reproduce dt"), demo.texts("#reproduce dd"), strict=True))

@@ -137,7 +137,7 @@ def test_failed_runs_are_listed_with_their_reason(study, lost):
 
 def test_a_run_whose_seeds_all_diverge_has_a_report(capsys):
     cli.main(["run", *TINY, "measures=[]", "optimizer.lr=1e30"])
-    assert "3 of 3 seeds, in 1 run, diverged" in capsys.readouterr().out
+    assert "3 of 3 seeds, in the one run, diverged" in capsys.readouterr().out
     assert "No run has a measured gap" in page()
 
 
