@@ -72,7 +72,8 @@ def job_memory(launcher: LauncherConfig) -> int:
     options = run_options(launcher, on_cpu=False)
     gpus = _gpu_count(options)
     cpus = options.get("cpus-per-task") or slurm_count(options.get("cpus-per-gpu")) * gpus
-    return slurm_bytes(*map(options.get, MEMORY_OPTIONS), cpus, gpus) or NODE_MEMORY
+    per_node, per_cpu, per_gpu = map(options.get, MEMORY_OPTIONS)
+    return slurm_bytes(per_node, per_cpu, per_gpu, cpus, gpus) or NODE_MEMORY
 
 
 def _gpu_count(options: Options) -> int:

@@ -1,9 +1,11 @@
 """What `gapscope status` prints. It imports neither torch nor pandas."""
 
+import shlex
 from collections import Counter
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 from ...analysis.key_values import row_order
 from ...analysis.wording import listed, seeds_named
@@ -14,7 +16,7 @@ from ..store.arrays import check_header
 from ..store.job import Job
 from ..store.record import damage_in, diverged_seeds
 from ..store.status_file import JobState
-from ..store.study import StudyIndex, open_study
+from ..store.study import EXTEND, JOIN, REMOVE, StudyIndex, open_study
 from ..support.errors import UserError
 
 _TRACEBACK_LINES = 8
@@ -26,7 +28,7 @@ def show_status(out: str | None) -> int:
     study = open_study(out)
     queue = Queue(study.folder)
     # A run whose seeds lie in several records has a line for each.
-    lines = [
+    lines: list[tuple[Job, dict[str, Any]]] = [
         (job, label | {"seeds": f"{job.seeds[0]}-{job.seeds[-1]}" if run.jobs[1:] else None})
         for run, label in ((study.runs[n], study.labels[n]) for n in row_order(study.labels))
         for job in run.jobs
@@ -61,8 +63,17 @@ def show_status(out: str | None) -> int:
         print(f"The queue is unknown. {queue.error}")
     idle = not counts[JobState.RUNNING] and not queue.entries
     if stopped or (idle and counts[JobState.PENDING]):
-        print("To go on, repeat:", *study.commands, sep="\n  ")
+        _say_how_to_go_on(study)
     return int(counts[JobState.FAILED] + counts[JobState.MISSING] > 0)
+
+
+def _say_how_to_go_on(study: StudyIndex) -> None:
+    """Repeating every command would bring back the runs that one of them removed."""
+    if any(command.startswith((REMOVE, JOIN)) for command in study.commands):
+        command = EXTEND + shlex.quote(str(study.folder.path))
+        print("To go on, run this with your device and launcher keys:", command, sep="\n  ")
+    else:
+        print("To go on, repeat:", *study.commands, sep="\n  ")
 
 
 def _with_record_checked(study: StudyIndex, job: Job, status: JobStatus) -> JobStatus:
