@@ -182,7 +182,13 @@ class Regularizers:
         """The new x and y, and on the CPU the seed that each example's call had."""
         size, examples = self.batch_size, y.shape[:2]
         calls = replace(key, first=key.first // size, count=key.count // size, device=_CPU)
-        seeds = calls.bits("augment")[..., 0].bitwise_and_(2**63 - 1)
+        seeds = calls.bits("augment")[..., 0]
+        if key.purpose in (WHOLE_SET, TEST_SET):
+            # A call may draw once for its whole batch. The information bounds then hold given that
+            # draw, so both sets must be seen under the same one.
+            once = replace(calls, purpose=WHOLE_SET, first=0, count=1)
+            seeds = once.bits("augment")[..., 0].expand_as(seeds)
+        seeds = seeds.bitwise_and(2**63 - 1)
         x, y = (each.reshape(-1, size, *each.shape[2:]) for each in (x, y))
         found = function(x, y, seeds.flatten().tolist())
         x, y = (each.view(*examples, *each.shape[2:]) for each in found)
