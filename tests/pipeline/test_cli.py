@@ -51,7 +51,7 @@ def test_help_lists_groups_and_keys_without_importing_torch():
         "cli.main(['run', '--help']); assert not {'torch', 'pandas'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "optimizer: adam, adamw, sgd, sgld" in done.stdout
+    assert "optimizer: adam, adamw, custom, sam, sgd, sgld" in done.stdout
     assert "batch_size: 50" in done.stdout
 
 
