@@ -84,7 +84,7 @@ class Arithmetic:
 
 
 class QueuedArithmetic(Arithmetic):
-    """What the kernels cannot take, such as an unusual layout or loss, goes to torch in its turn."""
+    """What no kernel takes, such as an unusual layout or loss, goes to torch in its turn."""
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue

@@ -346,7 +346,7 @@ class Loop:
 
 
 def _peak(peak: Tensor, losses: list[Tensor]) -> Tensor:
-    """(seeds,) the larger of `peak` and the mean loss of each step, from its (seeds, batch) losses."""
+    """(seeds,) the largest of `peak` and the means of the steps' (seeds, batch) losses."""
     return peak.maximum(torch.stack(losses).mean(2).abs().amax(0)) if losses else peak
 
 

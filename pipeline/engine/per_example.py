@@ -6,7 +6,7 @@ through `cached_property`, which in Python 3.11 lets only one thread compute at 
 
 The arithmetic is outside autograd, and on one CPU thread it goes through NumPy. Its BLAS is up to
 twice as fast as torch's on AMD processors, halves the work of A Aᵀ and broadcasts without a copy,
-and its log1p is vectorized.
+and its log1p is vectorized. With AVX-512, large products go to gapscope's own kernel.
 """
 
 from contextlib import suppress
@@ -16,7 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .kernels.compiler import on_one_core
+from .kernels.compiler import Queue, library, on_one_core
+from .kernels.products import can_multiply, multiply
+from .kernels.symmetric import mirror
+
+# The kernel takes a product with at least this many rows, columns, and multiplications.
+_LEAST_SIDE, _LEAST_WORK = 8, 2**20
+# The most matrices of one seed that it takes, and the largest A Aᵀ.
+_MOST_MATRICES, _LARGEST_SQUARE = 4, 256
 
 
 @dataclass
@@ -170,12 +177,51 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`"""
     if not on_one_core(left):
         return left @ right
+    if _suits_kernel(left, right):
+        return _kernel_product(left, right)
     first, second = left.numpy(), right.numpy()
     if first.shape[:-1] == (1, 2) and second.shape[:-2] == (1,):
         # For two rows BLAS spends longer on packing `right` than on using it. And for so small a
         # result `matmul` would keep the interpreter's lock.
         return torch.from_numpy(np.stack([np.dot(row, second[0]) for row in first[0]])[None])
     return torch.from_numpy(first @ second)
+
+
+def _suits_kernel(left: Tensor, right: Tensor) -> bool:
+    """The choice is by one seed's sizes, so that the size of a stack changes no rounding."""
+    if not 2 <= left.dim() == right.dim() <= 4 or not can_multiply(left, right):
+        return False
+    (rows, terms), columns = left.shape[-2:], right.shape[-1]
+    return (
+        min(rows, columns) >= _LEAST_SIDE
+        and rows * terms * columns >= _LEAST_WORK
+        and (left.dim() < 4 or max(left.shape[1], right.shape[1]) <= _MOST_MATRICES)
+        and (rows <= _LARGEST_SQUARE or not _is_square(left, right))
+        # With narrower vectors BLAS is as fast. OpenBLAS does not use these on every CPU with them.
+        and library().processor.has("avx512f")
+    )
+
+
+def _is_square(left: Tensor, right: Tensor) -> bool:
+    """Whether the product is A Aᵀ."""
+    return left.data_ptr() == right.data_ptr() and left.is_set_to(right.mT)
+
+
+def _kernel_product(left: Tensor, right: Tensor) -> Tensor:
+    square, batch = _is_square(left, right), np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    out = left.new_empty((*batch, left.shape[-2], right.shape[-1]))
+    tensors = [each.expand(*batch, -1, -1) for each in (out, left, right)]
+    queue = Queue(batch[0] if batch else 1)
+    if len(batch) == 2:
+        calls = list(zip(*(each.unbind(1) for each in tensors), strict=True))
+    else:
+        calls = [tuple(each if batch else each[None] for each in tensors)]
+    for result, first, second in calls:
+        multiply(queue, result, first, second, lower=square)
+        if square:
+            mirror(queue, result)
+    queue.run()
+    return out
 
 
 def add_product(target: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:

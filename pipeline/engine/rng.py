@@ -170,7 +170,7 @@ class GaussianNoise:
         if self.steps > 1 or not queued or any(part.dtype != torch.float32 for part in parts):
             arithmetic.add(parts, self.at(step).split_with_sizes(widths, 1), deviation)
             return
-        # Each seed's draws are added at once, so all seeds can use one row, which stays in the cache.
+        # A seed's draws are added at once, so all can use one row, which stays in the cache.
         if self._shared is None:
             row = torch.empty(2 * self.pairs).expand(len(self.seeds), -1)
             self._shared = row, row[:, : self.size].split_with_sizes(widths, 1)

@@ -1,6 +1,7 @@
 """The examples of a run's seeds, as rows of one shared pool, and the order of their batches."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from .kernels.compiler import Queue, suits
 from .kernels.rows import gather
 from .regularizers import Regularizers
 from .rng import stream
+
+# The positions in a training set of up to this size fit in 16 bits.
+_LONGEST_KEPT = 2**15
 
 
 @dataclass(frozen=True)
@@ -116,10 +120,19 @@ class SeedBatch:
 
 def epoch_order(purpose: str, sampling: str, seeds: list[int], epoch: int, size: int) -> Tensor:
     """(seeds, size) positions in the training set, which an epoch takes batch by batch."""
-    generators = [stream(f"{purpose} batches", seed, epoch) for seed in seeds]
-    if sampling == "iid":
-        return from_arrays([each.integers(size, size=size) for each in generators])
-    return from_arrays([each.permutation(size) for each in generators])
+    draw = _kept_order if size <= _LONGEST_KEPT else _order
+    return from_arrays([draw(purpose, sampling, seed, epoch, size) for seed in seeds]).long()
+
+
+def _order(purpose: str, sampling: str, seed: int, epoch: int, size: int) -> np.ndarray:
+    generator = stream(f"{purpose} batches", seed, epoch)
+    return generator.integers(size, size=size) if sampling == "iid" else generator.permutation(size)
+
+
+@lru_cache(maxsize=512)
+def _kept_order(purpose: str, sampling: str, seed: int, epoch: int, size: int) -> np.ndarray:
+    """The loop asks again after each stop within an epoch, and so do probes."""
+    return _order(purpose, sampling, seed, epoch, size).astype(np.int16)
 
 
 def random_part(split: Split, count: int, purpose: str, seeds: list[int]) -> Split:

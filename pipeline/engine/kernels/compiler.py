@@ -12,7 +12,7 @@ import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,10 @@ class Matrix:
 
     def row(self, index: Value | int) -> Pointer:
         return self.start + self.row_stride * index
+
+    def part(self, row: Value | int, column: Value | int) -> "Matrix":
+        """The matrix from this row and column on."""
+        return replace(self, start=self.row(row) + self.column_stride * column)
 
     @property
     def is_given(self) -> Value:
@@ -228,8 +232,9 @@ class Queue:
     def matrix(
         self, tensor: Tensor, rows: int, columns: int, dtype: torch.dtype = torch.float32
     ) -> tuple[int, ...]:
-        """The argument for a (seeds, rows, columns) tensor, or a (seeds, columns) one of one row."""
-        shape, strides = tensor.shape, tensor.stride()
+        """The argument for a (seeds, rows, columns) tensor. One row may lack its axis."""
+        shape: tuple[int, ...] = tensor.shape
+        strides = tensor.stride()
         if len(shape) == 2:
             shape, strides = (shape[0], 1, shape[1]), (strides[0], 0, strides[1])
         if shape != (self.seeds, rows, columns) or tensor.dtype != dtype or not tensor.is_cpu:

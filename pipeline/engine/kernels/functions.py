@@ -17,7 +17,7 @@ _LOWEST_POWER = -87.0
 def _fitted(function: Callable, low: float, high: float, degree: int) -> list[float]:
     """The coefficients of the polynomial that agrees with `function` at Chebyshev's points."""
     series = np.polynomial.Chebyshev.interpolate(function, degree, (low, high))
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return [float(each.real) for each in series.convert(kind=np.polynomial.Polynomial).coef]
 
 
 def log(x: Value) -> Value:

@@ -1,7 +1,7 @@
 """The log-det and the trace of the scatter matrix S of one step's per-example gradients.
 
-A step gives a `Scatter`, and `statistics` turns those of many steps into numbers. On one CPU core, a
-small batch's matrix is made and factored at once by kernels, while its gradients are in the cache.
+A step gives a `Scatter`, and `statistics` turns those of many steps into numbers. On one CPU core,
+kernels make and factor a small batch's matrix at once, while its gradients are in the cache.
 Otherwise the Gram matrices wait to be factored together.
 """
 

@@ -82,14 +82,14 @@ def test_a_product_and_what_follows_it_equal_float64(each_processor, m, k, n, ha
     expected, options = 0.5 * left.double() @ right.double() + 2, {"scale": 0.5, "offset": 2}
     if "b" in has:
         expected, options["bias"] = expected + bias[:, None], bias
-    if "r" in has:
-        expected, options["relu"] = expected.relu(), True
     if "g" in has:
         expected, options["gate"] = expected * (gate > 0), gate
     if "t" in has:
         expected, options["times"] = expected * times, times
     if "k" in has:
         expected, options["keep"] = expected + 0.9 * old, 0.9
+    if "r" in has:
+        expected, options["relu"] = expected.relu(), True
     run(products.multiply, out, left, right, **options)
     torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=3e-6 * (k + 5))
     assert untouched()
