@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+from functools import partial
 
 import threadpoolctl
 import torch
@@ -18,25 +19,26 @@ from . import (
     methods,
     ranking,
     recording,
+    report_page,
     timing,
     training,
     validity,
     wide,
 )
 
-_DONG = [
-    *("data.n_train=5000", "optimizer=sgld", "optimizer.lr=0.01", "optimizer.noise_var=1e-5"),
-    *("train.batch_size=50", "measures=[information,kernel]"),
-]
-_DEFAULT = ("A", "B", "C", "D", "E")
+_SIZES = ["data.n_train=5000", "optimizer.lr=0.01", "train.batch_size=50"]
+_DONG = [*_SIZES, "optimizer=sgld", "optimizer.noise_var=1e-5", "measures=[information,kernel]"]
+_DEFAULT = ("A", "A-sgd", "B", "C", "D", "E")
 _OTHERS = (
     *("B-short", "slurm", "families", "methods", "wide", "recorder", "growth", "large-store"),
+    "page",
     *("certificates", "calibration", "validity", "ranking-verdicts", "ranking-cost"),
 )
 
 
 def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
-    a = ["data=mnist", "data.resize=14", "model=mlp", "model.width=128", "model.depth=1", *_DONG]
+    a = ["data=mnist", "data.resize=14", "model=mlp", "model.width=128", "model.depth=1"]
+    a += ["train.epochs=100", "seeds=100"]
     b = [*cifar, "data.resize=16", "model=cnn", *_DONG]
     c = [*cifar, "model=resnet18", "train.batch_size=64", "seeds=3", "measures=[trajectory]"]
     # On a CPU, B has a fifth of the seeds and half the steps. C has an eighth of the width, and a
@@ -44,7 +46,8 @@ def _training_workloads(cifar: list[str], gpu: bool) -> dict[str, list[str]]:
     small = ["model.width=8", "data.n_train=5000", "data.n_test=1000"]
     small += ["probes.gradient_series.steps=102", "probes.frozen_series.steps=100"]
     return {
-        "A": [*a, "train.epochs=100", "seeds=100"],
+        "A": [*a, *_DONG],
+        "A-sgd": [*a, *_SIZES, "optimizer=sgd", "measures=[]"],
         "B": [*b, *(["train.epochs=100", "seeds=100"] if gpu else ["train.epochs=50", "seeds=20"])],
         "B-short": [*b, "train.epochs=10", "seeds=20"],
         "C": [*c, "train.epochs=20", *(["data.n_train=50000"] if gpu else small)],
@@ -82,9 +85,9 @@ def main() -> None:
     device = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU cores"
     print(f"{device}, {platform.machine()}, torch {torch.__version__}, {repeats} repeats.")
     _describe_limits(choose_device("auto"))
-    print("Training baselines are timed on one seed for a few seconds, and scaled up.")
+    print("The plain and BackPACK loops are timed on one seed for a few seconds, and scaled up.")
     workloads = {
-        name: lambda overrides=overrides: training.compare(overrides, repeats)
+        name: partial(training.compare, overrides, repeats, jax=name.startswith("A"))
         for name, overrides in _training_workloads(cifar, gpu).items()
     }
     workloads |= {
@@ -97,6 +100,7 @@ def main() -> None:
         "recorder": recording.compare,
         "growth": commands.growth,
         "large-store": lambda: large_store.compare(repeats),
+        "page": lambda: report_page.compare(repeats),
         "certificates": lambda: certificates.compare(arguments.only),
         "calibration": lambda: calibration.compare(arguments.only),
         "validity": lambda: validity.compare(arguments.only),

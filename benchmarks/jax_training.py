@@ -1,8 +1,8 @@
 """The fastest peer: a ReLU perceptron trained in JAX, by `jit` over `scan` over `vmap`.
 
 It only trains. It evaluates nothing, measures nothing and writes nothing, and neither its start-up
-nor its compilation is timed. It imports nothing of gapscope or torch, and runs in a process of its
-own, so that no other library's threads compete with it.
+nor its compilation is timed. It imports nothing of gapscope or torch, so that it can run in a
+process where no other library's threads compete with it.
 """
 
 import itertools
@@ -21,8 +21,8 @@ from jax import numpy as jnp
 # Each layer's (..., inputs, outputs) weight and (..., outputs) bias.
 Layers = list[tuple[Array, Array]]
 
-_STACKS = (1, 2, 5, 10, 25, 100)
-_GENERATORS = ("threefry2x32", "rbg", "unsafe_rbg")
+_STACKS = (2, 5, 10, 25, 50, 100)
+_GENERATORS = ("threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg")
 # The steps of one call: few enough that a call's batches are small, and enough to hide its cost.
 _STEPS_A_CALL = 100
 
@@ -116,33 +116,35 @@ def _trainer(problem: Problem, way: Way, seeds: int, steps: int) -> Callable[[],
     return run
 
 
-def sampled_seconds(problem: Problem, way: Way, seed_steps: int) -> float:
-    """The whole training's time, scaled up from about `seed_steps` steps of single seeds."""
-    total = len(problem.rows)
-    round_ = way.stack * way.threads
-    steps = min(problem.steps, _STEPS_A_CALL, max(10, seed_steps // round_))
-    seeds = min(total // round_, max(1, seed_steps // (steps * round_))) * round_
-    if seeds * steps < seed_steps:
-        steps = min(problem.steps, seed_steps // (seeds * steps) * steps)
+def seconds(problem: Problem, way: Way, sample: int | None = None) -> float:
+    """The whole training's time, or that scaled up from about `sample` steps of single seeds."""
+    total, at_once = len(problem.rows), way.stack * way.threads
+    seeds, steps = total, problem.steps
+    if sample is not None:
+        seeds, steps = (
+            at_once,
+            min(steps, max(1, sample // at_once // _STEPS_A_CALL) * _STEPS_A_CALL),
+        )
     _trainer(problem, way, way.stack, min(steps, _STEPS_A_CALL))()  # compiles
     return _trainer(problem, way, seeds, steps)() * total * problem.steps / (seeds * steps)
 
 
-def best_way(problem: Problem, cores: int, seed_steps: int) -> dict[Way, float]:
+def search(problem: Problem, cores: int, sample: int) -> dict[Way, float]:
     """The sampled seconds of each way that was tried, the fastest first.
 
-    It finds the best generator at one stack size, and then the best stacks for that generator.
+    It finds the best generator at one size of stack, and then the best stacks for that generator.
     """
-    seeds, found = len(problem.rows), {}
-    sizes = [size for size in _STACKS if seeds % size == 0]
+    seeds, found = len(problem.rows), dict[Way, float]()
+    sizes = [size for size in _STACKS if seeds % size == 0] or [seeds]
 
-    def attempt(ways: list[Way]) -> Way:
+    def best_of(ways: list[Way]) -> Way:
         for way in ways:
             if way not in found and way.stack * way.threads <= seeds:
-                found[way] = sampled_seconds(problem, way, seed_steps)
+                found[way] = seconds(problem, way, sample)
         return min(found, key=found.__getitem__)
 
     generators = _GENERATORS if problem.noise_var else _GENERATORS[:1]
-    best = attempt([Way(sizes[len(sizes) // 2], 1, generator) for generator in generators])
-    attempt([Way(*each, best.generator) for each in itertools.product(sizes, {1, cores})])
+    size = sizes[(len(sizes) - 1) // 2]
+    best = best_of([Way(size, min(cores, seeds // size), generator) for generator in generators])
+    best_of([Way(*each, best.generator) for each in itertools.product(sizes, {1, cores})])
     return dict(sorted(found.items(), key=lambda item: item[1]))

@@ -1,4 +1,4 @@
-"""Workloads A to C, which set a whole run beside plain loops, and the cost of each family."""
+"""Workloads A to C, which set a run beside plain loops and JAX, and each family's cost."""
 
 import multiprocessing
 import statistics
@@ -29,6 +29,7 @@ from gapscope.pipeline.store.layout import StudyFolder
 from gapscope.pipeline.store.study import StudyIndex
 from torch.utils.flop_counter import FlopCounterMode
 
+from .peer import Jax
 from .timing import gapscope, product_rate, spread
 
 # Eight of the 64 runs, in which each key takes each value four times and every pair is balanced.
@@ -37,14 +38,17 @@ _LEADERBOARD_RUNS = (0b000000, 0b001011, 0b010101, 0b011110, 0b100110, 0b101101,
 _DURING_TRAINING = ("information", "kernel", "trajectory")
 
 
-def compare(overrides: Sequence[str], repeats: int) -> None:
+def compare(overrides: Sequence[str], repeats: int, jax: bool = False) -> None:
     print("  gapscope run", *overrides, flush=True)
     job = plan_sweep(compose_sweep(overrides)).jobs[0]
     config = job.config
     setup = Setup.of(config, choose_device(config.device))
-    baselines = {"plain": False} | ({"BackPACK": True} if "information" in config.measures else {})
+    baselines = {"plain loop": False}
+    if "information" in config.measures:
+        baselines["BackPACK loop"] = True
     ours: list[float] = []
     theirs: dict[str, list[float]] = {name: [] for name in baselines}
+    peer = Jax(setup) if jax and setup.device.type == "cpu" else None
     for _ in range(repeats):
         before = {name: baseline_seconds(setup, measure) for name, measure in baselines.items()}
         with tempfile.TemporaryDirectory() as folder:
@@ -53,11 +57,13 @@ def compare(overrides: Sequence[str], repeats: int) -> None:
         ours.append(timed.seconds)
         for name, measure in baselines.items():
             theirs[name].append((before[name] + baseline_seconds(setup, measure)) / 2)
+        for name, seconds in peer.seconds().items() if peer else ():
+            theirs.setdefault(name, []).append(seconds)
     print(f"  gapscope: {spread(ours, ' s')}", end="; ")
     print(f"peak memory {timed.peak_bytes / 1e9:.2f} GB; record {size / 1e6:.0f} MB")
     for name, seconds in theirs.items():
         ratios = [baseline / taken for baseline, taken in zip(seconds, ours, strict=True)]
-        print(f"  {name} loop: {spread(seconds, ' s')}; gapscope is {spread(ratios, 'x')} as fast")
+        print(f"  {name}: {spread(seconds, ' s')}; gapscope is {spread(ratios, 'x')} as fast")
     work = operations(job, setup)
     share = work / statistics.median(ours) / product_rate(setup.device)
     print(f"  {work / 1e12:.1f} TFLOP in products: {share:.0%} of the machine's rate")
