@@ -79,7 +79,7 @@ def test_an_edit_of_the_source_redraws_the_figures_and_a_renewed_report_does_not
 
 def test_the_stamp_covers_the_source_of_every_package():
     root = Path(cli.__file__).parents[1]
-    files = {"analysis/figures/render.py", "analysis/report/page.css", "models/mlp.py"}
+    files = {"analysis/figures/render.py", "analysis/report/assets/page.css", "models/mlp.py"}
     files |= {"pipeline/cli.py", "pipeline/reporting/figures.py", "pipeline/launch/slurm/queue.py"}
     assert {(root / name).resolve() for name in files} <= set(map(Path.resolve, cache._source()))
 
