@@ -42,7 +42,9 @@ def _additions(study: StudyIndex, content: Content) -> Iterator[Advice]:
     if classifiers and not any("certificates" in run.config.measures for run in classifiers):
         yield Advice("Certify the true error", f"{EXTEND}{out} 'measures=[certificates]'")
     if min(len(run.seeds) for run in runs) < _ENOUGH_SEEDS:
-        yield Advice("Add seeds, for smaller standard errors", f"{EXTEND}{out} seeds={_ENOUGH_SEEDS}")
+        yield Advice(
+            "Add seeds, for smaller standard errors", f"{EXTEND}{out} seeds={_ENOUGH_SEEDS}"
+        )
     if "tracks_gap" not in content.ranking or (content.ranking["tracks_gap"] == "").all():
         yield from _more_runs(study, content)
     if not any("norms" in run.config.measures for run in runs):
