@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .kernels import rows
-from .kernels.compiler import Queue, suits
+from .kernels.compiler import Program, Queue, suits
 from .kernels.products import can_multiply, multiply
 from .network import Network
 from .per_example import Factored, add_product, product
@@ -33,8 +33,12 @@ class Arithmetic:
         """The fastest kind for tensors like this one."""
         return QueuedArithmetic(Queue(tensor.shape[0])) if suits(tensor) else Arithmetic()
 
-    def finish(self) -> None:
-        """Complete the operations so far."""
+    def finish(self) -> Program | None:
+        """Complete the operations so far. If kernels did all since the start, return their calls.
+
+        Code that works on the tensors in any other way calls this first.
+        """
+        return None
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, mask: Tensor | None
@@ -46,6 +50,12 @@ class Arithmetic:
         if relu:
             outputs.relu_()
         return outputs if mask is None else outputs.mul_(mask)
+
+    def evaluate(self, x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor:
+        """The outputs of linear layers with ReLUs between them, from each weight and bias."""
+        for place, (weight, bias) in enumerate(layers, 1):
+            x = self.forward(x, weight, bias, place < len(layers), None)
+        return x
 
     def backward(self, gradient: Tensor, weight: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
         """From the gradient at a linear layer's outputs, that before the ReLU that gave its `x`."""
@@ -87,10 +97,11 @@ class QueuedArithmetic(Arithmetic):
     """What no kernel takes, such as an unusual layout or loss, goes to torch in its turn."""
 
     def __init__(self, queue: Queue) -> None:
-        self.queue = queue
+        self.queue, self._is_whole = queue, True
 
-    def finish(self) -> None:
-        self.queue.run()
+    def finish(self) -> Program | None:
+        program, was_whole, self._is_whole = self.queue.run(), self._is_whole, False
+        return program if was_whole else None
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, mask: Tensor | None
@@ -101,6 +112,15 @@ class QueuedArithmetic(Arithmetic):
         out = x.new_empty((*x.shape[:2], weight.shape[1]))
         multiply(self.queue, out, x, weight, transposed="right", bias=bias, relu=relu, times=mask)
         return out
+
+    def evaluate(self, x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor:
+        if not all(can_multiply(x, weight) and _has_contiguous_rows(b) for weight, b in layers):
+            return super().evaluate(x, layers)
+        for weight, bias in layers[:-1]:
+            hidden = self.queue.shared(x.shape[1], weight.shape[1])
+            multiply(self.queue, hidden, x, weight, transposed="right", bias=bias, relu=True)
+            x = hidden
+        return self.forward(x, *layers[-1], False, None)
 
     def backward(self, gradient: Tensor, weight: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
         if not (can_multiply(gradient, weight) and _has_contiguous_rows(x, mask)):

@@ -149,7 +149,11 @@ class FusedPerceptron(CapturedNetwork):
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
         arithmetic = Arithmetic.on(x)
-        outputs = self._activations(arithmetic, weights, buffers if training else None, x)[-1]
+        if training:
+            outputs = self._activations(arithmetic, weights, buffers, x)[-1]
+        else:
+            layers = [self._tensors_of(layer, weights) for layer in self._layers]
+            outputs = arithmetic.evaluate(x.flatten(2), layers)
         arithmetic.finish()
         return outputs
 
@@ -157,12 +161,25 @@ class FusedPerceptron(CapturedNetwork):
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
     ) -> Gradients:
         arithmetic = Arithmetic.on(x)
-        losses, blocks = self._passes(arithmetic, weights, buffers, x, y)
+        gradients = self.gradients_by(arithmetic, weights, buffers, x, y, examples)
+        arithmetic.finish()
+        return gradients
+
+    def gradients_by(
+        self,
+        arithmetic: Arithmetic,
+        weights: Tensors,
+        masks: Tensors,
+        x: Tensor,
+        y: Tensor,
+        examples: bool,
+    ) -> Gradients:
+        """`gradients`, once `arithmetic` has finished."""
+        losses, blocks = self._passes(arithmetic, weights, masks, x, y)
         sums = {
             name: block if isinstance(block, Factored) else arithmetic.total(block.values)
             for name, block in blocks.items()
         }
-        arithmetic.finish()
         return Gradients(losses, sums, blocks if examples else None)
 
     def _blocks(self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> dict[str, Block]:
@@ -188,19 +205,20 @@ class FusedPerceptron(CapturedNetwork):
         return losses, {name: blocks[name] for name in self.traits.shapes}
 
     def _activations(
-        self, arithmetic: Arithmetic, weights: Tensors, masks: Tensors | None, x: Tensor
+        self, arithmetic: Arithmetic, weights: Tensors, masks: Tensors, x: Tensor
     ) -> list[Tensor]:
-        """Each linear layer's input, and then the outputs: (seeds, batch, features) each.
-
-        `masks` are those of the dropout layers, or None in evaluation.
-        """
+        """Each linear layer's input, and then the outputs: (seeds, batch, features) each."""
         values = [x.flatten(2)]
         for layer in self._layers:
-            weight, bias = weights[f"{layer}.weight"], weights.get(f"{layer}.bias")
-            mask = masks[self._masks[layer]] if masks is not None and layer in self._masks else None
+            weight, bias = self._tensors_of(layer, weights)
+            mask = masks[self._masks[layer]] if layer in self._masks else None
             relu = layer != self._layers[-1]
             values.append(arithmetic.forward(values[-1], weight, bias, relu, mask))
         return values
+
+    @staticmethod
+    def _tensors_of(layer: str, weights: Tensors) -> tuple[Tensor, Tensor | None]:
+        return weights[f"{layer}.weight"], weights.get(f"{layer}.bias")
 
 
 def perceptron_layers(module: nn.Module) -> list[str]:

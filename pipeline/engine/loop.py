@@ -25,7 +25,7 @@ from .optimizers import Optimizer, learning_rate
 from .sampling import Samples, Split, epoch_order
 from .stack import Stack
 from .state import State, as_slice, as_stored, in_layout
-from .step import StepPass
+from .step import RecordedPass, StepPass
 from .threads import Workers
 
 TRAINING = "training"
@@ -192,7 +192,10 @@ class Loop:
         }
         peak_loss = state.progress["peak_loss"][rows].to(stack.device)
         optimizer = self._optimizer(stack, moments)
-        lr, losses = 0.0, []
+        lr, losses, recorded = 0.0, [], None
+        # A user's optimizer may keep a step's gradients, which the next step would overwrite.
+        if phase.custom is None and RecordedPass.suits(stack):
+            recorded = RecordedPass(stack, phase.batch_size, phase.name)
 
         for batch in self._batches(stack, until):
             if config is not None:
@@ -201,7 +204,7 @@ class Loop:
             if network.traits.custom and stack.step == until - 1 and callback.per_example:
                 self._check_independence(stack, batch)
             with self._naming(stack):
-                step = StepPass.of(stack, batch, phase.name)
+                step = recorded.on(batch) if recorded else StepPass.of(stack, batch, phase.name)
             gradients = self._gradients(step)
             losses.append(gradients.losses)
             callback.on_gradients(stack, gradients, lr)

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from ..config.schema import OptimizerConfig
 from .arithmetic import Arithmetic
+from .kernels.compiler import Program
 from .network import Gradients, Tensors
 from .per_example import Dense, Factored, product
 from .rng import GaussianNoise
 from .state import StateAllocator, as_stored
+from .step import Recurring
 
 # Makes the step's pass again at other weights. See `StepPass.repeat`.
 Repeat = Callable[..., Gradients]
@@ -46,6 +48,8 @@ class Optimizer:
         self._config, self._weights, self._moments = config, weights, moments
         self._flat = [as_stored(weight) for weight in weights.values()]
         self._noise: GaussianNoise | None = None
+        # The latest update's gradients, rate and kernels. See `Recurring`.
+        self._recorded: tuple[object, float, Program] | None = None
         if config.name == "sgld":
             size = sum(part.shape[1] for part in self._flat)
             self._noise = GaussianNoise(purpose, seeds, size, self._flat[0].device)
@@ -60,11 +64,18 @@ class Optimizer:
             gradients = repeat(_ascended(self._weights, gradients, config.rho))
         if config.clip is not None:
             gradients = clipped(gradients, config.clip, factored=not moments_of(config))
+        if self._noise is not None:
+            self._noise.move_to(number)
+        if self._recorded and self._recorded[0] is gradients.sums and self._recorded[1] == lr:
+            self._recorded[2]()
+            return
         arithmetic = Arithmetic.on(self._flat[0])
         self._follow(arithmetic, gradients, lr)
         if self._noise is not None:
-            self._noise.add(arithmetic, number, self._flat, math.sqrt(self._config.noise_var))
-        arithmetic.finish()
+            self._noise.add(arithmetic, self._flat, math.sqrt(config.noise_var))
+        program = arithmetic.finish()
+        recurs = isinstance(gradients, Recurring)
+        self._recorded = (gradients.sums, lr, program) if program and recurs else None
 
     def _follow(self, arithmetic: Arithmetic, gradients: Gradients, lr: float) -> None:
         config, weights, moments = self._config, self._weights, self._moments
@@ -79,6 +90,7 @@ class Optimizer:
             arithmetic.add(values, sums, -lr / batch, keep=1 - lr * decay)
             return
         if "count" in moments:
+            arithmetic.finish()
             means = [_mean(gradients, name) for name in weights]
             if decay and config.name == "adam":
                 torch._foreach_add_(means, values, alpha=decay)
@@ -89,6 +101,7 @@ class Optimizer:
             return
         velocities = [moments[f"velocity.{name}"] for name in weights]
         if config.nesterov:  # it needs the gradients twice
+            arithmetic.finish()
             sums = [gradients.sum(name) for name in weights]
         arithmetic.add(velocities, sums, 1 / batch, keep=config.momentum)
         if decay:

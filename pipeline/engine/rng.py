@@ -153,8 +153,7 @@ class GaussianNoise:
         self.pairs = -(-self.steps * size // 2)
         self.values = torch.empty(len(seeds), 2 * self.pairs, device=device)
         self.block: int | None = None
-        # For `add`: one row of draws, and its parts.
-        self._shared: tuple[Tensor, Sequence[Tensor]] | None = None
+        self._step, self._position = 0, np.zeros(1, np.int64)
 
     def at(self, step: int) -> Tensor:
         block, offset = divmod(step, self.steps)
@@ -163,26 +162,26 @@ class GaussianNoise:
             self.block = block
         return self.values[:, offset * self.size : (offset + 1) * self.size]
 
-    def add(self, arithmetic: Arithmetic, step: int, parts: list[Tensor], deviation: float) -> None:
-        """Add a step's draws, times `deviation`, to (seeds, ·) parts whose widths sum to `size`."""
+    def move_to(self, step: int) -> None:
+        """Set the step whose draws `add` takes, also where its kernels are repeated."""
+        self._step, self._position[0] = step, step * self.pairs
+
+    def add(self, arithmetic: Arithmetic, parts: list[Tensor], deviation: float) -> None:
+        """Add the draws, times `deviation`, to (seeds, ·) parts whose widths sum to `size`."""
         widths = [part.shape[1] for part in parts]
-        queued = isinstance(arithmetic, QueuedArithmetic)
-        if self.steps > 1 or not queued or any(part.dtype != torch.float32 for part in parts):
-            arithmetic.add(parts, self.at(step).split_with_sizes(widths, 1), deviation)
+        at_once = self.steps == 1 and all(part.dtype == torch.float32 for part in parts)
+        if not (at_once and isinstance(arithmetic, QueuedArithmetic)):
+            arithmetic.finish()
+            arithmetic.add(parts, self.at(self._step).split_with_sizes(widths, 1), deviation)
             return
-        # A seed's draws are added at once, so all can use one row, which stays in the cache.
-        if self._shared is None:
-            row = torch.empty(2 * self.pairs).expand(len(self.seeds), -1)
-            self._shared = row, row[:, : self.size].split_with_sizes(widths, 1)
-        assert isinstance(arithmetic, QueuedArithmetic)
-        row, draws = self._shared
-        draw_normal(arithmetic.queue, row, self._streams(), step * self.pairs)
-        for part, values in zip(parts, draws, strict=True):
-            add_scaled(arithmetic.queue, part, values, deviation)
+        row = arithmetic.queue.shared(2 * self.pairs)
+        draw_normal(arithmetic.queue, row, self._streams(), torch.from_numpy(self._position))
+        for part, draws in zip(parts, row[:, : self.size].split_with_sizes(widths, 1), strict=True):
+            add_scaled(arithmetic.queue, part, draws, deviation)
 
     def _draw_on_cpu(self, block: int) -> None:
         queue = Queue(len(self.seeds))
-        draw_normal(queue, self.values, self._streams(), block * self.pairs)
+        draw_normal(queue, self.values, self._streams(), torch.tensor([block * self.pairs]))
         queue.run()
 
     def _streams(self) -> Tensor:

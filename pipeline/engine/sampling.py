@@ -32,6 +32,10 @@ class Split:
     def __len__(self) -> int:
         return self.rows.shape[1]
 
+    @property
+    def suits_kernels(self) -> bool:
+        return suits(self.pool) and self.pool.is_contiguous() and self.rows.dtype == torch.int64
+
     def of_seeds(self, seeds: Tensor | slice) -> "Split":
         return replace(self, rows=_of_seeds(self.rows, seeds), labels=_of_seeds(self.labels, seeds))
 
@@ -57,7 +61,7 @@ class Split:
         if self.rows.stride(0) == 0:
             once = self.pool.index_select(0, self.rows[0])
             return once.expand(len(self.rows), *once.shape)
-        if suits(self.pool) and self.pool.is_contiguous() and self.rows.dtype == torch.int64:
+        if self.suits_kernels:
             queue = Queue(self.rows.shape[0])
             inputs = self.pool.new_empty((*self.rows.shape, *self.pool.shape[1:]))
             gather(queue, inputs, self.pool, self.rows)

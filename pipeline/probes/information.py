@@ -7,6 +7,7 @@ arrays hold.
 
 import bisect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,8 +28,15 @@ from ..builders.setup import Setup
 from ..engine.hardware import pending_values
 from ..engine.network import Gradients, Tensors
 from ..engine.stack import Stack
+from ..engine.step import Recurring
 from .base import ArraySpec, Cost, Probe, ScheduledProbe, spaced_steps
-from .ops.batch_logdet import Scatter, scatter, scatters_by_tensor, statistics
+from .ops.batch_logdet import (
+    Scatter,
+    diagonal_half_logdet,
+    scatter_of,
+    scatters_by_tensor,
+    statistics,
+)
 from .ops.gradient_shift import gradient_shift
 from .ops.logdet import (
     Bracket,
@@ -94,6 +102,17 @@ class _Pending:
     batch: int
     steps: list[_Step] = field(default_factory=list)
     values: int = 0
+    # The latest step's recurring blocks and its scale, and the function that measures them.
+    recorded: tuple[object, float, Callable[[], Scatter]] | None = None
+
+    def scatter(self, gradients: Gradients, scale: float) -> Scatter:
+        examples = gradients.examples
+        assert examples is not None
+        if self.recorded and self.recorded[0] is examples and self.recorded[1] == scale:
+            return self.recorded[2]()
+        measure = scatter_of(list(examples.values()), self.batch, scale)
+        self.recorded = (examples, scale, measure) if isinstance(gradients, Recurring) else None
+        return measure()
 
 
 class BatchGradients(Probe):
@@ -154,26 +173,29 @@ class BatchGradients(Probe):
         scale = lr**2 / self.setup.facts.noise_var
         place = bisect.bisect_right(self.edges, stack.step) - 1
         factor = scale / _divisor(batch)
-        whole = (
-            scatter(blocks, batch, factor) if self._logdets else GramMatrix.of_trace(blocks, batch)
-        )
+        pending = self._pending_of(stack, batch)
+        if self._logdets:
+            whole = pending.scatter(gradients, factor)
+        else:
+            whole = GramMatrix.of_trace(blocks, batch)
         by_tensor, of_diagonal = [], None
         if self._logdets and stack.step == self.edges[place]:
             by_tensor = scatters_by_tensor(whole, blocks, batch, factor)
-            of_diagonal = half_logdet_of_diagonal(mean_and_diagonal([(blocks, batch)])[1], factor)
-        step = _Step(place, scale, whole, by_tensor, of_diagonal)
-        key = stack.seeds[0]
-        if key in self._pending and self._pending[key].batch != batch:  # a smaller last batch
-            self.flush(stack)
-        pending = self._pending.setdefault(key, _Pending(batch))
-        pending.steps.append(step)
+            of_diagonal = diagonal_half_logdet(blocks, batch, factor)
+        pending.steps.append(_Step(place, scale, whole, by_tensor, of_diagonal))
         pending.values += sum(each.matrix.numel() for each in (whole, *by_tensor))
         if pending.values >= pending_values(stack.device):
             self.flush(stack)
 
+    def _pending_of(self, stack: Stack, batch: int) -> _Pending:
+        key = stack.seeds[0]
+        if key in self._pending and self._pending[key].batch != batch:  # a smaller last batch
+            self.flush(stack)
+        return self._pending.setdefault(key, _Pending(batch))
+
     @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
     def flush(self, stack: Stack) -> None:
-        if (pending := self._pending.pop(stack.seeds[0], None)) is None:
+        if (pending := self._pending.pop(stack.seeds[0], None)) is None or not pending.steps:
             return
         steps, batch = pending.steps, pending.batch
         rows, bins = stack.rows.numpy()[None], np.array([[step.bin] for step in steps])

@@ -254,6 +254,13 @@ class Queue:
             raise ValueError(f"Expected contiguous rows, and got the strides {tensor.stride()}")
         return argument
 
+    def shared(self, *shape: int) -> Tensor:
+        """A (seeds, ...) tensor for what only later calls of the same run read.
+
+        The seeds take turns, so all have the same memory, which stays in the cache.
+        """
+        return torch.empty(shape).expand(self.seeds, *shape)
+
     def whole(self, tensor: Tensor, shape: tuple[int, ...]) -> int:
         """The address of a contiguous float32 tensor of this shape."""
         fits = tensor.shape == shape and tensor.dtype == torch.float32
@@ -269,13 +276,31 @@ class Queue:
         if scratch > self._scratch:
             self._scratch = scratch
 
-    def run(self) -> None:
-        """Make the calls that have been added since the last run."""
-        if not self._calls:
-            return
-        if getattr(_THREAD, "size", -1) < self._scratch:
-            _THREAD.size, _THREAD.memory = self._scratch, torch.empty(self._scratch // 4 + 1)
-        arguments = struct.pack("=2q", len(self._calls), self.seeds) + b"".join(self._calls)
-        self._library.run_calls(arguments, 0, _THREAD.memory.data_ptr())
-        self._calls.clear()
-        self._held.clear()
+    def program(self) -> "Program":
+        """Take out the calls that have been added."""
+        calls = struct.pack("=2q", len(self._calls), self.seeds) + b"".join(self._calls)
+        held, self._calls, self._held = self._held, [], []
+        return Program(self._library, calls, self._scratch, held)
+
+    def run(self) -> "Program":
+        """Take out the calls and make them."""
+        has_calls, program = bool(self._calls), self.program()
+        if has_calls:
+            program()
+        return program
+
+
+@dataclass
+class Program:
+    """Calls of kernels, with the tensors whose addresses they hold."""
+
+    library: Library
+    calls: bytes
+    scratch: int
+    tensors: list[Tensor]
+
+    def __call__(self) -> None:
+        """Make the calls, on what their tensors hold now."""
+        if getattr(_THREAD, "size", -1) < self.scratch:
+            _THREAD.size, _THREAD.memory = self.scratch, torch.empty(self.scratch // 4 + 1)
+        self.library.run_calls(self.calls, 0, _THREAD.memory.data_ptr())

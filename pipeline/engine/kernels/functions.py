@@ -29,6 +29,12 @@ def log(x: Value) -> Value:
     return exponent.to(FLOAT).times_plus(math.log(2) / 2**_MANTISSA, f * series)
 
 
+def log1p(x: Value) -> Value:
+    """For x ≥ 0. Infinity and NaN give NaN. The last term puts back what 1 + x rounded off."""
+    total = x + 1
+    return log(total) + (x - (total - 1)) / total
+
+
 def exp(x: Value) -> Value:
     """For x ≤ 0 or NaN. With x = n·ln 2 + r and a whole n, it is 2ⁿeʳ."""
     rounder = 1.5 * 2**_MANTISSA + 127  # adding it leaves n + 127, the exponent of 2ⁿ, in the bits

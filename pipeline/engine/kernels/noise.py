@@ -27,24 +27,25 @@ def stream_states(generators: Sequence[np.random.Generator]) -> Tensor:
     return torch.from_numpy(words.view(np.int64).reshape(-1, 4))
 
 
-def draw_normal(queue: Queue, out: Tensor, states: Tensor, position: int) -> None:
-    """Fill the (seeds, 2 · pairs) `out` from `pairs` words of each stream, from `position` on.
+def draw_normal(queue: Queue, out: Tensor, states: Tensor, position: Tensor) -> None:
+    """Fill (seeds, 2 · pairs) from `pairs` words of each stream, from the (1,) `position` on.
 
     The words' first half, as 32-bit numbers, gives the radii and their second half the angles. The
     first half of `out` gets the cosines, and the second the sines.
     """
     pairs = out.shape[1] // 2
     streams = queue.rows(states, 1, 4, torch.int64)
-    queue.add(_draw_normal, *queue.rows(out, 1, 2 * pairs), *streams, position, pairs, scratch=256)
+    start = queue.matrix(position.expand(queue.seeds, 1), 1, 1, torch.int64)
+    queue.add(_draw_normal, *queue.rows(out, 1, 2 * pairs), *streams, *start, pairs, scratch=256)
 
 
 @Kernel
 def _draw_normal(
-    code: Code, out: Floats, streams: Integers, position: Integer, pairs: Integer
+    code: Code, out: Floats, streams: Integers, position: Integers, pairs: Integer
 ) -> None:
     words = streams.start
     state, increment = (words[low].to(INT128) | words[low + 1].to(INT128) << 64 for low in (0, 2))
-    state = _advanced(code, state, increment, position)
+    state = _advanced(code, state, increment, position.start[0])
     # Without vector instructions that multiply 64-bit words, the scalar ones are quicker.
     fill = _words_by_lanes if code.processor.has("avx512dq") else _words_in_turn
     fill(code, out.start.to(INT64), pairs, state, increment)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .compiler import Floats, Integer, Integers, Kernel, Queue, Real
-from .functions import exp, log
-from .language import FLOAT, INT32, Code, Value, Variable
+from .compiler import Doubles, Floats, Integer, Integers, Kernel, Queue, Real
+from .functions import exp, log, log1p
+from .language import DOUBLE, FLOAT, INT32, Code, Value, Variable
 
 # The rows that are on their way from memory while one is copied, and the most numbers of each.
 _ROWS_AHEAD, _MOST_AHEAD = 12, 1024
@@ -85,6 +85,50 @@ def _sum_rows(code: Code, out: Floats, values: Floats, rows: Integer, columns: I
                 part.value += (values.row(row) + column).load(code.lanes, mask)
             total.value += part.value
         (out.start + column).store(total.value, mask)
+
+
+def square(queue: Queue, out: Tensor, values: Tensor) -> None:
+    """Each entry's square, for (seeds, rows, columns) tensors."""
+    _, rows, columns = values.shape
+    matrices = *queue.rows(out, rows, columns), *queue.rows(values, rows, columns)
+    queue.add(_square, *matrices, rows, columns)
+
+
+@Kernel
+def _square(code: Code, out: Floats, values: Floats, rows: Integer, columns: Integer) -> None:
+    for row in code.range(0, rows):
+        for column, mask in code.vectors(columns, code.lanes):
+            vector = (values.row(row) + column).load(code.lanes, mask)
+            (out.row(row) + column).store(vector * vector, mask)
+
+
+def add_log_scatters(
+    queue: Queue, out: Tensor, sums: Tensor, squares: Tensor, count: int, scale: float
+) -> None:
+    """Add Σ_j log(1 + scale · (squares_j − sums_j²/count)) to a float64 (seeds, 1) `out`."""
+    size = sums.shape[1]
+    vectors = *queue.rows(sums, 1, size), *queue.rows(squares, 1, size)
+    queue.add(
+        _add_log_scatters, *queue.rows(out, 1, 1, torch.float64), *vectors, size, count, scale
+    )
+
+
+@Kernel
+def _add_log_scatters(
+    code: Code,
+    out: Doubles,
+    sums: Floats,
+    squares: Floats,
+    size: Integer,
+    count: Integer,
+    scale: Real,
+) -> None:
+    total, share = Variable(code.constant(DOUBLE, 0.0, code.lanes)), -1 / count.to(FLOAT)
+    for place, mask in code.vectors(size, code.lanes):
+        first, second = ((each.start + place).load(code.lanes, mask) for each in (sums, squares))
+        scatter = first.times_plus(first * share, second).at_least(0)
+        total.value += log1p(scatter * scale.to(FLOAT)).to(DOUBLE)
+    out.start[0] += total.value.reduced(Value.__add__).lane(0)
 
 
 def softmax_loss(

@@ -6,19 +6,27 @@ Otherwise the Gram matrices wait to be factored together.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...engine.kernels import rows
 from ...engine.kernels.compiler import Queue, suits
 from ...engine.kernels.products import can_multiply, multiply
 from ...engine.kernels.symmetric import centred_pivots, mirror
 from ...engine.per_example import Block, Dense, Factored
 from .eigen import eigvalsh
-from .logdet import GramMatrix, half_logdet, scatter_matrices
+from .logdet import (
+    GramMatrix,
+    half_logdet,
+    half_logdet_of_diagonal,
+    mean_and_diagonal,
+    scatter_matrices,
+)
 
 # A larger matrix is factored faster by LAPACK.
 _LARGEST_BATCH = 256
@@ -39,17 +47,28 @@ Scatter = GramMatrix | Pivots
 
 def scatter(blocks: Sequence[Block], examples: int, scale: float) -> Scatter:
     """From the gradients of `examples` examples, as one block for each tensor."""
+    return scatter_of(blocks, examples, scale)()
+
+
+def scatter_of(blocks: Sequence[Block], examples: int, scale: float) -> Callable[[], Scatter]:
+    """A function that gives the `scatter` of what the blocks hold at the time."""
     if not _suits_kernels(blocks, examples):
-        return GramMatrix.of(blocks, examples)
+        return partial(GramMatrix.of, blocks, examples)
     seeds = len(_factors(blocks[0])[0])
-    queue, pivots = Queue(seeds), torch.empty((seeds, 3, examples), dtype=torch.float64)
+    queue, pivots = Queue(seeds), np.empty((seeds, 3, examples))
     gram = torch.empty((seeds, examples, examples))
     _add_grams(queue, gram, blocks)
-    centred_pivots(queue, pivots, gram, scale)
-    queue.run()
-    if not pivots.numpy()[:, 0].min() > 0:
-        _repair(pivots[:, 0], gram, scale)
-    return Pivots(pivots)
+    centred_pivots(queue, torch.from_numpy(pivots), gram, scale)
+    program = queue.program()
+
+    def factored() -> Pivots:
+        program()
+        found = torch.from_numpy(pivots.copy())
+        if not pivots[:, 0].min() > 0:
+            _repair(found[:, 0], gram, scale)
+        return Pivots(found)
+
+    return factored
 
 
 def scatters_by_tensor(
@@ -59,6 +78,29 @@ def scatters_by_tensor(
     if isinstance(whole, GramMatrix):
         return list(whole.by_tensor(blocks, examples))
     return [scatter([block], examples, scale) for block in blocks]
+
+
+def diagonal_half_logdet(blocks: Sequence[Block], examples: int, scale: float) -> Tensor:
+    """½ Σ_j log(1 + scale·S_jj), (seeds,)."""
+    factors = [each for block in blocks for each in _factors(block)]
+    if not (_suits_kernels(blocks, examples) and all(each.stride(2) == 1 for each in factors)):
+        return half_logdet_of_diagonal(mean_and_diagonal([(blocks, examples)])[1], scale)
+    queue = Queue(len(factors[0]))
+    total = torch.zeros((queue.seeds, 1), dtype=torch.float64)
+    for block in blocks:
+        plain = _factors(block)
+        squared = [queue.shared(*each.shape[1:]) for each in plain]
+        for pair in zip(squared, plain, strict=True):
+            rows.square(queue, *pair)
+        sums = [queue.shared(*(each.shape[2] for each in plain)) for _ in range(2)]
+        for out, terms in zip(sums, (plain, squared), strict=True):
+            if isinstance(block, Dense):
+                rows.sum_rows(queue, out, *terms)
+            else:
+                multiply(queue, out, *terms, transposed="left")
+        rows.add_log_scatters(queue, total, sums[0].flatten(1), sums[1].flatten(1), examples, scale)
+    queue.run()
+    return total[:, 0] / 2
 
 
 @np.errstate(all="ignore")  # a diverged seed is marked, not warned about
@@ -98,17 +140,16 @@ def _suits_kernels(blocks: Sequence[Block], examples: int) -> bool:
 
 def _add_grams(queue: Queue, gram: Tensor, blocks: Sequence[Block]) -> None:
     """Write Σ J Jᵀ. A linear map's weight and bias together give (XXᵀ + 1) ∘ DDᵀ."""
-    # The seeds take turns, so they can share the room for DDᵀ.
-    of_outputs = torch.zeros(gram.shape[1:]).expand_as(gram)
+    of_outputs = queue.shared(*gram.shape[1:])
     left_over = Counter(id(block) for block in blocks if isinstance(block, Dense))
     keep = 0
 
-    def square(out: Tensor, rows: Tensor, offset: int, times: Tensor | None, keep: int) -> None:
+    def square(out: Tensor, factor: Tensor, offset: int, times: Tensor | None, keep: int) -> None:
         multiply(
             queue,
             out,
-            rows,
-            rows,
+            factor,
+            factor,
             transposed="right",
             lower=True,
             offset=offset,

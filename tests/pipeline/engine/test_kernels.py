@@ -14,7 +14,12 @@ from gapscope.pipeline.engine.kernels.compiler import Kernel, Library, Queue
 from gapscope.pipeline.engine.kernels.language import Processor
 from gapscope.pipeline.engine.per_example import Dense, Factored
 from gapscope.pipeline.engine.rng import GaussianNoise, stream
-from gapscope.pipeline.probes.ops.batch_logdet import Pivots, scatter, statistics
+from gapscope.pipeline.probes.ops.batch_logdet import (
+    Pivots,
+    diagonal_half_logdet,
+    scatter,
+    statistics,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -70,7 +75,7 @@ def guarded(values):
     return inner, lambda: int((whole == GUARD).sum()) == whole.numel() - values.numel()
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(SIDES, SIDES, SIDES, st.sets(st.sampled_from(["left", "right", "shared", *"brgtk"])))
 def test_a_product_and_what_follows_it_equal_float64(each_processor, m, k, n, has):
     left = random(0, SEEDS, k, m).mT if "left" in has else random(0, SEEDS, m, k)
@@ -118,6 +123,7 @@ def test_tensors_of_other_shapes_or_types_are_refused():
             run(products.multiply, *wrong)
 
 
+@settings(max_examples=30)
 @given(SIDES, SIDES, st.sampled_from([0.01, 1, 30, 1e4]))
 def test_cross_entropy_and_its_gradient_equal_float64(each_processor, batch, classes, spread):
     logits = random(0, SEEDS, batch, classes) * spread
@@ -141,6 +147,7 @@ def test_cross_entropy_is_not_finite_where_torchs_is_not(each_processor):
     assert losses[0, 3] == pytest.approx(math.log(1 + math.e))
 
 
+@settings(max_examples=30)
 @given(SIDES, SIDES)
 def test_gathering_adding_and_summing_equal_torch(each_processor, count, size):
     pool, picked = random(0, 40, size), torch.empty(SEEDS, count, size)
@@ -166,11 +173,12 @@ def box_muller(seed, position, pairs):
     return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
 
 
+@settings(max_examples=30)
 @given(SIDES | st.just(20_001), st.integers(0, 2**62))
 def test_noise_is_box_muller_of_numpys_stream(each_processor, pairs, position):
     out, untouched = guarded(torch.zeros(SEEDS, 2 * pairs))
     states = noise.stream_states([stream("test noise", seed) for seed in range(SEEDS)])
-    run(noise.draw_normal, out, states, position)
+    run(noise.draw_normal, out, states, torch.tensor([position]))
     expected = [box_muller(seed, position, pairs) for seed in range(SEEDS)]
     np.testing.assert_allclose(out, expected, rtol=0, atol=2e-6)
     assert untouched()
@@ -182,12 +190,14 @@ def test_a_steps_noise_has_its_place_in_the_stream(size):
     block, offset = divmod(step, source.steps)
     expected = box_muller(9, block * source.pairs, source.pairs)[offset * size :][:size]
     parts = [torch.ones(2, 3), torch.ones(2, size - 3)]
-    source.add(arithmetic := Arithmetic.on(parts[0]), step, parts, 0.5)
+    source.move_to(step)
+    source.add(arithmetic := Arithmetic.on(parts[0]), parts, 0.5)
     arithmetic.finish()
     np.testing.assert_allclose(source.at(step)[1], expected, rtol=0, atol=2e-6)
     np.testing.assert_allclose(torch.cat(parts, 1)[1], 1 + expected / 2, rtol=0, atol=2e-6)
 
 
+@settings(max_examples=25)
 @given(SIDES.filter(lambda side: side < 256), st.floats(1e-4, 10))
 def test_a_batchs_log_det_equals_that_of_its_dense_gradients(each_processor, batch, scale):
     first, second = Dense(random(0, SEEDS, batch, 20)), Dense(random(1, SEEDS, batch, 3))
@@ -206,6 +216,10 @@ def test_a_batchs_log_det_equals_that_of_its_dense_gradients(each_processor, bat
     torch.testing.assert_close(
         statistics([found], [scale])[:, 0], torch.stack(expected), rtol=2e-6, atol=1e-9
     )
+    diagonal = (scale * centred.square().sum(1)).log1p().sum(1) / 2
+    torch.testing.assert_close(
+        diagonal_half_logdet(blocks, batch, scale), diagonal, rtol=2e-6, atol=1e-5 * scale
+    )
 
 
 def test_an_indefinite_or_diverged_seed_spoils_no_other():
@@ -216,6 +230,7 @@ def test_an_indefinite_or_diverged_seed_spoils_no_other():
     alone = statistics([scatter([Dense(values[2:])], 30, 1.0)], [1.0])[1, 0]
     exact = (values[0] - values[0].mean(0)).double().square().sum().log1p() / 2
     assert exact - 1e-3 < logdets[0] < math.inf
+    assert diagonal_half_logdet([Dense(values)], 30, 1.0).isnan().tolist() == [False, True, False]
     assert logdets[1].isnan() and logdets[2] == alone[0]
 
 

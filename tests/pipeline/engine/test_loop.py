@@ -10,6 +10,7 @@ from gapscope.pipeline.config.schema import OptimizerConfig
 from gapscope.pipeline.engine import hardware, threads
 from gapscope.pipeline.engine.optimizers import learning_rate
 from gapscope.pipeline.engine.sampling import epoch_order
+from gapscope.pipeline.engine.step import RecordedPass
 from gapscope.pipeline.jobs.execute import Unattended, complete
 from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.reference.training import train
@@ -47,6 +48,30 @@ def test_stacked_training_equals_a_plain_pytorch_loop(overrides):
     torch.testing.assert_close(
         study.model(name, 2).state_dict(), expected.state_dict(), rtol=1e-3, atol=2e-5
     )
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "optimizer=sgld model.width=120 model.depth=2",
+        "optimizer=sgld optimizer.schedule=step",
+        "optimizer.momentum=0.9 optimizer.weight_decay=0.01",
+        "optimizer.momentum=0.9 optimizer.nesterov=true optimizer.clip=0.5",
+        "optimizer=adam",
+        "optimizer=sam",
+    ],
+)
+def test_repeating_a_recorded_step_changes_no_number(monkeypatch, overrides):
+    words = [*overrides.split(), "train.epochs=2", "seeds=2", "probes.covariance.points=2"]
+    words += ["measures=[information]" if "sgld" in overrides else "measures=[]"]
+    words += ["probes.gap.points=2", "probes.batch_gradients.bins=3"]
+    suited = []
+    suits = RecordedPass.suits
+    monkeypatch.setattr(RecordedPass, "suits", lambda s: suited.append(suits(s)) or suited[-1])
+    recorded = stored_arrays(finished(*words, "store=recorded"))
+    assert suited and all(suited)
+    monkeypatch.setattr(RecordedPass, "suits", lambda stack: False)
+    np.testing.assert_equal(recorded, stored_arrays(finished(*words, "store=anew")))
 
 
 def test_sgld_adds_noise_of_the_stated_variance():
