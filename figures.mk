@@ -22,7 +22,7 @@ $(DONG_FIGURES) $(TAN_FIGURES): $(ENV)
 	$(call override_word,out,$(value OUT)) $(FIGURE_OVERRIDES)
 
 # One process, so that torch is imported and each data set is read once.
-figures: $(ENV) ## draw all 22 figures (SCALE=quick|paper, LAUNCHER=, OUT=, DATA=, ARGS=)
+figures: $(ENV) ## draw all 22 figures (SCALE=quick|medium|paper, LAUNCHER=, OUT=, DATA=, ARGS=)
 	$(patsubst %gapscope,%python,$(GAPSCOPE)) -m gapscope.pipeline.figures \
 	--scale $(call shell_word,$(SCALE)) $(if $(value OUT),--out $(call shell_word,$(value OUT))) \
 	$(FIGURE_OVERRIDES)

@@ -9,6 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from ..analysis.figures.papers import FIGURES
 from . import cli
+from .config.compose import SMALLER_SCALES
 
 _INTERRUPTED = 130
 
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """An experiment that fails does not stop the others, but makes the exit status 1."""
     parser = ArgumentParser("python -m gapscope.pipeline.figures", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every experiment")
-    parser.add_argument("--scale", choices=["quick", "paper"], default="quick")
+    parser.add_argument("--scale", choices=[*SMALLER_SCALES, "paper"], default="quick")
     parser.add_argument("--out", type=Path, help="the folder of the studies")
     parser.add_argument("--only", action="append", choices=FIGURES, metavar="EXPERIMENT")
     arguments = parser.parse_intermixed_args(argv)

@@ -20,3 +20,11 @@ quick:
   train:
     epochs: 200
   seeds: 3
+
+# The paper's runs, with fewer seeds and fewer whole-set log-dets.
+medium:
+  seeds: 3
+  probes:
+    covariance:
+      points: 12
+      tolerance: 0.02

@@ -25,3 +25,19 @@ quick:
     sweeper:
       params:
         train.batch_size: 16,64
+
+# The runs of Figure 7. Each of the four seeds records all 176,000 coordinates.
+medium:
+  data:
+    resize: 8
+  model:
+    width: 8
+  probes:
+    noise_series:
+      series: 720000
+    frozen_series:
+      series: 720000
+  hydra:
+    sweeper:
+      params:
+        train.batch_size: 64,128

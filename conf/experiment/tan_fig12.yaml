@@ -18,3 +18,11 @@ quick:
     sweeper:
       params:
         optimizer.lr: 0.01,0.03,0.1
+
+medium:
+  model:
+    width: 8
+  hydra:
+    sweeper:
+      params:
+        optimizer.lr: 0.0025,0.01,0.04

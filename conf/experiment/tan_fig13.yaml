@@ -18,3 +18,11 @@ quick:
     sweeper:
       params:
         train.batch_size: 16,32,64
+
+medium:
+  model:
+    width: 8
+  hydra:
+    sweeper:
+      params:
+        train.batch_size: 32,64,128

@@ -21,3 +21,22 @@ quick:
       params:
         model.depth: 2,3,4
         model.width: 16,24,32
+
+# A higher rate, which reaches the stopping loss in a tenth of the epochs. The figure shows no Hessian.
+medium:
+  optimizer:
+    lr: 0.1
+  probes:
+    perturbation:
+      draws: 3
+      examples: 256
+    hessian:
+      vectors: 2
+    top_eigenvalue:
+      examples: 64
+      tolerance: 0.1
+  hydra:
+    sweeper:
+      params:
+        model.depth: 2,3,4
+        model.width: 32,48,64

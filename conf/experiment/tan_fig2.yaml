@@ -20,3 +20,14 @@ quick:
     sweeper:
       params:
         data.n_train: 64,128,256
+
+# Without batch norm, the paper's rate would need more epochs than the cap.
+medium:
+  model:
+    width: 256
+  optimizer:
+    lr: 0.05
+  hydra:
+    sweeper:
+      params:
+        data.n_train: 256,512,1024

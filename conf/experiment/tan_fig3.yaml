@@ -18,3 +18,11 @@ quick:
     sweeper:
       params:
         data.n_train: 64,128,256
+
+medium:
+  model:
+    width: 8
+  hydra:
+    sweeper:
+      params:
+        data.n_train: 256,512,1024

@@ -18,3 +18,14 @@ quick:
     sweeper:
       params:
         optimizer.lr: 0.01,0.03,0.1
+
+# Images of 8×8 take a quarter of the time. Figures 6 to 8 share these runs.
+medium:
+  data:
+    resize: 8
+  model:
+    width: 8
+  hydra:
+    sweeper:
+      params:
+        optimizer.lr: 0.0025,0.01,0.04

@@ -18,3 +18,14 @@ quick:
     sweeper:
       params:
         train.batch_size: 16,32,64
+
+# Images of 8×8 take a quarter of the time. Figures 6 to 8 share these runs.
+medium:
+  data:
+    resize: 8
+  model:
+    width: 8
+  hydra:
+    sweeper:
+      params:
+        train.batch_size: 32,64,128

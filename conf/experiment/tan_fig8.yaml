@@ -22,3 +22,15 @@ quick:
       params:
         optimizer.lr: 0.01,0.03
         train.batch_size: 16,32,64
+
+# Images of 8×8 take a quarter of the time. Figures 6 to 8 share these runs.
+medium:
+  data:
+    resize: 8
+  model:
+    width: 8
+  hydra:
+    sweeper:
+      params:
+        optimizer.lr: 0.01
+        train.batch_size: 64,128

@@ -1,2 +1,2 @@
 # @package _global_
-# The task and the experiment as they are written, without their `quick:` blocks.
+# The task and the experiment as they are written, without their `quick:` and `medium:` blocks.

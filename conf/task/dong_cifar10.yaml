@@ -41,3 +41,17 @@ quick:
       vectors: 8
     seed_distances:
       points: 20
+
+# The paper's runs, with sparser probes and too few seeds for `kernel`.
+medium:
+  data:
+    n_test: 2000
+  seeds: 2
+  probes:
+    gap:
+      points: 11
+    covariance:
+      points: 6
+      tolerance: 0.05
+    hessian:
+      vectors: 16

@@ -38,3 +38,7 @@ quick:
       vectors: 8
     seed_distances:
       points: 20
+
+# The paper's settings with the fewest seeds that `kernel` takes.
+medium:
+  seeds: 10

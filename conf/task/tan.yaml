@@ -33,3 +33,20 @@ quick:
     frozen_series:
       steps: 100
       series: 768
+
+# The paper's rate, batch size and stopping loss, on fewer and smaller images, with shorter series.
+medium:
+  data:
+    n_train: 1024
+    n_test: 5000
+    resize: 16
+  seeds: 4
+  probes:
+    gap:
+      points: 2
+    loss_vectors:
+      points: 12
+    gradient_series:
+      steps: 64
+    frozen_series:
+      steps: 200

@@ -5,7 +5,7 @@ Hydra takes about 70 ms to compose a config, which is too slow for thousands of 
 are then set on that result.
 
 From weakest to strongest, a value comes from the schema, a group's file, the site file, the task,
-the experiment, the `quick:` blocks of those two (under `scale=quick`), and the command line.
+the experiment, those two's `quick:` or `medium:` blocks (under that `scale`), and the command line.
 """
 
 import itertools
@@ -45,6 +45,8 @@ from .schema import (
 )
 
 MAX_RUNS = 20_000
+# Each has a block of its name in the files. `scale=paper` applies none.
+SMALLER_SCALES = ("quick", "medium")
 SITE_FOLDER = Path("~/.config/gapscope")
 # The groups in config.yaml's defaults list that are not keys of `Config`.
 _OTHER_DEFAULTS = ("experiment", "regularizer", "scale", "site", "task")
@@ -201,27 +203,29 @@ def _hint(key: str, known: set[str]) -> str:
 
 @dataclass
 class _ConfigFile(Config):
-    """What a config file may hold. `quick` is gone by the time that a `Config` is made."""
+    """What a config file may hold. The scales' blocks are gone before a `Config` is made."""
 
     # Only the keys that the files give, since a custom group takes any and gets no defaults.
     data: dict[str, Any] = field(default_factory=dict)  # type: ignore[assignment]
     optimizer: dict[str, Any] = field(default_factory=dict)  # type: ignore[assignment]
     quick: dict[str, Any] = field(default_factory=dict)
+    medium: dict[str, Any] = field(default_factory=dict)
 
 
 class _Loader(ConfigLoaderImpl):
-    """Hydra's loader, which also applies the `quick:` blocks."""
+    """Hydra's loader, which also applies the blocks named after the chosen scale."""
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: IConfigRepository
     ) -> DictConfig:
         """Hydra calls this to merge the files, before it applies the command line."""
         config = super()._compose_config_from_defaults_list(defaults, repo)
-        quick = config.quick
-        with open_dict(config):
-            del config["quick"]
-        if any(default.config_path == "scale/quick" for default in defaults):
-            config.merge_with(quick)
+        for scale in SMALLER_SCALES:
+            block = config[scale]
+            with open_dict(config):
+                del config[scale]
+            if any(default.config_path == f"scale/{scale}" for default in defaults):
+                config.merge_with(block)
         _give_type(config, "data", DataConfig())
         _give_type(config, "optimizer", OptimizerConfig(noise_var=_DEFAULT_NOISE_VAR))
         return config

@@ -8,6 +8,7 @@ from gapscope.pipeline.config.compose import compose_sweep, config_groups
 from gapscope.pipeline.config.schema import differing, flatten, scales_of
 from gapscope.pipeline.support.errors import UserError
 
+SCALES = ["quick", "medium", "paper"]
 RUNS_AT_PAPER_SCALE = {
     "dong": [2, 2, 4, 4, 2, 4, 4],
     "tan": [1, 30, 30, 60, 36, 15, 21, 32, 30, 4, 30, 15, 21, 36, 36],
@@ -19,6 +20,8 @@ hydra: {sweeper: {params: {model.width: "64,128,256"}}}
 quick:
   seeds: 2
   hydra: {sweeper: {params: {model.width: "4,8"}}}
+medium:
+  hydra: {sweeper: {params: {model.width: "16,32"}}}
 """
 
 
@@ -28,8 +31,8 @@ def configs(experiment, scale="quick", *overrides):
 
 
 @pytest.mark.parametrize("name", FIGURES)
-def test_every_experiment_is_valid_at_both_scales_and_uses_its_papers_data(name):
-    for scale in ("quick", "paper"):
+def test_every_experiment_is_valid_at_every_scale_and_uses_its_papers_data(name):
+    for scale in SCALES:
         for config in configs(name, scale):
             check_config(config)
             assert config.train.batch_size <= config.data.n_train
@@ -57,7 +60,33 @@ def test_figures_share_their_runs_and_probes(first, second, shared, scale):
     assert sum(config in configs(second, scale) for config in configs(first, scale)) == shared
 
 
-@pytest.mark.parametrize("scale", ["quick", "paper"])
+@pytest.mark.parametrize(
+    ("first", "second", "shared"),
+    [
+        ("dong_fig1", "dong_fig3", 2),
+        ("dong_fig7", "dong_fig4", 1),
+        ("tan_fig6", "tan_fig7", 3),
+        ("tan_fig8", "tan_fig7", 2),
+        ("tan_fig12", "tan_fig11", 3),
+        ("tan_fig13", "tan_fig11", 3),
+    ],
+)
+def test_medium_figures_share_their_runs_and_probes(first, second, shared):
+    others = configs(second, "medium")
+    assert sum(config in others for config in configs(first, "medium")) == shared
+
+
+@pytest.mark.parametrize("name", [name for name in FIGURES if name != "tan_fig1"])
+def test_medium_keeps_the_papers_stopping_loss_and_takes_fewer_examples_or_seeds(name):
+    def examples(scale):
+        return sum(c.seeds * c.data.n_train for c in configs(name, scale))
+
+    losses = {c.train.stop_loss for scale in ("medium", "paper") for c in configs(name, scale)}
+    assert losses == {0.01 if name.startswith("tan") else None}
+    assert examples("quick") < examples("medium") <= examples("paper")
+
+
+@pytest.mark.parametrize("scale", SCALES)
 def test_the_hurst_figure_needs_no_run_of_its_own(scale):
     others = configs("tan_fig3", scale) + configs("tan_fig11", scale)
     assert all(config in others for config in configs("tan_fig4", scale))
@@ -139,7 +168,7 @@ def test_every_task_shrinks_without_an_experiment(task):
         assert (quick.data.n_train, quick.data.resize, paper.data.resize) == (256, 8, None)
 
 
-def test_a_quick_block_outranks_the_task_and_yields_to_the_command_line(tmp_path):
+def test_a_scales_block_outranks_the_task_and_yields_to_the_command_line(tmp_path):
     (tmp_path / "experiment").mkdir()
     file = tmp_path / "experiment/mine.yaml"
     file.write_text(MINE)
@@ -150,6 +179,7 @@ def test_a_quick_block_outranks_the_task_and_yields_to_the_command_line(tmp_path
 
     assert runs("scale=paper") == [(50, 5000, 64), (50, 5000, 128), (50, 5000, 256)]
     assert runs() == [(2, 500, 4), (2, 500, 8)]
+    assert runs("scale=medium") == [(10, 5000, 16), (10, 5000, 32)]
     assert runs("seeds=7", "model.width=5") == [(7, 500, 5)]
     file.write_text(MINE.replace("seeds: 2", "sedes: 2"))
     with pytest.raises(UserError, match="sedes"):
