@@ -98,10 +98,11 @@ def _words_by_lanes(code: Code, out: Pointer, count: Value, state: Value, increm
     m0, m1, c0, c1 = m_low & _HALF, m_low >> 32, c_low & _HALF, c_low >> 32
     for place, mask in code.vectors(count, lanes):
         (out + place).store(_output(low.value, high.value), mask)
-        # Long multiplication in 32-bit digits. No sum of a product and two digits overflows.
+        # The carry into the high word, by long multiplication in 32-bit digits. No sum of a product
+        # and two digits overflows.
         s0, s1 = low.value & _HALF, low.value >> 32
         first = s0 * m0 + c0
         carried = s1 * m0 + (first >> 32) + c1
         second = s0 * m1 + (carried & _HALF)
         top = s1 * m1 + (carried >> 32) + (second >> 32) + low.value * m_high + c_high
-        low.value, high.value = second << 32 | first & _HALF, high.value * m_low + top
+        low.value, high.value = low.value * m_low + c_low, high.value * m_low + top
