@@ -17,6 +17,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from .backends import FusedPerceptron
 from .cuda_graphs import GraphedNetwork, can_be_graphed
 from .hardware import WORKERS_BUDGET, stack_size, step_values
 from .network import Network, Traits
@@ -25,6 +26,8 @@ from .stack import Helpers
 # Below this many values a step, threads mostly wait for the interpreter's lock.
 _VALUES_PER_WORKER = 2**19
 _MOST_THREADS = 8
+# The multiplications of one seed's forward pass.
+_LARGE_STEP = 2**24
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,21 @@ class Division:
 
 
 def divide_cores(
-    traits: Traits, seeds: int, batch: int, device: torch.device, cores: int, serial: bool = False
+    traits: Traits,
+    seeds: int,
+    batch: int,
+    device: torch.device,
+    cores: int,
+    serial: bool = False,
+    compiled: bool = False,
 ) -> Division:
-    """With `serial`, one worker takes all steps."""
+    """With `serial`, one worker takes all steps. `compiled` passes run as kernels on one core."""
     size, values = stack_size(traits, batch, device), step_values(traits, batch)
     # On a small step, waking torch's own threads takes longer than the work that they share.
     small = values * min(seeds, size) < _VALUES_PER_WORKER
+    # Until a step is large, kernels on one core beat torch on several.
+    single = compiled and batch * traits.size < _LARGE_STEP
+    small = small or single
     # A GPU needs one thread to feed it. Dropout draws from torch's one global generator, which
     # threads cannot share.
     if device.type != "cpu" or traits.draws:
@@ -78,7 +90,7 @@ def divide_cores(
     one_seed_each = size == 1 or seeds < min(2 * busy, worthwhile + 1)
     workers = Team(with_remainder(busy) if one_seed_each else busy, 1 if small else cores // busy)
     # A pass over a whole data set is large, so it can use the cores that the steps leave idle.
-    helpers = Team(with_remainder(most), cores // most) if busy < most else None
+    helpers = Team(with_remainder(most), 1 if single else cores // most) if busy < most else None
     return Division(size, workers, helpers)
 
 
@@ -126,7 +138,8 @@ class Workers:
     ) -> None:
         """`most` limits the seeds in a stack. With `serial`, the stacks take turns."""
         self._cores = torch.get_num_threads()
-        division = divide_cores(network.traits, seeds, batch, device, self._cores, serial)
+        compiled = isinstance(network, FusedPerceptron) and device.type == "cpu"
+        division = divide_cores(network.traits, seeds, batch, device, self._cores, serial, compiled)
         self._division = division
         self._stack_size = min(division.stack_size, most or seeds)
         graphed = device.type == "cuda" and can_be_graphed(network)

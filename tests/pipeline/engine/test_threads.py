@@ -97,3 +97,10 @@ def test_only_a_large_stack_that_draws_nothing_gets_several_workers(
     assert found.workers.threads == threads
     assert found.workers.threads * found.workers.cores_each <= 4
     assert found.helpers is None or not traits.draws
+
+
+@pytest.mark.parametrize(("width", "cores_each"), [(128, 1), (8192, 4)])
+def test_a_compiled_perceptron_keeps_to_one_core_a_stack_until_it_is_large(width, cores_each):
+    traits = Traits({"weight": (width, 200)}, stackable=True, activations=400, gradient_size=400)
+    division = divide_cores(traits, 96, 50, CPU, 32, compiled=True)
+    assert division.workers == Team(8, cores_each)
