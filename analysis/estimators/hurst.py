@@ -144,26 +144,33 @@ class MedianHurst(NamedTuple):
     estimated: Array  # (seeds,) the number of series with an exponent
 
 
-def median_hurst(
+def hurst_with_surrogates(
     series: Array, draws: Array, kind: str, method: str, surrogate: Surrogate = shuffle_time
-) -> MedianHurst:
-    """Each seed's median H over `series` (seeds, time, series), and over each surrogate of them.
+) -> tuple[Array, Array]:
+    """The H of each of `series` (seeds, time, series), and whether it is constant (seeds, series).
 
+    H is (seeds, 1 + surrogates, series), with the series itself first, and NaN where it has none.
     `draws` (seeds, surrogates, time) holds the random order or signs that make each surrogate.
     All series of a seed take the same draw. They come from the same batches, so they are far from
-    independent, and only a joint surrogate scatters as the median itself does.
+    independent, and only a joint surrogate scatters as their median does.
     """
-    medians = np.full((len(series), 1 + draws.shape[1]), np.nan)
-    constant, estimated = np.zeros((2, len(series)), np.int64)
+    exponents = np.empty((len(series), 1 + draws.shape[1], series.shape[2]))
+    constant = np.empty((len(series), series.shape[2]), bool)
     for seed, original in enumerate(series):
         for place, draw in enumerate([None, *draws[seed]]):
             estimate = hurst(original if draw is None else surrogate(original, draw), kind, method)
-            values = estimate.value[estimate.ok]
-            if len(values):
-                medians[seed, place] = np.median(values)
+            exponents[seed, place] = np.where(estimate.ok, estimate.value, np.nan)
             if place == 0:
-                constant[seed], estimated[seed] = estimate.constant.sum(), len(values)
-    return MedianHurst(medians[:, 0], medians[:, 1:], constant, estimated)
+                constant[seed] = estimate.constant
+    return exponents, constant
+
+
+def median_hurst(exponents: Array, constant: Array) -> MedianHurst:
+    """Each seed's medians over its series, from the results of `hurst_with_surrogates`."""
+    found = ~np.isnan(exponents)
+    medians = np.full(exponents.shape[:2], np.nan)
+    medians[found.any(2)] = np.nanmedian(exponents[found.any(2)], axis=1)
+    return MedianHurst(medians[:, 0], medians[:, 1:], constant.sum(1), found[:, 0].sum(1))
 
 
 def null_p_value(values: Array, shuffled: Array) -> float:

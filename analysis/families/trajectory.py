@@ -17,6 +17,7 @@ from ..estimators.hurst import (
     MIN_LENGTH,
     MedianHurst,
     flip_signs,
+    hurst_with_surrogates,
     median_hurst,
     null_p_value,
     shuffle_time,
@@ -66,6 +67,7 @@ _INDEPENDENT = (
     "epochs. Repeat the run's command to add those."
 )
 _ONE_BATCH = "Every batch is the whole training set, so it has no noise. Lower train.batch_size."
+IS_CONSTANT = "is_constant"
 _SURROGATES = {"orders": shuffle_time, "signs": flip_signs}
 
 
@@ -78,6 +80,8 @@ class LossVectorSettings:
 class GradientSeriesSettings:
     steps: Steps = 1024
     series: Several = 4096
+    # Whether the record keeps these series and those of the noise, beside their exponents.
+    keep: bool = False
 
 
 @dataclass
@@ -90,6 +94,7 @@ class NoiseSeriesSettings:
 class FrozenSeriesSettings:
     steps: Steps = 1000
     series: Several = 4096
+    keep: bool = False
 
 
 @dataclass
@@ -102,7 +107,10 @@ class TrajectoryAnalysis(CommonSettings):
 
 @dataclass(frozen=True)
 class Reading:
-    """How a probe's series give a Hurst exponent. The probe stores that estimate beside them.
+    """How a probe's series give a Hurst exponent.
+
+    The probe stores each series' exponent by each of `methods`, so no analysis needs the series.
+    Up to release 0.4.0 it stored the series instead.
 
     `kind` and `method` are the arguments of `hurst`. `draws` names the probe's array of random
     numbers that make the null's surrogate series, and `steps_key` is the key that sets its length.
@@ -119,9 +127,27 @@ class Reading:
         """With `analysis.hurst_method`, which does not apply to the published recipe."""
         return self if self.variant == PUBLISHED else replace(self, method=method)
 
+    @property
+    def methods(self) -> list[str]:
+        """All that `with_method` may choose, and its own first."""
+        return list(dict.fromkeys([self.method, *(self.with_method(m).method for m in MIN_LENGTH)]))
+
+    def exponents(self, probe: Mapping[str, Array]) -> tuple[Array, Array]:
+        """The results of `hurst_with_surrogates`, as stored or else from the series."""
+        if "series" in probe and IS_CONSTANT not in probe:
+            series, draws, surrogate = probe["series"], probe[self.draws], _SURROGATES[self.draws]
+            return hurst_with_surrogates(series, draws, self.kind, self.method, surrogate)
+        return probe[self.method], probe[IS_CONSTANT]
+
     def estimate(self, probe: Mapping[str, Array]) -> MedianHurst:
-        surrogate = _SURROGATES[self.draws]
-        return median_hurst(probe["series"], probe[self.draws], self.kind, self.method, surrogate)
+        return median_hurst(*self.exponents(probe))
+
+    def summary(self, probe: Mapping[str, Array]) -> dict[str, Array]:
+        """By name, the arrays that follow from the series and the draws."""
+        found = {method: self.with_method(method).exponents(probe) for method in self.methods}
+        arrays = {method: exponents for method, (exponents, _) in found.items()}
+        own = found[self.method]
+        return arrays | {IS_CONSTANT: own[1]} | median_hurst(*own)._asdict()
 
 
 _FURTHER, _FROZEN = "probes.gradient_series.steps", "probes.frozen_series.steps"

@@ -13,8 +13,7 @@ import pandas as pd
 from ..arrays import Array, jackknife_error
 from ..bound_kinds import BOUND_KINDS
 from ..estimators.fbm import fractional_brownian_motion
-from ..estimators.hurst import hurst
-from ..families.trajectory import HURST_PROBES, READINGS
+from ..families.trajectory import HURST_PROBES
 from ..results import PUBLISHED, STANDARD, mean_and_stderr
 from ..status import NUMBERED, Status
 from .chart import COLUMNS, DATA_SETS, Chart, Panel, key_axis, key_name
@@ -248,10 +247,7 @@ def hurst_by_coordinates(study: StudyView) -> Panels:
         for run, variant, value, status in final[["run", "variant", "y", "status"]].to_numpy():
             points = [(np.nan, np.nan, np.nan)]
             if np.isfinite(value):
-                probe = HURST_PROBES[variant]
-                reading = READINGS[probe].with_method(study.hurst_method)
-                series = study.gradient_series(run, probe)
-                points = prefix_medians(series, reading.kind, reading.method)
+                points = prefix_medians(study.hurst_exponents(run, HURST_PROBES[variant]))
             for count, mean, stderr in points:
                 band = mean - stderr, mean + stderr
                 rows.append([lines[run], "hurst", variant, count, mean, *band, status])
@@ -260,11 +256,9 @@ def hurst_by_coordinates(study: StudyView) -> Panels:
     return panels, len(panels)
 
 
-def prefix_medians(series: Array, kind: str, method: str) -> list[tuple[float, float, float]]:
-    """(k, mean, standard error) over seeds for k = all, a quarter, … of (seeds, steps, all)."""
-    estimates = [hurst(each, kind, method) for each in series]
-    values = pd.DataFrame([np.where(each.ok, each.value, np.nan) for each in estimates])
-    total = series.shape[2]
+def prefix_medians(exponents: Array) -> list[tuple[float, float, float]]:
+    """(k, mean, standard error) over seeds for k = all, a quarter, … of (seeds, all) exponents."""
+    values, total = pd.DataFrame(exponents), exponents.shape[1]
     counts = [total >> shift for shift in range(0, max(1, total.bit_length() - 2), 2)][::-1]
     medians = np.stack([values.iloc[:, :count].median(axis=1) for count in counts], axis=1)
     return list(zip(counts, *mean_and_stderr(medians), strict=True))

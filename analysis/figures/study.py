@@ -22,15 +22,14 @@ class StudyView:
 
     `runs` is indexed by run, and has the columns `GROUPS` and dotted config keys.
     `footer` states the data and the seeds, and `loss_unit` is such as `nats`.
-    `gradient_series(run, probe)` reads that probe's (seeds, steps, coordinates) array.
+    `hurst_exponents(run, probe)` reads that probe's (seeds, coordinates) exponents.
     """
 
     runs: pd.DataFrame
     tables: Tables
     footer: str
     loss_unit: str
-    gradient_series: Callable[[str, str], Array]
-    hurst_method: str = "whittle"
+    hurst_exponents: Callable[[str, str], Array]
 
     def axis_label(self, kind: BoundKind) -> str:
         return f"{kind.words} ({kind.unit or self.loss_unit})"

@@ -194,22 +194,25 @@ def trajectory(run: Run, watch: Stopwatch) -> dict[str, float]:
     further, noise, frozen = (
         run.probe(f"{kind}_series") for kind in ("gradient", "noise", "frozen")
     )
-    _further_steps(run, watch, further["series"].shape[1], run.config.optimizer.name)
+    _further_steps(run, watch, further["orders"].shape[2], run.config.optimizer.name)
     x, y = run.x[: run.config.train.batch_size], run.y[: run.config.train.batch_size]
     weights = list(module.parameters())
     # Each frozen batch takes a pass, and so does the second batch of each further step.
-    count = run.seeds * (frozen["series"].shape[1] + noise["series"].shape[1])
+    count = run.seeds * (frozen["orders"].shape[2] + noise["signs"].shape[2])
     gradient = watch.add(count, lambda: torch.autograd.grad(losses(module(x), y).mean(), weights))
     for probe, estimate in (
         (further, estimators.whittle),
         (noise, estimators.whittle),
         (frozen, lambda series: rescaled_range(series, "path")),
     ):
-        _, steps, series = probe["series"].shape
+        steps = probe["signs" if probe is noise else "orders"].shape[2]
+        series = probe["coordinates"].shape[1]
         chosen = torch.from_numpy(probe["coordinates"][0])
         watch.add(run.seeds * steps, lambda at: parameters_to_vector(gradient)[at], chosen)
         count = run.seeds * (1 + probe["shuffled"].shape[1]) * series / _SAMPLED_SERIES
-        watch.add(count, estimate, probe["series"][0, :, :_SAMPLED_SERIES])
+        # The record keeps no series, and the time does not depend on their values.
+        sample = np.random.default_rng(0).standard_normal((steps, _SAMPLED_SERIES), np.float32)
+        watch.add(count, estimate, sample)
     return {"diameter": diameter}
 
 

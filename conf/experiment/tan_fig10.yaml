@@ -4,7 +4,7 @@ defaults:
   - override /model: resnet18
 
 # 210,000 for each of the three seeds, twice the hundredth that the paper finds enough. A run's
-# series then take 5 GB, and all 11 million coordinates would take 270 GB.
+# series then take 5 GB of memory, and all 11 million coordinates would take 270 GB.
 probes:
   noise_series:
     series: 630000

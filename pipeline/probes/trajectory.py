@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...analysis.arrays import Array
 from ...analysis.families.trajectory import (
+    IS_CONSTANT,
     READINGS,
     GradientSeriesSettings,
     LossVectorSettings,
@@ -53,12 +54,17 @@ class LossVectors(ScheduledProbe):
 class GradientSeries(SeriesProbe):
     """Coordinates of the batch gradient during further training, and their Hurst exponent.
 
-    `series` is (seeds, steps, coordinates). The exponent's arrays are the fields of `MedianHurst`.
+    `series` is (seeds, steps, coordinates), and goes into the record only under the setting `keep`.
+    What the analysis needs of it are the arrays of `Reading.summary`.
     """
 
     name = "gradient_series"
     assumes_plain_steps = True
     draw_type = torch.int32
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Without `keep` at its default, so that older outputs, which have the series, serve."""
+        return {k: v for k, v in super().stored_settings().items() if k != "keep" or v}
 
     def phase(self) -> Phase:
         return self.setup.further_steps(self.steps)
@@ -74,8 +80,9 @@ class GradientSeries(SeriesProbe):
     def array_specs(self) -> dict[str, ArraySpec]:
         count, surrogates = series_sizes(self.settings()["series"], self.setup.config.seeds)
         count = min(count, sum(math.prod(self.setup.traits.shapes[n]) for n in self.sampled()))
-        return {
+        return dict.fromkeys(READINGS[self.name].methods, ArraySpec((1 + surrogates, count))) | {
             "series": ArraySpec((self.steps, count), torch.float32),
+            IS_CONSTANT: ArraySpec((count,), torch.bool, 0),
             "coordinates": ArraySpec((count,), torch.int64, 0),
             READINGS[self.name].draws: ArraySpec((surrogates, self.steps), self.draw_type, 0),
             "median": ArraySpec(),
@@ -105,11 +112,14 @@ class GradientSeries(SeriesProbe):
         return lambda gradients: {"series": read(gradients)}
 
     def on_seed_end(self, stack: Stack) -> None:
-        # Estimated once here, since every report would otherwise spend most of its time on it.
         reading = READINGS[self.name]
         arrays = {name: self.arrays[name][stack.rows].numpy() for name in ("series", reading.draws)}
-        for name, values in reading.estimate(arrays)._asdict().items():
+        for name, values in reading.summary(arrays).items():
             self.write(name, stack.rows, torch.from_numpy(values))
+
+    def output(self) -> Tensors:
+        keep = self.settings()["keep"]
+        return {name: array for name, array in self.arrays.items() if keep or name != "series"}
 
 
 def nested_subset(generator: np.random.Generator, size: int, count: int) -> Array:
@@ -209,7 +219,7 @@ class NoiseSeries(GradientSeries):
         probes = self.setup.config.probes
         gradient, noise = probes.of(GradientSeriesSettings), probes.of(NoiseSeriesSettings)
         series = noise.series or math.ceil(gradient.series / _SHARE)
-        return {"steps": gradient.steps, "series": series}
+        return {"steps": gradient.steps, "series": series, "keep": gradient.keep}
 
     def draw(self, generator: np.random.Generator) -> Array:
         return generator.choice([-1, 1], self.steps)

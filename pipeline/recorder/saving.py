@@ -17,6 +17,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ...analysis.families.trajectory import IS_CONSTANT, READINGS
 from ...analysis.record import SHARED, Outcome
 from ...analysis.wording import seeds_named
 from ..builders.setup import Setup
@@ -298,6 +299,8 @@ class _RunWriter:
             return
         present = {p.folder.path: p.folder.probe(key) for p in parts if p not in lacking}
         files = {folder: read_tensors(file) for folder, file in present.items()}
+        if name in READINGS and len({IS_CONSTANT in each for each in files.values()}) > 1:
+            files = {folder: _as_exponents(name, each) for folder, each in files.items()}
         like = next(iter(files.values()))
         arrays = [files.get(p.folder.path) or _blank(like, _absence([p], key)[1]) for p in parts]
         abouts = [read_about(file) for file in present.values()]
@@ -321,6 +324,13 @@ def _absence(loops: list[_Part], key: str) -> tuple[str, str, dict[str, Any]]:
             return kind, _with_seed(first, reason) + likewise + again, {}
     reason = f"It was not recorded for {seeds_named(abouts)}. Run the loop again with it."
     return OBSTACLE, reason, {_PARTIAL: True}
+
+
+def _as_exponents(probe: str, tensors: Tensors) -> Tensors:
+    """An output as it is stored today, even if an earlier release stored its series instead."""
+    summary = READINGS[probe].summary({name: value.numpy() for name, value in tensors.items()})
+    others = {name: value for name, value in tensors.items() if name != "series"}
+    return others | {name: torch.from_numpy(values) for name, values in summary.items()}
 
 
 def _blank(like: Tensors, reason: str) -> Tensors:

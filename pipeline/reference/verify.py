@@ -100,7 +100,7 @@ def _short_jobs(config: Config, store: Path) -> list[Job]:
     )
     probes = {
         "snapshots": {"points": 2 * _STEPS_PER_EPOCH + 1},
-        "gradient_series": {"steps": 128, "series": _HURST_SERIES},
+        "gradient_series": {"steps": 128, "series": _HURST_SERIES, "keep": True},
         "hessian": {"vectors": _HESSIAN_VECTORS},
         "noised_losses": {"points": 2, "draws": _NOISE_DRAWS, "examples": max(n_train, _EXAMPLES)},
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from ...analysis.arrays import Array
-from ...analysis.families.trajectory import TrajectoryAnalysis
+from ...analysis.families.trajectory import READINGS, TrajectoryAnalysis
 from ...analysis.figures import forest, papers, sweep
 from ...analysis.figures.along_training import along_training
 from ...analysis.figures.chart import DATA_SETS, Chart
@@ -23,6 +23,7 @@ from ..store.job import Job
 from ..store.joined import joined_arrays, shares_with, side_by_side
 from ..store.record import diverged_seeds
 from ..store.study import JOIN, REMOVE, StudyIndex
+from ..support.collector import loading_libraries
 from ..support.files import replacing
 from .cache import ReportCache
 
@@ -94,7 +95,7 @@ def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study
     unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
     footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
     method = index.analysis_of(chosen[-1][1]).of(TrajectoryAnalysis).hurst_method
-    return StudyView(runs, tables, footer, unit, partial(_gradient_series, index), method)
+    return StudyView(runs, tables, footer, unit, partial(_hurst_exponents, index, method))
 
 
 def _loss_unit(job: Job) -> str:
@@ -106,11 +107,11 @@ def _loss_unit(job: Job) -> str:
     return "target variances" if job.config.data.standardize else "squared target units"
 
 
-def _gradient_series(index: StudyIndex, run: str, probe: str) -> Array:
+def _hurst_exponents(index: StudyIndex, method: str, run: str, probe: str) -> Array:
     shares = shares_with(probe, index.run_named(run).jobs)
     kept = side_by_side(shares, (~diverged_seeds(share.job) for share in shares))
     arrays = joined_arrays(probe, shares, kept)
-    return arrays["series"][arrays["measured"]]
+    return READINGS[probe].with_method(method).exponents(arrays)[0][arrays["measured"], 0]
 
 
 def _scale(index: StudyIndex, scale: str) -> str:
@@ -149,7 +150,8 @@ def _footer(seeds_of_runs: list[int], runs: pd.DataFrame, tables: Tables) -> str
 
 
 def _write(chart: Chart, pdf: Path, png: Path, csv: Path) -> None:
-    from ...analysis.figures.render import save
+    with loading_libraries():
+        from ...analysis.figures.render import save
 
     with replacing(pdf, False) as new_pdf, replacing(png, False) as new_png:
         save(chart, new_pdf, new_png)

@@ -100,6 +100,9 @@ class SeedArrays(Mapping[str, Array]):
                 self._read[name] = array
         return array
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._read
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._read)
 

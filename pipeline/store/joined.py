@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ...analysis.arrays import Array
-from ...analysis.families.trajectory import READINGS, series_sizes
+from ...analysis.families.trajectory import IS_CONSTANT, READINGS, series_sizes
 from ...analysis.record import SHARED
 from ...analysis.wording import seeds_named
 from ..support.errors import UserError
@@ -150,6 +150,9 @@ class _Joined(Mapping[str, Array]):
             return self._parts[0][name]
         return np.concatenate([part[name] for part in self._parts])[self._order]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
@@ -167,11 +170,13 @@ def _with_fewer_series(
     narrowed: list[Mapping[str, Array]] = []
     for part, size in zip(parts, sizes, strict=True):
         arrays: dict[str, Array] = {}
-        if size != (count, surrogates):
-            arrays["series"] = np.ascontiguousarray(part["series"][..., :count])
-            arrays["coordinates"] = part["coordinates"][:, :count]
+        if size != (count, surrogates) or IS_CONSTANT not in part:
             arrays[reading.draws] = part[reading.draws][:, :surrogates]
-            arrays |= reading.estimate(arrays)._asdict()
+            for name in {"series", "coordinates", IS_CONSTANT}.intersection(part):
+                arrays[name] = np.ascontiguousarray(part[name][..., :count])
+            for name in set(reading.methods).intersection(part):
+                arrays[name] = part[name][:, : 1 + surrogates, :count]
+            arrays |= reading.summary(arrays)
         narrowed.append(ChainMap(arrays, part))  # type: ignore[arg-type]
     return narrowed
 

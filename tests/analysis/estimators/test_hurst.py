@@ -9,6 +9,7 @@ from gapscope.analysis.estimators.hurst import (
     MIN_LENGTH,
     flip_signs,
     hurst,
+    hurst_with_surrogates,
     median_hurst,
     null_p_value,
 )
@@ -211,7 +212,7 @@ def test_the_median_leaves_out_constant_and_broken_series():
     expected = np.median(hurst(series[:, 3:]).value)
     series[:, :2], series[5, 2] = 0, np.nan
     orders = orders_for(np.random.default_rng(0), 1, 2, 512)
-    found = median_hurst(series[None], orders, "increments", "whittle")
+    found = median_hurst(*hurst_with_surrogates(series[None], orders, "increments", "whittle"))
     assert found.median[0] == pytest.approx(expected, abs=1e-5)
     assert (found.constant[0], found.estimated[0]) == (2, 9)
     assert found.shuffled[0] == pytest.approx(0.5, abs=0.05)
@@ -229,7 +230,7 @@ def test_the_level_holds_when_all_series_of_a_seed_move_together(seeds, shuffles
     for _ in range(150):
         series = generator.normal(size=(seeds, 128, 1)) + generator.normal(0, 0.1, (seeds, 128, 4))
         orders = orders_for(generator, seeds, shuffles, 128)
-        found = median_hurst(series, orders, "increments", "whittle")
+        found = median_hurst(*hurst_with_surrogates(series, orders, "increments", "whittle"))
         p_values.append(null_p_value(found.median, found.shuffled))
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
 
@@ -241,8 +242,16 @@ def test_flipped_signs_keep_the_level_where_the_noise_dies_away():
         series = size * generator.normal(size=(8, 256, 1))
         signs, orders = generator.choice([-1, 1], (8, 2, 256)), orders_for(generator, 8, 2, 256)
         for p_values, found in (
-            (flipped, median_hurst(series, signs, "increments", "whittle", flip_signs)),
-            (shuffled, median_hurst(series, orders, "increments", "whittle")),
+            (
+                flipped,
+                median_hurst(
+                    *hurst_with_surrogates(series, signs, "increments", "whittle", flip_signs)
+                ),
+            ),
+            (
+                shuffled,
+                median_hurst(*hurst_with_surrogates(series, orders, "increments", "whittle")),
+            ),
         ):
             p_values.append(null_p_value(found.median, found.shuffled))
     assert stats.kstest(flipped, "uniform").pvalue > 0.01

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from gapscope.analysis import hurst
 from gapscope.analysis.figures import papers
 from gapscope.analysis.figures.study import StudyView
 from gapscope.analysis.tables import Tables
@@ -39,9 +40,8 @@ def test_pearson_reads_the_means_over_seeds_and_jackknifes_them():
 
 def test_white_noise_has_hurst_one_half_and_more_coordinates_narrow_the_band():
     noise = np.random.default_rng(0).normal(size=(8, 256, 256))
-    counts, means, stderrs = zip(
-        *papers.prefix_medians(noise, "increments", "whittle"), strict=True
-    )
+    exponents = np.stack([hurst(each).value for each in noise])
+    counts, means, stderrs = zip(*papers.prefix_medians(exponents), strict=True)
     assert counts == (4, 16, 64, 256)
     assert means[-1] == pytest.approx(0.5, abs=0.015)
     assert stderrs[-1] < stderrs[0] / 2

@@ -243,7 +243,8 @@ def test_optimizers_that_outgrow_memory_give_the_same_numbers(monkeypatch):
 def test_further_steps_and_twins_go_on_as_with_the_built_in_optimizer():
     common = "optimizer.lr=0.05 optimizer.momentum=0.9 optimizer.schedule=cosine "
     common += "measures=[trajectory,certificates] probes.gradient_series.steps=100 "
-    common += "probes.gradient_series.series=8 probes.frozen_series.steps=100"
+    common += "probes.gradient_series.series=8 probes.frozen_series.steps=100 "
+    common += "probes.gradient_series.keep=true probes.frozen_series.keep=true"
     built_in = stored_arrays(job_of(common))
     custom = stored_arrays(job_of(f"{CUSTOM}torch.optim.SGD {common}"))
     compared = [name for name in built_in if name.endswith(".series") or "twin" in name]

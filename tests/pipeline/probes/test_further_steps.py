@@ -37,6 +37,7 @@ def net(): return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(64, 10))
 def study_of(folder, *overrides):
     steps = {f"probes.{name}.steps": value for name, value in STEPS.items()}
     keys = steps | {"probes.gradient_series.series": 64, "device": "cpu"}
+    keys |= {f"probes.{name}_series.keep": "true" for name in ("gradient", "frozen")}
     keys |= dict(each.split("=") for each in [*BASE, *overrides])
     keys |= {"out": folder / "out", "store": folder / "store"}
     run([f"{key}={value}" for key, value in keys.items()])

@@ -9,6 +9,7 @@ from torch import nn, optim
 SERIES = ("gradient_series", "frozen_series", "projections", "iterates")
 CHEAP = [f"probes.{name}.steps=128" for name in SERIES] + [
     "probes.gradient_series.series=8",
+    "probes.gradient_series.keep=true",
     "probes.frozen_series.series=8",
     "probes.hessian.vectors=2",
     "probes.covariance.points=2",

@@ -14,6 +14,7 @@ from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.jobs import execute
 from gapscope.pipeline.jobs.plan import plan_sweep
 from gapscope.pipeline.launch import local
+from gapscope.pipeline.probes.trajectory import GradientSeries
 from gapscope.pipeline.reporting import write
 from gapscope.pipeline.store.record import read_progress
 from gapscope.pipeline.store.study import add_to_study, open_study
@@ -286,3 +287,28 @@ def test_a_dry_run_and_the_progress_name_settings_and_seeds(capsys):
     assert not Path("o").exists()
     command(*keys)
     assert f"{load('o').runs[1]} (optimizer.lr=0.2; seed 2) is done" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["whittle", "rescaled_range"])
+def test_stored_exponents_and_an_older_records_series_give_the_same_tables(method, monkeypatch):
+    keys = [*DEFAULTS, "measures=[trajectory]", f"analysis.hurst_method={method}"]
+    keys += ["probes.gradient_series.steps=128", "probes.frozen_series.steps=128"]
+    keys += ["probes.gradient_series.series=256", "probes.frozen_series.series=256"]
+    newer = {"whittle", "rescaled_range", "is_constant"}
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            GradientSeries, "output", lambda p: {k: p.arrays[k] for k in p.arrays.keys() - newer}
+        )
+        command(*keys, "seeds=2")
+        older = command(*keys, "seeds=4", "out=older", "store=older_store")
+    command(*keys, "seeds=4")
+    command(*keys, "seeds=4", "out=once", "store=other")
+    assert np.isfinite(row(older, "hurst").mean)
+    assert_same_tables("older", "once")
+    assert_same_tables("o", "once")
+
+    name = load("once").runs[0]
+    assert "series" not in load("once").probe(name, "noise_series")
+    extend("once", ["probes.gradient_series.keep=true"])
+    kept, expected = (load(out).probe(name, "noise_series") for out in ("once", "older"))
+    np.testing.assert_array_equal(kept["series"], expected["series"])
