@@ -12,11 +12,16 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .api import housekeeping, paper
+from .support.collector import loading_libraries, own_process
 from .support.errors import UserError, nearest
+
+_SET_BY_GAPSCOPE = ("origins", "noise_var_fixed", "compared_seeds")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 for a failed run or lost record, 2 for bad input, 130 after Ctrl-C."""
+    if argv is None:
+        own_process()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
@@ -88,7 +93,8 @@ def _run(arguments: Namespace) -> int:
     if arguments.help or arguments.cfg:
         _show_config(arguments)
         return 0
-    from .api.sweep import run_sweep
+    with loading_libraries():
+        from .api.sweep import run_sweep
 
     report = run_sweep(arguments.overrides, arguments.multirun, arguments.config_dir)
     if report is None:
@@ -122,8 +128,9 @@ def _show_config(arguments: Namespace) -> None:
         for group, options in config_groups(arguments.config_dir).items():
             print(f"  {group}: {', '.join(options)}")
         print("\nKeys (set with KEY=VALUE, as in train.epochs=5):")
-        configs = configs[:1]
     shown = [asdict(config) | {"optimizer": config.optimizer.as_typed()} for config in configs]
+    if arguments.help:
+        shown = [{key: value for key, value in shown[0].items() if key not in _SET_BY_GAPSCOPE}]
     print(yaml.safe_dump_all(shown, sort_keys=False), end="")
 
 
@@ -141,8 +148,9 @@ def _cancel(arguments: Namespace) -> int:
 
 
 def _report(arguments: Namespace) -> int:
-    from .reporting.terminal import show_report
-    from .reporting.write import report
+    with loading_libraries():
+        from .reporting.terminal import show_report
+        from .reporting.write import report
 
     words = [word for word in (arguments.out, *arguments.overrides) if word is not None]
     overrides = [word for word in words if "=" in word and not Path(word).is_dir()]

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.stats import rankdata
 
 from ..arrays import Array
 from ..results import mean_and_stderr
+from .correlation import midranks
 
 FEWEST_POINTS = 4
 # The test tries every pairing of up to 7 seeds, and otherwise this many, of the first 200 seeds.
@@ -81,7 +81,7 @@ def _unit_ranks(values: Array, valid: Array) -> Array:
 
     The product of two such rows is their Spearman correlation.
     """
-    ranks = rankdata(np.where(valid, values, np.inf), axis=1)
+    ranks = midranks(np.where(valid, values, np.nan).T, tolerance=0).T
     ranks = np.where(valid, ranks - (valid.sum(1, keepdims=True) + 1) / 2, 0)
     return ranks / np.maximum(np.linalg.norm(ranks, axis=1, keepdims=True), 1e-300)
 

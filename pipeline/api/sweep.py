@@ -3,10 +3,12 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..config.checks import check_cluster_path, check_launcher
 from ..config.compose import Sweep, compose_sweep
+from ..support.collector import loading_libraries
 from ..support.default_device import cpu_by_default
 from ..support.terminal import say
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from ..reporting.write import Report
     from ..store.job import Job
     from ..store.study import StudyIndex
+    from .repeat import Repeat
 
 
 class RunsFailed(RuntimeError):
@@ -53,20 +56,27 @@ def run_sweep(overrides: Sequence[str], multirun: bool, config_dir: str | None) 
     sweep = compose_sweep(overrides, multirun, config_dir)
     check_launcher(sweep.configs[0].launcher, sweep.typed)
     from ..store.guards import check_folder, check_out
+    from ..store.study import make_latest
+    from .repeat import Repeat
 
     check_folder("store", sweep.configs[0].store)
     if sweep.configs[0].out is not None:
         check_out(sweep.configs[0].out)
-    # It imports torch, which a mistyped key should not wait for.
-    from ..jobs.plan import plan_sweep
-
     flags = ["-m"] if max(sweep.typed.values(), default=1) > 1 else []
     flags += ["--config-dir", config_dir] if config_dir else []
     command = shlex.join(["gapscope", "run", *flags, *overrides])
-    return carry_out(plan_sweep(sweep, command), sweep, command)
+    if (repeat := Repeat(sweep, command)).is_finished():
+        make_latest(repeat.folder.path)
+        return _report(repeat.folder.path)
+    with loading_libraries():  # torch among them, which a mistyped key should not wait for
+        from ..jobs.plan import plan_sweep
+
+    return carry_out(plan_sweep(sweep, command), sweep, command, repeat)
 
 
-def carry_out(plan: "Plan", sweep: Sweep, command: str) -> "Report | None":
+def carry_out(
+    plan: "Plan", sweep: Sweep, command: str, repeat: "Repeat | None" = None
+) -> "Report | None":
     """Add a command's jobs to their study and launch them. `sweep` has the keys that it gave."""
     from ..launch import dispatch
     from ..reporting.comparison import check_baseline
@@ -91,14 +101,23 @@ def carry_out(plan: "Plan", sweep: Sweep, command: str) -> "Report | None":
     settings = vars(sweep.configs[0].analysis)
     analysis = {key: value for key, value in settings.items() if f"analysis.{key}" in sweep.typed}
     study = add_to_study(plan.out, plan.jobs, command, analysis, replaces_earlier=True)
+    if repeat is not None:
+        repeat.note_index()
     titles = job_titles(study.jobs)
     jobs = [replace(_with_repairs(job, study), title=titles.get(job.key, "")) for job in plan.jobs]
     failures = dispatch.launch(folder, jobs)
     if failures is None:
         return None
-    from ..reporting.write import report
+    if repeat is not None and not failures:
+        repeat.note_finished(jobs)
+    return _with_failures(_report(plan.out), failures)
 
-    return _with_failures(report(plan.out), failures)
+
+def _report(out: Path) -> "Report":
+    with loading_libraries():
+        from ..reporting.write import report
+
+    return report(out)
 
 
 def _with_repairs(job: "Job", study: "StudyIndex") -> "Job":

@@ -12,6 +12,7 @@ from ..config.checks import check_data
 from ..config.schema import TABLE_KEYS, USER_DATA, USER_FILES, DataConfig, absolute, data_root
 from ..support.errors import UserError, nearest
 from ..support.importing import user_code
+from ..support.states import state_of_files
 from .builtin import SOURCES, fetch, read_builtin
 from .examples import Examples
 from .scaling import input_scaling
@@ -115,8 +116,17 @@ def refresh(call_again: bool = False) -> None:
         _reading.cache_clear()
 
 
+def state_of_data(config: DataConfig) -> str:
+    """A hash that changes when the data set's files do. Nothing is read or fetched."""
+    return state_of_files(map(Path, _files(config.name, _place(config))))
+
+
+def _place(config: DataConfig) -> Path:
+    return absolute(config.path) if config.path else data_root(config)
+
+
 def _examples(config: DataConfig) -> Examples:
-    place = absolute(config.path) if config.path else data_root(config)
+    place = _place(config)
     keys = "resize", "modulus", "test_fraction", *TABLE_KEYS
     options = repr([getattr(config, key) for key in keys])
     if config._target_:
@@ -167,25 +177,30 @@ def _read(config: DataConfig, path: Path) -> Examples:
 @cache
 def _stamp(name: str, place: Path) -> int:
     """A number that changes when the data set's files do. Fetches them if they are missing."""
-    files: list[Any] = []
     try:
         if name in SOURCES:
             fetch(DataConfig(name, root=str(place)))
-            files = SOURCES[name].paths(place)
-        elif name in USER_FILES:
-            _check_path(name, place)
-            files = [place]
-            if name == "folder":
-                from .folder import list_images
-
-                files = list_images(place).files
-        stats = ((str(file), file.stat()) for file in files)
+        stats = ((str(file), file.stat()) for file in _files(name, place))
         return hash(tuple((f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats))
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or place}: {error.strerror}. Check that it exists and "
             "that you may read it."
         ) from error
+
+
+def _files(name: str, place: Path) -> list[Any]:
+    """The paths or folder entries that a data set is read from."""
+    if name in SOURCES:
+        return SOURCES[name].paths(place)
+    if name not in USER_FILES:
+        return []
+    _check_path(name, place)
+    if name == "folder":
+        from .folder import list_images
+
+        return list_images(place).files
+    return [place]
 
 
 def _check_path(name: str, path: Path) -> None:

@@ -20,27 +20,26 @@ from ..config.compose import Sweep
 from ..config.measures import families_of, resolve_plugins
 from ..config.schema import (
     FULL_BATCH,
-    TRAINING_KEYS,
     USER_DATA,
     Config,
     absolute,
     differing,
     flatten,
     from_dict,
-    scales_of,
 )
 from ..data import loading
 from ..probes import probe_class
 from ..probes.along_training import AlongTraining, StepWeights, along_training
 from ..probes.base import Probe
 from ..store.job import ALL_SEEDS_PROBE, Job
-from ..store.layout import OUTPUTS, StudyFolder
+from ..store.layout import StudyFolder
 from ..store.merge import settings_digest
 from ..store.runs import training_keys
 from ..store.study import open_study
 from ..support import importing
 from ..support.errors import UserError
 from ..support.files import digest
+from .destination import study_folder
 from .identity import source_id, versions_of, with_stored_loss
 from .limits import check_free_disk, check_model_size, check_run_size, disk_to_add
 from .seeds import Holdings, comparing_part
@@ -59,7 +58,7 @@ class Plan:
 def plan_sweep(sweep: Sweep, command: str = "") -> Plan:
     """Check every config, fetch its data, and name its records and its probes' outputs."""
     _check_sweep(sweep)
-    out = _study_folder(sweep)
+    out = study_folder(sweep)
     planner = Planner(out, sweep.configs[0].store, sweep.typed, command)
     by_config = [flatten(asdict(config.probes), "probes.") for config in sweep.configs]
     swept = differing(by_config)
@@ -314,18 +313,3 @@ def _record_notices(setup: Setup, job: Job, probes: list[Probe], one_of_several:
                 f"{training} will be replayed, for the weights of probes.along_training."
             )
     return notices
-
-
-def _study_folder(sweep: Sweep) -> Path:
-    """`out`, or else a folder named after the experiment, or after the data and the model."""
-    first = sweep.configs[0]
-    if first.out is not None:
-        return Path(first.out).expanduser()
-    settings = digest(sorted({settings_digest(config) for config in sweep.configs}), 6)
-    scales = scales_of(sweep.configs)
-    if not scales:
-        return OUTPUTS / f"{first.data.name}-{first.model['name']}-{settings}"
-    name = "+".join(scales) + "".join(f"-{s}" for s in set(scales.values()) - {"quick"})
-    training = (*TRAINING_KEYS, "task", "stand_in")
-    changed = any(key.partition(".")[0] in training and key != "data.root" for key in sweep.typed)
-    return OUTPUTS / (f"{name}-{settings}" if changed else name)

@@ -4,18 +4,17 @@ The stamp has a hash of all that the report read and wrote, and a hash of what e
 shows. Both cover gapscope's source, so an edit of the analysis or the plotting code renews them.
 """
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
 
-from ... import analysis, models
 from ...analysis.figures.chart import Chart
 from ...analysis.tables import Tables
 from ..store.study import StudyIndex
-from ..support.files import DamagedFile, digest, read_json, reading, replacing, state_of, write_json
+from ..support.files import DamagedFile, digest, read_json, reading, replacing, write_json
+from ..support.states import state_of_files, state_of_source
 
 
 class ReportCache:
@@ -32,9 +31,9 @@ class ReportCache:
             folder.report_cache / f"{name}.parquet"
             for name in ("summary", "ranking", "paired", "over_time")
         ]
-        self._source = _hash_files(_source())
+        self._source = state_of_source()
         request = study.jobs, study.commands, study.analysis, folder.path.resolve()
-        self._inputs = [repr(request), self._source, _hash_files(_records(study))]
+        self._inputs = [repr(request), self._source, state_of_files(_records(study))]
         self._saved = self._saved_tables = None
         self.figures: dict[str, str] = {}
         with suppress(DamagedFile), reading(self._stamp):
@@ -94,10 +93,10 @@ class ReportCache:
         folder = self._folder
         outputs = [folder.report, *folder.tables.glob("*"), *folder.figures.glob("*")]
         # The page names the folder as it was typed.
-        return digest([self._inputs, str(folder.path), _hash_files(outputs + self._copies)], 32)
+        return digest([self._inputs, str(folder.path), state_of_files(outputs + self._copies)], 32)
 
     def _tables_key(self) -> str:
-        return digest([self._inputs, _hash_files(self._table_files())], 32)
+        return digest([self._inputs, state_of_files(self._table_files())], 32)
 
     def _table_files(self) -> list[Path]:
         others = (self._folder.table(f"{name}.parquet") for name in ("seeds", "curves"))
@@ -113,16 +112,3 @@ def _records(study: StudyIndex) -> Iterator[Path]:
         folder = job.folder
         yield from (folder.manifest, folder.initial, folder.final)
         yield from map(folder.probe, job.probes.values())
-
-
-def _source() -> Iterator[Path]:
-    """Every file of gapscope's packages, the page's templates included."""
-    for package in (*analysis.__path__, *models.__path__, str(Path(__file__).parents[1])):
-        for folder, inner, names in os.walk(package):
-            inner[:] = [name for name in inner if name != "__pycache__"]
-            yield from (Path(folder, name) for name in names)
-
-
-def _hash_files(paths: Iterable[Path]) -> str:
-    """From the files' sizes and times, which is far quicker than from their contents."""
-    return digest({str(path): state_of(path) for path in paths}, 32)

@@ -151,6 +151,7 @@ class StudyFolder(_Folder):
     report_lock = _Child(".report.lock")
     report_cache = _Child(".cache")
     report_stamp = _Child(".cache/stamp.json")
+    finished = _Child(".cache/finished.json")  # the last command that left nothing to do
     reported = _Child(".cache/reported.json")  # the probes' files that the tables were made from
     jobs = _Child("jobs")  # the launchers' files
     submitting = _Child("jobs/lock")  # held from a look at SLURM's queue to the last submission
