@@ -14,6 +14,7 @@ from . import (
     calibration,
     certificates,
     commands,
+    default_run,
     large_store,
     library,
     methods,
@@ -30,7 +31,17 @@ _SIZES = ["data.n_train=5000", "optimizer.lr=0.01", "train.batch_size=50"]
 _DONG = [*_SIZES, "optimizer=sgld", "optimizer.noise_var=1e-5", "measures=[information,kernel]"]
 _DEFAULT = ("A", "A-sgd", "B", "C", "D", "E")
 _OTHERS = (
-    *("B-short", "slurm", "families", "methods", "wide", "recorder", "growth", "large-store"),
+    *(
+        "B-short",
+        "default",
+        "slurm",
+        "families",
+        "methods",
+        "wide",
+        "recorder",
+        "growth",
+        "large-store",
+    ),
     "page",
     *("certificates", "calibration", "validity", "ranking-verdicts", "ranking-cost"),
 )
@@ -76,6 +87,9 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cifar-folder", help="a folder of CIFAR-10 images, instead of a download")
+    parser.add_argument(
+        "--release", help="for default, a folder with another release's source as gapscope/"
+    )
     arguments = parser.parse_args()
     cifar = ["data=cifar10"]
     if arguments.cifar_folder:
@@ -93,6 +107,7 @@ def main() -> None:
     workloads |= {
         "D": lambda: library.hurst_exponents(repeats),
         "E": lambda: commands.local_pool(repeats),
+        "default": lambda: default_run.compare(repeats, arguments.release),
         "slurm": commands.submission,
         "families": training.family_costs,
         "methods": lambda: methods.compare(arguments.only, arguments.length),
