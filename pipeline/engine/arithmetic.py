@@ -92,6 +92,25 @@ class Arithmetic:
         if dense:
             torch._foreach_add_(dense, sources, alpha=scale)
 
+    def adam(
+        self,
+        gradient: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        corrections: Tensor,
+        betas: Sequence[float],
+        eps: float,
+    ) -> None:
+        """Move Adam's two averages toward `gradient`, and overwrite it with the step's direction.
+
+        `corrections` are (seeds, 2): 1 − βᵗ for each of the `betas`.
+        """
+        first, second = corrections.T.reshape(2, -1, *[1] * (gradient.dim() - 1))
+        mean.lerp_(gradient, 1 - betas[0])
+        square.lerp_(gradient.square_(), 1 - betas[1])
+        scale = torch.div(square, second, out=gradient).sqrt_().add_(eps).mul_(first)
+        torch.div(mean, scale, out=gradient)
+
 
 class QueuedArithmetic(Arithmetic):
     """What no kernel takes, such as an unusual layout or loss, goes to torch in its turn."""
@@ -158,6 +177,21 @@ class QueuedArithmetic(Arithmetic):
                 self.finish()
                 super().add([target], [term], scale, keep)
 
+    def adam(
+        self,
+        gradient: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        corrections: Tensor,
+        betas: Sequence[float],
+        eps: float,
+    ) -> None:
+        if (vectors := _as_vectors(mean, square, gradient)) is None:
+            self.finish()
+            super().adam(gradient, mean, square, corrections, betas, eps)
+        else:
+            rows.adam(self.queue, vectors[2], vectors[0], vectors[1], corrections, betas, eps)
+
     def _queued(self, target: Tensor, term: Tensor | Factored, scale: float, keep: float) -> bool:
         if target.dtype != torch.float32:
             return False
@@ -168,14 +202,24 @@ class QueuedArithmetic(Arithmetic):
             transposed = "out left"
             multiply(self.queue, target, x, gradient, transposed=transposed, scale=scale, keep=keep)
             return True
-        if target.dim() != 2:
-            if target.stride()[1:] != term.stride()[1:] or target.shape != term.shape:
-                return False
-            target = as_stored(target)
-            term = term.as_strided(target.shape, (term.stride(0), 1))
-        if suited := _has_contiguous_rows(target, term):
-            rows.add_scaled(self.queue, target, term, scale, keep)
-        return suited
+        if (vectors := _as_vectors(target, term)) is None:
+            return False
+        rows.add_scaled(self.queue, vectors[0], vectors[1], scale, keep)
+        return True
+
+
+def _as_vectors(first: Tensor, *others: Tensor) -> list[Tensor] | None:
+    """(seeds, size) views with like entries at like places, if the layouts allow them.
+
+    `first` is a weight or a moment, so it has no gaps.
+    """
+    tensors = [first, *others]
+    if first.dim() != 2:
+        if any(t.stride()[1:] != first.stride()[1:] or t.shape != first.shape for t in others):
+            return None
+        shape = as_stored(first).shape
+        tensors = [each.as_strided(shape, (each.stride(0), 1)) for each in tensors]
+    return tensors if _has_contiguous_rows(*tensors) else None
 
 
 def _has_contiguous_rows(*tensors: Tensor | None) -> bool:

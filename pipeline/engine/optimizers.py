@@ -95,9 +95,15 @@ class Optimizer:
             if decay and config.name == "adam":
                 torch._foreach_add_(means, values, alpha=decay)
             moments["count"] += 1
-            pairs = zip(weights, means, strict=True)
-            directions = [_adam_direction(config, mean, name, moments) for name, mean in pairs]
-            arithmetic.add(values, directions, -lr, 1 - lr * decay if config.name == "adamw" else 1)
+            shared = _corrections(config, moments["count"])
+            for name, mean in zip(weights, means, strict=True):
+                skipped = moments.get(f"skipped.{name}")
+                own = (
+                    shared if skipped is None else _corrections(config, moments["count"] - skipped)
+                )
+                averages = moments[f"mean.{name}"], moments[f"square.{name}"]
+                arithmetic.adam(mean, *averages, own.to(mean.dtype), config.betas, config.eps)
+            arithmetic.add(values, means, -lr, 1 - lr * decay if config.name == "adamw" else 1)
             return
         velocities = [moments[f"velocity.{name}"] for name in weights]
         if config.nesterov:  # it needs the gradients twice
@@ -214,16 +220,6 @@ def _mean(gradients: Gradients, name: str) -> Tensor:
     return total / batch if total is gradients.sums[name] else total.div_(batch)
 
 
-def _adam_direction(
-    config: OptimizerConfig, gradient: Tensor, name: str, moments: Tensors
-) -> Tensor:
-    mean = moments[f"mean.{name}"].lerp_(gradient, 1 - config.betas[0])
-    square = moments[f"square.{name}"].lerp_(gradient.square_(), 1 - config.betas[1])
-    count = moments["count"]
-    if (skipped := moments.get(f"skipped.{name}")) is not None:
-        count = count - skipped
-    count = _along(count, gradient)
-    first, second = ((1 - beta**count).to(gradient.dtype) for beta in config.betas)
-    # The gradient's memory is free by now, and still in the cache.
-    scale = torch.div(square, second, out=gradient).sqrt_().add_(config.eps).mul_(first)
-    return torch.div(mean, scale, out=scale)
+def _corrections(config: OptimizerConfig, counts: Tensor) -> Tensor:
+    """(seeds, 2): what Adam divides its averages by, after each seed's count of updates."""
+    return 1 - torch.stack([beta**counts for beta in config.betas], 1)

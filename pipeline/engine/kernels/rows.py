@@ -1,6 +1,7 @@
-"""Kernels that go along the rows of a matrix: gathering, adding, and the softmax's loss."""
+"""Kernels that go along the rows of a matrix: gathering, updating, summing, and the loss."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -66,6 +67,46 @@ def _add_scaled(
     for place, mask in code.vectors(size, code.lanes):
         old, term = ((each.start + place).load(code.lanes, mask) for each in (out, source))
         (out.start + place).store(term.times_plus(scale.to(FLOAT), old * keep.to(FLOAT)), mask)
+
+
+def adam(
+    queue: Queue,
+    gradient: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    corrections: Tensor,
+    betas: Sequence[float],
+    eps: float,
+) -> None:
+    """`Arithmetic.adam`, for (seeds, size) tensors."""
+    size = gradient.shape[1]
+    vectors = [word for each in (gradient, mean, square) for word in queue.rows(each, 1, size)]
+    queue.add(
+        _adam, *vectors, *queue.rows(corrections, 1, 2), size, 1 - betas[0], 1 - betas[1], eps
+    )
+
+
+@Kernel
+def _adam(
+    code: Code,
+    gradients: Floats,
+    means: Floats,
+    squares: Floats,
+    corrections: Floats,
+    size: Integer,
+    first_rate: Real,
+    second_rate: Real,
+    eps: Real,
+) -> None:
+    first, inverse = corrections.start[0], 1 / corrections.start[1]
+    for place, mask in code.vectors(size, code.lanes):
+        places = [each.start + place for each in (gradients, means, squares)]
+        gradient, mean, square = (each.load(code.lanes, mask) for each in places)
+        mean = (gradient - mean).times_plus(first_rate.to(FLOAT), mean)
+        square = (gradient * gradient - square).times_plus(second_rate.to(FLOAT), square)
+        direction = mean / (((square * inverse).sqrt() + eps.to(FLOAT)) * first)
+        for target, values in zip(places, (direction, mean, square), strict=True):
+            target.store(values, mask)
 
 
 def sum_rows(queue: Queue, out: Tensor, values: Tensor) -> None:

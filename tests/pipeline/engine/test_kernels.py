@@ -164,6 +164,20 @@ def test_gathering_adding_and_summing_equal_torch(each_processor, count, size):
     assert picked.isnan().all()
 
 
+@pytest.mark.parametrize("size", [1, 37])
+def test_adams_direction_and_averages_equal_float64(each_processor, size):
+    gradient, mean, root = random(0, 3, SEEDS, size)
+    corrections = torch.tensor([[0.1, 0.001], [0.5, 0.3], [1, 1]])
+    tensors, checks = zip(*map(guarded, (gradient, mean, root**2)), strict=True)
+    run(rows.adam, *tensors, corrections, (0.9, 0.999), 1e-3)
+    first = 0.9 * mean.double() + 0.1 * gradient.double()
+    second = 0.999 * root.double() ** 2 + 0.001 * gradient.double() ** 2
+    direction = first / corrections[:, :1] / ((second / corrections[:, 1:]).sqrt() + 1e-3)
+    for found, expected in zip(tensors, (direction, first, second), strict=True):
+        torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-7)
+    assert all(check() for check in checks)
+
+
 def box_muller(seed, position, pairs):
     """The draws as stored runs had them, from NumPy's own generator."""
     bits = stream("test noise", seed).bit_generator.advance(position)
