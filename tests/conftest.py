@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,16 @@ from hypothesis import settings
 
 settings.register_profile("gapscope", derandomize=True, deadline=None, database=None)
 settings.load_profile("gapscope")
+
+# Other workers use the cores too, so an idle thread of torch must not spin on one.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# By default, searching the libraries' objects for cycles takes a sixth of the tests' time.
+gc.set_threshold(50_000, 5, 10)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()
 
 
 def _isolate(patch, folder):
@@ -35,6 +46,24 @@ def scratch_session(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     _isolate(monkeypatch, tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shortcuts_taken():
+    import shortcuts
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shortcuts.render, "save", shortcuts.save_thumbnail)
+        patch.setattr(shortcuts._Composer, "_compose", shortcuts.compose_once)
+        yield
+
+
+@pytest.fixture
+def full_figures(monkeypatch):
+    """Reports write their figures as they do for a user, not as thumbnails."""
+    import shortcuts
+
+    monkeypatch.setattr(shortcuts.render, "save", shortcuts.save_in_full)
 
 
 @pytest.fixture

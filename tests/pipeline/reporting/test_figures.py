@@ -32,10 +32,10 @@ def draw(study, tables, ranking):
     return draw_figures(study, tables, ranking, ReportCache(study))
 
 
-def test_a_sweep_gets_four_figures_whose_numbers_are_the_summarys(analysed):
-    drawn = draw(analysed.study, analysed.tables, analysed.ranking)
+def test_a_sweep_gets_four_figures_whose_numbers_are_the_summarys(analysed, study, full_figures):
+    drawn = draw(study, analysed.tables, analysed.ranking)
     assert [each.png.stem for each in drawn] == ["gap_and_bounds", "curves", "ranking", "heatmap"]
-    assert all(each.png.with_suffix(".pdf").exists() for each in drawn)
+    assert all(each.png.with_suffix(".pdf").read_bytes().startswith(b"%PDF") for each in drawn)
     gaps = pd.read_csv(drawn[0].png.with_suffix(".csv")).query("measure == 'loss_gap'")
     summary = analysed.tables.summary.query("measure == 'loss_gap'")
     assert list(gaps.x) == [0.01, 0.1, 0.3, 1e30]
@@ -66,6 +66,6 @@ def test_stale_figures_go_and_the_users_files_stay(analysed, study):
     assert [path.name for path in Path("study/figures").glob("[!.]*")] == ["mine.png"]
 
 
-def test_a_study_whose_only_run_diverged_is_still_drawn():
+def test_a_study_whose_only_run_diverged_is_still_drawn(full_figures):
     run([*TINY, "optimizer.lr=1e30", "measures=[]", "out=study"])
     assert set(pd.read_csv("study/figures/gap_and_bounds.csv").status) == {"diverged"}

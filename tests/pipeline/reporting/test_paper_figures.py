@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from gapscope.analysis.figures import render
 from gapscope.analysis.figures.papers import FIGURES
 from gapscope.pipeline import cli, figures, load, run
 from gapscope.pipeline.config.compose import compose_sweep
+from shortcuts import save_in_full, save_thumbnail
 
 STAND_INS = [f"stand_in.{name}=digits" for name in ("mnist", "cifar10", "cifar100", "svhn")]
 COMMON = ["data.n_test=50", "train.epochs=2", "analysis.bootstrap=0", *STAND_INS]
@@ -63,7 +65,11 @@ def draw(name, store):
 
 
 @pytest.mark.parametrize("name", FIGURES)
-def test_every_figure_is_drawn_from_a_tiny_run(name, store):
+def test_every_figure_is_drawn_from_a_tiny_run(name, store, monkeypatch):
+    def save(chart, *paths):
+        (save_in_full if chart.name == name else save_thumbnail)(chart, *paths)
+
+    monkeypatch.setattr(render, "save", save)
     numbers = draw(name, store)
     assert set(numbers.measure[numbers.y.notna()]) >= TINY[name][1]
     by_recipe = numbers.measure.isin(["bound_fbm", "bound_kernel_steps", "bound_kernel_weights"])
