@@ -26,8 +26,12 @@ $(ENV): pyproject.toml constraints.txt
 demo: $(ENV) ## sweep label noise on the digits, certify the error, and set the gaps beside their bounds
 	$(GAPSCOPE) run -m experiment=demo
 
+# With the bytecode at hand, no process that a test starts has to compile gapscope.
+# tests/conftest.py puts the longest files first, and xdist keeps that order.
 test: $(ENV) ## run the tests (ARGS= goes to pytest)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q analysis models pipeline
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile \
+	--no-loadscope-reorder $(ARGS)
 
 test-cuda: $(ENV) ## check the CUDA path, on a GPU if there is one and on a simulated one
 	$(BIN)/pytest tests/pipeline/cuda $(ARGS)

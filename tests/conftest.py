@@ -13,6 +13,36 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # By default, searching the libraries' objects for cycles takes a sixth of the tests' time.
 gc.set_threshold(50_000, 5, 10)
 
+# These start first, so that no worker is left with a long file after the others have ended.
+LONGEST = (
+    "slurm/",
+    "test_docs.py",
+    "pipeline/launch/test_local.py",
+    "test_packaging.py",
+    "pipeline/reporting/test_paper_figures.py",
+    "pipeline/cuda/test_cuda.py",
+    "pipeline/builders/",
+    "pipeline/probes/",
+    "pipeline/engine/",
+    "analysis/families/",
+    "benchmarks/",
+    "pipeline/",
+)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One worker more than there are cores, if one will spend minutes waiting for SLURM."""
+    return (yield) + (os.environ.get("GAPSCOPE_TEST_SLURM") == "1")
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        name = item.nodeid.removeprefix("tests/")
+        return next((i for i, start in enumerate(LONGEST) if name.startswith(start)), len(LONGEST))
+
+    items.sort(key=place)
+
 
 def pytest_collection_finish():
     gc.collect()
