@@ -113,9 +113,14 @@ class GradientSeries(SeriesProbe):
 
     def on_seed_end(self, stack: Stack) -> None:
         reading = READINGS[self.name]
-        arrays = {name: self.arrays[name][stack.rows].numpy() for name in ("series", reading.draws)}
-        for name, values in reading.summary(arrays).items():
-            self.write(name, stack.rows, torch.from_numpy(values))
+
+        def summarize(stack: Stack, row: int) -> None:
+            rows = slice(row, row + 1)
+            arrays = {name: self.arrays[name][rows].numpy() for name in ("series", reading.draws)}
+            for name, values in reading.summary(arrays).items():
+                self.arrays[name][rows] = torch.from_numpy(values)
+
+        stack.spread(summarize, stack.rows.tolist())
 
     def output(self) -> Tensors:
         keep = self.settings()["keep"]
@@ -142,6 +147,7 @@ class _CoordinateReader:
     def __init__(
         self, coordinates: Tensor, shapes: Mapping[str, tuple[int, ...]], device: torch.device
     ) -> None:
+        # By tensor: the entries' places in G, and for a matrix those in Gᵀ and in its two factors.
         self._indices: dict[str, tuple[Tensor, ...]] = {}
         seeds = torch.arange(len(coordinates))[:, None].expand_as(coordinates).flatten()
         flat, start, places = coordinates.flatten(), 0, []
@@ -151,9 +157,12 @@ class _CoordinateReader:
             if len(inside):
                 seed, entry = seeds[inside], flat[inside] - start
                 indices = [seed * size + entry]
-                if len(shape) == 2 and len(coordinates) * size > _GATHER_COST * len(inside):
+                if len(shape) == 2:
                     rows, columns = shape
-                    indices += [seed * columns + entry % columns, seed * rows + entry // columns]
+                    row, column = entry // columns, entry % columns
+                    indices.append(seed * size + column * rows + row)
+                    if len(coordinates) * size > _GATHER_COST * len(inside):
+                        indices += [seed * columns + column, seed * rows + row]
                 self._indices[name] = tuple(index.to(device) for index in indices)
                 places.append(inside)
             start += size
@@ -162,16 +171,20 @@ class _CoordinateReader:
     def __call__(self, gradients: Gradients) -> Tensor:
         """The mean gradient at the coordinates, (seeds, count)."""
         parts = []
-        for name, (entries, *factors) in self._indices.items():
+        for name, indices in self._indices.items():
             total = gradients.sums[name]
-            if factors and isinstance(total, Factored):
-                sides = zip((total.inputs, total.outputs.values), factors, strict=True)
+            if indices[2:] and isinstance(total, Factored):
+                sides = zip((total.inputs, total.outputs.values), indices[2:], strict=True)
                 inputs, outputs = (
                     side.mT.flatten(0, 1).contiguous().index_select(0, at) for side, at in sides
                 )
                 parts.append(inputs.mul_(outputs).sum(1))
-            else:
-                parts.append(gradients.sum(name).take(entries))
+            elif (total := gradients.sum(name)).is_contiguous():
+                parts.append(total.view(-1).index_select(0, indices[0]))
+            elif indices[1:] and total.mT.is_contiguous():
+                parts.append(total.mT.view(-1).index_select(0, indices[1]))
+            else:  # several times slower
+                parts.append(total.take(indices[0]))
         seeds, batch = gradients.losses.shape
         return torch.cat(parts).index_select(0, self._order).div_(batch).view(seeds, -1)
 

@@ -224,13 +224,10 @@ def _differentiate(gradient: Tensors, leaves: Tensors, directions: Tensors) -> T
     curved = [name for name, value in gradient.items() if value.requires_grad]
     if not curved:
         return {}
-    found = torch.autograd.grad(
-        [gradient[name] for name in curved],
-        list(leaves.values()),
-        [directions[name].reshape(gradient[name].shape) for name in curved],
-        retain_graph=True,
-        allow_unused=True,
-    )
+    # Given the directions as `grad_outputs`, torch would import sympy to check their shapes.
+    with torch.enable_grad():
+        terms = [(gradient[n] * directions[n].reshape(gradient[n].shape)).sum() for n in curved]
+    found = torch.autograd.grad(terms, list(leaves.values()), retain_graph=True, allow_unused=True)
     return {n: v.reshape(directions[n].shape) for n, v in _present(leaves, found).items()}
 
 
