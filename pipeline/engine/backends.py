@@ -83,7 +83,7 @@ class _CapturingNetwork(Network):
 class MappedNetwork(_CapturingNetwork):
     """Per-example gradients from a second pass, in which vmap runs each example as a batch of one.
 
-    Each example gets its own view of the tensors that no capture rule covers, such as LayerNorm's,
+    Each example gets its own view of the tensors that no capture rule covers, such as GroupNorm's,
     so autograd's gradients at those views are (seeds, batch, ...).
     """
 
@@ -110,7 +110,7 @@ class MappedNetwork(_CapturingNetwork):
 
 
 class CapturedNetwork(_CapturingNetwork):
-    """One pass gives the step and its examples, if all weights are of linear maps or convolutions.
+    """One pass gives the step and its examples, if capture rules cover all the weights.
 
     A linear map's gradient is never multiplied out. A convolution's comes from autograd, which is
     faster than summing its block.

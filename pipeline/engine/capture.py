@@ -1,7 +1,8 @@
-"""Capturing the calls of linear maps and convolutions inside any module.
+"""Capturing the calls of linear maps, convolutions and layer norms inside any module.
 
 Their per-example weight gradients follow from each call's input and the gradient at its output
 (Goodfellow 2015, arXiv:1510.01799), since a convolution is a linear map on its input's patches.
+A layer norm's weight is a diagonal linear map on its normalized input.
 Calls are seen at the level of torch functions, so a tied weight, a layer called twice and a direct
 call to `F.linear` all count alike.
 """
@@ -57,13 +58,28 @@ def _run_starts(geometry: ConvGeometry, count: int, height: int, width: int) -> 
 
 
 @dataclass(frozen=True)
+class Normalization:
+    """What a layer norm or an RMS norm does to the last axis, before its weight and bias."""
+
+    function: Callable[..., Tensor]
+    eps: float | None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.function(inputs, inputs.shape[-1:], eps=self.eps)
+
+
+@dataclass(frozen=True)
 class Call:
     """One call that uses a watched weight or bias. `geometry` is None for a linear map."""
 
     weight: str | None
     bias: str | None
-    geometry: ConvGeometry | None
+    geometry: ConvGeometry | Normalization | None
     output_shape: tuple[int, ...]
+
+    @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.geometry, ConvGeometry)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -86,9 +102,37 @@ def _conv2d(
     return input, weight, bias, ConvGeometry(*pairs)
 
 
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    if len(normalized_shape) != 1:
+        return None
+    return input, weight, bias, Normalization(functional.layer_norm, eps)
+
+
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Any:
+    if len(normalized_shape) != 1:
+        return None
+    return input, weight, None, Normalization(functional.rms_norm, eps)
+
+
 # They take the arguments of torch's function, and give its input, weight, bias and geometry, or
 # None for a call that they do not cover.
-_RULES: dict[Any, Callable[..., Any]] = {functional.linear: _linear, functional.conv2d: _conv2d}
+_RULES: dict[Any, Callable[..., Any]] = {
+    functional.linear: _linear,
+    functional.conv2d: _conv2d,
+    functional.layer_norm: _layer_norm,
+    functional.rms_norm: _rms_norm,
+}
 
 
 class LayerCapture(TorchFunctionMode):
@@ -147,19 +191,23 @@ def blocks_of_calls(
 ) -> dict[str, Block]:
     """Each watched tensor's block, from (seeds, batch, ...) inputs and output gradients."""
     weights: dict[str, list[tuple[Tensor, Dense]]] = {}
-    biases: dict[str, list[Dense]] = {}
+    # Of biases and of norms' weights: each position's gradient.
+    vectors: dict[str, list[Dense]] = {}
     for call, before, after in zip(calls, inputs, outputs, strict=True):
         seeds, batch = after.shape[:2]
-        features = call.output_shape[-1 if call.geometry is None else -3]
-        if call.geometry is not None:
+        features = call.output_shape[-3 if call.is_convolution else -1]
+        if isinstance(call.geometry, ConvGeometry):
             before = call.geometry.patches(before.reshape(-1, *before.shape[-3:]))
             after = after.movedim(-3, -1)
         gradient = Dense(after.reshape(seeds, -1, features))
         count = gradient.values.shape[1]
-        if call.weight is not None:
+        if call.weight is not None and isinstance(call.geometry, Normalization):
+            products = call.geometry(before).reshape(seeds, count, -1).mul_(gradient.values)
+            vectors.setdefault(call.weight, []).append(Dense(products))
+        elif call.weight is not None:
             weights.setdefault(call.weight, []).append((before.reshape(seeds, count, -1), gradient))
         if call.bias is not None:
-            biases.setdefault(call.bias, []).append(gradient)
+            vectors.setdefault(call.bias, []).append(gradient)
 
     def joined(parts: Sequence[Tensor]) -> Tensor:
         """Several calls' positions side by side."""
@@ -172,7 +220,7 @@ def blocks_of_calls(
             before = joined([use[0] for use in uses])
             gradient = Dense(joined([use[1].values for use in uses]))
         blocks[name] = weight_block(before, gradient, before.shape[1] // batch)
-    for name, parts in biases.items():
+    for name, parts in vectors.items():
         blocks[name] = parts[0]
         if len(parts) > 1 or parts[0].values.shape[1] > batch:
             sums = [part.values.unflatten(1, (batch, -1)).sum(2) for part in parts]

@@ -36,7 +36,7 @@ class Traits:
     """What trial passes showed about a module. See `survey.py`."""
 
     shapes: dict[str, tuple[int, ...]]  # of the trainable tensors
-    # Tensors used only as the weight or bias of a linear map, or only of a convolution.
+    # Tensors used only as the weight or bias of a linear map or a layer norm, or of a convolution.
     linear: frozenset[str] = frozenset()
     convolutional: frozenset[str] = frozenset()
     coupled: bool = False  # an example's output depends on the rest of its batch

@@ -142,13 +142,13 @@ class _Trial:
         return way not in self.refused
 
     def _sort_tensors(self) -> None:
-        """Find the tensors that have one role only, in a linear map or in a convolution."""
+        """Find the tensors that have one role only, in a linear map, a norm or a convolution."""
         tensors = self.weights | self.buffers
         capture = self._network().trace(tensors, frozenset(self.weights), self.x)
         roles: dict[str | None, set[tuple[str, bool]]] = {}
         for call in capture.calls:
-            roles.setdefault(call.weight, set()).add(("weight", call.geometry is None))
-            roles.setdefault(call.bias, set()).add(("bias", call.geometry is None))
+            roles.setdefault(call.weight, set()).add(("weight", not call.is_convolution))
+            roles.setdefault(call.bias, set()).add(("bias", not call.is_convolution))
         is_linear = {
             name: next(iter(found))[1]
             for name, found in roles.items()
@@ -169,7 +169,7 @@ class _Trial:
         if self.traits.stochastic:
             raise _Refused("it draws random numbers")
         if others := [name for name in self.weights if name not in self.traits.captured]:
-            raise _Refused(f"{others[0]} is not just a linear map's or a convolution's")
+            raise _Refused(f"{others[0]} is not just a linear map's, a convolution's or a norm's")
         network, tensors = self._network(), self.weights | self.buffers
         one, many = (
             network.trace(tensors, self.traits.captured, x).calls for x in (self.x[:1], self.x)

@@ -201,7 +201,7 @@ def _single_linear_layers(stack: Stack, batch: int) -> tuple[dict[str, list[str]
             {
                 call.weight: ([name for name in (call.weight, call.bias) if name in once], inputs)
                 for call, inputs in zip(capture.calls, capture.inputs, strict=True)
-                if call.weight in once and inputs.shape[:-1] == (len(x),)
+                if call.weight in once and call.geometry is None and inputs.shape[:-1] == (len(x),)
             }
         )
     names = [name for name in passes[0] if all(name in each for each in passes)]

@@ -112,7 +112,7 @@ def test_a_built_in_model_refuses_data_that_it_cannot_take(plan):
     ("parts", "said"),
     [
         ({}, "stacked. Per-example gradients: Gram rules for first.weight"),
-        ({"init": "self.n = nn.LayerNorm(4)", "step": "h = self.n(h)"}, "func for n.weight"),
+        ({"init": "self.n = nn.GroupNorm(1, 4)", "step": "h = self.n(h)"}, "func for n.weight"),
         ({"step": "h = nn.functional.dropout(h)"}, "one seed at a time, since it draws"),
         ({"step": "h.sum().item()"}, "a loop over the examples"),
     ],

@@ -82,7 +82,8 @@ NETS = {
         ),
         CapturedNetwork,
     ),
-    "layer norm": (lambda: perceptron(nn.LayerNorm(4)), MappedNetwork),
+    "layer norm": (lambda: perceptron(nn.LayerNorm(4)), CapturedNetwork),
+    "group norm": (lambda: perceptron(nn.GroupNorm(1, 4)), MappedNetwork),
     "branching": (lambda: perceptron(Branching()), Network),
 }
 
@@ -104,7 +105,7 @@ def test_each_net_gets_its_backend_and_autograd_s_gradients(name):
         assert torch.equal(ours.sum(key), bare.sum(key))
 
 
-@pytest.mark.parametrize("layer", [nn.Tanh(), nn.LayerNorm(4), Branching()], ids=str)
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.GroupNorm(1, 4), Branching()], ids=str)
 def test_only_the_step_itself_moves_the_buffers(layer):
     network, (weights, buffers), x, y = surveyed(lambda: perceptron(Counting(), layer))
     with torch.no_grad():
@@ -118,7 +119,7 @@ def test_only_the_step_itself_moves_the_buffers(layer):
     ("layer", "way", "reason"),
     [
         (Branching(), "vmap over examples", "RuntimeError"),
-        (nn.LayerNorm(4), "a single pass", "2.weight is not"),
+        (nn.GroupNorm(1, 4), "a single pass", "2.weight is not"),
     ],
 )
 def test_the_traits_say_why_a_faster_backend_was_refused(layer, way, reason):

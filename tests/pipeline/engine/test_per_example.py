@@ -66,6 +66,12 @@ def zero_head(net):
     return net
 
 
+def with_random_weights(layer):
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    return layer
+
+
 def time_first(layer, x):
     return layer(x.transpose(0, 1)).tanh().mean(0)
 
@@ -110,7 +116,18 @@ def encoder():
 # Each kind: how to build it, its input, and the path that it must get.
 KINDS = {
     "plain": (lambda: one(linear()), VECTOR, "batch"),
-    "layer norm": (lambda: one(nn.Sequential(linear(), nn.LayerNorm(4))), VECTOR, "vmap"),
+    "layer norm": (lambda: one(nn.Sequential(linear(), nn.LayerNorm(4))), VECTOR, "batch"),
+    "layer norm, twice at each position": (
+        lambda: one(with_random_weights(nn.LayerNorm(4, 0.1)), lambda f, x: f(f(x).tanh()).mean(1)),
+        SEQUENCE,
+        "batch",
+    ),
+    "rms norm": (lambda: one(with_random_weights(nn.RMSNorm(4))), VECTOR, "batch"),
+    "layer norm over two axes": (
+        lambda: one(nn.LayerNorm(SEQUENCE), lambda f, x: f(x).tanh().mean(1)),
+        SEQUENCE,
+        "vmap",
+    ),
     "convolution": (lambda: pooled(nn.Conv2d(2, 4, 3, 2, 1)), IMAGE, "batch"),
     "group norm": (lambda: pooled(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4)), IMAGE, "vmap"),
     "grouped": (lambda: pooled(nn.Conv2d(2, 4, 3, padding="same", groups=2)), IMAGE, "vmap"),
