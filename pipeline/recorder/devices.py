@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..engine.attributes import copy_module, has_hooks, is_library, is_scripted
-from ..support.default_device import cpu_by_default
+from ..support.default_device import plain_tensors
 from ..support.errors import UserError
 
 _CPU = torch.device("cpu")
@@ -59,10 +59,11 @@ class _OnCpu(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Devices:
-    """`live` is the device of the user's model, and `default` is torch's in the user's loop."""
+    """`live` is the device of the user's model. `default` and `dtype` are torch's in the loop."""
 
     live: torch.device
     default: torch.device
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, model: nn.Module) -> "Devices":
@@ -72,7 +73,7 @@ class Devices:
                 f"{type(model).__name__} is on the meta device, so it has no weights. Make the "
                 "Recorder after they are initialized."
             )
-        return cls(live, torch.get_default_device())
+        return cls(live, torch.get_default_device(), torch.get_default_dtype())
 
     @property
     def measuring(self) -> torch.device:
@@ -86,17 +87,19 @@ class Devices:
     @contextmanager
     def working(self) -> Iterator[None]:
         """The block for all of the Recorder's own work."""
-        with cpu_by_default(), _OnCpu(self.live.type) if self.moves else nullcontext():
+        with plain_tensors(), _OnCpu(self.live.type) if self.moves else nullcontext():
             yield
 
     @contextmanager
     def as_in_loop(self) -> Iterator[None]:
         """A part of `working` in which the user's code finds torch as the loop has it."""
-        token = _redirects.set(False)
+        token, dtype = _redirects.set(False), torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
         try:
             with nullcontext() if self.default == _CPU else self.default:
                 yield
         finally:
+            torch.set_default_dtype(dtype)
             _redirects.reset(token)
 
     def kept_generator(self) -> AbstractContextManager[Any]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .default_device import kept_defaults
 from .errors import UserError, nearest
 from .reloading import forget_sources, use_sources
 from .sources import Code, is_installed, read_code
@@ -116,6 +117,7 @@ def _enter_working_folder() -> None:
     importlib.invalidate_caches()
 
 
+@kept_defaults()
 def _import(name: str, code: Code, key: str) -> ModuleType:
     use_sources(name, code.sources)
     try:

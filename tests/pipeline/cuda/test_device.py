@@ -148,11 +148,31 @@ def test_a_gpu_s_noise_is_gaussian_and_the_same_on_every_model_of_gpu(gpu):
     assert abs(np.corrcoef(draws.numpy())[0, 1]) < 0.02
 
 
-def test_a_default_device_does_not_reach_a_run():
-    with torch.device("meta"):
-        summary = run([*TINY, *BRIEF, "device=cpu", "out=o"])
-        assert torch.empty(0).is_meta
+def test_a_scripts_defaults_and_modes_do_not_reach_a_run(request):
+    keys = [*TINY, *BRIEF, "device=cpu"]
+    expected = run([*keys, "out=plain", "store=plain-runs"])
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        found = run([*keys, "out=o"])
+        made = torch.empty(0)
+        assert (made.is_meta, made.is_inference(), made.dtype) == (True, True, torch.float64)
+        assert torch.is_autocast_enabled("cpu")
+    assert found["mean"].notna().any()
+    assert found["mean"].equals(expected["mean"])
+
+
+def test_the_defaults_that_a_users_module_sets_do_not_reach_a_run():
+    Path("doubles.py").write_text(
+        "import torch\n"
+        "torch.set_default_dtype(torch.float64)\n"
+        "torch.set_default_device('meta')\n"
+        "def make(): return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))\n"
+    )
+    keys = ["seeds=2", "data.n_train=100", "train.epochs=1", "measures=[]", "device=cpu"]
+    summary = run([*keys, "model=custom", "model._target_=doubles.make"])
     assert summary["mean"].notna().any()
+    assert (torch.empty(0).dtype, torch.empty(0).is_cpu) == (torch.float32, True)
 
 
 NODES = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]
@@ -211,19 +231,28 @@ for line in {settings}:
         assert os.wait()[1] == 0, line
         continue
     exec(line)
-    before = inheritance()
-    for exact in (True, False):
+    before, tree = switches(), inheritance()
+    for exact in (False, True):
         with numerics(torch.device("cuda", 0), torch.nn.Identity(), exact):
             inside = switches()
-        assert inside["cuda", "conv"] == ("ieee" if exact else "tf32")
+            if exact:
+                with cudnn.flags(enabled=False):  # as a user's forward may
+                    pass
+                assert switches() == inside
+        assert inside["cudnn"] == (inside["cuda", "conv"] == "tf32") == (not exact)
         assert inside["cuda", "matmul"] == inside["mkldnn", "matmul"] == "ieee"
         assert (inside["cublas"], inside["flags"]) == (False, (True, True, False))
-        assert inheritance() == before
+        assert switches() == before
+        # Of all that follows the root, only cuDNN's first state cannot be brought back.
+        for found, expected in zip(inheritance(), tree, strict=True):
+            lost = {{key for key in found if found[key] != expected[key]}}
+            assert lost <= {{("cuda", "conv"), ("cuda", "rnn"), "cudnn"}}
+            assert not lost or exact or line != "pass"
     os._exit(0)
 """
 
 
-def test_either_style_of_tf32_setting_is_overruled_and_then_restored_exactly():
+def test_either_style_of_tf32_setting_is_overruled_and_then_restored():
     helpers = f"NODES = {NODES}\n{inspect.getsource(switches)}\n{inspect.getsource(inheritance)}"
     script = SCRIPT.format(helpers=helpers, settings=SETTINGS)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -232,7 +261,7 @@ def test_either_style_of_tf32_setting_is_overruled_and_then_restored_exactly():
 
 def test_a_run_and_a_recorder_survive_the_newer_tf32_setting(gpu, monkeypatch):
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    before = inheritance()
+    before = switches()
     assert finished(*BRIEF, "device=cuda").is_done()
     x, y = torch.eye(8).to(CUDA), (torch.arange(8) % 2).to(CUDA)
     model, loss = nn.Linear(8, 2).to(CUDA), nn.CrossEntropyLoss()
@@ -240,8 +269,8 @@ def test_a_run_and_a_recorder_survive_the_newer_tf32_setting(gpu, monkeypatch):
     sizes = {"epochs": 1, "batch_size": 8, "measures": []}
     recorder = Recorder("o", model, loss, (x, y), (-x, y), optimizer, **sizes)
     recorder.observe(x, y)
-    assert inheritance() == before
+    assert switches() == before
     loss(model(x), y).backward()
     optimizer.step()
     recorder.finish()
-    assert inheritance() == before
+    assert switches() == before

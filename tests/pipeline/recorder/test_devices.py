@@ -47,6 +47,26 @@ def test_a_default_device_changes_nothing(data, mlp, summary):
     assert_same(summary("meta"), summary("cpu"))
 
 
+def test_a_loop_with_float64_as_its_default_is_measured_alike(data, mlp, summary, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    for name, dtype in {"single": torch.float32, "double": torch.float64}.items():
+        torch.manual_seed(0)
+        model, loss = mlp().to(dtype), nn.CrossEntropyLoss()
+        train, test = ((x.to(dtype), y) for x, y in data)
+        torch.set_default_dtype(dtype)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        keys = {"epochs": 1, "batch_size": 10, "measures": ["information"]}
+        recorder = Recorder(name, model, loss, train, test, optimizer, **keys)
+        for x, y in zip(*(part.split(10) for part in train), strict=True):
+            recorder.observe(x, y)
+            optimizer.zero_grad()
+            loss(model(x), y).backward()
+            optimizer.step()
+        recorder.finish()
+        assert torch.get_default_dtype() == dtype
+    assert_same(summary("double"), summary("single"))
+
+
 def test_a_model_without_weights_is_refused(data, mlp):
     with pytest.raises(UserError, match="meta device"):
         Recorder("study", mlp().to("meta"), nn.CrossEntropyLoss(), *data)
