@@ -291,6 +291,7 @@ def _numbers(name: str, value: Any, assign: Callable[[Any], object]) -> Iterator
     if isinstance(value, int | float):
         yield name, value, assign
     elif isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            if isinstance(value[key], int | float):
-                yield f"{name}[{key!r}]", value[key], partial(value.__setitem__, key)
+        # Not `value[key]`, which builds an object in some tables, such as that of transformers.
+        for key, entry in list(dict.items(value) if isinstance(value, dict) else enumerate(value)):
+            if isinstance(entry, int | float):
+                yield f"{name}[{key!r}]", entry, partial(value.__setitem__, key)

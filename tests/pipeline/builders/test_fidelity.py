@@ -171,6 +171,12 @@ def test_what_cannot_be_kept_for_each_seed_is_refused_by_name(net, plan, parts, 
         plan(*CUSTOM)
 
 
+def test_a_global_table_is_searched_without_building_its_entries(net, plan):
+    table = "class Lazy(dict):\n    __getitem__ = None\nLAYERS = Lazy(relu=nn.ReLU)"
+    net(top=table, init="assert 'relu' in LAYERS")
+    assert any("can be stacked" in notice for notice in plan(*CUSTOM).notices)
+
+
 def test_a_global_that_only_counts_is_no_obstacle(net, plan):
     net(top="CALLS = 0", step="global CALLS; CALLS += 1")
     assert any("can be stacked" in notice for notice in plan(*CUSTOM).notices)
