@@ -84,7 +84,10 @@ def _plugin_modules(run: Run, added: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _config(run: Run, given: Config, typed: Collection[str], plugins: list[str]) -> Config:
-    """The run's config, with what is added and with the places and the launcher of today."""
+    """The run's config, with what is added and with the places and the launcher of today.
+
+    A run that was kept to the CPU stays there. One that asked for a GPU need not find one now.
+    """
     config, data = run.config, run.config.data
     if isinstance(config, RecordedConfig):
         raise UserError(_RECORDED)
@@ -99,7 +102,7 @@ def _config(run: Run, given: Config, typed: Collection[str], plugins: list[str])
         measures=list(dict.fromkeys([*config.measures, *added])),
         plugins=plugins,
         launcher=given.launcher,
-        device=given.device,
+        device="cpu" if config.device == "cpu" and "device" not in typed else given.device,
         store=given.store if "store" in typed else config.store,
     )
 
