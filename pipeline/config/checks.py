@@ -7,7 +7,7 @@
 import re
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import is_dataclass
 from functools import cache, partial
 from numbers import Integral, Real
@@ -18,7 +18,7 @@ from ...analysis.families import NAMES
 from ...analysis.ranges import Examples, OneOf, Range
 from ..support.errors import UserError, nearest
 from .measures import MAIN, needs_this_process
-from .sbatch import RESERVED_OPTIONS
+from .sbatch import RESERVED_OPTIONS, job_memory, replacing_entry
 from .schema import (
     AUGMENTATIONS,
     DATA_THAT_TAKES,
@@ -32,6 +32,7 @@ from .schema import (
 )
 
 _LOCAL_KEYS = ("name", "dry_run", "checkpoint_seconds", "seeds_per_job", "workers", "wait")
+_LEAST_JOB_MEMORY = 10**8
 _SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel")
 # The ranking holds a weight for each resample of each network.
 MAX_RESAMPLED = 500_000_000
@@ -199,7 +200,7 @@ def check_resamples(bootstrap: int, networks: int) -> None:
         )
 
 
-def check_launcher(launcher: LauncherConfig, typed: Iterable[str]) -> None:
+def check_launcher(launcher: LauncherConfig, typed: Collection[str]) -> None:
     """`typed` are the keys on the command line. Only they are refused for the wrong launcher."""
     if sys.platform == "win32":  # it lacks the signals and inherited pipes of both launchers
         raise UserError(
@@ -210,6 +211,7 @@ def check_launcher(launcher: LauncherConfig, typed: Iterable[str]) -> None:
     keys = [key.split(".")[1] for key in typed if key.startswith("launcher.")]
     if launcher.name == "slurm":
         _check_slurm(launcher, keys)
+        _check_resources(launcher, typed)
     elif for_slurm := [key for key in keys if key not in _LOCAL_KEYS]:
         raise UserError(
             f"launcher.{for_slurm[0]} is for SLURM, but this command would run on this machine. "
@@ -222,6 +224,21 @@ def check_cluster_path(out: Path) -> None:
         raise UserError(
             f"The study's path {out.resolve()} contains {found[0]!r}, which SLURM would read as "
             "a pattern. Choose another folder with out=PATH."
+        )
+
+
+def _check_resources(launcher: LauncherConfig, typed: Collection[str]) -> None:
+    for key in typed:
+        entry = replacing_entry(launcher, key.removeprefix("launcher."))
+        if entry and not {"launcher.sbatch", f"launcher.sbatch.{entry}"} & {*typed}:
+            raise UserError(
+                f"{key} would be overruled by launcher.sbatch.{entry}, which a config file sets. "
+                "Set that entry instead, or remove it from the file."
+            )
+    if (memory := job_memory(launcher)) < _LEAST_JOB_MEMORY:
+        raise UserError(
+            f"launcher.sbatch gives a job {memory / 2**20:g} MB of memory, in which Python cannot "
+            "start. SLURM reads a number without a unit as MB, so write gigabytes as in 4G."
         )
 
 

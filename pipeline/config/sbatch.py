@@ -20,6 +20,15 @@ RESERVED_OPTIONS = (
 MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 # The analysis needs no GPU, and should not wait for a node that has one.
 _FOR_RUNS_ONLY = ("gres", "gpu", "constraint", "exclusive", "nodelist", "dependency")
+# For a `launcher.` key, a pattern of the entries of `launcher.sbatch` that take its place.
+_REPLACED_BY = {
+    **{key: key for key in ("partition", "account", "qos", "constraint")},
+    "gpus": "gres|gpus.*",
+    "gpu_type": "gres|gpus.*",
+    "cpus": "cpus-per-(task|gpu)",
+    "mem_gb": "mem|mem-per-(cpu|gpu)",
+    "timeout_min": "time",
+}
 
 
 def run_options(launcher: LauncherConfig, on_cpu: bool) -> Options:
@@ -46,6 +55,14 @@ def run_options(launcher: LauncherConfig, on_cpu: bool) -> Options:
         "signal": f"B:USR2@{warning_seconds(launcher)}",
     }
     return _given(options | extra)
+
+
+def replacing_entry(launcher: LauncherConfig, key: str) -> str | None:
+    """The entry of `launcher.sbatch` that a run's job follows in place of the key's value."""
+    if key not in _REPLACED_BY or getattr(launcher, key) is None:
+        return None
+    entries = _given(launcher.sbatch)
+    return next((e for e in entries if re.fullmatch(_REPLACED_BY[key], e.replace("_", "-"))), None)
 
 
 def analysis_options(launcher: LauncherConfig) -> Options:

@@ -29,7 +29,7 @@ def preview(study: StudyFolder, jobs: list[Job]) -> None:
     labels = labels_of(runs)
     if len(runs) < len(jobs):  # a line for each record
         labels = [
-            label | {"seeds": f"{job.seeds[0]}-{job.seeds[-1]}"}
+            label | {"seeds": "-".join(map(str, sorted({job.seeds[0], job.seeds[-1]})))}
             for run, label in zip(runs, labels, strict=True)
             for job in run.jobs
         ]

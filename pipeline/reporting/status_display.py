@@ -1,5 +1,6 @@
 """What `gapscope status` prints. It imports neither torch nor pandas."""
 
+import re
 import shlex
 from collections import Counter
 from dataclasses import replace
@@ -73,7 +74,13 @@ def _say_how_to_go_on(study: StudyIndex) -> None:
         command = EXTEND + shlex.quote(str(study.folder.path))
         print("To go on, run this with your device and launcher keys:", command, sep="\n  ")
     else:
-        print("To go on, repeat:", *study.commands, sep="\n  ")
+        latest = {_work_of(command): command for command in study.commands}
+        print("To go on, repeat:", *latest.values(), sep="\n  ")
+
+
+def _work_of(command: str) -> tuple[str, ...]:
+    """A command's words, without those that only say where it runs."""
+    return tuple(w for w in command.split() if not re.match(r"'?(launcher[.=]|device=|site=)", w))
 
 
 def _with_record_checked(study: StudyIndex, job: Job, status: JobStatus) -> JobStatus:

@@ -28,7 +28,7 @@ from ..status import job_status
 from . import on_node
 from .queue import Cluster, Queue, SchedulerError, Submission, array_ids, call_slurm, this_cluster
 from .shares import Run, Share, by_run, deal
-from .submitter import QueueFull, Room, Submitter, flags, room_for, setup_lines
+from .submitter import QueueFull, Room, Submitter, flags, open_variables, room_for, setup_lines
 
 _LONGEST_POLL_SECONDS = 30.0
 
@@ -79,6 +79,7 @@ def preview(study: StudyFolder, jobs: list[Job]) -> None:
         ("The analysis job, after them all:", analysis_options(launcher)),
     ):
         directives = [f"#SBATCH {flag}" for flag in flags(shown, shlex.quote)]
+        directives += [f"# From your shell: {each}" for each in open_variables(shown)]
         say("\n  ".join([title, *directives, *setup_lines(launcher)]))
 
 

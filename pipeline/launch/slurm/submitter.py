@@ -1,11 +1,13 @@
 """Handing jobs to sbatch through submitit, and asking how many the cluster would take."""
 
+import io
 import os
 import re
 import shlex
 import sys
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -88,6 +90,7 @@ class Submitter:
             with (
                 patch.dict(os.environ, sbatch_environment(options), clear=True),
                 patch.object(JobPaths, "move_temporary_file", move_without_link),
+                redirect_stderr(io.StringIO()),  # submitit prints a refusal, and raises it too
             ):
                 return [job.job_id for job in executor.submit_array([call] * count)]
         except (FailedJobError, FailedSubmissionError) as error:
@@ -122,6 +125,12 @@ def sbatch_environment(options: Options) -> dict[str, str]:
         for name, value in os.environ.items()
         if name not in names and not name.startswith(("SBATCH_GPUS", *_OF_THIS_JOB))
     }
+
+
+def open_variables(options: Options) -> list[str]:
+    """The shell's `SBATCH_` settings that count for a job with these options."""
+    kept = sorted(sbatch_environment(options).items())
+    return [f"{name}={shlex.quote(value)}" for name, value in kept if name.startswith("SBATCH_")]
 
 
 def setup_lines(launcher: LauncherConfig) -> list[str]:

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gapscope.pipeline import cli
 from gapscope.pipeline.config.compose import compose_sweep
 from gapscope.pipeline.config.sbatch import analysis_options, run_options
 from gapscope.pipeline.config.schema import LauncherConfig
@@ -92,16 +93,43 @@ def test_a_site_file_can_choose_the_cluster_and_a_command_can_overrule_it():
     assert compose_sweep(["launcher=local"], True, "conf").configs[0].launcher.name == "local"
 
 
+@pytest.mark.parametrize(
+    ("entry", "key"),
+    [("mem_per_cpu", "mem_gb"), ("gpus-per-node", "gpus"), ("time", "timeout_min")],
+)
+def test_a_site_files_entry_never_overrules_a_typed_key_unnoticed(lab, capsys, entry, key):
+    write("conf/site/default.yaml", SITE.replace("mail-type: FAIL", f"{entry}: 900"))
+    words = "--config-dir=conf", "launcher=slurm", "launcher.dry_run=true", f"launcher.{key}=2"
+    assert lab.run(*words) == 2
+    assert f"overruled by launcher.sbatch.{entry}" in capsys.readouterr().err
+    assert lab.run(*words, f"launcher.sbatch.{entry}=800") == 0
+
+
+@pytest.mark.parametrize(("typed", "gpus"), [((), False), (("device=auto",), True)])
+def test_extend_keeps_a_study_on_the_cpu_unless_told_otherwise(
+    lab, capsys, monkeypatch, typed, gpus
+):
+    monkeypatch.setenv("PATH", "")
+    lab.plan()
+    cluster = "launcher=slurm", "launcher.dry_run=true"
+    assert cli.main(["extend", "study", "seeds=3", *cluster, *typed]) == 0
+    assert ("--gres=gpu:1" in capsys.readouterr().out) == gpus
+
+
 def test_a_dry_run_shows_both_experiments_grids_and_writes_nothing(lab, capsys, monkeypatch):
     grid = "# @package _global_\nhydra:\n  sweeper:\n    params:\n      {}\n"
     write("conf/experiment/a.yaml", grid.format("model.width: 4,5"))
     write("conf/experiment/b.yaml", grid.format("optimizer.lr: 0.1,0.2,0.3"))
     monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("SBATCH_QOS", "mine")
+    monkeypatch.setenv("SBATCH_ACCOUNT", "lab")
     cluster = ("launcher=slurm", "launcher.dry_run=true", "launcher.qos='a b'")
     assert lab.run("--config-dir=conf", "experiment=a,b", *cluster) == 0
     shown = capsys.readouterr().out
     assert "5 to submit" in shown
     assert "#SBATCH --qos='a b'" in shown
+    assert "From your shell: SBATCH_ACCOUNT=lab" in shown
+    assert "SBATCH_QOS" not in shown
     assert not Path("study").exists()
     assert not Path("outputs").exists()
 
@@ -119,6 +147,7 @@ def test_a_dry_run_shows_both_experiments_grids_and_writes_nothing(lab, capsys, 
         (["launcher=slurm", "launcher.account='a\nb'"], "one line"),
         (["launcher=slurm"], "not on the PATH"),
         (["launcher=slurm", "launcher.dry_run=true", "out=a%j"], "pattern"),
+        (["launcher=slurm", "launcher.dry_run=true", "launcher.sbatch.mem-per-cpu=4"], "16 MB"),
     ],
 )
 def test_bad_launcher_keys_are_refused_at_once(lab, capsys, monkeypatch, words, message):

@@ -11,7 +11,7 @@ from gapscope.pipeline.launch import dispatch
 from gapscope.pipeline.launch.status import QueueEntry, SlurmTask, job_status
 from gapscope.pipeline.reporting.read import analyse
 from gapscope.pipeline.store.status_file import FailedWork, StatusFile, lacking, write_status
-from gapscope.pipeline.store.study import open_study
+from gapscope.pipeline.store.study import add_to_study, open_study
 from gapscope.pipeline.support.lock import Holder
 
 
@@ -98,3 +98,12 @@ def test_status_and_cancel_import_neither_torch_nor_pandas(lab):
     assert shown[1].split() == [jobs[0].id, "0.125", "done"]
     assert shown[2].split() == [jobs[1].id, "0.25", "pending"]
     assert shown[-2:] == ["study has nothing queued or running.", "set()"]
+
+
+def test_status_names_once_a_command_that_was_repeated_elsewhere(lab, capsys):
+    folder, jobs = lab.plan()
+    commands = ["gapscope run seeds=2 device=cpu", "gapscope run seeds=2 launcher=slurm"]
+    for command in commands:
+        add_to_study(folder.path, jobs, command)
+    cli.main(["status"])
+    assert capsys.readouterr().out.endswith(f"repeat:\n  gapscope run\n  {commands[1]}\n")
