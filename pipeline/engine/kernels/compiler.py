@@ -29,6 +29,8 @@ from .language import DOUBLE, FLOAT, INT64, Code, Pointer, Processor, Value, Var
 _LOCK = threading.RLock()
 _CHECKSUM = hashlib.sha256().digest_size
 _THREAD = threading.local()
+# Read on import, since an upgrade may replace the files before a kernel is first needed.
+_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
 @dataclass(frozen=True)
@@ -166,9 +168,7 @@ class Library(dict[Kernel, int]):
     def __init__(self, processor: Processor) -> None:
         self.processor, llvm = processor, _llvm()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
-        key = hashlib.sha256(f"{processor} {llvmlite.__version__}".encode())
-        for path in sorted(Path(__file__).parent.glob("*.py")):
-            key.update(path.read_bytes())
+        key = hashlib.sha256(f"{processor} {llvmlite.__version__}".encode() + _SOURCE)
         self._folder, self._key = cache_folder(), key.hexdigest()[:24]
         # ctypes releases the interpreter's lock during a call.
         kind = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
