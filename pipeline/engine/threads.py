@@ -135,10 +135,14 @@ class Workers:
         device: torch.device,
         most: int | None = None,
         serial: bool = False,
+        stepping: bool = True,
     ) -> None:
-        """`most` limits the seeds in a stack. With `serial`, the stacks take turns."""
+        """`most` limits the seeds in a stack. With `serial`, the stacks take turns.
+
+        Without `stepping` they only serve probes, whose large passes in torch can use any cores.
+        """
         self._cores = torch.get_num_threads()
-        compiled = isinstance(network, FusedPerceptron) and device.type == "cpu"
+        compiled = stepping and device.type == "cpu" and isinstance(network, FusedPerceptron)
         division = divide_cores(network.traits, seeds, batch, device, self._cores, serial, compiled)
         self._division = division
         self._stack_size = min(division.stack_size, most or seeds)

@@ -201,7 +201,10 @@ class PhaseRunner:
         seeds = setup.config.seed_numbers
         # Threads cannot share the global generators, from which a user's optimizer may draw.
         limits = phase.largest_stack, phase.custom is not None and phase.custom.draws
-        with Workers(setup.network, len(seeds), phase.batch_size, setup.device, *limits) as workers:
+        stepping = phase.steps > 0
+        with Workers(
+            setup.network, len(seeds), phase.batch_size, setup.device, *limits, stepping
+        ) as workers:
             loop = Loop(
                 phase, self.state, seeds, setup.samples, self.probes, workers, control, self._save
             )
