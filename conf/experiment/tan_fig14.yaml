@@ -24,6 +24,7 @@ quick:
 
 # A higher rate, which reaches the stopping loss in a tenth of the epochs. The figure shows no Hessian.
 medium:
+  seeds: 3
   optimizer:
     lr: 0.1
   probes:
