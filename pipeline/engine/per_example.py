@@ -155,9 +155,13 @@ Block = Dense | Factored
 def weight_block(inputs: Tensor, outputs: Dense, positions: int) -> Block:
     """The form whose Gram matrix is the cheaper to compute."""
     block = Factored(inputs, outputs, positions)
-    if positions == 1 or positions**2 * (inputs.shape[2] + outputs.size) < block.size:
-        return block
-    return Dense(block.dense())
+    return (
+        block if stays_factored(inputs.shape[2], outputs.size, positions) else Dense(block.dense())
+    )
+
+
+def stays_factored(inputs: int, outputs: int, positions: int) -> bool:
+    return positions == 1 or positions**2 * (inputs + outputs) < inputs * outputs
 
 
 def concatenate(parts: list[Block]) -> Block:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .backends import CapturedNetwork, FusedPerceptron, MappedNetwork, perceptron_layers
+from .convnet import FusedConvNet, convnet_layers
 from .hardware import fills_the_device, trial_numerics
 from .network import Gradients, Loss, Network, Tensors, Traits, tensors_of
 from .out_of_memory import raise_if_out_of_memory
@@ -126,9 +127,9 @@ class _Trial:
             if self._try("vmap over examples", self._use_backend, MappedNetwork, looped):
                 self._try("a single pass", self._use_captured, looped)
         self._try(_STACKS, self._use_stacks)
-        if self.backend is CapturedNetwork and perceptron_layers(self.module) and not self.buffers:
+        if self.backend is CapturedNetwork and not self.buffers and (fused := _fused(self.module)):
             captured = self._grams(CapturedNetwork)[0]
-            self._try("written-out passes", self._use_backend, FusedPerceptron, captured)
+            self._try("written-out passes", self._use_backend, fused, captured)
 
     def _try(self, way: str, use: Callable[..., None], *arguments: object) -> bool:
         try:
@@ -226,6 +227,13 @@ class _Trial:
 
     def _network(self) -> Network:
         return self.backend(self.module, self.loss, self.traits)
+
+
+def _fused(module: nn.Module) -> type[Network] | None:
+    """The backend whose passes are written out for nets of this form, if there is one."""
+    if perceptron_layers(module):
+        return FusedPerceptron
+    return FusedConvNet if convnet_layers(module) else None
 
 
 def _faster(channels_last: _Trial, contiguous: _Trial) -> _Trial:

@@ -8,6 +8,7 @@ from gapscope.models.cnn import CNN
 from gapscope.models.mlp import MLP
 from gapscope.pipeline.builders.vmap_layers import with_stand_ins
 from gapscope.pipeline.engine.backends import CapturedNetwork, FusedPerceptron, MappedNetwork
+from gapscope.pipeline.engine.convnet import FusedConvNet
 from gapscope.pipeline.engine.network import Network, tensors_of
 from gapscope.pipeline.engine.survey import stacked, survey
 from torch import nn
@@ -68,7 +69,7 @@ NETS = {
     "tanh": (lambda: perceptron(nn.Tanh()), CapturedNetwork),
     "hooked": (hooked, CapturedNetwork),
     "reused ReLU": (ending_in_a_reused_relu, CapturedNetwork),
-    "cnn": (lambda: CNN(SHAPE, 3, width=4), CapturedNetwork),
+    "cnn": (lambda: CNN(SHAPE, 3, width=4), FusedConvNet),
     "ReLU first, overlapping pools": (
         lambda: with_head(
             nn.Conv2d(2, 3, (3, 2), padding=(1, 0)), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2)

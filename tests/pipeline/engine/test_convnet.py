@@ -1,0 +1,95 @@
+"""The kernels of a small convolutional net, against autograd in float64."""
+
+import copy
+
+import pytest
+import torch
+from gapscope.models.cnn import CNN
+from gapscope.pipeline.engine.arithmetic import cross_entropy
+from gapscope.pipeline.engine.backends import CapturedNetwork
+from gapscope.pipeline.engine.convnet import FusedConvNet, convnet_layers
+from gapscope.pipeline.engine.network import tensors_of
+from gapscope.pipeline.engine.survey import stacked, survey
+from torch import nn
+
+
+@pytest.fixture(autouse=True)
+def one_core():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def setting(shape, width, seeds=2, batch=5):
+    torch.manual_seed(0)
+    modules = [CNN(shape, 3, width) for _ in range(seeds)]
+    for module in modules:
+        for name, parameter in module.named_parameters():
+            if name.endswith("bias"):
+                nn.init.normal_(parameter, 0.05, 0.1)
+    x, y = torch.randn(seeds, batch, *shape), torch.randint(3, (seeds, batch))
+    x[..., : shape[1] // 2, :] = 0  # a flat background ties the maxima
+    network = survey(modules[0], cross_entropy, x[0], y[0])
+    assert type(network) is FusedConvNet
+    return modules, network, stacked(list(map(tensors_of, modules)), network.traits), x, y
+
+
+@pytest.mark.parametrize(
+    ("shape", "width"),
+    [((3, 16, 16), 32), ((1, 14, 14), 3), ((2, 9, 20), 17), ((7, 1, 5), 45), ((1, 35, 33), 6)],
+)
+def test_outputs_and_gradients_are_those_of_autograd(shape, width, monkeypatch):
+    modules, network, tensors, x, y = setting(shape, width)
+    monkeypatch.setattr(CapturedNetwork, "_call", None)  # the module itself must not run
+    with torch.no_grad():
+        outputs = network.outputs(*tensors, x, False)
+        found, bare = (network.gradients(*tensors, x, y, examples) for examples in (True, False))
+    for seed, module in enumerate(copy.deepcopy(each).double() for each in modules):
+        losses = cross_entropy(logits := module(x[seed].double()), y[seed])
+        torch.testing.assert_close(outputs[seed], logits.float())
+        torch.testing.assert_close(found.losses[seed], losses.float())
+        each = [torch.autograd.grad(v, module.parameters(), retain_graph=True) for v in losses]
+        for name, parts in zip(network.traits.shapes, zip(*each, strict=True), strict=True):
+            rows = torch.stack(parts)
+            gram = rows.flatten(1) @ rows.flatten(1).T
+            assert torch.equal(found.sum(name), bare.sum(name))
+            assert (found.sum(name)[seed] - rows.sum(0)).norm() <= 1e-5 * rows.norm(), name
+            assert (found.examples[name].gram[seed] - gram).norm() <= 1e-5 * gram.norm(), name
+
+
+def test_a_diverged_seed_has_no_finite_loss_and_leaves_the_other_alone():
+    _, network, (weights, buffers), x, y = setting((1, 8, 8), 4)
+    with torch.no_grad():
+        before = network.gradients(weights, buffers, x, y, True)
+        weights["0.weight"][0, 1, 0, 2, 2] = torch.nan
+        after = network.gradients(weights, buffers, x, y, True)
+    assert after.losses[0].isnan().all()
+    assert all(torch.equal(after.sum(name)[1], before.sum(name)[1]) for name in weights)
+
+
+@pytest.mark.parametrize(
+    ("place", "layer"),
+    [
+        (0, nn.Conv2d(1, 4, 3, padding=1, padding_mode="reflect")),
+        (0, nn.Conv2d(1, 4, 3, padding=1, bias=False)),
+        (0, nn.Conv2d(1, 4, 5, padding=2)),
+        (1, nn.AvgPool2d(2)),
+        (1, nn.MaxPool2d(2, ceil_mode=True)),
+        (1, nn.MaxPool2d(2, 1)),
+        (2, nn.Tanh()),
+    ],
+)
+def test_any_other_layer_rules_the_kernels_out(place, layer):
+    module = CNN((1, 16, 16), 3, 4)
+    assert convnet_layers(module)
+    module[place] = layer
+    assert not convnet_layers(module)
+
+
+def test_a_convolution_without_its_pool_goes_through_autograd():
+    module = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3))
+    x, y = torch.randn(5, 1, 4, 4), torch.randint(3, (5,))
+    network = survey(module, cross_entropy, x, y)
+    outputs = network.outputs(*stacked([tensors_of(module)], network.traits), x[None], False)
+    torch.testing.assert_close(outputs[0], module(x))
