@@ -18,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from .backends import FusedPerceptron
+from .convnet import FusedConvNet
 from .cuda_graphs import GraphedNetwork, can_be_graphed
 from .hardware import WORKERS_BUDGET, stack_size, step_values
 from .network import Network, Traits
@@ -142,7 +143,8 @@ class Workers:
         Without `stepping` they only serve probes, whose large passes in torch can use any cores.
         """
         self._cores = torch.get_num_threads()
-        compiled = stepping and device.type == "cpu" and isinstance(network, FusedPerceptron)
+        fused = isinstance(network, FusedPerceptron | FusedConvNet)
+        compiled = stepping and device.type == "cpu" and fused
         division = divide_cores(network.traits, seeds, batch, device, self._cores, serial, compiled)
         self._division = division
         self._stack_size = min(division.stack_size, most or seeds)

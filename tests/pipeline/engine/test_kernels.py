@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 import torch
 from gapscope.pipeline.engine.arithmetic import Arithmetic
-from gapscope.pipeline.engine.kernels import compiler, noise, products, rows, symmetric
+from gapscope.pipeline.engine.kernels import (
+    compiler,
+    convolutions,
+    noise,
+    products,
+    rows,
+    symmetric,
+)
 from gapscope.pipeline.engine.kernels.compiler import Kernel, Library, Queue
 from gapscope.pipeline.engine.kernels.language import Processor
 from gapscope.pipeline.engine.per_example import Dense, Factored
@@ -254,7 +261,7 @@ def test_every_kernel_compiles_for_arm():
         compiler._machine(arm)
     except RuntimeError:
         pytest.skip("this build of LLVM has no Arm target")
-    modules = compiler, noise, products, rows, symmetric
+    modules = compiler, convolutions, noise, products, rows, symmetric
     for kernel in {v for each in modules for v in vars(each).values() if isinstance(v, Kernel)}:
         assert compiler.machine_code(kernel, arm)[18] == 183  # ELF's number for AArch64
 
