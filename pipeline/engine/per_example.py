@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .kernels.compiler import Queue, library, on_one_core
+from .kernels import streams
+from .kernels.compiler import Queue, library, on_one_core, suits
 from .kernels.products import can_multiply, multiply
 from .kernels.symmetric import mirror
 
@@ -24,6 +25,8 @@ from .kernels.symmetric import mirror
 _LEAST_SIDE, _LEAST_WORK = 8, 2**20
 # The most matrices of one seed that it takes, and the largest A Aᵀ.
 _MOST_MATRICES, _LARGEST_SQUARE = 4, 256
+# Over rows of this many numbers, memory is what limits a product with a vector.
+_LONG_ROW = 2**11
 
 
 @dataclass
@@ -57,23 +60,49 @@ class Dense:
 
     def total(self) -> Tensor:
         """The sum over examples, (seeds, size)."""
-        return self.values.sum(1)
+        return self._sum_of_rows(squared=False) if self._streams() else self.values.sum(1)
 
     def combine(self, weights: Tensor) -> Tensor:
         """weights J: (seeds, vectors, batch) to (seeds, vectors, size)."""
-        return product(weights, self.values)
+        return self._combined(weights) if self._streams(weights) else product(weights, self.values)
 
     def project(self, vectors: Tensor) -> Tensor:
         """vectors Jᵀ: (seeds, vectors, size) to (seeds, vectors, batch)."""
-        return product(vectors, self.values.mT)
+        if not self._streams(vectors):
+            return product(vectors, self.values.mT)
+        seeds, batch, _ = self.values.shape
+        queue, out = Queue(seeds), vectors.new_empty((seeds, vectors.shape[1], batch))
+        streams.project(queue, out, vectors.contiguous(), self.values)
+        queue.run()
+        return out
 
     @np.errstate(all="ignore")
     def squares(self) -> Tensor:
         """The sum over examples of each squared entry, (seeds, size)."""
+        if self._streams():
+            return self._sum_of_rows(squared=True)
         if not on_one_core(self.values):
             return self.values.square().sum(1)
         values = self.values.numpy()
         return torch.from_numpy(np.einsum("sbc,sbc->sc", values, values))  # makes no squared copy
+
+    def _streams(self, vectors: Tensor | None = None) -> bool:
+        """Whether the kernels of `streams.py` suit it, and its product with these vectors."""
+        values = self.values
+        if not (self.size >= _LONG_ROW and suits(values) and values.stride(2) == 1):
+            return False
+        return vectors is None or (
+            vectors.shape[1] <= streams.MOST_VECTORS and len(vectors) == len(values)
+        )
+
+    def _combined(self, weights: Tensor, squared: bool = False) -> Tensor:
+        queue, out = Queue(len(weights)), weights.new_zeros((*weights.shape[:2], self.size))
+        streams.combine(queue, out, weights, self.values, squared)
+        queue.run()
+        return out
+
+    def _sum_of_rows(self, squared: bool) -> Tensor:
+        return self._combined(self.values.new_ones(self.values.shape[:2])[:, None], squared)[:, 0]
 
 
 @dataclass

@@ -9,6 +9,7 @@ from gapscope.pipeline.engine.arithmetic import cross_entropy
 from gapscope.pipeline.engine.backends import CapturedNetwork
 from gapscope.pipeline.engine.convnet import FusedConvNet, convnet_layers
 from gapscope.pipeline.engine.network import tensors_of
+from gapscope.pipeline.engine.per_example import Dense
 from gapscope.pipeline.engine.survey import stacked, survey
 from torch import nn
 
@@ -93,3 +94,18 @@ def test_a_convolution_without_its_pool_goes_through_autograd():
     network = survey(module, cross_entropy, x, y)
     outputs = network.outputs(*stacked([tensors_of(module)], network.traits), x[None], False)
     torch.testing.assert_close(outputs[0], module(x))
+
+
+@pytest.mark.parametrize(("batch", "size", "vectors"), [(1, 2048, 1), (7, 2061, 2), (8, 4096, 1)])
+def test_long_rows_are_summed_and_projected_as_in_float64(batch, size, vectors):
+    torch.manual_seed(0)
+    block = Dense(torch.randn(2, batch, size + 3)[..., :size])
+    weights, directions = torch.randn(2, batch, vectors).mT, torch.randn(2, vectors, size)
+    rows = block.values.double()
+    for found, expected in (
+        (block.total(), rows.sum(1)),
+        (block.squares(), rows.square().sum(1)),
+        (block.combine(weights), weights.double() @ rows),
+        (block.project(directions), directions.double() @ rows.mT),
+    ):
+        assert (found - expected).abs().max() <= 1e-5 * expected.abs().max()

@@ -15,6 +15,7 @@ from gapscope.pipeline.engine.kernels import (
     noise,
     products,
     rows,
+    streams,
     symmetric,
 )
 from gapscope.pipeline.engine.kernels.compiler import Kernel, Library, Queue
@@ -261,7 +262,7 @@ def test_every_kernel_compiles_for_arm():
         compiler._machine(arm)
     except RuntimeError:
         pytest.skip("this build of LLVM has no Arm target")
-    modules = compiler, convolutions, noise, products, rows, symmetric
+    modules = compiler, convolutions, noise, products, rows, streams, symmetric
     for kernel in {v for each in modules for v in vars(each).values() if isinstance(v, Kernel)}:
         assert compiler.machine_code(kernel, arm)[18] == 183  # ELF's number for AArch64
 
