@@ -252,7 +252,8 @@ class _Composer:
     """
 
     def __init__(self, config_dir: str | None) -> None:
-        ConfigStore.instance().store(name="gapscope_schema", node=_ConfigFile())
+        if "gapscope_schema.yaml" not in (store := ConfigStore.instance()).repo:
+            store.store(name="gapscope_schema", node=_ConfigFile())
         OmegaConf.register_new_resolver("tenths", _tenths, replace=True)
         OmegaConf.register_new_resolver("gapscope.default", lambda value: value, replace=True)
         path = create_config_search_path("pkg://gapscope.conf")
@@ -263,8 +264,9 @@ class _Composer:
                 raise UserError(f"--config-dir {config_dir} is not a folder. Check the path.")
             path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
         self.loader = _Loader(path)
-        self.groups = set(self.loader.list_groups("")) - {"hydra", "__pycache__"}
-        self.options = cache(self.loader.get_group_options)
+        # The loader's method of this name copies the whole repository first.
+        self.options = cache(self.loader.repository.get_group_options)
+        self.groups = set(self.options("", ObjectType.GROUP)) - {"hydra", "__pycache__"}
         self.composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, SweptKey]]] = {}
         self.applied: dict[int, dict[str, Any]] = {}
         self.unknown: dict[str, _UnknownKey] = {}
