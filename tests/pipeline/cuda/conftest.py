@@ -16,7 +16,6 @@ from gapscope.pipeline.engine.threads import Workers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 WAITING = {"item", "tolist", "nonzero", "unique", "equal", "allclose", "linalg_eigh"}
@@ -38,7 +37,14 @@ def on_gpu(tensor):
 
 
 def tensors_in(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    """It runs several times for each operation, where torch's `tree_leaves` would be slow."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return []
 
 
 def marked(value):
