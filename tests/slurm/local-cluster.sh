@@ -37,10 +37,10 @@ configure() {
   echo "Name=gpu File=$state/gpu[0-3]" >"$dir/gres.conf"
   # No cgroup is used, but slurmd always loads a plugin and the v2 one wants systemd.
   echo "CgroupPlugin=cgroup/v1" >"$dir/cgroup.conf"
-  # No*InAddrAny: bind the host name's address only. cred_expire: how long a requeued job waits.
+  # No*InAddrAny: bind the host name's address only.
   printf '%s\n' ClusterName=local "SlurmctldHost=localhost($addr)" SlurmUser=root \
     "SlurmctldPort=$port" "SlurmdPort=$((port + 1))" CommunicationParameters=NoCtldInAddrAny,NoInAddrAny \
-    AuthType=auth/munge "AuthInfo=socket=$state/munge.sock,cred_expire=10" \
+    AuthType=auth/munge "AuthInfo=socket=$state/munge.sock" \
     "StateSaveLocation=$state/ctld" "SlurmdSpoolDir=$state/spool" \
     "SlurmctldPidFile=$state/slurmctld.pid" "SlurmdPidFile=$state/slurmd.pid" \
     ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none MailProg=/bin/true \

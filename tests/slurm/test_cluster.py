@@ -1,5 +1,6 @@
 """Sweeps on the real SLURM that local-cluster.sh starts."""
 
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -9,10 +10,16 @@ from gapscope.pipeline.launch.slurm import job_arrays
 from gapscope.pipeline.launch.slurm.queue import Queue
 from gapscope.pipeline.store.layout import StudyFolder
 
-SLURM = ("launcher=slurm", "launcher.cpus=1", "launcher.mem_gb=4")
+SLURM = ("launcher=slurm", "launcher.cpus=1", "launcher.mem_gb=4", "analysis.bootstrap=0")
 HELD = "launcher.sbatch.hold=true"
 EIGHT_JOBS = "launcher.account=limited"
 TWO_JOBS = (EIGHT_JOBS, "launcher.qos=two")
+# A command that waits writes the tables itself, so its analysis job need not start Python.
+WAIT = "launcher.wait=true"
+IDLE_ANALYSIS = (
+    "launcher.analysis_sbatch.export='ALL,IDLE=1'",
+    "launcher.setup=['test -z $IDLE || exit 0']",
+)
 
 
 def queue(out="study"):
@@ -40,6 +47,18 @@ def other_job(slurm):
     slurm("scancel", "--name=other")
 
 
+@pytest.fixture
+def restart(lab, slurm):
+    """Starts a requeued job, which SLURM would keep waiting for two minutes."""
+
+    def start(task):
+        lab.until(lambda: queue().entries[task].waiting)
+        time.sleep(1.1)  # the node refuses a start in the second in which the last one ended
+        slurm("scontrol", "update", f"JobId={task}", "StartTime=now")
+
+    return start
+
+
 def measured(measure):
     summary = pd.read_csv("study/tables/summary.csv")
     return summary[summary.measure == measure].dropna(subset="mean").run.nunique()
@@ -48,22 +67,23 @@ def measured(measure):
 def test_thirty_runs_finish_under_a_limit_of_eight_jobs_and_can_be_extended(
     lab, slurm, other_job, capsys
 ):
-    other_job()
+    for _ in range(4):
+        other_job()
     sweep = (*SLURM, EIGHT_JOBS, "model.width=range(1,31)")
     assert lab.run(*sweep, "launcher.dry_run=true") == 0
-    assert "room for 7 more jobs" in capsys.readouterr().out
+    assert "room for 4 more jobs" in capsys.readouterr().out
     assert lab.run(*sweep) == 0
-    assert "5 jobs will work through 30 runs" in capsys.readouterr().out
+    assert "2 jobs will work through 30 runs" in capsys.readouterr().out
     assert lab.run(*sweep) == 0
     (submission,) = queue().submissions
-    assert len(set(submission.tasks.values())) == 5
+    assert len(set(submission.tasks.values())) == 2
     assert cli.main(["gc"]) == 0
     lab.until(lambda: Path("study/report.html").exists() and not queue().entries, 600)
     assert measured("loss_gap") == 30
     assert "30 done" in status(capsys)[1]
     assert [lab.log(job).count("Starting training") for job in lab.jobs()] == [1] * 30
 
-    more = "measures=[norms]", "device=cpu", "launcher.parallelism=1", "launcher.wait=true"
+    more = "measures=[norms]", "launcher.parallelism=1", WAIT, *IDLE_ANALYSIS
     assert cli.main(["extend", "study", *SLURM, EIGHT_JOBS, *more]) == 0
     assert len(set(queue().submissions[1].tasks.values())) == 1
     assert all(job.output("norms").exists() for job in lab.jobs())
@@ -112,10 +132,10 @@ def test_a_command_waits_for_room_in_a_full_queue(lab, slurm, other_job, monkeyp
     assert "2 pending" in status(capsys)[1]
 
 
-def test_a_preempted_job_resumes_to_the_numbers_of_an_undisturbed_one(lab, slurm, capsys):
+def test_a_preempted_job_resumes_to_the_numbers_of_an_undisturbed_one(lab, slurm, restart, capsys):
     config = (*lab.custom_model, "model.fault=crawl", "train.epochs=300", "optimizer=sgld")
     Path("crawl").touch()
-    assert lab.run(*config, *SLURM) == 0
+    assert lab.run(*config, *SLURM, *IDLE_ANALYSIS) == 0
     lab.until_training()
     (job,) = lab.jobs()
     task = task_of(job)
@@ -132,21 +152,23 @@ def test_a_preempted_job_resumes_to_the_numbers_of_an_undisturbed_one(lab, slurm
     # This partition's grace time is longer than the test's patience, so the job must hear it begin.
     slurm("scontrol", "update", f"JobId={task}", "Partition=graceful")
     slurm("scancel", blocker)
+    restart(task)
     lab.until(lambda: "Resuming training" in lab.log(job))
     slurm(*urgent, "--wrap=true")
     lab.until(lambda: lab.log(job).count("stopped by SIGTERM") == 2)
     Path("crawl").unlink()
+    restart(task)
 
-    assert lab.run(*config, *SLURM, "launcher.wait=true") == 0
+    assert lab.run(*config, *SLURM, WAIT) == 0
     assert len(queue().submissions) == 1
     assert "Restarts=2" in slurm("scontrol", "show", "job", task)
     assert lab.log(job).count("Resuming training") == 2
     assert job.folder.leftovers() == []
-    lab.assert_as_undisturbed(*config)
+    lab.assert_as_undisturbed(*config, "analysis.bootstrap=0")
 
 
 def test_one_job_outlasts_failures_and_its_time_limit_and_writes_the_tables(
-    lab, slurm, other_job, capsys
+    lab, slurm, other_job, restart, capsys
 ):
     other_job("--qos=two")
     faults = "model.fault=raise,die,crawl,none"
@@ -170,6 +192,7 @@ def test_one_job_outlasts_failures_and_its_time_limit_and_writes_the_tables(
     assert "2 pending, 2 failed" in status(capsys)[1]
     for fault in ("raise", "die", "crawl"):
         Path(fault).unlink()
+    restart(task)
     lab.until(lambda: Path("study/report.html").exists() and not queue().entries)
     assert "2 done, 2 failed" in status(capsys)[1]
     assert measured("loss_gap") == 2
@@ -177,7 +200,8 @@ def test_one_job_outlasts_failures_and_its_time_limit_and_writes_the_tables(
     assert lab.log(dying).count("took the run") == 1
     assert "JobState=FAILED" in slurm("scontrol", "show", "job", task)
 
-    assert lab.run(*sweep, "launcher.wait=true") == 0
+    slurm("scancel", "--name=other")  # which makes room for an analysis job
+    assert lab.run(*sweep, WAIT, *IDLE_ANALYSIS) == 0
     assert queue().submissions[1].tasks.keys() == {raising.id, dying.id}
     assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", task_of(raising))
 
@@ -196,7 +220,7 @@ def test_awkward_paths_and_values_reach_the_job_unchanged(lab, slurm, monkeypatc
     words = (f"model.note={quoted(text)}", f"launcher.sbatch.comment={quoted(text)}")
     setup = "launcher.setup=['echo $SLURM_JOB_ID > set-up','cd /']"
     own = (*lab.custom_model, "model.fault=tell", f"out={quoted(out)}")
-    assert lab.run(*own, *words, setup, *SLURM, "launcher.wait=true") == 0
+    assert lab.run(*own, *words, setup, *SLURM, WAIT) == 0
     (job,) = lab.jobs(out)
     assert Path("told").read_text() == text
     assert f"Comment={text}" in slurm("scontrol", "show", "job", task_of(job, out))
@@ -222,12 +246,12 @@ def test_a_queued_job_keeps_its_config_and_refuses_changed_code(lab, slurm, caps
 
 def test_forty_seeds_in_four_jobs_give_the_tables_of_forty_at_once(lab, capsys):
     keys = ("seeds=40", "model.width=8", "measures=[kernel]", "probes.seed_distances.points=4")
-    assert lab.run(*keys, *SLURM, "launcher.seeds_per_job=10", "launcher.wait=true") == 0
+    assert lab.run(*keys, *SLURM, "launcher.seeds_per_job=10", WAIT, *IDLE_ANALYSIS) == 0
     (submission,) = queue().submissions
     assert len(set(submission.tasks.values())) == 4
     assert [lab.log(job).count("Starting training") for job in lab.jobs()] == [1] * 4
     assert "4 done" in status(capsys)[1]
-    assert lab.run(*keys, "out=once", "store=other") == 0
+    assert lab.run(*keys, "analysis.bootstrap=0", "out=once", "store=other") == 0
     split, once = (pd.read_parquet(f"{out}/tables/seeds.parquet") for out in ("study", "once"))
     assert split.run.nunique() == 1
     pd.testing.assert_frame_equal(split.drop(columns="run"), once.drop(columns="run"), rtol=1e-4)
@@ -261,5 +285,5 @@ def test_two_commands_at_once_submit_each_run_once(lab):
 
 def test_a_refused_submission_gives_slurms_reason(lab, capsys):
     assert lab.run(*SLURM, "launcher.partition=nowhere") == 2
-    assert "invalid partition" in capsys.readouterr().err.lower()
+    assert capsys.readouterr().err.count("invalid partition specified") == 1
     assert "1 pending" in status(capsys)[1]
