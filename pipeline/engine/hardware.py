@@ -172,7 +172,9 @@ def _fastest_stack(traits: Traits, batch: int, device: torch.device) -> int:
         if fills_the_device(traits):
             return 1
         return max(1, GPU_STACK_BUDGET.values(device) // (step_values(traits, batch) + CUDA_BLOCK))
-    size = _CPU_VALUES // step_values(traits, batch)
+    # Kernels take linear maps seed by seed, so a larger stack of them only saves Python's calls.
+    values = _CPU_VALUES * (2 if traits.linear == traits.shapes.keys() else 1)
+    size = values // step_values(traits, batch)
     # On a CPU, vmap's copies around a convolution cost more than a small stack saves.
     return 1 if traits.channels_last and size < 16 else max(1, size)
 
