@@ -14,11 +14,11 @@ def state_of_files(paths: Iterable[Path]) -> str:
 
 def state_of_source() -> str:
     """Of every file of gapscope's packages, the page's templates included."""
-    packages = *analysis.__path__, *models.__path__, Path(__file__).parents[1]
+    packages = *analysis.__path__, *models.__path__, str(Path(__file__).parents[1])
     return state_of_files(path for package in packages for path in files_under(package))
 
 
-def files_under(top: str | Path) -> Iterator[Path]:
+def files_under(top: str) -> Iterator[Path]:
     """Without the bytecode that Python writes."""
     for folder, inner, names in os.walk(top):
         inner[:] = [name for name in inner if name != "__pycache__"]
