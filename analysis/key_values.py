@@ -5,6 +5,7 @@ no pandas.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
@@ -14,6 +15,8 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf", re.IGNORECA
 _BRACKETED = re.compile(r"[\[(](.*)[\])]", re.DOTALL)
 # A comma before `KEY:`, as opposed to one inside a value.
 _NEXT_KEY = re.compile(r",\s*(?=[^,:\[\]]+:)")
+# What a run of a one-at-a-time sweep is called if it changes no key.
+BASE_RUN = "base run"
 # The kinds of value, in the order in which they sort.
 _ABSENT, _NUMERIC, _LIST, _TEXT = range(4)
 
@@ -66,6 +69,23 @@ def row_order(labels: Sequence[Mapping[str, Any]]) -> list[int]:
         columns.append([ranks[setting(value)] for value in values])
     columns.sort(key=lambda column: sum(a != b for a, b in pairwise(column)))
     return sorted(range(len(labels)), key=lambda place: [column[place] for column in columns])
+
+
+def changed_keys(columns: Mapping[str, Sequence[Any]]) -> list[str] | None:
+    """In a one-at-a-time sweep, the key that each run changes, which is "" for the base run.
+
+    Such a sweep has several keys, and one run from which every other differs in one of them. Any
+    other sweep gives None.
+    """
+    texts = {key: list(map(setting, column)) for key, column in columns.items()}
+    if len(texts) < 2:
+        return None
+    usual = {key: Counter(column).most_common(1)[0][0] for key, column in texts.items()}
+    runs = list(zip(*texts.values(), strict=True))
+    changes = [[k for k, text in zip(texts, run, strict=True) if text != usual[k]] for run in runs]
+    if len(set(runs)) < len(runs) or min(map(len, changes)) > 0 or max(map(len, changes)) > 1:
+        return None
+    return ["".join(keys) for keys in changes]
 
 
 def is_named(value: Any, text: str) -> bool:

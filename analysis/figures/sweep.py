@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, RISK, BoundKind
 from ..explanations import label_noise_note
+from ..key_values import BASE_RUN, changed_keys
 from ..loss_kinds import loss_kinds
 from ..ranking.verdict import verdict
 from ..results import BASELINE, PUBLISHED, STANDARD, join_notes
@@ -24,6 +25,7 @@ from .chart import (
     Panel,
     key_axis,
     key_name,
+    setting_name,
 )
 from .study import BANDS, StudyView, curve_rows, final_rows, is_numeric, run_groups, swept
 
@@ -98,6 +100,15 @@ class _Facets:
     @classmethod
     def of(cls, runs: pd.DataFrame, keys_of_title: Sequence[str] = ()) -> "_Facets":
         keys = swept(runs)
+        if (changed := changed_keys({k: runs[k].tolist() for k in keys})) and (
+            len(runs) <= _MOST_LEVELS
+        ):
+            names = [
+                setting_name(k, runs[k].iloc[place]) if k else BASE_RUN
+                for place, k in enumerate(changed)
+            ]
+            caption = f"of each run, named by the key that it changes. {BANDS}"
+            return cls([("", runs.assign(change=names), "change")], False, caption)
         key = max(keys, key=lambda k: (is_numeric(runs[k]), runs[k].nunique()), default="data")
         others = swept(runs, [key]) or keys_of_title
         parts = [(title, part, key) for title, part in run_groups(runs, others)]

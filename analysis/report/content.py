@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS, RISK
-from ..key_values import setting
+from ..key_values import changed_keys, setting
 from ..loss_kinds import by_loss_kind
 from ..ranking.inputs import Axis, find_axes
 from ..results import GAPS, STANDARD, Measure
@@ -85,6 +85,12 @@ class Content:
         """By run, the values of `keys` as they are written."""
         runs = self.runs.set_index("run", drop=False)
         return pd.DataFrame({key: list(map(setting, runs[key])) for key in self.keys}, runs.index)
+
+    @cached_property
+    def changed(self) -> dict[str, str]:
+        """By run, the key that it changes in a one-at-a-time sweep. Empty for any other sweep."""
+        keys = changed_keys({key: self.key_texts[key].tolist() for key in self.keys})
+        return dict(zip(self.runs["run"], keys, strict=True)) if keys else {}
 
     @cached_property
     def measured_runs(self) -> pd.Index:
@@ -177,6 +183,8 @@ def grids(
     grid for each kind of loss, so that no column holds numbers that do not compare.
     """
     summary, found = content.tables.summary, []
+    lost = content.missing[~content.missing["run"].isin(content.measured_runs)]
+    states = {run: Cell(state) for run, state in zip(lost["run"], lost["state"], strict=True)}
     rows = summary[(summary["variant"] == variant) & summary["measure"].isin(measures)]
     for kind, part in sorted(by_loss_kind(rows), key=lambda each: bool(each[0])):
         places = zip(part["run"].tolist(), part["measure"].tolist(), strict=True)
@@ -184,7 +192,7 @@ def grids(
         runs = content.runs[content.runs["run"].isin(part["run"])]
         ids, blank, present = runs["run"].tolist(), Cell(""), set(part["measure"].unique())
         columns = {
-            name: [cells.get((run, name), blank) for run in ids]
+            name: [cells.get((run, name), states.get(run, blank)) for run in ids]
             for name in measures
             if name in present
         }

@@ -7,12 +7,13 @@ import pandas as pd
 from ..bound_kinds import BOUND_KINDS, BoundKind
 from ..loss_kinds import MIXED_LOSSES, by_loss_kind, loss_kinds
 from ..ranking.significance import LEVEL
+from ..ranking.verdict import verdict
 from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import Status
 from ..tables import standard_rows
 from ..verdicts import CLEAR
 from ..wording import counted, listed, number, share
-from .content import Content
+from .content import Content, cells_of
 from .naming import labels_of, run_name, runs_named, with_runs
 from .trends import trends
 
@@ -46,7 +47,7 @@ def findings(content: Content) -> list[Finding]:
         Finding("Tightest bounds", tightness(content) or ["No bound has a value."]),
         _vacuous(content),
         _at_null(content),
-        Finding("Measures that track the gap", tracking(content)),
+        Finding("Measures that follow the gap", tracking(content)),
     ]
     return [finding for finding in found if finding.sentences]
 
@@ -67,16 +68,28 @@ def seed_warnings(content: Content) -> list[str]:
 
 
 def certificates(content: Content) -> list[str]:
-    """What each certificate says of the first run that has it. Its note has the words."""
-    rows = content.numbers[content.numbers["measure"].isin(content.certificates)]
+    """What each certificate says of the run in which it is lowest. Its note has the words."""
     sentences = []
-    for name, runs in rows.groupby("measure", sort=False):
-        if len(content.runs) == 1:
-            sentences.append(f"{name}: {runs['note'].iloc[0]}")
-            continue
-        which = run_name(content, runs["run"].iloc[0])
-        sentences.append(f"{name}, for {which}: {runs['note'].iloc[0]}")
+    certified = standard_rows(content.numbers, *content.certificates)
+    for name, rows in certified.groupby("measure", sort=False):
+        best = rows.sort_values(["violated", "vacuous", "mean"], kind="stable").iloc[0]
+        label = f"{name} (vacuous)" if best["vacuous"] else str(name)
+        if len(content.runs) > 1:
+            label += f", {'at its best' if len(rows) > 1 else 'in one run'}"
+            label += f" ({run_name(content, best['run'])})"
+        sentences.append(f"{label}: {best['note']}")
     return sentences
+
+
+def ranking_verdict(content: Content) -> str:
+    """The ranking's verdict, or what the study lacks for any ranking."""
+    gaps = standard_rows(content.numbers, "loss_gap")["mean"]
+    if len(content.measured_runs) < 2:
+        remedy = " Sweep a key to get them." if len(content.runs) < 2 else ""
+        return f"Ranking measures takes several runs with results.{remedy}"
+    if len(gaps) > 1 and gaps.nunique() == 1:
+        return "Every run has the same gap, so nothing can follow it. Sweep a key that changes it."
+    return verdict(content.ranking)
 
 
 def tightness(content: Content) -> list[str]:
@@ -169,11 +182,9 @@ def _against_published(content: Content, name: str) -> str:
 
 def tracking(content: Content) -> list[str]:
     """The verdicts on each gap in turn, and then the measures that have none."""
-    if content.numbers["run"].nunique() < 2:
-        return ["Ranking needs at least two runs with a measured gap. Sweep a key to get one."]
+    if len(content.measured_runs) < 2 or content.ranking["kendall"].isna().all():
+        return [ranking_verdict(content)]
     ranked = content.ranking[content.ranking["kendall"].notna()]
-    if ranked.empty:
-        return ["No measure could be ranked. The notes of the ranking say why."]
     at_null = ranked["status"] == Status.AT_NULL
     judged, too_few = ranked[ranked["tracks_gap"] != ""], ranked["tracks_gap"].eq("") & ~at_null
     allowing = f"allowing for the {counted(int((~at_null).sum()), 'measure')} tried"
@@ -191,9 +202,9 @@ def tracking(content: Content) -> list[str]:
 
 
 def _against_luck(rows: pd.DataFrame, kind: str, gap: str, allowing: str) -> list[str]:
-    held_out, verdict = rows["held_out"].astype(bool), rows["tracks_gap"]
-    along, against = verdict == "yes", verdict == "against"
-    undecided = rows[(verdict == "unclear") & (rows["kendall"] > 0)]
+    held_out, follows = rows["held_out"].astype(bool), rows["tracks_gap"]
+    along, against = follows == "yes", follows == "against"
+    undecided = rows[(follows == "unclear") & (rows["kendall"] > 0)]
     sentences = []
     if (along & ~held_out).any():
         sentences.append(
@@ -277,16 +288,16 @@ def _scored(rows: pd.DataFrame) -> str:
 
 def missing(content: Content) -> list[str]:
     """Sentences on the runs and values that the tables lack."""
-    states, summary = content.missing["state"], content.tables.summary
+    summary = content.tables.summary
     sentences = [
-        f"{state.capitalize()}: {count:,} of {counted(len(content.runs), 'run')}."
-        for state in ("failed", "unfinished")
-        if (count := int((states == state).sum()))
+        f"{str(state).capitalize()}: {runs_named(content, runs, among_all=True)}."
+        for state, runs in content.missing.groupby("state")["run"]
     ]
     failed = summary[summary["status"] == Status.FAILED]
     if len(failed := failed[~failed["run"].isin(content.missing["run"])]):
-        names, runs = listed(list(failed["measure"].unique()), 3), failed["run"].nunique()
-        sentences.append(f"No value came out for {names} in {counted(runs, 'run')}.")
+        names = listed(list(failed["measure"].unique()), 3)
+        where = runs_named(content, failed["run"], among_all=True)
+        sentences.append(f"No value came out for {names} in {where}.")
     return sentences
 
 
@@ -294,18 +305,23 @@ def _gaps(content: Content) -> list[str]:
     sentences = [MIXED_LOSSES] if loss_kinds(content.numbers).any() else []
     for gap in GAPS:
         for kind, rows in by_loss_kind(standard_rows(content.numbers, gap)):
-            sentences.append(_gap(rows, gap.replace("_", " ") + (f" in {kind}" if kind else "")))
+            name = gap.replace("_", " ") + (f" in {kind}" if kind else "")
+            sentences.append(_gap(content, rows, name))
     return sentences
 
 
-def _gap(rows: pd.DataFrame, name: str) -> str:
-    if len(rows) > 1:
-        span = f"from {number(rows['mean'].min())} to {number(rows['mean'].max())}"
-        return f"Over {counted(len(rows), 'run')}, the {name} ranges {span}."
-    row = rows.iloc[0]
-    stderr = number(row["stderr"], 2)
-    error = f", with a standard error of {stderr}" if stderr else ""
-    return f"The {name} is {number(row['mean'])} from {counted(row['seeds'], 'seed')}{error}."
+def _gap(content: Content, rows: pd.DataFrame, name: str) -> str:
+    """Its lowest and highest value, as the tables round them."""
+    ends = rows.iloc[[rows["mean"].argmin(), rows["mean"].argmax()]]
+    low, high = (
+        f"{cell} ({run_name(content, run)})" if len(content.runs) > 1 else str(cell)
+        for cell, run in zip(cells_of(ends), ends["run"], strict=True)
+    )
+    if len(rows) == 1:
+        return f"The {name} is {low}, from {counted(rows['seeds'].item(), 'seed')}."
+    if rows["mean"].nunique() == 1:
+        return f"The {name} is {cells_of(ends)[0]} in {runs_named(content, rows['run'])}."
+    return f"Over {counted(len(rows), 'run')}, the {name} ranges from {low} to {high}."
 
 
 def _vacuous(content: Content) -> Finding:

@@ -9,23 +9,24 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from ..bound_kinds import BOUND_KINDS
 from ..key_values import is_number
 from ..loss_kinds import by_loss_kind, loss_kinds
-from ..ranking.verdict import verdict
 from ..results import PUBLISHED, STANDARD
 from ..tables import standard_rows
-from ..wording import counted, listed, share
 from .content import Content, cells_of
+from .findings import ranking_verdict
+from .moves import moves, size_of
 from .naming import run_name, runs_named
 from .trends import Trend, trends_of
 
 # The table beside the sentences has every run of a study of this size, and else the quoted ones.
 _MOST_RUNS = 8
-_MOST_KEYS = 3
+# The picture has a line for each run along training, or a place for each run, up to so many.
+_MOST_CURVES = 4
+_MOST_PLACES = 12
 
 
 class Series(NamedTuple):
@@ -61,7 +62,10 @@ class Statement:
 
 @dataclass(frozen=True)
 class Opening:
-    """The picture has `drawn` against `key`, and the table has `columns` of `runs`."""
+    """The picture has `drawn` against `key`, and the table has `columns` of `runs`.
+
+    With `in_time`, the picture shows training instead, if the runs have curves.
+    """
 
     statements: list[Statement]
     drawn: list[Series]
@@ -69,6 +73,7 @@ class Opening:
     key: str
     columns: list[Series]
     runs: list[str]
+    in_time: bool
 
 
 def opening(content: Content) -> Opening | None:
@@ -82,16 +87,16 @@ def opening(content: Content) -> Opening | None:
         tests = tests[tests["run"].isin(gaps["run"])]
         statements += _levels(content, tests, gaps, what, f" in {kind}" if kind else "")
         measured = [rows["measure"].iloc[0] for rows in (tests, gaps) if len(rows)]
-        found = {name.replace("_", " "): trends_of(content, name, kind) for name in measured}
-        if moves := _moves(content, found, len(gaps)):
-            statements.append(Statement("What moves them", [moves]))
+        found = {name: trends_of(content, name, kind) for name in measured}
+        if sentences := moves(content, found, kind, len(gaps)):
+            statements.append(Statement("What moves them", [sentences]))
         if not drawn:
             drawn = [Series(name, STANDARD, kind) for name in measured]
             trends = list(chain.from_iterable(found.values()))
     if not drawn:
         return None
     statements.append(guarantee := Statement("Best guarantee", list(_guarantee(content))))
-    statements.append(Statement("Which measure follows the gap", [verdict(content.ranking)]))
+    statements.append(Statement("Which measure follows the gap", [ranking_verdict(content)]))
     quotes = [part for each in statements for part in each.parts if isinstance(part, Quote)]
     limits = [part.series for part in guarantee.parts if isinstance(part, Quote)]
     drawn += [each for each in limits[:1] if each.measure in content.certificates]
@@ -100,7 +105,9 @@ def opening(content: Content) -> Opening | None:
         runs = runs[runs.isin([quote.run for quote in quotes])]
     columns = list(dict.fromkeys([*drawn[:2], *(quote.series for quote in quotes)]))
     unit = "error (share of examples)" if what == "error" else drawn[0].loss_kind or "loss"
-    return Opening(statements, drawn, unit, _main_key(content, trends), columns, list(runs))
+    in_time = len(content.runs) <= (1 if content.tables.over_time.empty else _MOST_CURVES)
+    key = _main_key(content, trends)
+    return Opening(statements, drawn, unit, key, columns, list(runs), in_time)
 
 
 def _quote(rows: pd.DataFrame, place: int) -> Quote:
@@ -124,7 +131,8 @@ def _levels(
     """How large the test error and the gap are."""
     named = []
     if len(tests):
-        parts, named = _span(content, tests, f"test {what}{kind}"), [q.run for q in _ends(tests)]
+        parts, (low, high) = _span(content, tests, f"test {what}{kind}"), _ends(tests)
+        named = [low.run, high.run] if low.text != high.text else []
         yield Statement(f"Test {what}{kind}", [*parts, *_on_clean_labels(content, tests)])
     words = f"{what} gap{kind}, which is test minus training {what},"
     yield Statement(f"Gap{kind}", _span(content, gaps, words, named))
@@ -137,8 +145,9 @@ def _span(
     low, high = _ends(rows)
     if len(rows) == 1:
         return [f"The {words} is ", low, _in(content, low), "."]
-    if low.run == high.run:
-        return [f"The {words} is ", low, f" in {runs_named(content, rows['run'])}."]
+    if low.text == high.text:
+        about = "" if low.run == high.run else "about "
+        return [f"The {words} is {about}", low, f" in {runs_named(content, rows['run'])}."]
     if [low.run, high.run] == named:
         return [f"The {words} ranges from ", low, " to ", high, ", in the same two runs."]
     start = f"Over {runs_named(content, rows['run'])}, the {words} ranges from "
@@ -154,68 +163,19 @@ def _on_clean_labels(content: Content, tests: pd.DataFrame) -> list[Part]:
     quote = _quote(clean, clean["run"].map(tests.set_index("run")["mean"]).argmax())
     which = "it"
     if len(tests) > 1:
-        which = "the latter" if quote.run == _ends(tests)[1].run else run_name(content, quote.run)
+        low, high = _ends(tests)
+        last = quote.run == high.run and low.text != high.text
+        which = "the latter" if last else run_name(content, quote.run)
     return [f" Label noise changes test labels too: on clean ones, {which} has ", quote, "."]
-
-
-def _moves(content: Content, trends: dict[str, list[Trend]], runs: int) -> str:
-    """What the keys do to each quantity, in one sentence if they do the same to all."""
-    said = {words: _along_keys(found, runs) for words, found in trends.items() if found}
-    if not said:
-        swept = runs > 1 and content.keys != ["run"]
-        return "No two runs differ in one key alone, so no key's effect can be told." * swept
-    start = "Between runs that differ in one key, "
-    if len(said) > 1 and len(texts := set(said.values())) == 1:
-        return f"{start}both {texts.pop()}."
-    return start + ". The ".join(f"{w} {text}" for w, text in said.items()).join(["the ", "."])
-
-
-def _along_keys(trends: list[Trend], runs: int) -> str:
-    """The keys with the largest changes, grouped by what they do."""
-    trends = sorted(trends, key=lambda trend: -_size(trend))
-    named, groups = trends, dict[str, list[str]]()
-    if len(trends) > _MOST_KEYS:
-        named = [trend for trend in trends[:_MOST_KEYS] if _size(trend)] or trends[:_MOST_KEYS]
-    for trend in named:
-        verb, key = _direction(trend)
-        fewer = f" (in {trend.runs:,} of the runs)" if trend.runs < runs else ""
-        groups.setdefault(verb, []).append(key + fewer)
-    phrases = [f"{verb} {listed(keys)}" for verb, keys in groups.items()]
-    text = ", and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))
-    more = len(trends) - len(named)
-    return f"{text} ({counted(more, 'other key')} did less, or nothing clear)" if more else text
-
-
-def _size(trend: Trend) -> float:
-    """The largest clear change along the key."""
-    change = trend.change
-    means = [change.after] * abs(change.direction) + [mean for _, mean in trend.turns.values()]
-    return max((abs(mean - change.before) for mean in means), default=0)
-
-
-def _direction(trend: Trend) -> tuple[str, str]:
-    """A verb that fits one quantity or two, and the words for the key."""
-    key, change = trend.swept.name, trend.change
-    if np.isnan(change.margin):
-        cause = "on too few seeds" if change.seeds < 2 else "for want of any spread over seeds"
-        return f"could not be tested, {cause}, along", key
-    for word, (level, _) in trend.turns.items():
-        return "peaked at" if word == "highest" else "dipped at", f"{key}={trend.value(level)}"
-    if trend.mixed:
-        return "moved both ways with", key
-    if not change.direction:
-        return "showed no clear change with", key
-    if trend.ordered:
-        return "rose with" if change.direction > 0 else "fell with", key
-    low, high = (trend.first, trend.last)[:: change.direction]
-    return "came out higher with", f"{key}={trend.value(high)} than {trend.value(low)}"
 
 
 def _main_key(content: Content, trends: list[Trend]) -> str:
     """The key to draw against: one with a trend, then with numbers, then the largest change."""
+    if 0 < len(content.changed) <= _MOST_PLACES:
+        return "run"
     sizes: dict[str, float] = {}
     for trend in trends:
-        sizes[trend.swept.name] = max(_size(trend), sizes.get(trend.swept.name, 0))
+        sizes[trend.swept.name] = max(size_of(trend), sizes.get(trend.swept.name, 0))
     numeric = {key for key in content.keys if all(map(is_number, content.key_texts[key].unique()))}
     return max(content.keys, key=lambda key: (key in sizes, key in numeric, sizes.get(key, 0)))
 
@@ -233,22 +193,33 @@ def _guarantee(content: Content) -> Iterator[Part]:
         among = runs_named(content, certificates["run"])
         yield f"{best.series.measure} puts an upper limit of "
         yield from (best, " on the true error", _in(content, best))
-        yield f", the lowest of {among}. " if len(content.runs) > 1 else ". "
+        yield f", the lowest in {among}. " if certificates["run"].nunique() > 1 else ". "
         if certificates["seeds"].iloc[certificates["mean"].argmin()] > 1:
             yield f"That is the mean of the seeds' limits, each with {sure} confidence."
         else:
             yield f"That holds with {sure} confidence."
         return
+    start = "No run has a certificate of its true error."
+    if len(marked := rows[rows["measure"].isin(content.certificates)]):
+        start = f"Every certificate of the true error is {_faults(marked)}."
     for name, kind in sorted(BOUND_KINDS.items(), key=lambda item: item[1].unit is None):
         for _, part in by_loss_kind(useful[useful["measure"].map(content.bounds) == name]):
             best = _ends(part)[0]
-            yield f"No run certifies its true error. The lowest bound on the {kind.words} is "
+            yield f"{start} The lowest bound on the {kind.words} is "
             yield from (best, _in(content, best), f", from {best.series.measure}.")
+            yield " That is an estimate, not a certificate."
             return
     if rows.empty:
         yield "None, since no run has a value of a certificate or a bound."
-        return
-    faults = {"vacuous": "vacuous", "violated": "violated", "at_null": "at its null"}
-    found = " or ".join(words for mark, words in faults.items() if rows[mark].any())
-    where = share(rows["run"].nunique(), len(content.runs))
-    yield f"None. Standard bounds have a value in {where}, and every one is {found}."
+    else:
+        what = "certificate" if len(marked) == len(rows) else "standard bound"
+        yield f"None. In {runs_named(content, rows['run'])}, every {what} is {_faults(rows)}."
+
+
+def _faults(rows: pd.DataFrame) -> str:
+    faults = {
+        "vacuous": "vacuous (too large to say anything)",
+        "violated": "violated",
+        "at_null": "at its null",
+    }
+    return " or ".join(words for mark, words in faults.items() if rows[mark].any())

@@ -16,12 +16,11 @@ from jinja2.utils import htmlsafe_json_dumps
 from ..explanations import VARIANTS, Explanation, explain, label_noise_note
 from ..key_values import setting
 from ..loss_kinds import MIXED_LOSSES, loss_kinds
-from ..ranking.verdict import verdict
 from ..status import MARKS
 from ..tables import GROUPS
 from ..wording import PLUS_MINUS, counted, listed
 from .content import Content, Picture
-from .findings import findings, missing, seed_warnings
+from .findings import findings, missing, ranking_verdict, seed_warnings
 from .opening import Aside, opening
 from .over_time import OVER_TIME_HINT, over_time
 from .page_data import Pool, study_data
@@ -54,10 +53,11 @@ def page(content: Content, pictures: Sequence[Picture] = ()) -> str:
         data=htmlsafe_json_dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")),
         tables=data["tables"],
         has_rows=not summary.empty,
-        warnings=[*missing(content), *seed_warnings(content)],
+        missing=missing(content),
+        warnings=seed_warnings(content),
         opening=start,
         findings=findings(content),
-        verdict=verdict(content.ranking),
+        verdict=ranking_verdict(content),
         judged="ranking" in data["tables"] and (content.ranking["tracks_gap"] != "").any(),
         over_time=over_time(content.tables.over_time),
         over_time_hint=OVER_TIME_HINT,

@@ -19,7 +19,7 @@ from ..status import PARTIAL_MARK, STATUS_MARKS
 from ..tables import targets_of
 from ..wording import counted, number
 from .content import Content, cells_of
-from .naming import label_of
+from .naming import label_of, named_by_id, run_name
 from .opening import Opening, Series
 
 # The points of all curves together, which take 11 bytes each, and the fewest that a curve keeps.
@@ -77,6 +77,8 @@ def study_data(content: Content, opening: Opening | None, pool: Pool) -> Json:
             "drawn": [places[name] for name in opening.drawn],
             "unit": opening.unit,
             "key": opening.key,
+            "inTime": opening.in_time,
+            "byId": named_by_id(content),
             "columns": [places[name] for name in opening.columns],
             "runs": index.get_indexer(pd.Index(opening.runs)).tolist(),
         },
@@ -84,7 +86,10 @@ def study_data(content: Content, opening: Opening | None, pool: Pool) -> Json:
 
 
 def _keys(content: Content) -> list[Json]:
-    """Each key that varies, and `run`. The `leading` ones tell the runs apart."""
+    """Each key that varies, and `run`. The `leading` ones tell the runs apart.
+
+    In a one-at-a-time sweep, a chart calls the runs by their `names`.
+    """
     axes = {key: place for place, axis in enumerate(content.axes) for key in axis.keys}
     keys = []
     for name in dict.fromkeys([*content.keys, *axes, "run"]):
@@ -102,6 +107,8 @@ def _keys(content: Content) -> list[Json]:
                 "levels": [ranks[setting(value)] for value in content.runs[name]],
             }
         )
+        if name == "run" and content.changed:
+            keys[-1]["names"] = [run_name(content, run, brief=True) for run in values]
     return keys
 
 

@@ -22,7 +22,7 @@ from .content import Content
 
 
 @dataclass(frozen=True)
-class _Change:
+class Change:
     """Two means over the same seeds. `margin` is half the interval, or NaN if there is none."""
 
     before: float
@@ -53,7 +53,7 @@ class Trend:
     first: int
     last: int
     among: int
-    change: _Change
+    change: Change
     turns: dict[str, tuple[int, float]]
     mixed: bool
     runs: int
@@ -66,6 +66,18 @@ def trends_of(content: Content, measure: str, kind: str = "") -> list[Trend]:
     """Along each key in which two runs with a value differ, and in nothing else."""
     samples = _samples(content, measure)[kind]
     return [trend for key in _swept(content) if (trend := _trend(key, samples))]
+
+
+def against_base(content: Content, measure: str, kind: str = "") -> dict[str, Change]:
+    """In a one-at-a-time sweep, by run, the change from the base run. It needs both values."""
+    samples, found = _samples(content, measure)[kind], {}
+    base, swept = list(content.changed.values()).index(""), {k.name: k for k in _swept(content)}
+    measured = np.isfinite(samples.means[:, 0])
+    for place, (run, key) in enumerate(content.changed.items()):
+        if key and measured[base] and measured[place]:
+            levels = swept[key].axis.levels
+            found[run] = _change(swept[key], samples, levels[base], levels[place], 1)
+    return found
 
 
 def trends(content: Content) -> list[str]:
@@ -177,11 +189,11 @@ def _grid(swept: SweptKey, measured: Array) -> Array:
     return block.dropna().to_numpy(dtype=int)
 
 
-def _change(swept: SweptKey, gaps: Samples, before: int, after: int, among: int) -> _Change:
+def _change(swept: SweptKey, gaps: Samples, before: int, after: int, among: int) -> Change:
     """The change between two levels of the key, which were picked `among` so many pairs of them."""
     found = differences(gaps, swept.pairs(before, [after])[1])
     parts = found.before, found.after, found.margin(among), found.seeds, found.other_data
-    return _Change(*(each.item() for each in (*parts, found.used.sum())))
+    return Change(*(each.item() for each in (*parts, found.used.sum())))
 
 
 def _turns(

@@ -54,11 +54,13 @@ def _additions(study: StudyIndex, content: Content) -> Iterator[Advice]:
 
 
 def _more_runs(study: StudyIndex, content: Content) -> Iterator[Advice]:
-    """The study's one command with new values of a key. After several, no one has all settings."""
-    configs = [run.config for run in study.runs]
-    own_code = any("custom" in (c.model["name"], c.optimizer.name) for c in configs)
-    if len(study.commands) != 1 or own_code:
+    """The study's one `run` command with new values of a key, and with what `extend` added."""
+    configs, base = [run.config for run in study.runs], _one_command(study)
+    if not base:
         return
+    # A user's own code may refuse a value between two that it takes.
+    own = {"model" for c in configs if c.model["name"] == "custom"}
+    own |= {"optimizer" for c in configs if c.optimizer.name == "custom"}
     swept = [axis.name for axis in content.axes if len(axis.keys) == 1]
     options = {
         key: _between(sorted(set(content.runs[key])), _REFINED[key])
@@ -68,16 +70,30 @@ def _more_runs(study: StudyIndex, content: Content) -> Iterator[Advice]:
     if len(rates := {config.optimizer.lr for config in configs}) == 1:
         options["optimizer.lr"] = [min(rates) / 4, min(rates) / 2]
     for key, values in options.items():
-        if values:
-            replaced = (key, "out")
-            words = [
-                word
-                for word in shlex.split(study.commands[0])[2:]
-                if word != "-m" and word.lstrip("+").partition("=")[0] not in replaced
-            ]
+        if values and key.partition(".")[0] not in own:
+            words = [word for word in base if word != "-m" and _key_of(word) not in (key, "out")]
             words += [f"{key}={','.join(map(setting, values))}", f"out={_as_value(study)}"]
             purpose = f"Add runs with more values of {key}, for the ranking"
             yield Advice(purpose, shlex.join(["gapscope", "run", "-m", *words]))
+
+
+def _one_command(study: StudyIndex) -> list[str]:
+    """The overrides that give every run as it now is, or none if that takes several commands."""
+    first, *later = [shlex.split(command)[2:] for command in study.commands] or [[]]
+    if not later:
+        return first
+    added = {_key_of(word) for words in later for word in words[1:]}
+    kinds = {(tuple(run.seeds), tuple(run.config.measures)) for run in study.runs}
+    extended = [command.startswith(EXTEND) for command in study.commands]
+    if extended[0] or not all(extended[1:]) or added - {"seeds", "measures"} or len(kinds) > 1:
+        return []
+    seeds, measures = kinds.pop()
+    now = {"seeds": len(seeds), "measures": f"[{','.join(measures)}]"}
+    return [w for w in first if _key_of(w) not in added] + [f"{k}={now[k]}" for k in sorted(added)]
+
+
+def _key_of(override: str) -> str:
+    return override.lstrip("+").partition("=")[0]
 
 
 def _between(values: Sequence[float], kind: type) -> list[float]:

@@ -8,18 +8,19 @@ from pathlib import Path
 
 import pandas as pd
 
+from ...analysis.bound_kinds import BOUND_KINDS
 from ...analysis.families import ALWAYS, FAMILIES, MEASURES
 from ...analysis.figures.labels import Quantity
 from ...analysis.key_values import setting
 from ...analysis.loss_kinds import MIXED_LOSSES, loss_kinds
-from ...analysis.ranking.verdict import verdict
 from ...analysis.report.content import Cell, Content, Grid, grids, split_grid
-from ...analysis.report.findings import seed_warnings
+from ...analysis.report.findings import certificates, ranking_verdict, seed_warnings, violations
+from ...analysis.report.naming import base_sentence, brief_keys, run_name
 from ...analysis.report.over_time import over_time
 from ...analysis.results import PUBLISHED, STANDARD, Measure
 from ...analysis.status import Status, legend_of
 from ...analysis.tables import standard_rows
-from ...analysis.wording import PLUS_MINUS, counted, listed, share, with_interval
+from ...analysis.wording import PLUS_MINUS, counted, listed, with_interval
 from ..support.terminal import console, say, show_table
 from .catalog import plugin_measures
 from .write import Report
@@ -44,7 +45,7 @@ def show_report(report: Report) -> int:
         show_results(content)
         _show_paired(report.paired)
         if content.numbers["run"].nunique() > 1:
-            _paragraph(verdict(content.ranking))
+            _paragraph(ranking_verdict(content))
         for line in over_time(content.tables.over_time)[:1]:
             _paragraph(line)
         if families := main_measures(content.tables.summary):
@@ -72,7 +73,7 @@ def show_results(content: Content) -> None:
     content = _with_clean_error(content)
     summary, measures = content.tables.summary, MEASURES | dict(content.measures)
     gaps, others = _gaps(summary), _others(content, measures)
-    meanings = {name: _meaning(name, measures) for name in [*gaps, *others]}
+    meanings = {name: _meaning(content, name, measures) for name in [*gaps, *others]}
     wholes = grids(content, STANDARD, list(meanings), [*content.keys, "run"])
     seeds = standard_rows(summary, "loss_gap").set_index("run")["seeds"]
     if len(content.runs) == 1:
@@ -81,11 +82,13 @@ def show_results(content: Content) -> None:
         show_table(["measure", "value", "meaning"], rows)
     else:
         for whole in wholes:
-            _show_runs(whole, content.keys, gaps, seeds)
+            _show_runs(content, whole, gaps, seeds)
+        if content.changed:
+            _paragraph(base_sentence(content))
         for name in [*[_CLEAN] * (_CLEAN in gaps), *others]:
             _paragraph(f"{name}: {meanings[name]}", "  ")
     say("")
-    for sentence in [_legend(wholes, seeds), *_certified(content), *_violations(content)]:
+    for sentence in [_legend(wholes, seeds), *certificates(content), *violations(content)]:
         _paragraph(sentence)
     if loss_kinds(summary).any():
         _paragraph(MIXED_LOSSES)
@@ -128,40 +131,43 @@ def _gaps(summary: pd.DataFrame) -> list[str]:
 
 def _others(content: Content, measures: Mapping[str, Measure]) -> list[str]:
     """The certificate that is tightest in most runs, the families' main measures, and plugins."""
-    summary, certificates = content.tables.summary, content.certificates
-    valid = standard_rows(content.numbers, *certificates).query("not violated")
+    summary, risks = content.tables.summary, content.certificates
+    valid = standard_rows(content.numbers, *risks).query("not violated")
     best = valid.sort_values("mean").drop_duplicates("run")["measure"].mode()[:1]
     applying = summary["measure"][summary["status"] != Status.NOT_APPLICABLE].unique()
     plugins = [name for name in applying if name not in MEASURES and name != _CLEAN]
     names: list[str] = []
     for name in [*best, *main_measures(summary).values(), *plugins]:
         # A certificate of another network comes with that network's error.
-        target = measures[name].target if name in certificates and name in measures else ""
+        target = measures[name].target if name in risks and name in measures else ""
         names += filter(None, [name, target])
     return list(dict.fromkeys(names))
 
 
-def _meaning(name: str, measures: Mapping[str, Measure]) -> str:
-    if name not in measures:
-        return _CLEAN_MEANING if name == _CLEAN else "A plugin's measure."
-    return textwrap.shorten(measures[name].meaning, _LONGEST_MEANING, placeholder=" …")
+def _meaning(content: Content, name: str, measures: Mapping[str, Measure]) -> str:
+    if name in measures:
+        return textwrap.shorten(measures[name].meaning, _LONGEST_MEANING, placeholder=" …")
+    if name == _CLEAN:
+        return _CLEAN_MEANING
+    kinds = set(standard_rows(content.tables.seeds, name)["bounds"]) & BOUND_KINDS.keys()
+    what = f"bound on the {BOUND_KINDS[kinds.pop()].words}" if kinds else "measure"
+    return f"A plugin's {what}."
 
 
-def _show_runs(whole: Grid, keys: Sequence[str], gaps: Sequence[str], seeds: pd.Series) -> None:
+def _show_runs(content: Content, whole: Grid, gaps: Sequence[str], seeds: pd.Series) -> None:
     """A row for each run. Where the terminal is too narrow, the gaps get a table of their own."""
     if whole.loss_kind:
         say(f"In {whole.loss_kind}:")
-    short, names = [key.rpartition(".")[2] for key in keys], {}
-    for brief, key in zip(short, keys, strict=True):
-        cells = whole.keys[key][:_MOST_ROWS]
-        names[_heading(brief if short.count(brief) == 1 else key, cells)] = cells
+    names = {brief: whole.keys[key][:_MOST_ROWS] for key, brief in brief_keys(content.keys).items()}
+    if content.changed:
+        runs = whole.keys["run"][:_MOST_ROWS]
+        names = {"run": [run_name(content, run, brief=True) for run in runs]}
     groups: list[dict[str, list[Cell]]] = [{}, {}]
     if seeds.nunique() > 1:
         counts = seeds.reindex(whole.keys["run"][:_MOST_ROWS], fill_value=0)
         groups[0]["seeds"] = [Cell(str(count)) for count in counts]
     for name, column in whole.measures.items():
-        tight = list(map(_tight, column[:_MOST_ROWS]))
-        groups[name not in gaps][_heading(name, tight)] = tight
+        groups[name not in gaps][name.replace(" ", "\n")] = list(map(_tight, column[:_MOST_ROWS]))
     for part in _fitted(names, groups, console().width):
         show_table([*part.keys, *part.measures], (left + right for left, right in part.rows()))
         say("")
@@ -188,16 +194,6 @@ def _width(columns: Mapping[str, Sequence[str]]) -> int:
     return sum(2 + max(map(len, [*name.split("\n"), *cells])) for name, cells in columns.items())
 
 
-def _heading(name: str, cells: Sequence[object]) -> str:
-    """`name`, broken at a space or after an underscore where it is much wider than its cells."""
-    width, lines = max([12, *(len(str(cell)) for cell in cells)]), [""]
-    for word in name.replace("_", "_\n").replace(" ", " \n").split("\n"):
-        if lines[-1] and len(lines[-1] + word.rstrip()) > width:
-            lines.append("")
-        lines[-1] += word
-    return "\n".join(map(str.rstrip, lines))
-
-
 def _tight(cell: Cell) -> Cell:
     return cell._replace(text=f"{cell.text}±{cell.error}", error="") if cell.error else cell
 
@@ -213,24 +209,6 @@ def _legend(wholes: Sequence[Grid], seeds: pd.Series) -> str:
     if any(cell.text == "n/a" for cell in cells):
         sentences.append("The notes in summary.csv say why a measure is n/a.")
     return " ".join(filter(None, sentences))
-
-
-def _certified(content: Content) -> Iterator[str]:
-    """What each certificate says, in words, of the first run that has it."""
-    rows = standard_rows(content.numbers, *content.certificates).drop_duplicates("measure")
-    for run, name, note in rows[["run", "measure", "note"]].to_numpy():
-        keys = content.runs.set_index("run", drop=False).loc[run, content.keys]
-        which = ", ".join(f"{key}={setting(value)}" for key, value in keys.items())
-        yield f"{name}: {note}" if len(content.runs) == 1 else f"{name}, for {which}: {note}"
-
-
-def _violations(content: Content) -> Iterator[str]:
-    """A sentence for each variant that has a violated bound, whether or not the table shows it."""
-    for variant, rows in content.numbers.groupby("variant", sort=False):
-        totals, counts = (each["measure"].value_counts() for each in (rows, rows[rows["violated"]]))
-        if names := [f"{name} in {share(count, totals[name])}" for name, count in counts.items()]:
-            what = "what they bound" if counts.index.isin(content.certificates).any() else "the gap"
-            yield f"Violated (below {what}), {variant} variant: {listed(names)}."
 
 
 def _show_paired(paired: pd.DataFrame) -> None:

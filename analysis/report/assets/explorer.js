@@ -13,12 +13,13 @@ function openingPlot(root) {
     x: { key },
     logx: keyWantsLog(key),
   };
-  if (RUNS.length === 1) {
-    // One run has no key to draw against, but it has its training.
+  if (DATA.opening.inTime) {
     const name = series[0].measure.replace("test", "train");
-    const curves = [...series, MEASURED.find((each) => each.word === name)].filter(
-      (each) => each?.hasCurves,
-    );
+    const { loss_kind: kind } = series[0].data;
+    const training = MEASURED.find((each) => each.word === name && each.data.loss_kind === kind);
+    // With a line for each of several runs, the gap is left to be read between the two.
+    const shown = RUNS.length > 1 ? series.slice(0, 1) : series;
+    const curves = [...shown, training].filter((each) => each?.hasCurves);
     if (curves[0]?.curves(new Set(RUNS), "epoch").length > 1) {
       Object.assign(view, { series: distinct(curves), x: { time: "epoch" } });
     }
@@ -121,9 +122,9 @@ class Explorer {
       );
     }
     if (!this.splitChosen && !(this.splitChosen = changed === split)) {
-      split.value = free.length
-        ? KEYS.indexOf(free.includes(KEYS[this.mainKey]) ? KEYS[this.mainKey] : free[0])
-        : "";
+      const main = KEYS[this.mainKey];
+      const options = x.key === RUN_ID ? [] : main.names && !x.key ? [main] : free;
+      split.value = options.length ? KEYS.indexOf(options.includes(main) ? main : options[0]) : "";
     }
     logx.disabled = Boolean(x.key && !x.key.numbers);
     Object.assign(view, {

@@ -19,9 +19,12 @@ for (const box of findAll(".command:not(:has(button))"))
   box.append(copyButton(() => find("code", box).textContent));
 for (const figure of findAll("#figures figure")) {
   const saveFigure = () => save(figure.dataset.file, find("img", figure).src);
-  figure.append(
-    element("div", { className: "actions" }, button("action png", saveFigure, "Save PNG")),
-  );
+  const fit = button("action narrow", toggleFit, "Fit to screen");
+  function toggleFit() {
+    fit.textContent = figure.classList.toggle("whole") ? "Enlarge" : "Fit to screen";
+  }
+  const actions = [fit, button("action png", saveFigure, "Save PNG")];
+  figure.append(element("div", { className: "actions" }, ...actions));
 }
 
 // Paper has nothing to click, so the parts that are meant for it open while it is printed.

@@ -15,6 +15,7 @@ const DASHES = [[], [7, 4], [2, 3], [9, 3, 2, 3]];
 const SHAPES = ["circle", "rect", "triangle", "rectRot"];
 const INK = "#1c2128";
 const MOST_TICKS = 10;
+const MOST_NAMES = 16;
 const TICK_PIXELS = 55;
 
 Object.assign(Chart.defaults, { color: INK, borderColor: "#e8ebee", animation: false });
@@ -71,7 +72,10 @@ function axisOf({ title, log, names, stops }) {
   };
   if (names) {
     Object.assign(axis, { min: -0.5, max: names.length - 0.5 });
-    axis.ticks.callback = (place) => clipped(names[place], 18);
+    // A name that is skipped cannot be read off its neighbours, as a number can.
+    axis.ticks.autoSkip = names.length > MOST_NAMES;
+    axis.ticks.minRotation = names.length > 2 && names.some((name) => name.length > 12) ? 30 : 0;
+    axis.ticks.callback = (place) => clipped(names[place], 24);
     axis.afterBuildTicks = (scale) => (scale.ticks = names.map((_, value) => ({ value })));
   } else if (stops?.length > 1) {
     const [low, high] = [stops[0], stops.at(-1)];

@@ -53,15 +53,16 @@ const keyWantsLog = (key) => key?.numbers?.length > 2 && wantsLog(key.numbers, 8
 // The runs grouped by their values of `keys`: each group's name, and each run's group.
 function groupsOf(runs, keys) {
   const order = (a, b) => keys.reduce((found, key) => found || key.levels[a] - key.levels[b], 0);
-  const groups = [...groupBy([...runs].sort(order), (run) => settingsOf(keys, run).join(", "))];
+  const nameOf = (run) => keys[0]?.names?.[keys[0].levels[run]] ?? settingsOf(keys, run).join(", ");
+  const groups = [...groupBy([...runs].sort(order), nameOf)];
   const places = new Map(
     groups.flatMap(([, members], place) => members.map((run) => [run, place])),
   );
   return { names: groups.map(([name]) => name), placeOf: (point) => places.get(point.run) };
 }
 
-// Each point's colour, dashes and shape, and the legend that explains them.
-function stylesOf({ series, runs, x, by }) {
+// Each point's colour, dashes and shape, and the legend of those that `drawn` points have.
+function stylesOf({ series, runs, x, by }, drawn) {
   const several = series.length > 1;
   const colours = several
     ? { names: series.map((each) => each.label), placeOf: (point) => series.indexOf(point.series) }
@@ -82,11 +83,15 @@ function stylesOf({ series, runs, x, by }) {
   // A ramp of many colours is explained by a few of them.
   const listed =
     count > COLOURS.length ? range(4).map((i) => Math.round((i * (count - 1)) / 3)) : range(count);
+  const used = ({ placeOf }) => new Set(drawn.map(placeOf));
+  const [usedColours, usedDashes] = [used(colours), used(dashes)];
   const legend = [
-    ...listed.map((i) => [colours.names[i], styles[i][0]]),
-    ...(dashes.names.length > 1
-      ? dashes.names.map((name, place) => [name, style("#57606a", place)])
-      : []),
+    ...listed
+      .filter((i) => count > COLOURS.length || usedColours.has(i))
+      .map((i) => [colours.names[i], styles[i][0]]),
+    ...range(dashes.names.length > 1 ? dashes.names.length : 0)
+      .filter((place) => usedDashes.has(place))
+      .map((place) => [dashes.names[place], style("#57606a", place)]),
   ];
   const styleOf = (point) => styles[colours.placeOf(point)][dashes.placeOf(point)];
   return { legend: legend.filter(([name]) => name), styleOf };
@@ -238,8 +243,8 @@ class Plot {
     const points = all
       .filter((point) => !(logx && point.x <= 0))
       .map((point) => ({ ...point, y: fits(point) ? point.y : NaN }));
-    const { legend, styleOf } = stylesOf(view);
-    const names = x.key && !x.key.numbers ? x.key.values : null;
+    const { legend, styleOf } = stylesOf(view, this.points);
+    const names = x.key && !x.key.numbers ? (x.key.names ?? x.key.values) : null;
     if (names) dodge(points, styleOf);
     const [datasets, meaning] = layOut(view, points, styleOf);
     const drawn = points.filter((point) => Number.isFinite(point.y));
@@ -275,16 +280,16 @@ class Plot {
   // What the chart leaves out, and what its marks mean.
   #remarks(drawn) {
     const { series, runs, x } = this.view;
-    const remarks = series.map((each) => {
-      if (x.time && !each.hasCurves)
-        return `${each.label} was measured only at the end of training.`;
-      const own = this.points.filter((point) => point.series === each);
-      const lacking = runs.length - distinct(own.map((point) => point.run)).length;
-      return (
-        lacking &&
-        `${each.label} has no ${x.time ? "curve" : "point"} for ${lacking} of ${counted(runs.length, "run")}.`
-      );
-    });
+    const lackOf = (each) => {
+      if (x.time && !each.hasCurves) return "Measured only at the end of training";
+      const own = new Set(this.points.filter((p) => p.series === each).map((p) => p.run));
+      const lacking = runs.length - own.size;
+      const what = x.time ? "curve" : "point";
+      return lacking && `There is no ${what} for ${lacking} of ${counted(runs.length, "run")}`;
+    };
+    const remarks = [...groupBy(series, lackOf)].map(
+      ([lack, same]) => lack && `${lack}: ${same.map((each) => each.label).join(", ")}.`,
+    );
     const dropped = this.points.length - drawn.length;
     remarks.push(
       dropped && `The logarithmic axis leaves out ${counted(dropped, "point")} at or below 0.`,

@@ -24,7 +24,7 @@ function seriesColumn(series) {
 // The runs and values that the opening sentences quote.
 function openingTable(root) {
   const { runs, columns } = DATA.opening;
-  const byId = RUNS.length > runs.length && !RUN_ID.leading;
+  const byId = DATA.opening.byId && !RUN_ID.leading;
   return new Table(root, {
     name: "overview",
     rows: runs,

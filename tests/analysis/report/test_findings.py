@@ -50,7 +50,7 @@ def test_a_perfect_order_is_more_than_luck_only_with_enough_runs(make_content, c
         ({"a.x": x}, {"loss_gap": [x, x], "good": [x, x], "peeks": [x, x], "wrong": [-x, -x]})
         for x in range(count)
     ]
-    text = said(make_content(runs, held_out=["peeks"]), "Measures that track the gap")
+    text = said(make_content(runs, held_out=["peeks"]), "Measures that follow the gap")
     assert ("tried): good (τ = 1.00 over 7 runs)." in text) == sure
     assert ("against the loss gap: wrong" in text) == sure
     assert ("by construction: peeks" in text) == sure
@@ -58,11 +58,24 @@ def test_a_perfect_order_is_more_than_luck_only_with_enough_runs(make_content, c
     assert ("may be chance: good" in text) != sure
 
 
-def test_lost_seeds_and_runs_are_counted(make_content):
+def test_lost_seeds_and_runs_are_named(make_content):
     runs = [({"a.x": 1}, {"loss_gap": [1, np.nan, 2]}), ({"a.x": 2}, {})]
     content = make_content(runs, missing=[("r1", "failed", "Out of memory.")])
-    assert missing(content) == ["Failed: 1 of 2 runs."]
+    assert missing(content) == ["Failed: 1 of 2 runs (a.x=2)."]
     assert seed_warnings(content)[0].startswith("1 of 3 seeds, in 1 of 2 runs (a.x=1), diverged")
+
+
+def test_a_certificate_is_quoted_at_its_best_and_a_vacuous_one_is_called_so(make_content):
+    runs = [
+        ({"a.x": x}, {"loss_gap": [x, x + 0.25], "risk_a": [risk] * 2, "risk_b": [0.9] * 2})
+        for x, risk in enumerate([0.3, 0.1, 0.2])
+    ]
+    marks = {"risk_a": ("ok", "Low."), "risk_b": ("vacuous", "High.")}
+    content = make_content(runs, marks, bounds={"risk_a": "risk", "risk_b": "risk"})
+    assert said(content, "Certified error") == (
+        "risk_a, at its best (a.x=1): Low. risk_b (vacuous), at its best (a.x=0): High."
+    )
+    assert "from 0.12 ± 0.12 (a.x=0) to 2.12 ± 0.12 (a.x=2)." in said(content, "The gap")
 
 
 def test_no_ratio_of_some_runs_passes_for_a_comparison_of_the_variants(make_content):
@@ -90,7 +103,8 @@ def test_no_ratio_of_some_runs_passes_for_a_comparison_of_the_variants(make_cont
         ([0, 3, 4, 7, 8, 11], "the 6 runs with a.y=0 or 3"),
         ([1, 6], "2 of 12 runs (a.x=0, a.y=1; a.x=1, a.y=2)"),
         (range(11), "11 of 12 runs (all but a.x=2, a.y=3)"),
-        ([0, 1, 2, 5, 10], "5 of 12 runs"),
+        ([0, 1, 4, 5], "the 4 runs with a.x=0 or 1 and a.y=0 or 1"),
+        ([0, 1, 2, 5, 10], "5 of 12 runs (a.x=0, a.y=0; a.x=0, a.y=1; a.x=0, a.y=2; and 2 more)"),
     ],
 )
 def test_a_set_of_runs_is_named_by_what_picks_it(make_content, chosen, words):

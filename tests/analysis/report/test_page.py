@@ -58,7 +58,8 @@ def test_awkward_names_stay_text_in_tables_charts_and_dialogs(opened, awkward_te
     for text in awkward_texts:
         opened.choose("#explore", {"measure": text})
         assert text in opened.painted() and opened.texts(".about h3")[0] == text
-    assert {f"data.target={text}" for text in awkward_texts} <= opened.painted()
+    in_legend = [f"data.target={text}" in opened.painted() for text in awkward_texts]
+    assert in_legend == [True] * 4 + [False]  # the last run has no point
     opened.find("#runs td .noted").click()
     assert awkward_texts[3] in opened.texts("dialog p")
     assert len(opened.texts("script")) == 3 and len(opened.texts("img")) == 1
@@ -92,6 +93,25 @@ def test_charts_and_figures_are_saved(opened):
     opened.find("#explore .save").click()
     means = [row["mean"] for row in csv.DictReader(io.StringIO(opened.saved_text()))]
     assert means == ["10.5", "-1.5", "9.5", "100.5"]
+
+
+def test_on_a_phone_a_figure_scrolls_or_fits(reader, awkward_page):
+    width = "return document.images[0].getBoundingClientRect().width"
+    assert reader.open(awkward_page, 390).run(width) > 1000
+    reader.find("#figures button.narrow").click()
+    assert 300 < reader.run(width) < 390
+    assert not reader.open(awkward_page).find("#figures button.narrow").is_displayed()
+
+
+def test_the_table_beside_the_opening_has_the_ids_that_it_names(reader, make_content, tmp_path):
+    cells = ["0000", "1100", "1010", "1001", "0111"]
+    runs = [
+        ({f"a.k{k}": int(v) for k, v in enumerate(cell)}, {"loss_gap": [x, x + 1]})
+        for x, cell in enumerate(cells)
+    ]
+    (tmp_path / "report.html").write_text(page(make_content(runs)), "utf-8")
+    assert "(run r4)" in reader.open(tmp_path / "report.html").texts(".statements")[0]
+    assert reader.table("#overview")[4]["run"] == "r4"
 
 
 def test_a_heading_sorts_by_value_with_the_empty_cell_last(opened):

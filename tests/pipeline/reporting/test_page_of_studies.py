@@ -1,6 +1,7 @@
 """report.html in a browser, on studies that were trained, and the commands that it prints."""
 
 import io
+import re
 import shlex
 import shutil
 from contextlib import chdir
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from gapscope.analysis.figures import sweep
 from gapscope.pipeline import Recorder, cli, load
 from gapscope.pipeline.reporting import figures
 from gapscope.pipeline.reporting.write import report
@@ -146,12 +148,35 @@ def test_one_run_shows_its_training_and_each_next_command_works(reader, capsys):
     assert {"epoch", "train_error"} <= reader.painted()
     assert reader.table("#values")[0]["measure"] == "train_loss"
     reader.check_quiet()
-    for added in ("certificates", "seeds=10", "norms"):
+    for added in ("certificates", "seeds=10", "optimizer.lr=0.075,0.15", "norms"):
         command, table = reader.texts("#next code")
         assert added in command and obey(command) == obey(table) == 0
         reader.open(f"{out}/report.html")
     assert "upper limit" in reader.texts(".statements")[0]
     assert set(load(out).summary.query("measure == 'param_norm'").seeds) == {10}
+    assert load(out).summary.query("measure == 'risk_holdout'").seeds.tolist() == [10] * 3
+
+
+def test_a_one_at_a_time_sweep_is_shown_by_what_each_run_changes(reader, capsys):
+    words = [*SHORT, "regularizer=none,sam,smoothing", "measures=[certificates]", "out=o"]
+    assert cli.main(["run", "-m", *words]) == 0
+    names = {"base run", "optimizer=sam", "label_smoothing=0.1"}
+    assert names <= {line.split("  ")[0] for line in capsys.readouterr().out.splitlines()}
+    reader.open("o/report.html").check_opening(load("o").summary)
+    assert names <= reader.painted()
+    assert obey(reader.texts("#explore .commands code")[0]) == 0
+    reader.check_quiet()
+    found = report("o")
+    for panel in sweep.gap_and_bounds(figures._view(found.study, found.tables)).panels:
+        assert set(panel.rows.x) == {"base run", "SAM", "label smoothing 0.1"}
+
+
+def test_a_study_of_training_opens_with_its_curves(reader):
+    words = [*SHORT, "optimizer.lr=0.1,0.2", "measures=[norms]", "probes.along_training=4", "out=o"]
+    assert cli.main(["run", "-m", *words]) == 0
+    curves = load("o").curves.query("measure in ('test_error', 'train_error')")
+    points = reader.open("o/report.html").points("#answer")
+    np.testing.assert_allclose(points, sorted(curves[["epoch", "mean"]].values.tolist()), rtol=1e-6)
 
 
 def test_the_next_command_refines_a_sweep_that_is_too_small_to_rank(reader):
@@ -162,14 +187,15 @@ def test_the_next_command_refines_a_sweep_that_is_too_small_to_rank(reader):
 
 
 @pytest.mark.parametrize("lost", [1, 4])
-def test_failed_runs_come_first_and_keep_their_rows(reader, trained, lost):
+def test_failed_runs_come_first_and_keep_their_rows(reader, trained, lost, capsys):
     shutil.copytree(trained, ".", dirs_exist_ok=True)
     shutil.rmtree("demo/tables")
     for job in load("demo").index.jobs[:lost]:
         job.folder.manifest.write_text("{")
     summary = report("demo").tables.summary
     reader.open("demo/report.html")
-    assert reader.find("#answer").text.startswith(f"Failed: {lost} of 4 runs.")
+    which = "all 4 runs" if lost == 4 else "1 of 4 runs (optimizer=sgd, data.label_noise=0)"
+    assert reader.find("#answer").text.startswith(f"Failed: {which}.")
     missing = reader.table("#missing")
     assert len(missing) == lost and all("Cannot read" in row["reason"] for row in missing)
     assert reader.texts("#next code")[0] == "gapscope status demo"
@@ -179,7 +205,9 @@ def test_failed_runs_come_first_and_keep_their_rows(reader, trained, lost):
         failed = summary[summary.status == "failed"].iloc[0]
         (row,) = [row for row in reader.table("#runs") if is_of_run(row, failed)]
         assert row["test_error"] == row["loss_gap"] == "failed"
-        assert "no point for 1 of 4 runs" in reader.texts("#answer figcaption")[0]
+        assert reader.texts("#answer figcaption")[0].count("no point for 1 of 4 runs") == 1
+        cli.main(["report", "demo"])
+        assert re.search(r"(?m)^sgd +0 +0( +failed){4}", capsys.readouterr().out)
     reader.check_quiet()
 
 

@@ -129,7 +129,7 @@ def test_one_run_is_a_list_with_meanings_and_every_certificate_in_words(report, 
     row = standard_rows(summary, "test_error").iloc[0]
     value = " ± ".join(with_error(row["mean"], row["stderr"]))
     assert re.search(rf"(?m)^test_error +{value} +The share of new examples", text)
-    assert "risk_twin: True error at most" in text
+    assert re.search(r"risk_twin( \(vacuous\))?: True error at most", text)
 
 
 def test_many_wide_keys_are_printed_once_and_unequal_seeds_get_a_column(report, shown):

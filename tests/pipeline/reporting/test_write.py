@@ -120,7 +120,7 @@ def test_unfinished_runs_are_listed(study, lost):
         shutil.rmtree(job.folder.path)
     assert len(report("study").incomplete) == lost
     assert len(pd.read_csv(TABLES / "missing.csv")) == lost
-    assert f"{lost} of 4 runs" in page()
+    assert ("Unfinished: all 4 runs." if lost == 4 else f"Unfinished: {lost} of 4 runs (") in page()
     assert cli.main(["report", "study"]) == 0
 
 
@@ -131,7 +131,7 @@ def test_failed_runs_are_listed_with_their_reason(study, lost):
         job.folder.manifest.write_text("{")
     assert cli.main(["report", "study"]) == 1
     assert pd.read_csv(TABLES / "missing.csv").state.tolist() == ["failed"] * lost
-    assert f"Failed: {lost} of 4 runs" in page()
+    assert ("Failed: all 4 runs." if lost == 4 else f"Failed: {lost} of 4 runs (") in page()
     assert "Cannot read" in page()
 
 
