@@ -11,6 +11,7 @@ import pytest
 from gapscope.pipeline import cli, run
 from gapscope.pipeline.reporting import cache, figures, write
 from gapscope.pipeline.reporting.write import report
+from gapscope.pipeline.support import states
 from rich.console import Console
 
 TINY = ["model.width=8", "train.epochs=2", "seeds=3", "data.n_train=128", "out=study"]
@@ -61,7 +62,9 @@ def drawn(study, monkeypatch):
     """The names of the figures drawn from now on, with a file that stands for gapscope's source."""
     names = []
     Path("source.py").touch()
-    monkeypatch.setattr(cache, "_source", lambda: [Path("source.py")])
+    monkeypatch.setattr(
+        cache, "state_of_source", lambda: states.state_of_files([Path("source.py")])
+    )
     monkeypatch.setattr(figures, "_write", lambda chart, *paths: names.append(chart.name))
     report("study")
     names.clear()
@@ -77,11 +80,13 @@ def test_an_edit_of_the_source_redraws_the_figures_and_a_renewed_report_does_not
     assert set(drawn) == {path.stem for path in Path("study/figures").glob("*.png")} != set()
 
 
-def test_the_stamp_covers_the_source_of_every_package():
+def test_the_stamp_covers_the_source_of_every_package(monkeypatch):
+    monkeypatch.setattr(states, "state_of_files", list)
     root = Path(cli.__file__).parents[1]
     files = {"analysis/figures/render.py", "analysis/report/assets/page.css", "models/mlp.py"}
     files |= {"pipeline/cli.py", "pipeline/reporting/figures.py", "pipeline/launch/slurm/queue.py"}
-    assert {(root / name).resolve() for name in files} <= set(map(Path.resolve, cache._source()))
+    covered = set(map(Path.resolve, cache.state_of_source()))
+    assert {(root / name).resolve() for name in files} <= covered
 
 
 def test_any_change_to_an_input_or_an_output_renews_the_report(study, drawn):
