@@ -168,6 +168,7 @@ def test_recipe_gets_bounds_that_are_not_vacuous(recipes):
     (run,) = means("outputs/bound", "run").itertuples()
     assert run.test_error < run.risk_holdout < run.risk_twin < 0.2
     assert run.pacbayes_test_error < run.risk_pacbayes < 0.6
+    assert not load("outputs/bound").summary.vacuous.any()
 
 
 def test_recipe_follows_sharpness_over_training(recipes):
