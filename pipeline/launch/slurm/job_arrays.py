@@ -221,8 +221,8 @@ def _queue_jobs(
                 break
             if not isinstance(error, QueueFull) or size == 1:
                 raise UserError(
-                    f"{error} Nothing was submitted. Correct the launcher keys, and repeat the "
-                    "command."
+                    f"{error} Nothing was submitted. Repeat the command with corrected launcher "
+                    "keys, or as it is if SLURM could not be reached."
                 ) from error
             sizes = [size // 2]  # another command has taken some of the room meanwhile
             continue
