@@ -1,6 +1,7 @@
 """The kernels of a small convolutional net, against autograd in float64."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from gapscope.models.cnn import CNN
 from gapscope.pipeline.engine.arithmetic import cross_entropy
 from gapscope.pipeline.engine.backends import CapturedNetwork
 from gapscope.pipeline.engine.convnet import FusedConvNet, convnet_layers
+from gapscope.pipeline.engine.kernels import compiler
 from gapscope.pipeline.engine.network import tensors_of
 from gapscope.pipeline.engine.per_example import Dense
 from gapscope.pipeline.engine.survey import stacked, survey
@@ -20,6 +22,17 @@ def one_core():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module", params=["host", "AVX2"])
+def each_processor(request):
+    processor = compiler.host()
+    if request.param == "AVX2" and processor.has("avx512f"):
+        processor = replace(processor, name="haswell", features="+avx,+avx2,+fma")
+    library = compiler.Library(processor)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "library", lambda: library)
+        yield
 
 
 def setting(shape, width, seeds=2, batch=5):
@@ -40,6 +53,7 @@ def setting(shape, width, seeds=2, batch=5):
     ("shape", "width"),
     [((3, 16, 16), 32), ((1, 14, 14), 3), ((2, 9, 20), 17), ((7, 1, 5), 45), ((1, 35, 33), 6)],
 )
+@pytest.mark.usefixtures("each_processor")
 def test_outputs_and_gradients_are_those_of_autograd(shape, width, monkeypatch):
     modules, network, tensors, x, y = setting(shape, width)
     monkeypatch.setattr(CapturedNetwork, "_call", None)  # the module itself must not run
@@ -97,6 +111,7 @@ def test_a_convolution_without_its_pool_goes_through_autograd():
 
 
 @pytest.mark.parametrize(("batch", "size", "vectors"), [(1, 2048, 1), (7, 2061, 2), (8, 4096, 1)])
+@pytest.mark.usefixtures("each_processor")
 def test_long_rows_are_summed_and_projected_as_in_float64(batch, size, vectors):
     torch.manual_seed(0)
     block = Dense(torch.randn(2, batch, size + 3)[..., :size])

@@ -2,8 +2,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from gapscope.pipeline import Recorder, load
 from gapscope.pipeline.engine.sampling import epoch_order
+from gapscope.pipeline.probes.trajectory import GradientSeries
 from torch import nn, optim
 
 LOSS = nn.CrossEntropyLoss()
@@ -50,3 +52,32 @@ def test_a_loop_that_repeats_a_pipeline_run_gets_its_numbers(train, name, make):
     expected, found = summary()["mean"], summary("loop")["mean"]
     assert expected.notna().sum() > 15 and np.isfinite(expected["hurst"])
     np.testing.assert_allclose(found[expected.index], expected, 2e-3, 1e-6)
+
+
+def test_a_seed_joins_one_whose_record_has_the_series_of_an_earlier_release(monkeypatch):
+    x = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+    parts = [(part, (part[:, 0] > 0).long()) for part in x.split(40)]
+
+    def record(out, seed):
+        torch.manual_seed(seed)
+        optimizer = optim.SGD((model := nn.Linear(4, 2)).parameters(), 0.1)
+        options = {"epochs": 1, "batch_size": 20, "measures": ["trajectory"], "overrides": SHORT}
+        recorder = Recorder(out, model, LOSS, *parts, optimizer, seed=seed, **options)
+        for inputs, labels in zip(*(each.split(20) for each in parts[0]), strict=True):
+            recorder.observe(inputs, labels)
+            optimizer.zero_grad()
+            LOSS(model(inputs), labels).backward()
+            optimizer.step()
+        recorder.finish()
+
+    newer = {"whittle", "rescaled_range", "is_constant"}
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            GradientSeries, "output", lambda p: {k: p.arrays[k] for k in p.arrays.keys() - newer}
+        )
+        record("mixed", 0)
+    for out, seed in (("mixed", 1), ("study", 0), ("study", 1)):
+        record(out, seed)
+    found, expected = (s.probe(s.runs[0], "noise_series") for s in map(load, ("mixed", "study")))
+    assert found["whittle"].shape[0] == 2
+    np.testing.assert_equal(found, expected)
