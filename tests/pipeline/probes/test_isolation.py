@@ -34,7 +34,7 @@ class Once(torch.autograd.Function):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.norm, self.last = nn.Linear(64, 4), nn.LayerNorm(4), nn.Linear(4, 10)
+        self.first, self.norm, self.last = nn.Linear(64, 4), nn.GroupNorm(1, 4), nn.Linear(4, 10)
         self.register_buffer("coin", torch.rand(()))
 
     def forward(self, x):
