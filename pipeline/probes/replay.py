@@ -3,6 +3,7 @@
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..builders.setup import Setup
 from ..config.schema import Config
@@ -25,8 +26,8 @@ class _ListedSeeds(Config):
 
 def with_seeds(setup: Setup, seeds: list[int]) -> Setup:
     """The setup of the same run for other seeds."""
-    keys = vars(setup.config) | {"seeds": len(seeds), "first_seed": seeds[0], "numbers": seeds}
-    return replace(setup, config=_ListedSeeds(**keys))
+    keys: dict[str, Any] = {"seeds": len(seeds), "first_seed": seeds[0], "numbers": seeds}
+    return replace(setup, config=_ListedSeeds(**vars(setup.config) | keys))
 
 
 class _Arrived(Exception):
