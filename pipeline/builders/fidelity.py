@@ -66,15 +66,25 @@ class _Habits:
     changing: list[str]  # the attributes that its passes change
 
 
-def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -> Network:
+def checked_network(
+    build: Build,
+    loss: Loss,
+    x: Tensor,
+    y: Tensor,
+    name: str,
+    trials: Build | None = None,
+    common: dict[str, str] | None = None,
+) -> Network:
     """The fastest network that equals the modules of `build` on a few examples (batch, ...).
 
     `build` gives a seed's module, `as_built` and on the examples' device. No two may share tensors.
+    `trials` stands in for it until training. `common` is the model's `Traits.outline`, if known.
     """
-    template = build(0)
+    trials = trials or build
+    template = trials(0)
     with trial_numerics(x.device, template):
-        rehearsal = Rehearsal(build, loss, x, y)
-        habits, refused = _habits(rehearsal, name), {}
+        rehearsal = Rehearsal(trials, loss, x, y)
+        habits, refused = _habits(rehearsal, name, common or {}), {}
         if not (reason := habits.reason):
             try:
                 network = _fast_network(template, rehearsal, habits)
@@ -89,6 +99,9 @@ def checked_network(build: Build, loss: Loss, x: Tensor, y: Tensor, name: str) -
         traits = network.traits
         if not (traits.coupled or traits.departure) and _remembers(rehearsal):
             network.traits = replace(traits, departure=_REMEMBERS)
+        if isinstance(network, PlainNetwork):
+            blueprint = replace(network.blueprint, build=build)
+            return PlainNetwork(blueprint, loss, network.traits, network.module)
         return network
 
 
@@ -138,7 +151,7 @@ def _plain_network(rehearsal: Rehearsal, habits: _Habits, name: str) -> Network:
     )
 
 
-def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
+def _habits(rehearsal: Rehearsal, name: str, common: dict[str, str]) -> _Habits:
     """From a few plain backward passes. It raises an error for a module that no path can train."""
     build, x = rehearsal.build, rehearsal.x
     module = build(0)
@@ -163,7 +176,8 @@ def _habits(rehearsal: Rehearsal, name: str) -> _Habits:
     computed = {path for path, each in attributes_of(module).items() if each.is_computed}
     changing = [path for path in changed(built, outline(module)) if path not in computed]
     stored = tuple(path for path in changing if path in storable)
-    common, by_seed = _common_outline(build, built, computed)
+    known = common and common.items() <= built.items()
+    common, by_seed = (common, "") if known else _common_outline(build, built, computed)
 
     departure = _departure(rehearsal)
     module.train(False)

@@ -110,7 +110,13 @@ def builder(config: Config, dataset: Dataset) -> Build:
     first, second = build(0), build(0)
     shares = not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters()))
     convention = _convention(config, dataset, copy_module(first) if shares else first)
-    return lambda seed: convention.attach(copy_module(build(seed)) if shares else build(seed))
+    unused = {0: second}
+
+    def attached(seed: int) -> nn.Module:
+        module = unused.pop(seed) if seed in unused else build(seed)
+        return convention.attach(copy_module(module) if shares else module)
+
+    return attached
 
 
 def trial_examples(dataset: Dataset) -> tuple[Tensor, Tensor]:

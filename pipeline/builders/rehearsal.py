@@ -27,14 +27,14 @@ _OPTIMIZER = OptimizerConfig(momentum=0.9, weight_decay=0.01)
 # The first step's length, as a share of the weights' norm.
 _STRIDE = 0.03
 # The engine's template is seed 0's module, so other seeds show whatever leaks from it.
-_SEEDS = (1, 2)
+SEEDS = (1, 2)
 
 
 @dataclass(frozen=True)
 class Rehearsal:
     """`x` and `y` are (batch, ...). A fault names the first thing that differs, or is "".
 
-    A pass may change a module in ways that no copy would follow, so each trial builds a new one.
+    A pass may change a module in ways that no copy would follow, so each trial takes a new one.
     """
 
     build: Build
@@ -44,16 +44,16 @@ class Rehearsal:
 
     def training_fault(self, network: Network) -> str:
         """A difference in a step's gradients, or in the last weights, buffers and outputs."""
-        seeds = _SEEDS[: 1 + network.traits.stackable]
+        seeds = SEEDS[: 1 + network.traits.stackable]
         return self._fault(partial(self._engine_steps, network), self._plain_steps, seeds)
 
     def example_fault(self, network: Network, plain: Network) -> str:
         """A difference in the inner products of the examples' gradients."""
-        return self._fault(partial(self._grams, network), partial(self._grams, plain), _SEEDS[:1])
+        return self._fault(partial(self._grams, network), partial(self._grams, plain), SEEDS[:1])
 
     def is_repeatable(self) -> bool:
         """Whether two plain runs agree. A generator that nothing seeds makes them differ."""
-        return not self._fault(self._plain_steps, self._plain_steps, _SEEDS[:1])
+        return not self._fault(self._plain_steps, self._plain_steps, SEEDS[:1])
 
     @cached_property
     def start(self) -> tuple[Tensors, Tensors]:
@@ -138,7 +138,7 @@ class Rehearsal:
         optimizer = Optimizer(_OPTIMIZER, weights, moments, "rehearsal", list(modules))
 
         def batch(step: int) -> list[Tensor]:
-            return [torch.stack([v] * len(modules)) for v in self._batch(step, modules[_SEEDS[0]])]
+            return [torch.stack([v] * len(modules)) for v in self._batch(step, modules[SEEDS[0]])]
 
         def note(kind: str, tensors: Tensors, *occasion: int) -> None:
             for place, seed in enumerate(modules):

@@ -32,6 +32,7 @@ from ..support.files import digest
 from ..support.given_gpu import was_given_a_gpu
 from ..support.importing import user_code
 from .convention import convention_of
+from .copies import for_trials
 from .fidelity import checked_network
 from .fingerprints import loss_fingerprints, model_fingerprints
 from .loss import build_loss, loss_identity
@@ -87,10 +88,10 @@ class Setup:
         build_regularizers(config, dataset, torch.device("cpu"))  # raises if they do not fit
         surveys = {} if surveys is None else surveys
         if (key := _survey_key(config, dataset, device)) not in surveys:
-            build = builder(config, dataset)
-            network = _network(config, dataset, build, device)
+            build, trials = _builders(config, dataset)
+            network = _network(config, dataset, build, trials, device)
             mixes = augmentation_mixes(config, dataset)
-            surveys[key] = network, fingerprints_of(config, dataset, build), mixes
+            surveys[key] = network, fingerprints_of(config, dataset, trials), mixes
         network, fingerprints, mixes = surveys[key]
         setup = cls(config, dataset, network, device, fingerprints=fingerprints, surveys=surveys)
         return replace(setup, augment_mixes=mixes)
@@ -106,8 +107,9 @@ class Setup:
             return replace(self, dataset=dataset)
         key = _survey_key(config, dataset, self.device), rows.tobytes()
         if key not in self.surveys:
-            build, labels = builder(config, dataset), dataset.y[rows]
-            self.surveys[key] = _network(config, dataset, build, self.device, labels), {}, False
+            builders, labels = _builders(config, dataset), dataset.y[rows]
+            network = _network(config, dataset, *builders, self.device, labels, self.traits.outline)
+            self.surveys[key] = network, {}, False
         return replace(self, dataset=dataset, network=self.surveys[key][0])
 
     @property
@@ -292,21 +294,34 @@ def _survey_key(config: Config, dataset: Dataset, device: torch.device) -> Any:
     return json.dumps(code, sort_keys=True), kind, is_custom(config) and config.train.shared_init
 
 
+def _builders(config: Config, dataset: Dataset) -> tuple[Build, Build]:
+    """The model's `builder`, and what stands in for it in trials."""
+    build = builder(config, dataset)
+    return build, for_trials(build, trial_examples(dataset)[0]) if is_custom(config) else build
+
+
 def _network(
     config: Config,
     dataset: Dataset,
     build: Build,
+    trials: Build,
     device: torch.device,
     labels: torch.Tensor | None = None,
+    common: dict[str, str] | None = None,
 ) -> Network:
-    convention = convention_of(module := build(0))
+    convention = convention_of(module := trials(0))
     check_fit(config, dataset, module, build_loss(config, convention=convention))
     x, y = (part.to(device) for part in trial_examples(dataset))
     # A new one, since a user's settles on the device of its first call.
     loss = build_loss(config, labels, convention)
     if is_custom(config):
-        return checked_network(lambda seed: build(seed).to(device), loss, x, y, model_name(config))
+        build, trials, name = _on(device, build), _on(device, trials), model_name(config)
+        return checked_network(build, loss, x, y, name, trials, common)
     return survey_built_in(build(0).to(device), loss, x, y)
+
+
+def _on(device: torch.device, build: Build) -> Build:
+    return lambda seed: build(seed).to(device)
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,8 +1,11 @@
 """Whatever a user's module does, a run ends where a plain PyTorch loop over it ends."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from gapscope.pipeline.builders.copies import for_trials
 from gapscope.pipeline.builders.model import builder
 from gapscope.pipeline.data.loading import load_dataset
 from gapscope.pipeline.engine.rng import fixed_seed, torch_seed
@@ -144,6 +147,51 @@ def test_a_run_ends_where_a_plain_loop_does(net, plan, train, kind):
     assert ("plain PyTorch" in said) == bool(reason) and reason in said, said
     with torch.compiler.set_stance("force_eager"):
         assert_same(train(*keys), lambda weights: torch.optim.SGD(weights, 0.1, 0.9, 0, 0.05))
+
+
+@pytest.mark.parametrize(
+    ("parts", "copied"),
+    [
+        ({}, True),
+        ({"init": "self.f = lambda h: self.inner(h)", "step": "h = self.f(h)"}, True),
+        ({"init": "self.first.weight.gain = 2", "step": "h = h * self.first.weight.gain"}, True),
+        ({"init": "self.f = lambda h, layer=self.inner: layer(h)"}, False),
+        ({"init": "self.times = self.inner.bias.mul"}, False),
+        ({"init": "global LAST; LAST = self.inner", "step": "h = LAST(h)"}, False),
+        ({"top": "K = {}", "init": "K[id(self)] = 2", "step": "h = h * K[id(self)]"}, False),
+        ({"top": "SEEN = []", "init": "self.seen = SEEN"}, False),
+        ({"init": "self.view = nn.Parameter(self.first.weight.data[2:])"}, False),
+        ({"init": "self.k = np.random.default_rng().random()"}, False),
+        ({"init": "self.inner.bias.data += np.random.default_rng().random()"}, False),
+        (KINDS["open file"][0], False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_trials_take_copies_only_if_they_equal_what_the_constructor_gives(parts, copied):
+    code = {"__name__": "my_nets"}
+    exec(NET.format(**{"top": "", "init": "", "step": "", "built": "Net()"} | parts), code)
+
+    def build(seed):
+        with fixed_seed(seed):
+            return code["build"]()
+
+    x = torch.randn(5, 64)
+    trials = for_trials(build, x)
+    assert (trials is not build) == copied
+    for seed in (0, 1, 1, 5) if copied else ():
+        module = trials(seed)
+        assert torch.equal(module(x), build(seed)(x))
+        module.inner.bias.data += 1
+
+
+def test_the_trials_seldom_call_the_constructor(net, plan):
+    net(
+        init="Path('calls').write_text(Path('calls').read_text() + '.')",
+        top="from pathlib import Path",
+    )
+    Path("calls").write_text("")
+    plan(*CUSTOM)
+    assert 0 < len(Path("calls").read_text()) <= 11
 
 
 def test_adam_counts_only_the_steps_that_use_a_layer(net, train):
