@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from ...analysis.coverage import all_of
 from ...analysis.estimators.certificates import kl_inverse
@@ -99,7 +101,7 @@ class Posterior(FinalProbe):
         if len(distinct) < len(train):
             errors[1] = _error(posterior, distinct, draws, batch)
         found = {
-            "kl": float(posterior.kl(torch.float64).detach()),
+            "kl": float(posterior.kl(torch.float64)),
             "prior_choice": len(stack.weights) * math.log(GRID_SIZE),
             "draws": draws,
             "repeats": self.setup.dataset.repeats,
@@ -110,6 +112,32 @@ class Posterior(FinalProbe):
         return {name: torch.tensor([value], dtype=torch.float64) for name, value in found.items()}
 
 
+class _Adam:
+    """The steps of `torch.optim.Adam`, whose class takes a second to import."""
+
+    def __init__(self, parameters: list[Tensor], rate: float) -> None:
+        self._parameters, self._rate = parameters, rate
+        self._moments = [[torch.zeros_like(each) for each in parameters] for _ in range(2)]
+        self._counts = [each.new_zeros(()) for each in parameters]
+
+    @torch.no_grad()
+    def step(self, share: float) -> None:
+        """At a `share` of the rate."""
+        gradients = [cast(Tensor, each.grad) for each in self._parameters]
+        first, second = self._moments
+        adam(
+            *(self._parameters, gradients, first, second, [], self._counts),
+            fused=True,
+            lr=share * self._rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
 @torch.enable_grad()
 def _optimize(posterior: GaussianPosterior, train: Split, n: int, steps: int, batch: int) -> bool:
     """Descend kl⁻¹(q, KL/n), with q the training error. Returns whether all stayed finite.
@@ -118,8 +146,7 @@ def _optimize(posterior: GaussianPosterior, train: Split, n: int, steps: int, ba
     slope = ln(p(1 − q)/(q(1 − p))). The surrogate of q is 1 − softmax at the label. The logits are
     standardized for it, since their scale changes no prediction.
     """
-    optimizer = torch.optim.Adam(posterior.parameter_groups(), fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    groups = [_Adam(parameters, rate) for parameters, rate in posterior.parameter_groups()]
     errors: list[Tensor] = []
     slope = 1.0
     for step, sharpness in enumerate(np.geomspace(*_SHARPNESS, steps)):
@@ -127,16 +154,15 @@ def _optimize(posterior: GaussianPosterior, train: Split, n: int, steps: int, ba
         outputs, backward = posterior.training_outputs(x)
         logits = outputs * (sharpness / outputs.std(1).mean().clamp(min=1e-12))
         surrogate = 1 - logits.softmax(1).gather(1, y[:, None]).mean()
-        divergence = posterior.kl() / n
         errors.append((outputs.argmax(1) != y).float().mean())
         if step % _STEPS_A_SLOPE == 0:
             q = float(torch.stack(errors).mean().clamp(1e-3, 0.5))
             # Far from a useful bound the slope would grow with the KL, and keep it large.
-            p = float(kl_inverse(q, min(float(divergence.detach()), 0.5)))
+            p = float(kl_inverse(q, min(float(posterior.kl()) / n, 0.5)))
             slope, errors = math.log(p * (1 - q) / (q * (1 - p))), []
-        backward(slope * surrogate + divergence)
-        optimizer.step()
-        schedule.step()
+        backward(slope * surrogate, 1 / n)
+        for group in groups:
+            group.step((1 + math.cos(math.pi * step / steps)) / 2)
     return bool(posterior.kl().isfinite())
 
 

@@ -49,9 +49,9 @@ class _Gaussian:
         values = change / scale, torch.full_like(change, -1.0), scale.log()
         return cls(initial, axes, *(value.contiguous().requires_grad_() for value in values))
 
-    def mean(self) -> Tensor:
-        shift = self.shift if self.axes is None else self.shift @ self.axes.T
-        return self.initial + self.log_scale.exp() * shift
+    @property
+    def parameters(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.shift, self.log_ratio, self.log_scale
 
     def draw(self, noise: Tensor) -> Tensor:
         """The tensor, from standard normal `noise` of its shape."""
@@ -62,16 +62,56 @@ class _Gaussian:
             change = noise + along @ self.axes.T
         return self.initial + self.log_scale.exp() * change
 
-    def output_variance(self, inputs: Tensor) -> Tensor:
-        """What it adds to the variance of its linear layer's (batch, outputs)."""
-        variance = (2 * (self.log_scale + self.log_ratio)).exp()
-        if self.initial.dim() == 1:
-            return variance
-        if self.axes is None:
-            return inputs.square() @ variance.T
-        along = (inputs @ self.axes).square()
-        rest = (inputs.square().sum(1, keepdim=True) - along.sum(1, keepdim=True)).clamp(min=0)
-        return along @ variance.T + rest * (2 * self.log_scale).exp()
+
+class DrawnChange(torch.autograd.Function):
+    """What the posterior adds to a linear layer's (batch, outputs) at its initial weights.
+
+    It takes standard normal `noise` of that shape, the layer's inputs, its axes, and the parameters
+    of its weight and then of its bias, if any. Autograd would need thrice the operations.
+    """
+
+    @staticmethod
+    def forward(context: Any, noise: Tensor, x: Tensor, axes: Tensor, *parameters: Any) -> Tensor:
+        shift, log_ratio, log_scale, *bias = parameters
+        scale, along = log_scale.exp(), x @ axes
+        mean, variances = scale * shift, (log_ratio + log_scale).mul_(2).exp_()
+        squares = along * along
+        # The variance along the axes left over.
+        rest = ((x * x).sum(1) - squares.sum(1)).clamp_(min=0).mul_(scale * scale)
+        change, variance = along @ mean.T, (squares @ variances.T).add_(rest[:, None] + 1e-20)
+        if bias:
+            bias_scale = bias[2].exp()
+            bias = [bias_scale, bias_scale * bias[0], (bias[1] + bias[2]).mul_(2).exp_()]
+            change.add_(bias[1])
+            variance.add_(bias[2])
+        deviation = variance.sqrt_()
+        context.save_for_backward(
+            noise, x, axes, along, squares, rest, deviation, scale, mean, variances, *bias
+        )
+        return change.addcmul_(deviation, noise)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        noise, x, axes, along, squares, rest, deviation, scale, mean, variances, *bias = (
+            context.saved_tensors
+        )
+
+        def of_tensor(at_mean: Tensor, at_variances: Tensor, *saved: Tensor) -> list[Tensor]:
+            at_ratio = at_variances * saved[2]
+            return [at_mean * saved[0], at_ratio, (at_mean * saved[1]).sum() + at_ratio.sum()]
+
+        # The gradient at the outputs' mean, and twice that at their variance.
+        first, second = gradients[0], (gradients[0] * noise).div_(deviation)
+        by_example, at_x = second.sum(1), None
+        found = of_tensor(first.T @ along, second.T @ squares, scale, mean, variances)
+        found[2] += by_example @ rest
+        if bias:
+            found += of_tensor(first.sum(0), second.sum(0), *bias)
+        if context.needs_input_grad[1]:
+            at_rest = (by_example * (scale * scale))[:, None]
+            at_along = (first @ mean).addcmul_((second @ variances).sub_(at_rest), along)
+            at_x = (at_along @ axes.T).addcmul_(at_rest, x)
+        return None, at_x, None, *found
 
 
 class GaussianPosterior:
@@ -95,13 +135,14 @@ class GaussianPosterior:
         # Whether every tensor is of such a layer, so that a batch's examples share no draw.
         self.is_perceptron = self._by_output == self._tensors.keys()
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        """For Adam."""
+    def parameter_groups(self) -> list[tuple[list[Tensor], float]]:
+        """Each kind of parameter, with its rate for Adam."""
         return [
-            {"params": [getattr(each, part) for each in self._tensors.values()], "lr": rate}
+            ([getattr(each, part) for each in self._tensors.values()], rate)
             for part, rate in _RATES.items()
         ]
 
+    @torch.no_grad()
     def kl(self, dtype: torch.dtype = torch.float32) -> Tensor:
         shift, log_ratio = (
             torch.cat([getattr(each, part).flatten() for each in self._tensors.values()]).to(dtype)
@@ -122,45 +163,51 @@ class GaussianPosterior:
         """(batch, outputs) of one draw, or of a draw for each example if it `is_perceptron`."""
         return self._forward(x)[2]
 
-    def training_outputs(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], None]]:
-        """`outputs`, and a function that sets the parameters' gradients to those of a loss."""
-        weights, leaves, outputs = self._forward(x)
-        parameters = [each for group in self.parameter_groups() for each in group["params"]]
+    def training_outputs(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor, float], None]]:
+        """`outputs`, and a function that sets the parameters' gradients to those of loss + c·KL."""
+        drawn, leaves, outputs = self._forward(x)
+        parameters = [value for each in self._tensors.values() for value in each.parameters]
 
-        def backward(loss: Tensor) -> None:
-            # The network cuts the graph at its weights, so the chain rule is applied across it.
-            variables = [*parameters, *(leaves[name] for name in weights)]
+        def backward(loss: Tensor, c: float) -> None:
+            variables = [*parameters, *(leaves[name] for name in drawn)]
             found = or_zeros(torch.autograd.grad(loss, variables, allow_unused=True), variables)
             for parameter, gradient in zip(parameters, found, strict=False):
                 parameter.grad = gradient.contiguous()
-            at_weights = zip(found[len(parameters) :], weights.values(), strict=True)
-            torch.autograd.backward(
-                list(weights.values()), [each.view_as(weight) for each, weight in at_weights]
-            )
+            if drawn:  # the network cuts the graph at its weights, so the chain rule crosses it
+                pairs = zip(found[len(parameters) :], drawn.values(), strict=True)
+                torch.stack([(each.view_as(w) * w).sum() for each, w in pairs]).sum().backward()
+            for each in self._tensors.values():
+                shift, log_ratio = each.shift, each.log_ratio
+                assert shift.grad is not None and log_ratio.grad is not None
+                shift.grad.add_(shift.detach(), alpha=c)
+                log_ratio.grad.add_((2 * log_ratio.detach()).exp_().sub_(1), alpha=c)
 
         return outputs, backward
 
     def _forward(self, x: Tensor) -> tuple[Tensors, Tensors, Tensor]:
-        weights = {
-            name: each.mean() if name in self._by_output else each.draw(self._normal(each.initial))
+        """The tensors that are drawn whole, the network's leaves, and the outputs."""
+        drawn = {
+            name: each.draw(self._normal(each.initial))
             for name, each in self._tensors.items()
+            if name not in self._by_output
         }
+        weights = {name: drawn.get(name, each.initial) for name, each in self._tensors.items()}
         layers = {weights[name].data_ptr(): names for name, names in self._layers.items()}
 
         def noised(inputs: Tensor, weight: Tensor, outputs: Tensor) -> Tensor:
-            names = layers.pop(weight.data_ptr(), ())
-            if not names:
+            tensors = [self._tensors[name] for name in layers.pop(weight.data_ptr(), ())]
+            if not tensors:
                 return outputs
-            variance = sum(self._tensors[name].output_variance(inputs) for name in names)
-            return outputs + torch.sqrt(variance + outputs.new_tensor(1e-20)) * self._normal(
-                outputs
-            )
+            parameters = (value for each in tensors for value in each.parameters)
+            with torch.autocast(inputs.device.type, enabled=False):
+                noise, axes = self._normal(outputs), tensors[0].axes
+                return outputs + DrawnChange.apply(noise, inputs.float(), axes, *parameters)
 
         stacked = {name: value[None] for name, value in weights.items()}
         with _AfterLinear(noised):
             leaves, outputs = self._network.differentiable_outputs(stacked, self._buffers, x[None])
         assert not layers, "A linear layer was not called as in the trial pass."
-        return weights, leaves, outputs[0]
+        return drawn, leaves, outputs[0]
 
     def _normal(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self.generator, device=like.device)

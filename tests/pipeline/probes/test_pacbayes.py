@@ -11,7 +11,7 @@ from gapscope.pipeline.builders.setup import Setup
 from gapscope.pipeline.probes.ops import posterior as ops
 from tiny_runs import TINY, finished, summary_of
 from torch import nn
-from torch.distributions import MultivariateNormal, kl_divergence
+from torch.distributions import MultivariateNormal, Normal, kl_divergence
 
 SHORT = ["measures=[pacbayes]", "probes.gap.points=2", "probes.posterior.draws=2000"]
 MODELS = """
@@ -62,7 +62,6 @@ def test_the_kl_is_that_of_the_gaussian_that_is_drawn_from(monkeypatch):
     for each in posterior._tensors.values():
         size, scale = each.initial.numel(), float(each.log_scale.exp())
         mean = each.draw(torch.zeros_like(each.initial))
-        assert torch.allclose(mean, each.mean())
         # A draw is affine in its noise, so unit noises give a root of its covariance.
         units = torch.eye(size).view(size, *mean.shape)
         root = torch.stack([each.draw(unit) - mean for unit in units]).flatten(1).double()
@@ -88,6 +87,27 @@ def test_drawing_outputs_has_the_law_of_drawing_weights(monkeypatch):
     spread = by_weight.std(0)
     assert ((by_output.mean(0) - by_weight.mean(0)).abs() < 0.08 * spread).all()
     assert torch.allclose(by_output.std(0), spread, rtol=0.08)
+
+
+@pytest.mark.parametrize("tensors", [1, 2], ids=["without a bias", "with one"])
+def test_the_drawn_outputs_have_the_gradients_of_finite_differences(tensors):
+    torch.manual_seed(0)
+    shapes = [(4, 5), (3, 2), (3, 2), (), (3,), (3,), ()][: 1 + 3 * tensors]
+    values = [(torch.randn(shape).double() / 2).requires_grad_() for shape in shapes]
+    noise, axes = torch.randn(4, 3).double(), torch.linalg.qr(torch.randn(5, 2).double()).Q
+    assert torch.autograd.gradcheck(
+        lambda x, *parameters: ops.DrawnChange.apply(noise, x, axes, *parameters), values
+    )
+
+
+def test_the_search_follows_the_gradient_of_the_kl():
+    posterior, stack = moved_posterior("model.width=3")
+    outputs, backward = posterior.training_outputs(stack.samples.train.inputs()[0])
+    backward(0 * outputs.sum(), 0.25)
+    for each in posterior._tensors.values():
+        kl = kl_divergence(Normal(each.shift, each.log_ratio.exp()), Normal(0, 1)).sum()
+        expected = torch.autograd.grad(0.25 * kl, [each.shift, each.log_ratio])
+        torch.testing.assert_close((each.shift.grad, each.log_ratio.grad), expected)
 
 
 def test_only_layers_that_see_each_example_once_have_their_outputs_drawn():
