@@ -18,7 +18,7 @@ from ...analysis.families import NAMES
 from ...analysis.ranges import Examples, OneOf, Range
 from ..support.errors import UserError, nearest
 from .measures import MAIN, needs_this_process
-from .sbatch import RESERVED_OPTIONS, job_memory, replacing_entry
+from .sbatch import RESERVED_OPTIONS, job_memory, lacks_gpu, replacing_entry
 from .schema import (
     AUGMENTATIONS,
     DATA_THAT_TAKES,
@@ -91,6 +91,11 @@ def check_config(config: Config) -> None:
                 check_value(f"model.{key}", config.model[key], Annotated[int, allowed])
         _check_dropout(config.model)
     _check_augment(config.train.augment)
+    if config.launcher.name == "slurm" and config.device == "cuda" and lacks_gpu(config.launcher):
+        raise UserError(
+            "device=cuda needs a GPU, and with launcher.gpus=0 the job asks for none. Remove one "
+            "of the two. If your partition hands out GPUs unasked, use device=auto."
+        )
     if config.launcher.name == "slurm" and needs_this_process(config):
         raise UserError(
             f"plugins=[{MAIN}] names measures of this notebook or script, which a SLURM job cannot "

@@ -93,6 +93,13 @@ def job_memory(launcher: LauncherConfig) -> int:
     return slurm_bytes(per_node, per_cpu, per_gpu, cpus, gpus) or NODE_MEMORY
 
 
+def lacks_gpu(launcher: LauncherConfig) -> bool:
+    """Whether `launcher.gpus=0`, and no entry of `launcher.sbatch` can get the job a GPU."""
+    options = run_options(launcher, on_cpu=False)
+    asks = any(re.search("gres|gpu|tres|exclusive", key) for key in options)
+    return launcher.gpus == 0 and not asks
+
+
 def _gpu_count(options: Options) -> int:
     """From options such as gres=gpu:a100:2,scratch:10 or gpus-per-node=2."""
     asked = [str(value) for key, value in options.items() if key.startswith("gpus")]

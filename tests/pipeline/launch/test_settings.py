@@ -4,7 +4,7 @@ import pytest
 import torch
 from gapscope.pipeline import cli
 from gapscope.pipeline.config.compose import compose_sweep
-from gapscope.pipeline.config.sbatch import analysis_options, run_options
+from gapscope.pipeline.config.sbatch import analysis_options, lacks_gpu, run_options
 from gapscope.pipeline.config.schema import LauncherConfig
 from gapscope.pipeline.launch import local
 from gapscope.pipeline.launch.slurm import job_arrays
@@ -148,6 +148,7 @@ def test_a_dry_run_shows_both_experiments_grids_and_writes_nothing(lab, capsys, 
         (["launcher=slurm"], "not on the PATH"),
         (["launcher=slurm", "launcher.dry_run=true", "out=a%j"], "pattern"),
         (["launcher=slurm", "launcher.dry_run=true", "launcher.sbatch.mem-per-cpu=4"], "16 MB"),
+        (["launcher=slurm", "launcher.dry_run=true", "device=cuda", "launcher.gpus=0"], "for none"),
     ],
 )
 def test_bad_launcher_keys_are_refused_at_once(lab, capsys, monkeypatch, words, message):
@@ -155,6 +156,11 @@ def test_bad_launcher_keys_are_refused_at_once(lab, capsys, monkeypatch, words, 
     assert lab.run(*words) == 2
     assert message in capsys.readouterr().err
     assert not Path("study").exists()
+
+
+def test_no_gpus_is_accepted_if_sbatch_options_ask_for_one():
+    assert lacks_gpu(LauncherConfig(gpus=0))
+    assert not lacks_gpu(LauncherConfig(gpus=0, sbatch={"gpus-per-node": 1}))
 
 
 def test_slots_share_out_the_cores_and_take_a_gpu_each(lab, monkeypatch):
