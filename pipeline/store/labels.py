@@ -6,6 +6,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from ...analysis.families import FAMILIES
+from ...analysis.key_values import BASE_RUN, changed_keys, setting
 from ...analysis.wording import seeds_named
 from ..config.schema import (
     OPTIMIZERS_THAT_TAKE,
@@ -99,9 +100,19 @@ def job_titles(jobs: Sequence[Job]) -> dict[tuple[str, str], str]:
 
 
 def _told_apart(labels: Sequence[dict[str, Any]]) -> list[str]:
-    """The settings that tell each run from the others, or else its data, model and optimizer."""
+    """The settings that tell each run from the others, or else its data, model and optimizer.
+
+    In a one-at-a-time sweep that is the one key that the run changes.
+    """
     keys = [key for key in differing(labels) if key != "run"] or ["data", "model", "optimizer"]
-    return [", ".join(f"{k}={each[k]}" for k in keys if each[k] is not None) for each in labels]
+    columns = {key: [each[key] for each in labels] for key in keys}
+    if len(labels) > 1 and (changed := changed_keys(columns)):
+        pairs = zip(changed, labels, strict=True)
+        return [f"{key}={setting(each[key])}" if key else BASE_RUN for key, each in pairs]
+    return [
+        ", ".join(f"{key}={setting(each[key])}" for key in keys if each[key] is not None)
+        for each in labels
+    ]
 
 
 def training_settings(config: Config) -> dict[str, Any]:

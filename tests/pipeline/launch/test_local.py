@@ -208,3 +208,14 @@ def test_the_time_left_counts_the_twin_as_another_training(lab, monkeypatch, cap
     with progress.Display(jobs) as display:
         display.update(0, {jobs[0].id: StatusFile(stage="twin", fraction=0.25)})
     assert "About 0:01:40 left." in capsys.readouterr().err
+
+
+def test_progress_names_a_run_by_its_change_and_writes_numbers_in_short(lab):
+    _, grid = lab.plan("optimizer.lr=0.1,1e6", "model.width=2,3")
+
+    def names(jobs):
+        return [progress.Display(jobs).title(job).partition(" ")[2] for job in jobs]
+
+    assert names(grid[:1]) == ["(data=digits, model=mlp, optimizer=sgd)"]
+    assert names(grid)[3] == "(model.width=3, optimizer.lr=1000000)"
+    assert names(grid[:3]) == ["(base run)", "(model.width=3)", "(optimizer.lr=1000000)"]
