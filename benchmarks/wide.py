@@ -15,10 +15,12 @@ from gapscope.pipeline.reporting.read import analyse
 
 from . import commands, library
 from .plain.families import AFTER_TRAINING, WAYS, Run
+from .plain.networks import loss_and_error
 from .timing import Case, Stopwatch, Times
 from .training import work_seconds
 
 _WORST = 5
+_POINTS = 4
 _BASE = (
     "data=mnist data.resize=14 data.n_train=5000 optimizer=sgld seeds=3 train.epochs=10 "
     "measures=[information]"
@@ -130,6 +132,41 @@ def _family(name: str, changes: str) -> Times:
     return Times(ours, plain.seconds)
 
 
+def _twin(name: str, changes: str) -> Times:
+    """A whole run with a family that trains it a second time, and evaluates both."""
+    _warm_up()
+    config = _config(f"{changes} measures=[{name}]")
+    with tempfile.TemporaryDirectory() as store:
+        ours, run = work_seconds(config, store), Run.stored(config, store)
+        plain = Stopwatch(2 * run.training_seconds())
+        WAYS["gap"](run, plain)
+        if name == "stability":
+            points, examples = len(run.probe("path_losses")["steps"]), (run.x, run.y)
+        else:
+            points, examples = 1, (run.x_test, run.y_test)
+        plain.add(2 * run.seeds * points, loss_and_error, run.module(), *examples)
+    return Times(ours, plain.seconds)
+
+
+def _along_training(changes: str) -> Times:
+    """A whole run with `norms` and `flatness` at `_POINTS` steps, of which one is the last."""
+    _warm_up()
+    config = _config(f"{changes} measures=[norms,flatness] probes.along_training={_POINTS}")
+    with tempfile.TemporaryDirectory() as store:
+        ours, run = work_seconds(config, store), Run.stored(config, store)
+        plain, point = Stopwatch(run.training_seconds()), Stopwatch()
+        WAYS["gap"](run, plain)
+        for name in config.measures:
+            WAYS[name](run, point)
+    return Times(ours, plain.seconds + _POINTS * point.seconds)
+
+
+def _pacbayes(changes: str) -> Times:
+    """A whole run of one seed. No library makes the same search, so it has no baseline."""
+    _warm_up()
+    return Times(work_seconds(_config(f"{changes} seeds=1 measures=[pacbayes]")))
+
+
 _RUN_CASES: dict[str, Case] = {
     **{f"size: {name}": partial(_whole_run, changes) for name, changes in _SIZES.items()},
     **{f"model: {name}": partial(_whole_run, changes) for name, changes in _MODELS.items()},
@@ -138,5 +175,15 @@ _RUN_CASES: dict[str, Case] = {
         for name in WAYS
         for size, changes in _INPUTS.items()
         if name != "gap"
+    },
+    **{
+        f"measure: {name}, {size}": partial(case, changes)
+        for name, case in {
+            "certificates": partial(_twin, "certificates"),
+            "stability": partial(_twin, "stability"),
+            "along training": _along_training,
+            "pacbayes": _pacbayes,
+        }.items()
+        for size, changes in _INPUTS.items()
     },
 }
