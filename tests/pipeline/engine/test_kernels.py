@@ -239,8 +239,10 @@ def test_a_batchs_log_det_equals_that_of_its_dense_gradients(each_processor, bat
         statistics([found], [scale])[:, 0], torch.stack(expected), rtol=2e-6, atol=1e-9
     )
     diagonal = (scale * centred.square().sum(1)).log1p().sum(1) / 2
+    # A batch of one has no scatter, and only the rounding of its squares is left.
+    rounding = 2**-24 * scale * expected[2].max().item()
     torch.testing.assert_close(
-        diagonal_half_logdet(blocks, batch, scale), diagonal, rtol=2e-6, atol=1e-5 * scale
+        diagonal_half_logdet(blocks, batch, scale), diagonal, rtol=2e-6, atol=rounding
     )
 
 
