@@ -22,7 +22,7 @@ quick:
         model.depth: 2,3,4
         model.width: 16,24,32
 
-# A higher rate, which reaches the stopping loss in a tenth of the epochs. The figure shows no Hessian.
+# A higher rate, to reach the stopping loss sooner. The figure shows nothing of the Hessian.
 medium:
   seeds: 3
   optimizer:
@@ -36,6 +36,8 @@ medium:
     top_eigenvalue:
       examples: 64
       tolerance: 0.1
+    frozen_series:
+      steps: 1000
   hydra:
     sweeper:
       params:

@@ -19,12 +19,16 @@ quick:
       params:
         train.batch_size: 16,32,64
 
-# Images of 8×8 take a quarter of the time. Figures 6 to 8 share these runs.
+# Images of 8×8 take a quarter of the time. The series has the authors' length, since the bound
+# changes little here. Figures 6 to 8 share these runs.
 medium:
   data:
     resize: 8
   model:
     width: 8
+  probes:
+    frozen_series:
+      steps: 1000
   hydra:
     sweeper:
       params:
