@@ -73,7 +73,8 @@ def paper_chart(name: str, study: StudyView, scale: str) -> Chart:
     used = list(study.runs.data.unique())
     if wanted and (others := [data for data in used if data not in wanted]):
         title += " (stand-in data)"
-        absent = [data for data in wanted if data not in used] or wanted
+        replaced = [DATA_SETS.get(data, data) for data in study.replaced]
+        absent = replaced or [data for data in wanted if data not in used] or wanted
         footer += f" Stand-in: {', '.join(others)} in place of {', '.join(absent)}."
     return Chart(name, title, figure.caption, *figure.panels(_as_plotted(study)), footer)
 

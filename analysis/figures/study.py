@@ -23,6 +23,7 @@ class StudyView:
     `runs` is indexed by run, and has the columns `GROUPS` and dotted config keys.
     `footer` states the data and the seeds, and `loss_unit` is such as `nats`.
     `hurst_exponents(run, probe)` reads that probe's (seeds, coordinates) exponents.
+    `replaced` names the built-in data sets that `stand_in` replaced.
     """
 
     runs: pd.DataFrame
@@ -30,6 +31,7 @@ class StudyView:
     footer: str
     loss_unit: str
     hurst_exponents: Callable[[str, str], Array]
+    replaced: tuple[str, ...] = ()
 
     def axis_label(self, kind: BoundKind) -> str:
         return f"{kind.words} ({kind.unit or self.loss_unit})"

@@ -123,6 +123,8 @@ def test_any_mix_of_values_can_be_drawn(values):
 def test_a_papers_figure_names_its_scale_and_only_the_data_that_was_replaced():
     chart = papers.paper_chart("dong_fig1", study_of({"data": ["MNIST", "copy"]}), "Scale: paper.")
     assert chart.footer == "Scale: paper. Data: digits. Stand-in: copy in place of CIFAR-10."
+    half = replace(study_of({"data": ["copy", "copy"]}), replaced=("cifar10",))
+    assert papers.paper_chart("dong_fig1", half, "").footer.endswith("copy in place of CIFAR-10.")
     real = papers.paper_chart("dong_fig1", study_of({"data": ["MNIST", "CIFAR-10"]}), "")
     assert "stand-in" not in (real.title + real.footer).lower()
 
