@@ -5,7 +5,7 @@ The module is one of `gapscope.models`, or the user's own (`model=custom`).
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -33,6 +33,7 @@ Build = Callable[[int], nn.Module]
 _BUILD_EXAMPLES = 2
 _TRIAL_EXAMPLES = 5
 _MAX_VOCABULARY = 1_000_000
+_SIZE = "{size}"
 
 
 def is_custom(config: Config) -> bool:
@@ -207,9 +208,9 @@ def trial_outputs(module: nn.Module, x: Tensor, name: str) -> Tensor:
 
 
 def describe(name: str, network: Network) -> str:
-    """The path that the engine takes for a module, in a few sentences."""
+    """The path that the engine takes for a module, in a few sentences, still without its size."""
     traits = network.traits
-    size = f"Model: {name} has {traits.size:,} trainable parameters."
+    size = f"Model: {name} has {_SIZE} trainable parameters."
     if traits.plain:
         path = f"It runs as plain PyTorch, one seed at a time, since {traits.plain}."
     elif traits.stackable:
@@ -220,6 +221,12 @@ def describe(name: str, network: Network) -> str:
         path = "It runs one seed at a time, since it draws random numbers."
     sentences = size, convention_of(network.module).describe(), path, gradient_path(network)
     return " ".join(filter(None, sentences))
+
+
+def with_sizes(description: str, sizes: Collection[int]) -> str:
+    """A text of `describe`, with the numbers of parameters of the models that share it."""
+    ends = sorted({min(sizes), max(sizes)})
+    return description.replace(_SIZE, " to ".join(f"{size:,}" for size in ends), 1)
 
 
 def gradient_path(network: Network) -> str:

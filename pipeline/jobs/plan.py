@@ -13,7 +13,7 @@ import torch
 from ...analysis.families import ProbeSettings
 from ...analysis.results import join_notes
 from ...analysis.wording import seeds_named
-from ..builders.model import describe, is_custom, model_name
+from ..builders.model import describe, is_custom, model_name, with_sizes
 from ..builders.setup import Setup, Surveys, choose_device
 from ..config.checks import check_config, check_resamples, check_sizes
 from ..config.compose import Sweep
@@ -91,6 +91,7 @@ class Planner:
         self._surveys: Surveys = {}
         self._jobs: dict[tuple[str, str], Job] = {}
         self._notices: Counter[str] = Counter()
+        self._sizes = defaultdict[str, set[int]](set)  # of the models, by their description
         self._disk: dict[str, dict[str, int]] = {}  # by store, each record's bytes to add
         self._runs = 0
 
@@ -100,7 +101,11 @@ class Planner:
         for job in list(self._jobs.values())[:1]:  # a command has one analysis
             networks = sum(len(each.seeds) for each in self._jobs.values())
             check_resamples(job.config.analysis.bootstrap, networks)
-        return Plan(self._out, list(self._jobs.values()), self._notices, self._runs)
+        notices = {
+            with_sizes(text, self._sizes[text]) if text in self._sizes else text: count
+            for text, count in self._notices.items()
+        }
+        return Plan(self._out, list(self._jobs.values()), notices, self._runs)
 
     def setup_of(self, config: Config) -> Setup:
         setup = _checked_setup(replace(config, compared_seeds=[]), self._surveys)
@@ -141,6 +146,8 @@ class Planner:
             watching = [key for key, probe in by_seed.items() if probe.phase() is None]
             host = comparing_part(parts, all_seeds, known, watching)
         jobs, notices = [], _notices(setup, wanted)
+        if is_custom(setup.config):
+            self._sizes[describe(model_name(setup.config), setup.network)].add(setup.traits.size)
         for part in parts:
             hosts = host is not None and host.id == part.id
             own = host.setup if host is not None and hosts else part.setup

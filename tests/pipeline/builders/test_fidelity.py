@@ -194,6 +194,14 @@ def test_the_trials_seldom_call_the_constructor(net, plan):
     assert 0 < len(Path("calls").read_text()) <= 11
 
 
+def test_a_sweep_over_sizes_describes_its_model_once(write, plan):
+    net = "nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.Linear(width, 10))"
+    write("my_nets.py", f"from torch import nn\ndef build(width): return {net}")
+    notices = plan(*CUSTOM, "model.width=20,2,3").notices
+    ((said, runs),) = [each for each in notices.items() if each[0].startswith("Model")]
+    assert "has 160 to 1,510 trainable parameters" in said and runs == 3
+
+
 def test_adam_counts_only_the_steps_that_use_a_layer(net, train):
     net(**KINDS["rare branch"][0])
     study = train(*CUSTOM, "train.epochs=3", "optimizer=adamw", "optimizer.lr=0.01")
