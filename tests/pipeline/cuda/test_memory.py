@@ -11,7 +11,7 @@ from gapscope.pipeline.builders.fidelity import checked_network
 from gapscope.pipeline.engine import hardware, survey
 from gapscope.pipeline.engine.network import Traits
 from gapscope.pipeline.engine.out_of_memory import is_out_of_memory
-from gapscope.pipeline.engine.step import StepPass
+from gapscope.pipeline.engine.step import RecordedPass, StepPass
 from gapscope.pipeline.probes.driver import ProbesFailed
 from gapscope.pipeline.probes.information import LossRange
 from gapscope.pipeline.probes.norms import Norms
@@ -130,7 +130,8 @@ def test_a_plugin_that_runs_out_once_keeps_no_nan():
 
 
 def test_a_step_that_never_fits_fails_with_the_way_out(monkeypatch):
-    inject(monkeypatch, StepPass, "gradients", lambda *_: True)
+    for kind in (StepPass, RecordedPass):
+        inject(monkeypatch, kind, "gradients", lambda *_: True)
     with pytest.raises(UserError, match=r"one seed at a time. Lower train.batch_size=20.*2.00 GiB"):
         finished("seeds=2", "measures=[]", "device=cpu")
 
