@@ -95,7 +95,9 @@ def _view(index: StudyIndex, tables: Tables, origin: str | None = None) -> Study
     unit = " or ".join(sorted({_loss_unit(job) for job in jobs.values()}))
     footer = _footer([job.config.seeds for job in jobs.values()], runs, tables)
     method = index.analysis_of(chosen[-1][1]).of(TrajectoryAnalysis).hurst_method
-    return StudyView(runs, tables, footer, unit, partial(_hurst_exponents, index, method))
+    replaced = tuple(dict.fromkeys(name for job in jobs.values() for name in job.config.stand_in))
+    exponents = partial(_hurst_exponents, index, method)
+    return StudyView(runs, tables, footer, unit, exponents, replaced)
 
 
 def _loss_unit(job: Job) -> str:
