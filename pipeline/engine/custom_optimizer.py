@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from ..config.schema import OptimizerConfig
 from .hardware import STATE_BUDGET
-from .lockstep import MOST_TASKS, Lockstep
+from .lockstep import MOST_TASKS, ask, in_lockstep
 from .network import Gradients, Tensors
 from .optimizer_state import Snapshot, restore
 from .optimizers import Repeat, clipped
@@ -222,7 +222,6 @@ class CustomUpdates:
         self._flat_views = [view for views in self._views for view in views]
         self._parameters = [p for each in instances for p in each.parameters.values()]
         self._takes_closure = instances[0].takes_closure
-        self._lockstep = Lockstep(len(instances))
         # The passes that each seed's last step took.
         self.passes = [0] * len(instances)
 
@@ -240,7 +239,7 @@ class CustomUpdates:
                 task(place)
         elif places:
             for group in np.array_split(places, math.ceil(len(places) / MOST_TASKS)):
-                self._lockstep.run(task, group.tolist(), serve)
+                in_lockstep(task, group.tolist(), serve)
         if step.errors:
             raise step.errors[0]
         torch._foreach_copy_(self._flat_views, self._parameters)
@@ -256,7 +255,7 @@ class CustomUpdates:
             # Most optimizers begin by asking for the pass that the step has already made.
             if at is not None and all(map(torch.equal, weights, at)):
                 return known
-            found: _Answer = self._lockstep.ask(place)
+            found: _Answer = ask()
             self.passes[place] += 1
             self._seed_draws(step, place)
             return found

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from gapscope.pipeline.engine import lockstep
 from gapscope.pipeline.engine.threads import Workers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -182,8 +181,6 @@ def simulate(patch):
         plain_map(workers, placed, stacks)
 
     patch.setattr(Workers, "map", placed_map)
-    prepare = lockstep.prepare_thread
-    patch.setattr(lockstep, "prepare_thread", lambda n: (prepare(n), Placement().__enter__()))
     return Placement()
 
 
