@@ -1,8 +1,8 @@
 """Running ordinary functions in lockstep, so that what they ask for can be computed together.
 
 An optimizer calls its closure from the middle of `step`. To stack the passes of many seeds, each
-seed's `step` must wait there until the others have come as far. So each runs in a greenlet, which is
-a call stack that can be suspended. They all take turns in the calling thread, in a fixed order.
+seed's `step` must wait there until the others have come as far. So each runs in a greenlet, which
+is a call stack that can be suspended. They all take turns in the calling thread, in a fixed order.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ def ask() -> Any:
 
 
 def _switch(to: Any, message: Any) -> Any:
-    """Torch keeps its gradient mode for the thread, so whoever gets a turn back restores its own."""
+    """Torch keeps one gradient mode for the thread, so whoever gets a turn restores its own."""
     mode = torch.is_grad_enabled()
     received = to.switch(message)
     torch.set_grad_enabled(mode)
