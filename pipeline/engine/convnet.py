@@ -9,17 +9,15 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from .arithmetic import QueuedArithmetic
+from .arithmetic import Arithmetic, QueuedArithmetic
 from .attributes import has_hooks
 from .backends import CapturedNetwork, FusedPerceptron, perceptron_layers
-from .capture import ConvGeometry
 from .kernels import convolutions
 from .kernels.compiler import Queue, suits
 from .kernels.convolutions import Images, LayerGradients, Pooled
 from .network import Gradients, Loss, Tensors, Traits
 from .per_example import Block, Dense, Factored, stays_factored
 
-_GEOMETRY = ConvGeometry((3, 3), (1, 1), (1, 1), (1, 1))
 # In a larger net the products outweigh the rest, and oneDNN's suit the cache better.
 _MOST_PARAMETERS = 2**20
 
@@ -37,51 +35,66 @@ class FusedConvNet(CapturedNetwork):
         self._first_linear = perceptron_layers(head)[0]
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
-        if not self._suits_kernels(x):
+        if not self.suits_kernels(x):
             return super().outputs(weights, buffers, x, training)
-        return self._head.outputs(weights, buffers, self._convolve(weights, x)[1], training)
+        features = self._convolve(queue := Queue(len(x)), weights, x)[1]
+        queue.run()
+        return self._head.outputs(weights, buffers, features, training)
 
     def gradients(
         self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor, examples: bool
     ) -> Gradients:
-        if not self._suits_kernels(x):
+        if not self.suits_kernels(x):
             return super().gradients(weights, buffers, x, y, examples)
-        layers, features = self._convolve(weights, x)
-        arithmetic = QueuedArithmetic(queue := Queue(len(x)))
-        head = self._head.gradients_by(arithmetic, weights, buffers, features.flatten(2), y, True)
+        arithmetic = Arithmetic.on(x)
+        gradients = self.gradients_by(arithmetic, weights, buffers, x, y, examples)
+        arithmetic.finish()
+        return gradients
+
+    def gradients_by(
+        self,
+        arithmetic: Arithmetic,
+        weights: Tensors,
+        masks: Tensors,
+        x: Tensor,
+        y: Tensor,
+        examples: bool,
+    ) -> Gradients:
+        """`gradients`, once `arithmetic` has finished. The inputs must suit the kernels."""
+        assert isinstance(arithmetic, QueuedArithmetic)
+        layers, features = self._convolve(queue := arithmetic.queue, weights, x)
+        head = self._head.gradients_by(arithmetic, weights, masks, features, y, True)
         assert head.examples is not None
         sums, blocks = dict(head.sums), dict(head.examples)
         first = blocks[f"{self._first_linear}.weight"]
         assert isinstance(first, Factored)
         weight = weights[f"{self._first_linear}.weight"]
         flat = arithmetic.backward(first.outputs.values, weight, first.inputs, None)
-        arithmetic.finish()
 
-        gradient, found = Images.of(flat.view(features.shape)), {}
+        last = next(reversed(layers.values())).outputs
+        gradient = Images.of(queue, flat.view(last.values.shape))
         for place, (name, layer) in reversed(list(enumerate(layers.items()))):
             factored = examples and _is_factored(layer)
             dense, convolved = examples and not factored, place > 0 or factored
-            found[name] = each = convolutions.gradients(queue, layer, gradient, dense, convolved)
+            each = convolutions.gradients(queue, layer, gradient, dense, convolved)
             sums[f"{name}.weight"] = each.weight_sum
             sums[f"{name}.bias"] = arithmetic.total(each.bias)
+            if examples:
+                blocks[f"{name}.weight"] = _weight_block(queue, layer, each)
+                blocks[f"{name}.bias"] = Dense(each.bias)
             if place > 0 and each.convolved is not None:
                 gradient = convolutions.backward(queue, each.convolved, weights[f"{name}.weight"])
-        arithmetic.finish()
-        if not examples:
-            return Gradients(head.losses, sums, None)
-        for name, each in found.items():
-            blocks[f"{name}.weight"] = _weight_block(layers[name], each)
-            blocks[f"{name}.bias"] = Dense(each.bias)
-        return Gradients(head.losses, sums, {name: blocks[name] for name in self.traits.shapes})
+        ordered = {name: blocks[name] for name in self.traits.shapes} if examples else None
+        return Gradients(head.losses, sums, ordered)
 
     def _blocks(self, weights: Tensors, buffers: Tensors, x: Tensor, y: Tensor) -> dict[str, Block]:
-        if not self._suits_kernels(x):
+        if not self.suits_kernels(x):
             return super()._blocks(weights, buffers, x, y)
         blocks = self.gradients(weights, buffers, x, y, examples=True).examples
         assert blocks is not None
         return blocks
 
-    def _suits_kernels(self, x: Tensor) -> bool:
+    def suits_kernels(self, x: Tensor) -> bool:
         """They halve every side that is longer than 1."""
         if not (suits(x) and x.dim() == 5):
             return False
@@ -92,15 +105,16 @@ class FusedConvNet(CapturedNetwork):
             rows, columns = rows // pool[0], columns // pool[1]
         return True
 
-    def _convolve(self, weights: Tensors, x: Tensor) -> tuple[dict[str, Pooled], Tensor]:
-        """The layers by name, and the last one's (seeds, batch, channels, rows, columns)."""
-        queue, images, layers = Queue(len(x)), Images.of(x), {}
+    def _convolve(
+        self, queue: Queue, weights: Tensors, x: Tensor
+    ) -> tuple[dict[str, Pooled], Tensor]:
+        """The layers by name, and the last one's (seeds, batch, features)."""
+        images, layers = Images.of(queue, x), {}
         for name in self._pools:
-            weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"].contiguous()
+            weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
             layers[name] = convolutions.forward(queue, images, weight, bias)
             images = layers[name].outputs
-        queue.run()
-        return layers, images.values.contiguous()
+        return layers, images.flattened(queue, channels_last=False)
 
 
 def _is_factored(layer: Pooled) -> bool:
@@ -108,14 +122,13 @@ def _is_factored(layer: Pooled) -> bool:
     return stays_factored(9 * inputs.channels, layer.outputs.channels, inputs.rows * inputs.columns)
 
 
-def _weight_block(layer: Pooled, found: LayerGradients) -> Block:
+def _weight_block(queue: Queue, layer: Pooled, found: LayerGradients) -> Block:
     if found.weight is not None:
         return Dense(found.weight)
     assert found.convolved is not None
-    inputs, seeds = layer.inputs, len(found.bias)
-    patches = _GEOMETRY.patches(inputs.values.flatten(0, 1)).view(seeds, -1, 9 * inputs.channels)
-    outputs = found.convolved.values.movedim(2, -1).flatten(1, 3).contiguous()
-    return Factored(patches, Dense(outputs), inputs.rows * inputs.columns)
+    inputs, outputs = layer.inputs, found.convolved.flattened(queue, channels_last=True)
+    by_position = Dense(outputs.view(queue.seeds, -1, layer.outputs.channels))
+    return Factored(inputs.patches(queue), by_position, inputs.rows * inputs.columns)
 
 
 def convnet_layers(module: nn.Module) -> dict[str, Pair]:
@@ -157,7 +170,7 @@ def _is_plain(layer: nn.Module | None) -> bool:
     return (
         type(layer) is nn.Conv2d
         and (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-        == tuple(vars(_GEOMETRY).values())
+        == ((3, 3), (1, 1), (1, 1), (1, 1))
         and (layer.groups, layer.padding_mode) == (1, "zeros")
         and layer.bias is not None
     )

@@ -9,6 +9,7 @@ twice as fast as torch's on AMD processors, halves the work of A Aᵀ and broadc
 and its log1p is vectorized. With AVX-512, large products go to gapscope's own kernel.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -25,8 +26,8 @@ from .kernels.symmetric import mirror
 _LEAST_SIDE, _LEAST_WORK = 8, 2**20
 # The most matrices of one seed that it takes, and the largest A Aᵀ.
 _MOST_MATRICES, _LARGEST_SQUARE = 4, 256
-# Over rows of this many numbers, memory is what limits a product with a vector.
-_LONG_ROW = 2**11
+# From rows of this many numbers on, the kernels that stream them are the fastest.
+_LONG_ROW = 2**9
 
 
 @dataclass
@@ -86,10 +87,14 @@ class Dense:
         values = self.values.numpy()
         return torch.from_numpy(np.einsum("sbc,sbc->sc", values, values))  # makes no squared copy
 
+    @property
+    def has_long_rows(self) -> bool:
+        return self.size >= _LONG_ROW and self.values.stride(2) == 1
+
     def _streams(self, vectors: Tensor | None = None) -> bool:
         """Whether the kernels of `streams.py` suit it, and its product with these vectors."""
         values = self.values
-        if not (self.size >= _LONG_ROW and suits(values) and values.stride(2) == 1):
+        if not (self.has_long_rows and suits(values)):
             return False
         return vectors is None or (
             vectors.shape[1] <= streams.MOST_VECTORS and len(vectors) == len(values)
@@ -191,6 +196,15 @@ def weight_block(inputs: Tensor, outputs: Dense, positions: int) -> Block:
 
 def stays_factored(inputs: int, outputs: int, positions: int) -> bool:
     return positions == 1 or positions**2 * (inputs + outputs) < inputs * outputs
+
+
+def forget_grams(blocks: Iterable[Block | Tensor]) -> None:
+    """For blocks whose values have been overwritten."""
+    for block in blocks:
+        if isinstance(block, Factored):
+            block.known_gram = block.outputs.known_gram = None
+        elif isinstance(block, Dense):
+            block.known_gram = None
 
 
 def concatenate(parts: list[Block]) -> Block:

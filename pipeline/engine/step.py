@@ -7,10 +7,11 @@ from torch import Tensor
 
 from .arithmetic import QueuedArithmetic, cross_entropy
 from .backends import FusedPerceptron
+from .convnet import FusedConvNet
 from .kernels.compiler import Program, Queue
 from .kernels.rows import gather
 from .network import Gradients, Tensors
-from .per_example import Factored
+from .per_example import forget_grams
 from .regularizers import Batch
 from .sampling import Split
 from .stack import Stack
@@ -73,10 +74,11 @@ class RecordedPass(StepPass):
 
     @staticmethod
     def suits(stack: Stack) -> bool:
-        """Whether a step is a perceptron's cross-entropy on examples as they are."""
+        """Whether a step is kernels alone: a fused net's cross-entropy on examples as they are."""
         network, train, changes = stack.network, stack.samples.train, stack.samples.regularizers
+        convolves = isinstance(network, FusedConvNet) and network.suits_kernels(train.pool[None])
         return (
-            isinstance(network, FusedPerceptron)
+            (convolves or isinstance(network, FusedPerceptron))
             and network.loss is cross_entropy
             and train.suits_kernels
             and train.labels.dtype == torch.int64
@@ -95,12 +97,10 @@ class RecordedPass(StepPass):
         if self._recorded and examples == (self._recorded[1].examples is not None):
             program, found = self._recorded
             program()
-            for total in found.sums.values():
-                if isinstance(total, Factored):
-                    total.known_gram = total.outputs.known_gram = None
+            forget_grams((found.examples or found.sums).values())
         else:
             stack, x, y = self.stack, self.batch.x, self.batch.y
-            assert isinstance(stack.network, FusedPerceptron)
+            assert isinstance(stack.network, FusedPerceptron | FusedConvNet)
             arithmetic = QueuedArithmetic(Queue(len(stack.seeds)))
             gather(arithmetic.queue, x, stack.samples.train.pool, self._rows)
             found = stack.network.gradients_by(arithmetic, stack.weights, {}, x, y, examples)

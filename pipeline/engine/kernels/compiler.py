@@ -254,6 +254,13 @@ class Queue:
             raise ValueError(f"Expected contiguous rows, and got the strides {tensor.stride()}")
         return argument
 
+    def strided(self, tensor: Tensor, shape: tuple[int, ...]) -> int:
+        """The address of a float32 tensor of this shape, whose strides the caller passes."""
+        if not (tensor.shape == shape and tensor.dtype == torch.float32 and tensor.is_cpu):
+            raise ValueError(f"Expected float32 of shape {tuple(shape)} on the CPU")
+        self._held.append(tensor)
+        return tensor.data_ptr()
+
     def shared(self, *shape: int) -> Tensor:
         """A (seeds, ...) tensor for what only later calls of the same run read.
 
@@ -263,11 +270,9 @@ class Queue:
 
     def whole(self, tensor: Tensor, shape: tuple[int, ...]) -> int:
         """The address of a contiguous float32 tensor of this shape."""
-        fits = tensor.shape == shape and tensor.dtype == torch.float32
-        if not (fits and tensor.is_cpu and tensor.is_contiguous()):
-            raise ValueError(f"Expected contiguous float32 of shape {tuple(shape)} on the CPU")
-        self._held.append(tensor)
-        return tensor.data_ptr()
+        if not tensor.is_contiguous():
+            raise ValueError(f"Expected a contiguous tensor, and got the strides {tensor.stride()}")
+        return self.strided(tensor, shape)
 
     def add(self, kernel: Kernel, *arguments: float, scratch: int = 0) -> None:
         """`scratch` is how many bytes of `Code.scratch` the call may use."""

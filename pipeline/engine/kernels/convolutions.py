@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .compiler import ABSENT, Floats, Integer, Kernel, Queue
 from .language import FLOAT, INT32, INT64, Code, Pointer, Value, Variable
+from .rows import copy
 
 # The most lanes of any CPU. A weight matrix's rows are padded to a multiple of it.
 _LANES = 16
@@ -41,11 +42,11 @@ class Images:
         )
 
     @classmethod
-    def of(cls, values: Tensor) -> "Images":
+    def of(cls, queue: Queue, values: Tensor) -> "Images":
         """A copy of (seeds, batch, channels, rows, columns) values."""
         seeds, batch, channels, rows, columns = values.shape
         images = cls.zeros(seeds, batch, rows, columns, channels)
-        images.values.copy_(values)
+        copy(queue, images.values, values)
         return images
 
     @property
@@ -65,6 +66,21 @@ class Images:
     def pooled(self) -> tuple[int, int]:
         """Its rows and columns after pooling, which leaves a side of 1 alone."""
         return max(1, self.rows // 2), max(1, self.columns // 2)
+
+    def flattened(self, queue: Queue, channels_last: bool) -> Tensor:
+        """A copy without the border, (seeds, batch, values)."""
+        values = self.values.movedim(2, -1) if channels_last else self.values
+        copy(queue, out := values.new_empty(values.shape), values)
+        return out.flatten(2)
+
+    def patches(self, queue: Queue) -> Tensor:
+        """(seeds, batch · rows · columns, 3 · 3 · channels)"""
+        run, pixels = 3 * self.channels, (*self.framed.shape[:2], self.rows, self.columns)
+        out = self.framed.new_empty((*pixels, 3, run))
+        for row in range(3):
+            lines = self.framed[:, :, row:]
+            copy(queue, out[..., row, :], lines.as_strided((*pixels, run), lines.stride()))
+        return out.view(len(out), -1, 3 * run)
 
     def argument(self, queue: Queue, batch: int) -> tuple[int, ...]:
         """A matrix with a row for each example, whose columns are the images' lines."""
@@ -96,8 +112,10 @@ def forward(queue: Queue, inputs: Images, weight: Tensor, bias: Tensor) -> Poole
     outputs = Images.zeros(seeds, inputs.batch, rows, columns, count)
     winners = torch.empty((seeds, inputs.batch, rows * columns * count), dtype=torch.int32)
     layer = Pooled(inputs, outputs, winners)
-    pooling = *queue.rows(bias, 1, count), *layer.argument(queue)
-    _add_convolution(queue, outputs, inputs, weight.permute(0, 3, 4, 2, 1), pooling, rows, columns)
+    copy(queue, shift := queue.shared(count), bias)
+    pooling = *queue.rows(shift, 1, count), *layer.argument(queue)
+    taps = _padded(queue, weight.permute(0, 3, 4, 2, 1))
+    _add_convolution(queue, outputs, inputs, taps, pooling, rows, columns)
     return layer
 
 
@@ -105,26 +123,33 @@ def backward(queue: Queue, gradient: Images, weight: Tensor) -> Images:
     """From the gradient at a convolution's outputs, that at its inputs. Its border is not 0."""
     rows, columns = gradient.rows, gradient.columns
     outputs = Images.zeros(queue.seeds, gradient.batch, rows, columns, weight.shape[2])
-    taps, tiles = weight.flip(3, 4).permute(0, 3, 4, 1, 2), ((rows + 1) // 2, (columns + 1) // 2)
+    taps = _padded(queue, weight.permute(0, 3, 4, 1, 2), flipped=(1, 2))
+    tiles = (rows + 1) // 2, (columns + 1) // 2
     _add_convolution(queue, outputs, gradient, taps, ABSENT * 2, *tiles)
     return outputs
+
+
+def _padded(queue: Queue, taps: Tensor, flipped: tuple[int, ...] = ()) -> Tensor:
+    """A copy of (seeds, 3, 3, inputs, outputs) `taps`, with zeros up to a whole vector."""
+    count = taps.shape[4]
+    matrix = queue.shared(*taps.shape[1:4], count + -count % _LANES)
+    if count % _LANES:
+        matrix[0].zero_()
+    copy(queue, matrix[..., :count], taps, flipped)
+    return matrix
 
 
 def _add_convolution(
     queue: Queue, out: Images, images: Images, taps: Tensor, pooling: tuple[int, ...], *tiles: int
 ) -> None:
-    """`taps` is (seeds, 3, 3, inputs, outputs)."""
     channels, count, batch = images.channels, out.channels, images.batch
-    if taps.shape != (queue.seeds, 3, 3, channels, count):
+    if taps.shape[:4] != (queue.seeds, 3, 3, channels):
         raise ValueError(f"Expected a 3×3 kernel on {channels} channels, and got {taps.shape}")
-    padded = count + -count % _LANES
-    matrix = taps.new_zeros((*taps.shape[:4], padded))
-    matrix[..., :count] = taps
     queue.add(
         _convolve,
         *out.argument(queue, batch),
         *images.argument(queue, batch),
-        *queue.rows(matrix.flatten(1, 3), 9 * channels, padded),
+        *queue.rows(taps.flatten(1, 3), 9 * channels, count + -count % _LANES),
         *pooling,
         *(batch, images.rows, images.columns, channels, count, *tiles),
     )
@@ -251,7 +276,7 @@ def gradients(
     )
     spread = Images.zeros(seeds, batch, inputs.rows, inputs.columns, count) if convolved else None
     total, each = (
-        like.new_zeros((seeds, size)),
+        like.new_empty((seeds, size)),
         like.new_empty((seeds, batch, size)) if weight else None,
     )
     common = *queue.rows(passed, batch, passed.shape[2]), *layer.argument(queue)
@@ -348,7 +373,7 @@ def _weight_gradients(
                     (total.start + o).load(lanes, m) for o, m in zip(offsets, masks, strict=True)
                 ]
                 for part, old, offset, only in zip(sums, before, offsets, masks, strict=True):
-                    (total.start + offset).store(old + part.value, only)
+                    (total.start + offset).store(old.where(example > 0, 0) + part.value, only)
                 with code.when(each.is_given):
                     for part, offset, only in zip(sums, offsets, masks, strict=True):
                         (each.row(example) + offset).store(part.value, only)

@@ -26,7 +26,7 @@ class Processor:
     features: str
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f",+{feature}," in f",{self.features},"
 
     @property
     def lanes(self) -> int:

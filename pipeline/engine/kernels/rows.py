@@ -1,4 +1,4 @@
-"""Kernels that go along the rows of a matrix: gathering, updating, summing, and the loss."""
+"""Kernels that go along the rows of a matrix: copying, updating, summing, and the loss."""
 
 import math
 from collections.abc import Sequence
@@ -50,6 +50,56 @@ def _gather(
             for column, mask in code.vectors(columns, code.lanes):
                 values = (source + column).load(code.lanes, mask)
                 (target + column).store(values.where(inside, math.nan), mask)
+
+
+def copy(queue: Queue, out: Tensor, source: Tensor, flipped: Sequence[int] = ()) -> None:
+    """out = source.flip(flipped), for tensors of any layout with up to four axes past the seeds."""
+    shape = (queue.seeds, *out.shape[1:])
+    target, start = queue.strided(out, shape), queue.strided(source, shape)
+    strides = list(source.stride())
+    for axis in flipped:
+        start += 4 * strides[axis] * (shape[axis] - 1)
+        strides[axis] *= -1
+    seeds, *axes = zip(shape, out.stride(), strides, strict=True)
+    # The innermost loop is the longest of those that are contiguous in the most tensors.
+    inner = max(axes, key=lambda axis: (axis[0] > 1, axis[1:].count(1), axis[0]))
+    axes.remove(inner)
+    *outer, middle = [(1, 0, 0)] * (3 - len(axes)) + axes
+    queue.add(
+        _copy,
+        *(target, seeds[1], middle[1], inner[1]),
+        *(start, seeds[2], middle[2], inner[2]),
+        *(word for axis in outer for word in axis),
+        *(middle[0], inner[0]),
+    )
+
+
+@Kernel
+def _copy(
+    code: Code,
+    out: Floats,
+    source: Floats,
+    blocks: Integer,
+    out_block: Integer,
+    source_block: Integer,
+    planes: Integer,
+    out_plane: Integer,
+    source_plane: Integer,
+    rows: Integer,
+    columns: Integer,
+) -> None:
+    for contiguous in code.either(out.column_stride.equals(1) & source.column_stride.equals(1)):
+        for block in code.range(0, blocks):
+            for plane in code.range(0, planes):
+                for row in code.range(0, rows):
+                    target = out.row(row) + (block * out_block + plane * out_plane)
+                    line = source.row(row) + (block * source_block + plane * source_plane)
+                    if contiguous:
+                        for column, mask in code.vectors(columns, code.lanes):
+                            (target + column).store((line + column).load(code.lanes, mask), mask)
+                        continue
+                    for column in code.range(0, columns):
+                        target[column * out.column_stride] = line[column * source.column_stride]
 
 
 def add_scaled(queue: Queue, out: Tensor, source: Tensor, scale: float, keep: float = 1.0) -> None:

@@ -1,8 +1,11 @@
-"""Products of a matrix too large for the cache with one or two vectors, in one reading of it.
+"""Products of a matrix too large for the cache with one or two vectors, or with its transpose.
 
-Several rows are read side by side, which keeps the memory busy. BLAS would read the matrix once
-for each vector, or else copy it first. With one vector, the second's work repeats the first's.
+Each reads it from memory once. Several rows are read side by side, which keeps the memory busy.
+BLAS would read the matrix once for each vector, or else copy it first. With one vector, the
+second's work repeats the first's.
 """
+
+from itertools import product
 
 from torch import Tensor
 
@@ -13,6 +16,8 @@ MOST_VECTORS = 2
 _ROWS = 4
 # How many numbers ahead each row is fetched.
 _AHEAD = 256
+# A Gram matrix takes this many numbers of each row at a time, which stay in the cache.
+_GRAM_COLUMNS = 1024
 
 
 def combine(
@@ -29,6 +34,16 @@ def project(queue: Queue, out: Tensor, directions: Tensor, rows: Tensor) -> None
     (_, count, size), vectors = rows.shape, _vectors(directions)
     arguments = *queue.rows(out, vectors, count), *queue.rows(directions, vectors, size)
     queue.add(_project, *arguments, *queue.rows(rows, count, size), vectors, count, size)
+
+
+def add_gram(queue: Queue, out: Tensor, rows: Tensor, keep: bool) -> None:
+    """`out` gets rows rowsᵀ, on and below its diagonal at least. `keep` adds to it.
+
+    The rows are read where they lie, and `multiply` would first transpose them.
+    """
+    _, count, size = rows.shape
+    arguments = *queue.rows(out, count, count), *queue.rows(rows, count, size)
+    queue.add(_add_gram, *arguments, count, size, keep)
 
 
 def _vectors(tensor: Tensor) -> int:
@@ -98,3 +113,35 @@ def _project(
         for place, totals in zip(places, sums, strict=True):
             for end, total in zip(ends, totals, strict=True):
                 out.row(end)[place] = total.value.reduced(Value.__add__).lane(0)
+
+
+@Kernel
+def _add_gram(
+    code: Code, out: Floats, rows: Floats, count: Integer, size: Integer, keep: Integer
+) -> None:
+    """A square tile of inner products fills the registers."""
+    lanes, side = code.lanes, 5 if code.processor.registers > 16 else 3
+
+    def places(first: Value) -> list[Value]:
+        """Rows past the end repeat the last one, and store the same values again."""
+        return [(first + each).at_most(count - 1) for each in range(side)]
+
+    for start in code.range(0, size, _GRAM_COLUMNS):
+        part, adds = rows.part(0, start), (keep > 0) | (start > 0)
+        for top in code.range(0, count, side):
+            for left in code.range(0, top + 1, side):
+                tile = list(product(places(top), places(left)))
+                lines = [[part.row(each) for each in places(first)] for first in (top, left)]
+                sums = [Variable(code.constant(FLOAT, 0.0, lanes)) for _ in tile]
+                # The tiles of a row take turns to fetch what the next row of tiles begins with.
+                coming = part.row(top + side + left * side // (top + side))
+                for column, mask in code.vectors((size - start).at_most(_GRAM_COLUMNS), lanes):
+                    (coming + column).prefetch()
+                    others = [(line + column).load(lanes, mask) for line in lines[1]]
+                    for i, line in enumerate(lines[0]):
+                        value = (line + column).load(lanes, mask)
+                        for total, other in zip(sums[i * side :], others, strict=False):
+                            total.value = value.times_plus(other, total.value)
+                before = [out.row(i)[j].where(adds, 0) for i, j in tile]
+                for (i, j), old, total in zip(tile, before, sums, strict=True):
+                    out.row(i)[j] = old + total.value.reduced(Value.__add__).lane(0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .compiler import Doubles, Floats, Integer, Kernel, Queue, Real
-from .language import DOUBLE, Code, Pointer, Value, Variable
+from .language import DOUBLE, FLOAT, Code, Pointer, Value, Variable
 
 # The rows that are eliminated together, so that the rest are read and written less often.
 _RANK = 4
@@ -23,6 +23,30 @@ def _mirror(code: Code, matrix: Floats, side: Integer) -> None:
     for row in code.range(0, side):
         for column in code.range(row + 1, side):
             matrix.row(row)[column] = matrix.row(column)[row]
+
+
+def add_block_sums(queue: Queue, out: Tensor, matrices: Tensor, keep: bool) -> None:
+    """`out` gets the sum of each square block of larger symmetric matrices. `keep` adds to it.
+
+    Only the parts on and below the diagonals are read and written.
+    """
+    side = out.shape[1]
+    block = matrices.shape[1] // side
+    arguments = *queue.rows(out, side, side), *queue.rows(matrices, side * block, side * block)
+    queue.add(_add_block_sums, *arguments, side, block, keep)
+
+
+@Kernel
+def _add_block_sums(
+    code: Code, out: Floats, matrix: Floats, side: Integer, block: Integer, keep: Integer
+) -> None:
+    for row in code.range(0, side):
+        for column in code.range(0, row + 1):
+            total = Variable(code.constant(FLOAT, 0.0))
+            for i in code.range(row * block, (row + 1) * block):
+                for j in code.range(column * block, (column + 1) * block):
+                    total.value += matrix.row(i.at_least(j))[j.at_most(i)]
+            out.row(row)[column] = out.row(row)[column].where(keep > 0, 0) + total.value
 
 
 def centred_pivots(queue: Queue, out: Tensor, grams: Tensor, scale: float) -> None:

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine.kernels import rows
+from ...engine.kernels import rows, streams
 from ...engine.kernels.compiler import Queue, suits
 from ...engine.kernels.products import can_multiply, multiply
-from ...engine.kernels.symmetric import centred_pivots, mirror
-from ...engine.per_example import Block, Dense, Factored
+from ...engine.kernels.symmetric import add_block_sums, centred_pivots, mirror
+from ...engine.per_example import Block, Dense
 from .eigen import eigvalsh
 from .logdet import (
     GramMatrix,
@@ -82,6 +82,7 @@ def scatters_by_tensor(
 
 def diagonal_half_logdet(blocks: Sequence[Block], examples: int, scale: float) -> Tensor:
     """½ Σ_j log(1 + scale·S_jj), (seeds,)."""
+    blocks = [Dense(each.dense()) if _positions(each) > 1 else each for each in blocks]
     factors = [each for block in blocks for each in _factors(block)]
     if not (_suits_kernels(blocks, examples) and all(each.stride(2) == 1 for each in factors)):
         return half_logdet_of_diagonal(mean_and_diagonal([(blocks, examples)])[1], scale)
@@ -128,13 +129,16 @@ def _factors(block: Block) -> tuple[Tensor, ...]:
     return (block.values,) if isinstance(block, Dense) else (block.inputs, block.outputs.values)
 
 
+def _positions(block: Block) -> int:
+    return 1 if isinstance(block, Dense) else block.positions
+
+
 def _suits_kernels(blocks: Sequence[Block], examples: int) -> bool:
     factors = [each for block in blocks for each in _factors(block)]
     return (
         suits(factors[0])
-        and examples <= _LARGEST_BATCH
         and GramMatrix.is_over_examples(sum(block.size for block in blocks), examples)
-        and all(each.shape[1] == examples and can_multiply(each, each) for each in factors)
+        and all(each.shape[1] <= _LARGEST_BATCH and can_multiply(each, each) for each in factors)
     )
 
 
@@ -158,13 +162,24 @@ def _add_grams(queue: Queue, gram: Tensor, blocks: Sequence[Block]) -> None:
         )
 
     for block in blocks:
-        if isinstance(block, Factored):
+        if isinstance(block, Dense):
+            continue
+        if block.positions == 1:
             square(of_outputs, block.outputs.values, 0, None, 0)
             square(gram, block.inputs, left_over.pop(id(block.outputs), 0), of_outputs, keep)
-            keep = 1
+        else:
+            side = block.inputs.shape[1]
+            first, by_position = queue.shared(side, side), queue.shared(side, side)
+            square(first, block.outputs.values, 0, None, 0)
+            square(by_position, block.inputs, 0, first, 0)
+            add_block_sums(queue, gram, by_position, bool(keep))
+        keep = 1
     for block in blocks:
         if isinstance(block, Dense) and id(block) in left_over:
-            square(gram, block.values, 0, None, keep)
+            if block.has_long_rows:
+                streams.add_gram(queue, gram, block.values, bool(keep))
+            else:
+                square(gram, block.values, 0, None, keep)
             keep = 1
     mirror(queue, gram)
 

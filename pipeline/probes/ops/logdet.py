@@ -20,7 +20,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from ...engine.hardware import SET_GRADIENTS_BUDGET
+from ...engine.hardware import SET_GRADIENTS_BUDGET, pass_values
 from ...engine.per_example import Block, cholesky_diagonal, concatenate, log1p, product
 from ...engine.regularizers import WHOLE_SET
 from ...engine.rng import signs, stream
@@ -38,6 +38,8 @@ _MOST_STEPS, _FIRST_CHECK = 128, 4
 _RADAU_NODE = -0.01
 # Rademacher vectors that one seed may average.
 _MOST_VECTORS = 8
+# For this many examples in a chunk, a pass on a CPU may take up to four times its usual memory.
+_LEAST_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -311,7 +313,10 @@ class SetGradients:
 
     def _compute(self) -> Iterator[tuple[list[Block], int]]:
         stack, traits = self.stack, self.stack.network.traits
-        parts = stack.chunks(self.split, traits.activations + traits.gradient_size)
+        values = traits.activations + traits.gradient_size
+        if stack.device.type == "cpu":  # every product makes Python calls for each chunk
+            values = max(values // 4, min(values, pass_values(stack.device) // _LEAST_CHUNK))
+        parts = stack.chunks(self.split, values)
         span = range(0)
         for number, part in enumerate(parts):
             span = range(span.stop, span.stop + len(part))

@@ -172,6 +172,19 @@ def test_gathering_adding_and_summing_equal_torch(each_processor, count, size):
     assert picked.isnan().all()
 
 
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from([1, 2, 3, 17]), min_size=1, max_size=4), st.data())
+def test_a_copy_between_any_layouts_equals_torchs(each_processor, sizes, data):
+    axes = range(1, len(sizes) + 1)
+    source = random(0, SEEDS, *sizes).permute(0, *data.draw(st.permutations(axes)))
+    flipped = data.draw(st.lists(st.sampled_from(axes), unique=True))
+    out, untouched = guarded(torch.zeros(source.shape))
+    run(rows.copy, out, source, flipped)
+    assert torch.equal(out, source.flip(flipped)) and untouched()
+    with pytest.raises(ValueError, match="Expected"):
+        run(rows.copy, out, source[..., 1:])
+
+
 @pytest.mark.parametrize("size", [1, 37])
 def test_adams_direction_and_averages_equal_float64(each_processor, size):
     gradient, mean, root = random(0, 3, SEEDS, size)
@@ -220,11 +233,15 @@ def test_a_steps_noise_has_its_place_in_the_stream(size):
 
 
 @settings(max_examples=25)
-@given(SIDES.filter(lambda side: side < 256), st.floats(1e-4, 10))
-def test_a_batchs_log_det_equals_that_of_its_dense_gradients(each_processor, batch, scale):
+@given(SIDES.filter(lambda side: side < 256), st.floats(1e-4, 10), st.sampled_from([5, 512, 2100]))
+def test_a_batchs_log_det_equals_that_of_its_dense_gradients(each_processor, batch, scale, long):
     first, second = Dense(random(0, SEEDS, batch, 20)), Dense(random(1, SEEDS, batch, 3))
     blocks = [Factored(random(2, SEEDS, batch, 37), first, 1), first]
     blocks += [Factored(random(3, SEEDS, batch, 20), second, 1), Dense(random(4, SEEDS, batch, 5))]
+    blocks += [Dense(random(5, SEEDS, batch, long) / long**0.5)]
+    places = min(4, 256 // batch)  # as a small convolution has
+    inputs, outputs = random(6, SEEDS, batch * places, 18), random(7, SEEDS, batch * places, 7)
+    blocks.insert(0 if batch % 2 else 2, Factored(inputs, Dense(outputs), places))
     found = scatter(blocks, batch, scale)
     assert isinstance(found, Pivots)
     gradients = torch.cat([block.dense() for block in blocks], 2).double()

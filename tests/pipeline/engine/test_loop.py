@@ -59,6 +59,10 @@ def test_stacked_training_equals_a_plain_pytorch_loop(overrides):
         "optimizer.momentum=0.9 optimizer.nesterov=true optimizer.clip=0.5",
         "optimizer=adam",
         "optimizer=sam",
+        "optimizer=sgld model=cnn model.width=20",
+        "optimizer=sgld model=cnn model.width=3 data.resize=7",
+        "optimizer.momentum=0.9 optimizer.clip=0.5 model=cnn model.width=8",
+        "optimizer=sam model=cnn model.width=8",
     ],
 )
 def test_repeating_a_recorded_step_changes_no_number(monkeypatch, overrides):
