@@ -1,13 +1,16 @@
-"""Whole commands: workload E, a large SLURM submission, growth with size, `report` and `status`."""
+"""Whole commands: workload E, a large SLURM submission, growth with size, and those on a study."""
 
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from dataclasses import astuple, dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from .timing import Case, Times, gapscope, spread
+from .plain import results
+from .timing import Case, Times, gapscope, seconds, spread
 
 _PAPERS = "measures=[information,kernel,trajectory]"
 _GROWTH_BASE = f"data.n_train=500 train.epochs=200 seeds=10 {_PAPERS}"
@@ -33,14 +36,14 @@ def local_pool(repeats: int, runs: int = 200) -> None:
             workers = int(whole.output.split(" at a time")[0].split()[-1])
             logs = "".join(path.read_text() for path in Path(folder).glob("outputs/runs/*/log.txt"))
             work = sum(map(float, re.findall(r"Finished .* in ([\d.]+) s", logs)))
-            seconds = {
+            taken = {
                 "the whole sweep": whole.seconds,
                 "overhead a run": (whole.seconds - work / workers) / runs,
                 "status": gapscope(folder, "status").seconds,
                 "report": gapscope(folder, "report", "analysis.tau=0.1").seconds,
                 "--help": gapscope(folder, "run", "--help").seconds,
             }
-        for name, value in seconds.items():
+        for name, value in taken.items():
             found.setdefault(name, []).append(value)
     for name, values in found.items():
         print(f"  {runs} runs, {name}: {spread(values, ' s')}")
@@ -108,22 +111,53 @@ def _cost(*overrides: str) -> _Cost:
 
 
 @cache
-def _command_seconds(runs: int) -> dict[str, float]:
+def _study_commands(runs: int) -> dict[str, Times]:
+    """`table` and `plot` against a script that reads `summary.csv`. The others have no baseline."""
     small = "seeds=4", "data.n_train=100", "train.epochs=2", "measures=[information,norms]"
+    key, measures = "optimizer.lr", "error_gap,loss_gap"
     with tempfile.TemporaryDirectory() as folder:
-        gapscope(folder, "run", "-m", *small, _rates(runs))
-        # A new setting, since a report that is up to date does no work.
-        report = gapscope(folder, "report", "analysis.tau=0.1")
-        return {"report": report.seconds, "status": gapscope(folder, "status").seconds}
+
+        def own_script(target: str) -> float:
+            words = [sys.executable, "-P", results.__file__, "study/tables/summary.csv"]
+            words += [key, measures, target]
+            return seconds(partial(subprocess.run, words, cwd=folder, check=True))
+
+        gapscope(folder, "run", "-m", *small, _rates(runs), "out=study")
+        table = gapscope(folder, "table", "--measures", measures, "-o", "table.tex")
+        plot = gapscope(folder, "plot", "--x", key, "--y", measures, "-o", "plot.pdf")
+        return {
+            "table": Times(table.seconds, own_script("own.tex")),
+            "plot": Times(plot.seconds, own_script("own.pdf")),
+            # A new setting, since a report that is up to date does no work.
+            "report": Times(gapscope(folder, "report", "analysis.tau=0.1").seconds),
+            "status": Times(gapscope(folder, "status").seconds),
+        }
 
 
 def _command(name: str, runs: int) -> Times:
-    return Times(_command_seconds(runs)[name])
+    return _study_commands(runs)[name]
 
 
-# For `wide`. No plain way makes the same page or listing, so these have no baseline.
+def _extend(before: str, added: str) -> Times:
+    """Against running everything anew."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as other:
+        gapscope(folder, "run", *before.split())
+        extended = gapscope(folder, "extend", added)
+        return Times(extended.seconds, gapscope(other, "run", *before.split(), added).seconds)
+
+
+_MNIST = "data=mnist data.resize=14 data.n_train=5000 train.epochs=20"
+_EXTENSIONS = {
+    "default, seeds": ("", "seeds=20"),
+    "MNIST, seeds": (f"{_MNIST} seeds=30 measures=[certificates,norms]", "seeds=40"),
+    "MNIST, a family": (f"{_MNIST} seeds=30 measures=[]", "measures=[norms]"),
+}
+# For `wide`.
 CASES: dict[str, Case] = {
-    f"command: {name}, {size}": partial(_command, name, runs)
-    for size, runs in (("1 run", 1), ("50 runs", 50))
-    for name in ("report", "status")
+    **{
+        f"command: {name}, {runs} runs": partial(_command, name, runs)
+        for runs in (2, 50)
+        for name in ("table", "plot", "report", "status")
+    },
+    **{f"command: extend, {name}": partial(_extend, *each) for name, each in _EXTENSIONS.items()},
 }

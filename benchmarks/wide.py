@@ -1,6 +1,6 @@
 """Inputs that nothing was tuned to, each against the plain way of getting the same numbers.
 
-The cases are runs of other sizes, models and families, the library functions, and two commands.
+The cases are runs of other sizes, models and families, the library functions, and commands.
 """
 
 import tempfile
@@ -16,6 +16,7 @@ from gapscope.pipeline.reporting.read import analyse
 from . import commands, library
 from .plain.families import AFTER_TRAINING, WAYS, Run
 from .plain.networks import loss_and_error
+from .plain.posterior import pacbayes
 from .timing import Case, Stopwatch, Times
 from .training import work_seconds
 
@@ -162,9 +163,15 @@ def _along_training(changes: str) -> Times:
 
 
 def _pacbayes(changes: str) -> Times:
-    """A whole run of one seed. No library makes the same search, so it has no baseline."""
+    """A whole run with the search for a posterior, and the draws that certify it."""
     _warm_up()
-    return Times(work_seconds(_config(f"{changes} seeds=1 measures=[pacbayes]")))
+    config = _config(f"{changes} seeds=2 measures=[pacbayes]")
+    with tempfile.TemporaryDirectory() as store:
+        ours, run = work_seconds(config, store), Run.stored(config, store)
+        plain = Stopwatch(run.training_seconds())
+        WAYS["gap"](run, plain)
+        pacbayes(run, plain)
+    return Times(ours, plain.seconds)
 
 
 _RUN_CASES: dict[str, Case] = {

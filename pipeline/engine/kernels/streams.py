@@ -142,6 +142,7 @@ def _add_gram(
                         value = (line + column).load(lanes, mask)
                         for total, other in zip(sums[i * side :], others, strict=False):
                             total.value = value.times_plus(other, total.value)
-                before = [out.row(i)[j].where(adds, 0) for i, j in tile]
-                for (i, j), old, total in zip(tile, before, sums, strict=True):
-                    out.row(i)[j] = old + total.value.reduced(Value.__add__).lane(0)
+                entries = [out.row(row) + other for row, other in tile]
+                before = [entry[0].where(adds, 0) for entry in entries]
+                for entry, old, total in zip(entries, before, sums, strict=True):
+                    entry[0] = old + total.value.reduced(Value.__add__).lane(0)
