@@ -87,8 +87,8 @@ class Posterior(FinalProbe):
         settings, train = self.setup.config.probes.of(PosteriorSettings), stack.samples.train
         stack.seed_randomness(self.name)
         # The batch shapes the posterior, so it must not depend on a GPU or on its free memory.
-        batch = pass_values(torch.device("cpu")) // max(1, stack.network.traits.activations)
-        batch = min(_BATCH, max(32, batch))
+        traits, values = stack.network.traits, pass_values(torch.device("cpu"))
+        batch = min(_BATCH, max(32, values // max(1, traits.activations)))
         posterior = GaussianPosterior(stack, self.setup.initial_tensors(stack.rows)[0], batch)
         inputs = self.setup.dataset.first_copies[train.rows[0].cpu().numpy()]
         distinct = train.part(torch.from_numpy(np.unique(inputs, return_index=True)[1])[None])
@@ -97,9 +97,12 @@ class Posterior(FinalProbe):
         posterior.round_prior()
 
         draws = settings.draws or (_OUTPUT_DRAWS if posterior.is_perceptron else _WEIGHT_DRAWS)
-        errors = [_error(posterior, train, draws, batch)] * 2
+        at_once = 4 * batch if posterior.is_perceptron else 1
+        if posterior.stacks_draws and not posterior.is_perceptron:
+            at_once += values // (4 * traits.size + _EXAMPLES_A_DRAW * traits.activations)
+        errors = [_error(posterior, train, draws, at_once)] * 2
         if len(distinct) < len(train):
-            errors[1] = _error(posterior, distinct, draws, batch)
+            errors[1] = _error(posterior, distinct, draws, at_once)
         found = {
             "kl": float(posterior.kl(torch.float64)),
             "prior_choice": len(stack.weights) * math.log(GRID_SIZE),
@@ -107,7 +110,7 @@ class Posterior(FinalProbe):
             "repeats": self.setup.dataset.repeats,
             "train_errors": errors,
             "sizes": [len(train), len(distinct)],
-            "test_error": _error(posterior, stack.samples.test, -(-draws // 4), batch),
+            "test_error": _error(posterior, stack.samples.test, -(-draws // 4), at_once),
         }
         return {name: torch.tensor([value], dtype=torch.float64) for name, value in found.items()}
 
@@ -167,17 +170,18 @@ def _optimize(posterior: GaussianPosterior, train: Split, n: int, steps: int, ba
 
 
 @torch.no_grad()
-def _error(posterior: GaussianPosterior, split: Split, draws: int, batch: int) -> float:
+def _error(posterior: GaussianPosterior, split: Split, draws: int, at_once: int) -> float:
     """The mean error of `draws` independent draws of the network, on random examples."""
-    if posterior.is_perceptron:
-        sizes = [min(4 * batch, draws - done) for done in range(0, draws, 4 * batch)]
-    else:
-        sizes = [_EXAMPLES_A_DRAW] * draws
+    each = 1 if posterior.is_perceptron else _EXAMPLES_A_DRAW
     wrong = torch.zeros((), dtype=torch.int64, device=split.pool.device)
-    for size in sizes:
-        x, y = _random_examples(posterior, split, size)
-        wrong += (posterior.outputs(x).argmax(1) != y).sum()
-    return int(wrong) / sum(sizes)
+    for done in range(0, draws, at_once):
+        x, y = _random_examples(posterior, split, each * min(at_once, draws - done))
+        if posterior.is_perceptron:
+            outputs = posterior.outputs(x)
+        else:
+            outputs = posterior.outputs_of_draws(x.unflatten(0, (-1, each))).flatten(0, 1)
+        wrong += (outputs.argmax(1) != y).sum()
+    return int(wrong) / (each * draws)
 
 
 def _random_examples(

@@ -23,12 +23,15 @@ from torch.overrides import TorchFunctionMode
 from ...engine.network import Tensors, or_zeros
 from ...engine.rng import torch_seed
 from ...engine.stack import Stack
+from ...engine.state import in_layout
 
 # The prior's scales come from a geometric grid, fixed in advance, which a union bound pays for.
 GRID_SIZE = 1024
 _LOG_SCALES = math.log(1e-5), math.log(1e2)
 # The principal axes that a linear layer keeps, and the examples that they are found from.
 _AXES, _AXIS_EXAMPLES = 192, 2000
+# Drawing this many weights of linear layers costs less than the calls of a pass of their own.
+_FEW_WEIGHTS = 2**14
 _RATES = {"shift": 0.05, "log_ratio": 0.02, "log_scale": 0.03}
 
 
@@ -54,7 +57,7 @@ class _Gaussian:
         return self.shift, self.log_ratio, self.log_scale
 
     def draw(self, noise: Tensor) -> Tensor:
-        """The tensor, from standard normal `noise` of its shape."""
+        """The tensor, from standard normal `noise` of its shape. Several draws may be stacked."""
         if self.axes is None:
             change = self.shift + self.log_ratio.exp() * noise
         else:
@@ -134,6 +137,9 @@ class GaussianPosterior:
         self._by_output = {name for names in self._layers.values() for name in names}
         # Whether every tensor is of such a layer, so that a batch's examples share no draw.
         self.is_perceptron = self._by_output == self._tensors.keys()
+        traits = stack.network.traits
+        few = sum(initial[name].numel() for name in self._by_output) <= _FEW_WEIGHTS
+        self.stacks_draws = few and traits.stackable and not traits.draws
 
     def parameter_groups(self) -> list[tuple[list[Tensor], float]]:
         """Each kind of parameter, with its rate for Adam."""
@@ -163,6 +169,18 @@ class GaussianPosterior:
         """(batch, outputs) of one draw, or of a draw for each example if it `is_perceptron`."""
         return self._forward(x)[2]
 
+    @torch.no_grad()
+    def outputs_of_draws(self, x: Tensor) -> Tensor:
+        """(draws, batch, outputs), with a draw for each batch of `x`.
+
+        The draws are stacked as seeds are. There may be several only if it `stacks_draws`.
+        """
+        if len(x) == 1:
+            return self.outputs(x[0])[None]
+        weights = {name: self._drawn(name, len(x)) for name in self._tensors}
+        buffers = {k: value.expand(len(x), *value.shape[1:]) for k, value in self._buffers.items()}
+        return self._network.outputs(weights, buffers, x, training=False)
+
     def training_outputs(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor, float], None]]:
         """`outputs`, and a function that sets the parameters' gradients to those of loss + c·KL."""
         drawn, leaves, outputs = self._forward(x)
@@ -186,11 +204,8 @@ class GaussianPosterior:
 
     def _forward(self, x: Tensor) -> tuple[Tensors, Tensors, Tensor]:
         """The tensors that are drawn whole, the network's leaves, and the outputs."""
-        drawn = {
-            name: each.draw(self._normal(each.initial))
-            for name, each in self._tensors.items()
-            if name not in self._by_output
-        }
+        whole = (name for name in self._tensors if name not in self._by_output)
+        drawn = {name: self._drawn(name, 1)[0] for name in whole}
         weights = {name: drawn.get(name, each.initial) for name, each in self._tensors.items()}
         layers = {weights[name].data_ptr(): names for name, names in self._layers.items()}
 
@@ -200,7 +215,7 @@ class GaussianPosterior:
                 return outputs
             parameters = (value for each in tensors for value in each.parameters)
             with torch.autocast(inputs.device.type, enabled=False):
-                noise, axes = self._normal(outputs), tensors[0].axes
+                noise, axes = self._normal(outputs.shape), tensors[0].axes
                 return outputs + DrawnChange.apply(noise, inputs.float(), axes, *parameters)
 
         stacked = {name: value[None] for name, value in weights.items()}
@@ -209,8 +224,13 @@ class GaussianPosterior:
         assert not layers, "A linear layer was not called as in the trial pass."
         return drawn, leaves, outputs[0]
 
-    def _normal(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self.generator, device=like.device)
+    def _drawn(self, name: str, draws: int) -> Tensor:
+        each = self._tensors[name]
+        values = each.draw(self._normal((draws, *each.initial.shape)))
+        return in_layout(name, values, self._network.traits)
+
+    def _normal(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.generator.device)
 
 
 class _AfterLinear(TorchFunctionMode):

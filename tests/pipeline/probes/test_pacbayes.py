@@ -1,6 +1,7 @@
 """The stochastic network behind `risk_pacbayes`, against dense Gaussians and known errors."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from gapscope.pipeline import Recorder, load
 from gapscope.pipeline.builders.setup import Setup
 from gapscope.pipeline.probes.ops import posterior as ops
+from scipy.stats import ks_2samp
 from tiny_runs import TINY, finished, summary_of
 from torch import nn
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
@@ -98,6 +100,19 @@ def test_the_drawn_outputs_have_the_gradients_of_finite_differences(tensors):
     assert torch.autograd.gradcheck(
         lambda x, *parameters: ops.DrawnChange.apply(noise, x, axes, *parameters), values
     )
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@torch.no_grad()
+def test_stacked_draws_have_the_law_of_single_ones(threads, request):
+    posterior, stack = moved_posterior("model=cnn", "model.width=3")
+    assert posterior.stacks_draws and not posterior.is_perceptron
+    x, draws = stack.samples.train.inputs()[0, :2], 500
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)  # kernels on one, and vmap on two
+    stacked = posterior.outputs_of_draws(x.expand(draws, *x.shape))
+    single = torch.stack([posterior.outputs(x) for _ in range(draws)])
+    assert ks_2samp(stacked, single).pvalue.min() > 1e-4
 
 
 def test_the_search_follows_the_gradient_of_the_kl():
