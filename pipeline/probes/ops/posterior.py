@@ -125,7 +125,7 @@ class GaussianPosterior:
     """
 
     def __init__(self, stack: Stack, initial: Tensors, batch: int) -> None:
-        self._network, self._buffers = stack.network, stack.buffers
+        self._network, self._buffers, self._device = stack.network, stack.buffers, stack.device
         self.generator = torch.Generator(stack.device)
         self.generator.manual_seed(torch_seed("posterior", stack.seeds[0]))
         self._layers, inputs = _single_linear_layers(stack, batch)
@@ -230,7 +230,7 @@ class GaussianPosterior:
         return in_layout(name, values, self._network.traits)
 
     def _normal(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device=self.generator.device)
+        return torch.randn(shape, generator=self.generator, device=self._device)
 
 
 class _AfterLinear(TorchFunctionMode):
