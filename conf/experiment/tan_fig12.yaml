@@ -19,9 +19,13 @@ quick:
       params:
         optimizer.lr: 0.01,0.03,0.1
 
+# The series has the authors' length, as in Figures 6 and 7.
 medium:
   model:
     width: 8
+  probes:
+    frozen_series:
+      steps: 1000
   hydra:
     sweeper:
       params:

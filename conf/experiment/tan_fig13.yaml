@@ -19,9 +19,13 @@ quick:
       params:
         train.batch_size: 16,32,64
 
+# The series has the authors' length, as in Figures 6 and 7.
 medium:
   model:
     width: 8
+  probes:
+    frozen_series:
+      steps: 1000
   hydra:
     sweeper:
       params:
