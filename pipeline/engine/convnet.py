@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from ...models.blocks import Dropout
 from .arithmetic import Arithmetic, QueuedArithmetic
 from .attributes import has_hooks
 from .backends import CapturedNetwork, FusedPerceptron, perceptron_layers
@@ -31,7 +32,10 @@ class FusedConvNet(CapturedNetwork):
         super().__init__(module, loss, traits)
         self._pools, head = convnet_layers(module), _head(module)
         shapes = {name: traits.shapes[name] for name, _ in head.named_parameters()}
-        self._head = FusedPerceptron(head, loss, replace(traits, shapes=shapes))
+        # The name of the dropout mask on the flattened features, and those of the head.
+        self._mask = f"{next(iter(head._modules))}.1.mask"
+        masks = {name: mask for name, mask in traits.masks.items() if name != self._mask}
+        self._head = FusedPerceptron(head, loss, replace(traits, shapes=shapes, masks=masks))
         self._first_linear = perceptron_layers(head)[0]
 
     def outputs(self, weights: Tensors, buffers: Tensors, x: Tensor, training: bool) -> Tensor:
@@ -39,6 +43,8 @@ class FusedConvNet(CapturedNetwork):
             return super().outputs(weights, buffers, x, training)
         features = self._convolve(queue := Queue(len(x)), weights, x)[1]
         queue.run()
+        if training and self._mask in self.traits.masks:
+            features *= buffers[self._mask]
         return self._head.outputs(weights, buffers, features, training)
 
     def gradients(
@@ -63,13 +69,17 @@ class FusedConvNet(CapturedNetwork):
         """`gradients`, once `arithmetic` has finished. The inputs must suit the kernels."""
         assert isinstance(arithmetic, QueuedArithmetic)
         layers, features = self._convolve(queue := arithmetic.queue, weights, x)
+        mask = masks[self._mask] if self._mask in self.traits.masks else None
+        if mask is not None:
+            arithmetic.finish()
+            features = features * mask
         head = self._head.gradients_by(arithmetic, weights, masks, features, y, True)
         assert head.examples is not None
         sums, blocks = dict(head.sums), dict(head.examples)
         first = blocks[f"{self._first_linear}.weight"]
         assert isinstance(first, Factored)
         weight = weights[f"{self._first_linear}.weight"]
-        flat = arithmetic.backward(first.outputs.values, weight, first.inputs, None)
+        flat = arithmetic.backward(first.outputs.values, weight, first.inputs, mask)
 
         last = next(reversed(layers.values())).outputs
         gradient = Images.of(queue, flat.view(last.values.shape))
@@ -140,9 +150,8 @@ def convnet_layers(module: nn.Module) -> dict[str, Pair]:
         return {}
     head, parameters = _head(module), list(module.parameters())
     shared = len(parameters) < len(list(module.named_parameters(remove_duplicate=False)))
-    plain = all(type(layer) in (nn.Flatten, nn.Linear, nn.ReLU) for layer in head)
     small = sum(map(Tensor.numel, parameters)) <= _MOST_PARAMETERS
-    if shared or not (plain and small and perceptron_layers(head)):
+    if shared or not (small and perceptron_layers(head)):
         return {}
     layers, pools = list(module._modules.items())[: -len(head)], {}
     while layers:
@@ -157,9 +166,14 @@ def convnet_layers(module: nn.Module) -> dict[str, Pair]:
 
 
 def _head(module: nn.Module) -> nn.Sequential:
-    """The layers from the first `Flatten` of whole examples on, under their own names."""
+    """The layers from the first `Flatten` of whole examples on, under their own names.
+
+    A built-in dropout layer that comes with that `Flatten` is left out.
+    """
     layers = OrderedDict[str, nn.Module]()
     for name, layer in module._modules.items():
+        if not layers and type(layer) is nn.Sequential and list(map(type, layer))[1:] == [Dropout]:
+            layer = layer[0]
         flattens = type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
         if layer is not None and (layers or flattens):
             layers[name] = layer

@@ -10,7 +10,7 @@ from gapscope.pipeline.engine.arithmetic import cross_entropy
 from gapscope.pipeline.engine.backends import CapturedNetwork
 from gapscope.pipeline.engine.convnet import FusedConvNet, convnet_layers
 from gapscope.pipeline.engine.kernels import compiler
-from gapscope.pipeline.engine.network import tensors_of
+from gapscope.pipeline.engine.network import Mask, tensors_of
 from gapscope.pipeline.engine.per_example import Dense
 from gapscope.pipeline.engine.survey import stacked, survey
 from torch import nn
@@ -71,6 +71,27 @@ def test_outputs_and_gradients_are_those_of_autograd(shape, width, monkeypatch):
             assert torch.equal(found.sum(name), bare.sum(name))
             assert (found.sum(name)[seed] - rows.sum(0)).norm() <= 1e-5 * rows.norm(), name
             assert (found.examples[name].gram[seed] - gram).norm() <= 1e-5 * gram.norm(), name
+
+
+def test_dropout_masks_act_in_the_kernels_as_in_the_module(monkeypatch):
+    modules, network, (weights, _), x, y = setting((2, 20, 18), 5)
+    dropping = CNN((2, 20, 18), 3, 5, dropout=0.5).double()
+    masks = {name: 2.0 * torch.randint(2, (2, 5, 7)) for name in ("12.1.mask", "14.1.mask")}
+    traits = replace(network.traits, masks=dict.fromkeys(masks, Mask(torch.Size([7]), 0.5)))
+    assert convnet_layers(dropping)
+    network = FusedConvNet(dropping, cross_entropy, traits)
+    monkeypatch.setattr(CapturedNetwork, "_call", None)
+    with torch.no_grad():
+        outputs = [network.outputs(weights, masks, x, training)[1] for training in (False, True)]
+        found = network.gradients(weights, masks, x, y, True)
+    dropping.load_state_dict(modules[1].state_dict())
+    dropping[12][1].mask, dropping[14][1].mask = (mask[1] for mask in masks.values())
+    for training, ours in zip((False, True), outputs, strict=True):
+        logits = dropping.train(training)(x[1].double())
+        torch.testing.assert_close(ours, logits.float())
+    cross_entropy(logits, y[1]).sum().backward()
+    for name, parameter in dropping.named_parameters():
+        assert (found.sum(name)[1] - parameter.grad).norm() < 1e-5 * parameter.grad.norm(), name
 
 
 def test_a_diverged_seed_has_no_finite_loss_and_leaves_the_other_alone():
