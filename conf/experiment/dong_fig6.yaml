@@ -24,14 +24,6 @@ quick:
       params:
         data.label_noise: 0,0.2,0.6
 
-# A fifth of the examples and half the width, with a higher rate so that it fits the wrong labels.
+# The paper's runs, with fewer seeds.
 medium:
-  data:
-    n_train: 1000
-  model:
-    width: 16
-  optimizer:
-    lr: 0.05
-  train:
-    epochs: 100
   seeds: 3

@@ -42,11 +42,11 @@ quick:
     seed_distances:
       points: 20
 
-# The paper's runs, with sparser probes and too few seeds for `kernel`.
+# The paper's runs, with sparser probes and just enough seeds for `kernel`.
 medium:
   data:
     n_test: 2000
-  seeds: 2
+  seeds: 10
   probes:
     gap:
       points: 11
