@@ -59,6 +59,7 @@ MIDDLE_HALF = "middle half of the runs"
 # With `auto`, the values decide between a linear and a logarithmic axis.
 Scale = Literal["auto", "linear", "log", "symlog"]
 COLUMNS = ["series", "measure", "variant", "x", "y", "low", "high", "status"]
+HEAT_MAPS = ("agreement", "sign_error")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..results import GAPS, PUBLISHED, STANDARD
 from ..status import MARKS, NULL_MARK, VIOLATED_MARK, Status
 from ..wording import counted
 from . import ticks
-from .chart import CLEAR, INTERVAL, MIDDLE_HALF, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel
+from .chart import CLEAR, HEAT_MAPS, INTERVAL, MIDDLE_HALF, UNCLEAR, UNTESTED, VACUOUS, Chart, Panel
 from .study import is_numeric
 from .text import literal
 
@@ -77,7 +77,7 @@ _FIXED = {
 
 def looks(chart: Chart) -> dict[str, Look]:
     """A look for each series that has a value."""
-    shown = [p.rows for p in chart.panels if p.kind not in ("agreement", "sign_error", "path")]
+    shown = [p.rows for p in chart.panels if p.kind not in (*HEAT_MAPS, "path")]
     names = list(dict.fromkeys(name for rows in shown for name in rows.series[rows.y.notna()]))
     free = [name for name in names if name not in _FIXED]
     many = len(free) > len(_PALETTE)
@@ -116,8 +116,11 @@ def legend_entries(
             words = "no value" if rows.x.notna().any() else counted(rows.run.nunique(), "run")
             entries.append((f"{words}: {str(status).replace('_', ' ')}", _sample(**mark)))
     if (drawn.status == Status.AT_NULL).any():
-        hollow = _sample(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
-        entries.append((f"hollow: {MARKS[NULL_MARK]}", hollow))
+        if first.kind in HEAT_MAPS:
+            entries.append((f"{NULL_MARK} {MARKS[NULL_MARK]}", _sample(linestyle="none")))
+        else:
+            hollow = _sample(marker="o", markerfacecolor="white", linestyle="none", markersize=6)
+            entries.append((f"hollow: {MARKS[NULL_MARK]}", hollow))
     if (drawn.status == Status.VIOLATED).any():
         entries.append((f"{VIOLATED_MARK} {MARKS[VIOLATED_MARK]}", _sample(linestyle="none")))
     if clipped:

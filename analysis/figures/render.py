@@ -23,13 +23,12 @@ from matplotlib.figure import Figure
 
 from ..status import STATUS_MARKS
 from . import panels, text, ticks
-from .chart import Chart, Panel
+from .chart import HEAT_MAPS, Chart, Panel
 from .panels import GREY, RC, Look, legend_entries, looks
 
 _LINES = ("points", "curves", "scatter")
-_HEAT_MAPS = ("agreement", "sign_error")
 # The kinds of panel that have a row for each name.
-_LISTS = ("correlations", "forest", *_HEAT_MAPS)
+_LISTS = ("correlations", "forest", *HEAT_MAPS)
 # In inches: a panel's size, the least that it may be, and the longest name beside it.
 _WIDTH, _HEIGHT, _LIST_ROW, _NARROWEST, _NAME = 3.1, 2.3, 0.17, 0.9, 3.2
 # In inches: the figure's edge, what a label may overhang, and a legend entry without its text.
@@ -149,7 +148,7 @@ class _Layout:
         """The lines of each name beside a list. A heat map's names carry their statuses' marks."""
         statuses: dict[str, set[str]] = {}
         for name, status in zip(panel.rows.x, panel.rows.status, strict=True):
-            statuses.setdefault(name, set()).add(status if panel.kind in _HEAT_MAPS else "")
+            statuses.setdefault(name, set()).add(status if panel.kind in HEAT_MAPS else "")
         marked = (
             f"{name} {''.join(mark for status, mark in STATUS_MARKS.items() if status in seen)}"
             for name, seen in statuses.items()
@@ -173,7 +172,7 @@ class _Layout:
         panel = self.chart.panels[place]
         if panel.kind == "path":
             return 0.6
-        names = ticks.names_on(panel) if panel.kind in (*_LINES, *_HEAT_MAPS) else []
+        names = ticks.names_on(panel) if panel.kind in (*_LINES, *HEAT_MAPS) else []
         labels = ticks.fitted(names, self.inner).height if names else text.height("0", ticks.SIZE)
         return 0.2 + labels + text.height(self.xlabel(place), _LABEL)
 
@@ -189,7 +188,7 @@ def _render(chart: Chart) -> Figure:
     heading = text.wrapped(chart.title, room / 1.15, _HEADING)  # bold letters are wider
     words = "" if chart.for_paper else " ".join([chart.caption, chart.footer, chart.absences()])
     footer = text.wrapped(words, room, _FOOTER)
-    has_map = chart.panels[0].kind in _HEAT_MAPS
+    has_map = chart.panels[0].kind in HEAT_MAPS
     under_legend = _MARGIN / 2 + text.height(footer, _FOOTER)
     bottom = under_legend + legend + 0.6 * has_map
     lead = text.wrapped(chart.lead, room, _LABEL)
@@ -293,13 +292,13 @@ def _line_axes(
 def _draw(axes: Axes, panel: Panel, series: dict[str, Look], y_axes: dict[str, _YAxis]) -> None:
     if panel.kind in _LINES:
         panels.draw_lines(axes, panel, series, y_axes[panel.ylabel].ends)
-    elif panel.kind in _HEAT_MAPS:
+    elif panel.kind in HEAT_MAPS:
         panels.draw_heatmap(axes, panel)
     elif panel.kind in _LISTS:
         panels.draw_intervals(axes, panel, series)
     else:
         panels.draw_path(axes, panel)
-    if panel.rows.y.isna().all() and panel.kind not in ("forest", *_HEAT_MAPS):
+    if panel.rows.y.isna().all() and panel.kind not in ("forest", *HEAT_MAPS):
         axes.text(0.5, 0.5, "no values", transform=axes.transAxes, ha="center", color=GREY)
 
 
@@ -307,7 +306,7 @@ def _name_rows(axes: Axes, panel: Panel, names: list[list[str]]) -> None:
     """Write the names beside a panel. Tick labels would be slower to draw."""
     beside = axes.get_yaxis_transform()
     for place, lines in enumerate(names):
-        name, y = text.literal("\n".join(lines)), place + 0.5 * (panel.kind in _HEAT_MAPS)
+        name, y = text.literal("\n".join(lines)), place + 0.5 * (panel.kind in HEAT_MAPS)
         axes.text(-0.02, y, name, transform=beside, size=_SMALL, ha="right", va="center")
 
 

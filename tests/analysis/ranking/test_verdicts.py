@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from gapscope.analysis.figures.panels import legend_entries
 from gapscope.analysis.figures.sweep import ranking_charts
 from gapscope.analysis.ranking.table import rank_measures
 from gapscope.analysis.ranking.verdict import verdict
@@ -196,6 +197,8 @@ def test_figures_keep_the_gaps_apart_and_show_the_verdicts(study):
     ]
     on_loss = heatmap.numbers[heatmap.numbers.panel.str.contains("loss_gap")]
     assert set(on_loss.measure) == set(loss.rows.measure) == {"on_loss", "on_square"}
+    legend = dict(legend_entries(heatmap, {}, clipped=False))
+    assert list(legend) == ["° at its null (no more than chance)"]
 
 
 def test_the_verdict_names_the_followers_and_leads_both_figures(study):
