@@ -67,13 +67,18 @@ def test_figures_share_their_runs_and_probes(first, second, shared, scale):
         ("dong_fig7", "dong_fig4", 1),
         ("tan_fig6", "tan_fig7", 3),
         ("tan_fig8", "tan_fig7", 2),
-        ("tan_fig12", "tan_fig11", 3),
-        ("tan_fig13", "tan_fig11", 3),
+        ("tan_fig12", "tan_fig13", 3),
     ],
 )
 def test_medium_figures_share_their_runs_and_probes(first, second, shared):
     others = configs(second, "medium")
     assert sum(config in others for config in configs(first, "medium")) == shared
+
+
+@pytest.mark.parametrize("name", ["tan_fig12", "tan_fig13"])
+def test_medium_vgg_figures_take_a_longer_series_from_the_runs_of_figure_11(name):
+    longer = configs("tan_fig11", "medium", "probes.frozen_series.steps=1000")
+    assert sum(config in longer for config in configs(name, "medium")) == 3
 
 
 @pytest.mark.parametrize("name", [name for name in FIGURES if name != "tan_fig1"])
