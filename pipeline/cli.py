@@ -9,6 +9,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
+from io import TextIOWrapper
 from pathlib import Path
 
 from .api import housekeeping, paper
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 for a failed run or lost record, 2 for bad input, 130 after Ctrl-C."""
     if argv is None:
         own_process()
+    if isinstance(sys.stdout, TextIOWrapper):  # the locale's own encoding may lack ± and τ
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:

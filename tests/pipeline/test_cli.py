@@ -55,6 +55,13 @@ def test_help_lists_groups_and_keys_without_importing_torch():
     assert "batch_size: 50" in done.stdout
 
 
+def test_symbols_print_in_a_locale_that_lacks_them(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "gapscope.pipeline", "measures"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
+    assert "½ log det(Id + c·V)" in done.stdout
+
+
 def test_measures_lists_every_family_with_formulas_and_probes(capsys):
     assert cli.main(["measures"]) == 0
     printed = capsys.readouterr().out
