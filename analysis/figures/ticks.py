@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from ..wording import number
 from . import text
-from .chart import Panel, Scale
+from .chart import HEAT_MAPS, Panel, Scale
 from .study import is_numeric
 
 SIZE = 8
@@ -31,7 +31,7 @@ class Names(NamedTuple):
 
 def names_on(panel: Panel) -> list[Any]:
     """The names along a panel's x axis, if it has names."""
-    x = panel.rows.series if panel.kind in ("agreement", "sign_error") else panel.rows.x.dropna()
+    x = panel.rows.series if panel.kind in HEAT_MAPS else panel.rows.x.dropna()
     return [] if is_numeric(x) else _levels(x)
 
 
